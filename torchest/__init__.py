@@ -1,0 +1,1 @@
+"""TensorFlow's Estimator and tf.distribute, rebuilt on PyTorch."""

@@ -1,0 +1,1 @@
+"""What every other package shares: specs, errors, nested batches, seeds and files."""

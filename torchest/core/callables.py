@@ -1,0 +1,56 @@
+"""Calling a user's function with the arguments that it names."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+
+_Kind = inspect.Parameter
+
+
+class UserFn:
+    """A user's callable, checked once against the arguments that torchest can give it.
+
+    `**kwargs` takes only what is in `for_kwargs`: a wrapper that passes everything along has not
+    asked for, say, an `input_context`. If `strict`, an unknown argument is refused even when it
+    has a default, unless `functools.partial` supplied that default.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        role: str,
+        offered: Sequence[str],
+        *,
+        for_kwargs: Sequence[str] = (),
+        strict: bool = False,
+    ) -> None:
+        if not callable(fn):
+            raise ConfigTypeError(f"{role} must be callable, but is {fn!r}.")
+        self.fn = fn
+        names: list[str] = []
+        bound = getattr(fn, "keywords", None) or {}
+        for parameter in _parameters(fn):
+            if parameter.kind is _Kind.VAR_KEYWORD:
+                names += [name for name in for_kwargs if name not in (*names, *bound)]
+            elif parameter.kind is _Kind.VAR_POSITIONAL or parameter.name in bound:
+                continue
+            elif parameter.name in offered and parameter.kind is not _Kind.POSITIONAL_ONLY:
+                names.append(parameter.name)
+            elif strict or parameter.default is _Kind.empty:
+                raise ConfigError(
+                    f"{role} takes an argument {parameter.name!r}, which torchest cannot supply. "
+                    f"{suggest(parameter.name, offered)} Pass other values through params."
+                )
+        self.names = tuple(names)
+
+    def __call__(self, **offered: Any) -> Any:
+        return self.fn(**{name: offered[name] for name in self.names})
+
+
+def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except ValueError:  # some built-ins have no signature, and they name none of our arguments
+        return []

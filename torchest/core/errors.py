@@ -1,0 +1,87 @@
+"""The errors that torchest raises. Each message names the cause and the fix."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class TorchestError(Exception):
+    """The base of every error that torchest raises on purpose."""
+
+
+class ConfigError(TorchestError, ValueError):
+    """A setting, an argument, a job file or the environment holds a value that cannot work."""
+
+
+class ConfigTypeError(TorchestError, TypeError):
+    """A setting or an argument is of the wrong kind."""
+
+
+class ModelFnError(TorchestError, ValueError):
+    """A `model_fn`, or one of the factories beside it, broke its contract."""
+
+
+class InputError(TorchestError, ValueError):
+    """The input cannot be read, split or resumed."""
+
+
+class CheckpointError(TorchestError, ValueError):
+    """A checkpoint is missing, cannot be written or does not fit the model."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """A checkpoint's files are not the ones that were written."""
+
+
+class NotFoundError(TorchestError, KeyError):
+    """A checkpoint holds nothing by that name."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would show the message's repr
+
+
+class NanLossDuringTrainingError(TorchestError, RuntimeError):
+    """The loss was NaN or infinite. That step's update was neither applied nor saved."""
+
+
+class ClusterError(TorchestError, RuntimeError):
+    """The tasks of a job could not work together."""
+
+
+class PeerLostError(ClusterError):
+    """Another task died, froze or never appeared. Running the job again may succeed."""
+
+
+class ReplicaError(ClusterError):
+    """Another task raised an error. The message holds that task's name and its error."""
+
+
+class MissingExtraError(TorchestError, ImportError):
+    """A feature needs a package from one of torchest's extras."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs {module}, which did not import ({error}). "
+            f'In the torchest checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def suggest(name: object, choices: Iterable[str], limit: int = 12) -> str:
+    """A sentence that names the choice nearest to a mistyped `name`, or else lists the choices."""
+    choices = list(choices)
+    if nearest := difflib.get_close_matches(str(name), choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {listing(choices, limit)}."
+
+
+def listing(names: Iterable[object], limit: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    shown = [str(name) for name in names]
+    more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more

@@ -1,0 +1,123 @@
+"""File access through fsspec, so that a path may be a URL. Paths are never read as patterns."""
+
+import contextlib
+import os
+import posixpath
+import uuid
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+PathLike = str | os.PathLike[str]
+
+
+def locate(path: PathLike) -> tuple[Any, str]:
+    """The file system that holds `path`, and the path within it."""
+    path = os.fspath(path)
+    if "://" not in path:
+        return LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
+    # Other processes write to the same folders, so a cached listing would be stale.
+    return fsspec.core.url_to_fs(path, use_listings_cache=False)
+
+
+def is_local(path: PathLike) -> bool:
+    """Whether `path` is on a file system that this machine has mounted."""
+    return isinstance(locate(path)[0], LocalFileSystem)
+
+
+def join(folder: PathLike, *names: str) -> str:
+    """`names` below `folder`."""
+    return posixpath.join(os.fspath(folder), *names)
+
+
+def split(path: PathLike) -> tuple[str, str]:
+    """The folder of `path`, and its last name."""
+    folder, name = posixpath.split(os.fspath(path).rstrip("/"))
+    return folder or ".", name
+
+
+def exists(path: PathLike) -> bool:
+    """Whether there is a file or a folder at `path`."""
+    fs, inner = locate(path)
+    return bool(fs.exists(inner))
+
+
+def list_names(folder: PathLike) -> list[str]:
+    """The sorted names in `folder`; none if it does not exist."""
+    fs, inner = locate(folder)
+    try:
+        if isinstance(fs, LocalFileSystem):
+            return sorted(os.listdir(inner))  # ls() fails if an entry goes while it looks
+        return sorted({split(entry)[1] for entry in fs.ls(inner, detail=False) if entry != inner})
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def make_folder(folder: PathLike) -> None:
+    """Makes `folder` and its parents. An object store has no folders, and needs none."""
+    fs, inner = locate(folder)
+    if isinstance(fs, LocalFileSystem):
+        fs.makedirs(inner, exist_ok=True)
+
+
+def open_file(path: PathLike, mode: str = "rb") -> IO[bytes]:
+    """Opens `path` in a binary mode."""
+    fs, inner = locate(path)
+    return fs.open(inner, mode)
+
+
+def read(path: PathLike) -> bytes:
+    """All of the file at `path`."""
+    fs, inner = locate(path)
+    return fs.cat_file(inner)
+
+
+def write(path: PathLike, *chunks: bytes | memoryview) -> None:
+    """Writes a new file, and returns once it is on the disk. A reader may see a part of it."""
+    with open_file(path, "wb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+        if is_local(path):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def publish(path: PathLike, data: bytes) -> None:
+    """Writes or replaces a file so that a reader sees all of the old one or all of the new."""
+    folder, name = split(path)
+    if not is_local(path):
+        write(path, data)  # an object appears whole, while a rename there is a copy
+        return
+    make_folder(folder)
+    draft = join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        write(draft, data)
+        os.replace(locate(draft)[1], locate(path)[1])
+    except BaseException:
+        remove(draft)
+        raise
+    sync_folder(folder)
+
+
+def sync_folder(folder: PathLike) -> None:
+    """Makes the names in a local folder survive a power cut."""
+    if not is_local(folder):
+        return
+    descriptor = os.open(locate(folder)[1], os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: PathLike) -> None:
+    """Removes a file, or a folder with all that it holds. A missing one is no error."""
+    fs, inner = locate(path)
+    with contextlib.suppress(FileNotFoundError):
+        if isinstance(fs, LocalFileSystem):
+            fs.rm(inner, recursive=True)
+            return
+        for entry in fs.find(inner):
+            fs.rm_file(entry)

@@ -1,0 +1,93 @@
+"""The one module that calls a `model_fn`. DDP, `torch.compile` and `torch.export` wrap it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchest.core.callables import UserFn
+from torchest.core.errors import ConfigError, ModelFnError, listing
+from torchest.core.spec import EstimatorSpec, ModeKeys
+
+AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ARGUMENTS = ("features", "labels", "mode", "params", "config", "model", "global_step")
+
+
+def read_model_fn(model_fn: Callable[..., EstimatorSpec]) -> UserFn:
+    """Checks the arguments that `model_fn` names."""
+    fn = UserFn(model_fn, "model_fn", _ARGUMENTS, for_kwargs=_ARGUMENTS, strict=True)
+    if "features" not in fn.names:
+        raise ConfigError(
+            "model_fn must take an argument named 'features', as in "
+            "def model_fn(features, labels, mode, model)."
+        )
+    return fn
+
+
+class ModelFnModule(nn.Module):
+    """A user's model together with the `model_fn` that runs it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        model_fn: UserFn,
+        params: Any,
+        config: Any,
+        device: torch.device,
+        precision: str = "fp32",
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.device = device
+        self._model_fn = model_fn
+        self._fixed = {"model": model, "params": params, "config": config}
+        self._autocast_dtype = AUTOCAST_DTYPES[precision]
+
+    def forward(
+        self, features: Any, labels: Any, mode: ModeKeys, global_step: int
+    ) -> EstimatorSpec:
+        dtype = self._autocast_dtype
+        with torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext():
+            spec = self._model_fn(
+                features=features, labels=labels, mode=mode, global_step=global_step, **self._fixed
+            )
+        if not isinstance(spec, EstimatorSpec):
+            raise ModelFnError(
+                f"model_fn must return an EstimatorSpec, but in mode {mode.name} it returned "
+                f"{'None' if spec is None else 'a ' + type(spec).__name__}. "
+                "Return te.EstimatorSpec(mode, loss=..., predictions=...)."
+            )
+        if spec.mode is not mode:
+            raise ModelFnError(
+                f"model_fn was called in mode {mode.name}, but returned a spec for "
+                f"{spec.mode.name}. Pass on its `mode` argument: te.EstimatorSpec(mode, ...)."
+            )
+        return spec
+
+
+def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
+    """Refuses a loss that depends on trainable tensors which would never be trained or saved."""
+    owned = {id(parameter) for parameter in model.parameters()}
+    strays, seen = [], set()
+    pending = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if leaf is None or id(leaf) in owned:
+            continue
+        # An input that asks for a gradient, as in a gradient penalty, is not a weight.
+        if isinstance(leaf, nn.Parameter) or leaf.shape[:1] != (rows,):
+            strays.append(list(leaf.shape))
+    if strays:
+        raise ModelFnError(
+            f"The loss depends on trainable tensors that the model does not own (shapes "
+            f"{listing(strays)}), so they would be neither trained nor saved. model_fn runs once "
+            "per batch: build layers in the model factory, Estimator(model=...), and use them "
+            "through model_fn's `model` argument. Freeze a fixed network with requires_grad_(False)."
+        )

@@ -1,0 +1,162 @@
+"""Nested batches.
+
+Mappings and tuples are structure. A leaf is a tensor, an array or a list (of strings, of lists, of
+anything) with rows on its first axis. Any other value, such as None, is carried along unchanged.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core.errors import InputError, listing
+
+MAX_DEPTH = 32
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
+    """The same structure, with `fn` applied to each leaf."""
+    if isinstance(tree, torch.Tensor) or not _is_structure(tree, _depth):
+        return fn(tree)
+    if isinstance(tree, tuple):
+        return rebuild_tuple(tree, [map_leaves(fn, item, _depth + 1) for item in tree])
+    return {key: map_leaves(fn, item, _depth + 1) for key, item in tree.items()}
+
+
+def named_leaves(tree: Any, path: str = "batch", _depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each leaf, with the expression that reaches it."""
+    if not _is_structure(tree, _depth):
+        yield path, tree
+        return
+    for key, item in enumerate(tree) if isinstance(tree, tuple) else tree.items():
+        yield from named_leaves(item, f"{path}[{key!r}]", _depth + 1)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves, in the order in which `map_leaves` visits them."""
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def rebuild_tuple(original: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
+    """`items` as a tuple, named if `original` is."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
+def _is_structure(value: Any, depth: int) -> bool:
+    if depth > MAX_DEPTH:
+        raise InputError(f"A batch may be nested {MAX_DEPTH} levels deep. Flatten its structure.")
+    if isinstance(value, tuple):
+        # `zip(*rows)` and torch's collation deliver a column of strings as a tuple.
+        return hasattr(value, "_fields") or not _all_text(value)
+    return isinstance(value, Mapping)
+
+
+def _all_text(values: Sequence[Any]) -> bool:
+    return bool(values) and all(isinstance(value, (str, bytes)) for value in values)
+
+
+def as_batch(batch: Any) -> Any:
+    """Reads a top-level list as a tuple of columns, unless it is itself one column."""
+    if not isinstance(batch, list) or not batch:
+        return batch
+    if len(batch) == 2 and not np.isscalar(batch[0]):
+        return tuple(batch)
+    return tuple(batch) if isinstance(batch[0], (torch.Tensor, np.ndarray, Mapping)) else batch
+
+
+def features_and_labels(batch: Any) -> tuple[Any, Any]:
+    """Splits a batch. A 2-tuple is `(features, labels)`; anything else is features alone."""
+    if not isinstance(batch, tuple) or not _is_structure(batch, 0):
+        return batch, None
+    if len(batch) == 2:
+        return batch[0], batch[1]
+    if len(batch) == 1:  # as TensorDataset(x) gives
+        return batch[0], None
+    raise InputError(
+        f"A batch is (features, labels) or features alone, but this one has {len(batch)} parts. "
+        'Group them, as in ({"a": a, "b": b}, labels).'
+    )
+
+
+def leaf_rows(leaf: Any) -> int | None:
+    """The length of a leaf's first axis, or None if it has no axis."""
+    if isinstance(leaf, (torch.Tensor, np.ndarray)):
+        return leaf.shape[0] if leaf.ndim else None
+    return len(leaf) if isinstance(leaf, (list, tuple)) else None
+
+
+def count_rows(batch: Any, *, strict: bool = True) -> int:
+    """The number of rows. Unless `strict`, leaves may differ, and the last one (labels) counts."""
+    counts = [rows for rows in map(leaf_rows, leaves(batch)) if rows is not None]
+    if not counts:
+        if not strict:
+            return 1
+        raise InputError(
+            f"A batch needs rows on its first axis, but this one has none: {_short(batch)}. "
+            "Batch the input (Dataset.batch, DataLoader's batch_size), or, for batches that "
+            "cannot be split, shard them yourself in an input_fn that takes input_context."
+        )
+    if strict and counts.count(counts[0]) != len(counts):
+        sizes = ((path, leaf_rows(leaf)) for path, leaf in named_leaves(batch))
+        found = listing((f"{path} has {rows}" for path, rows in sizes if rows is not None), 8)
+        raise InputError(
+            f"The leaves of a batch must have equal numbers of rows, but {found}. If that is "
+            "intended, shard the input yourself in an input_fn that takes input_context."
+        )
+    return counts[-1]
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def slice_rows(batch: Any, start: int, stop: int) -> Any:
+    """Rows `start` to `stop` of each leaf."""
+
+    def cut(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and leaf.is_sparse:
+            return leaf.narrow_copy(0, start, stop - start)
+        return leaf if leaf_rows(leaf) is None else leaf[start:stop]
+
+    return map_leaves(cut, batch)
+
+
+def take_rows(batch: Any, indices: np.ndarray) -> Any:
+    """The rows at `indices` of each leaf, gathered in one operation per leaf."""
+    index = torch.from_numpy(indices)
+
+    def take(leaf: Any) -> Any:
+        if leaf_rows(leaf) is None:
+            return leaf
+        if isinstance(leaf, torch.Tensor):
+            return leaf.index_select(0, index if leaf.is_cpu else index.to(leaf.device))
+        return leaf[indices] if isinstance(leaf, np.ndarray) else [leaf[i] for i in indices]
+
+    return map_leaves(take, batch)
+
+
+def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
+    """Numeric arrays as tensors, and all tensors on `device`. Strings and lists stay."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = torch.from_numpy(np.require(leaf, requirements="CW"))
+        if isinstance(leaf, torch.Tensor):
+            if device is None or leaf.device == device:
+                return leaf
+            return leaf.to(device, non_blocking=device.type != "cpu")
+        if isinstance(leaf, list) and leaf and isinstance(leaf[0], (torch.Tensor, Mapping)):
+            return [map_leaves(move, row) for row in leaf]
+        return leaf
+
+    return map_leaves(move, batch)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy of `tensor` as an array. NumPy has no bfloat16, so that becomes float32."""
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().to_dense().to("cpu", dtype, copy=True).numpy()

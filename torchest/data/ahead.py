@@ -1,0 +1,63 @@
+"""Loading batches ahead of their use, in worker processes.
+
+Threads would share the global generators with the model, and the order of their draws would
+decide the result.
+"""
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from torchest.data.source import Batch
+
+
+class _Loads(torch.utils.data.Dataset[Batch]):
+    def __init__(self, load: Callable[[Any], Batch]) -> None:
+        self.load = load
+
+    def __getitem__(self, job: Any) -> Batch:
+        return self.load(job)
+
+
+class _Jobs:
+    """A sampler that can be pointed at each new pass, so that workers may outlive a pass."""
+
+    jobs: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.jobs
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+class Workers:
+    """Processes that run `load` on jobs, in order. `options` are `DataLoader`'s."""
+
+    def __init__(self, load: Callable[[Any], Batch], **options: Any) -> None:
+        self._jobs = _Jobs()
+        self._loader: DataLoader[Batch] = DataLoader(
+            _Loads(load),
+            batch_size=None,
+            sampler=self._jobs,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # or starting a pass would draw from the global one
+            **options,
+        )
+
+    def run(self, jobs: Iterator[Any]) -> Iterator[Batch]:
+        """Yields the batch of each job."""
+        self._jobs.jobs = jobs
+        yield from self._loader
+
+
+def load_ahead(load: Callable[[Any], Batch], jobs: Iterator[Any], ahead: int) -> Iterator[Batch]:
+    """Yields `load` of each job, while one forked process works `ahead` jobs in advance."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        return map(load, jobs)  # a map is often a lambda, which only a fork can take along
+    workers = Workers(load, num_workers=1, prefetch_factor=ahead, multiprocessing_context="fork")
+    return workers.run(jobs)

@@ -1,0 +1,165 @@
+"""`Dataset`: a small input pipeline that replicas can split and a job can resume for free."""
+
+import builtins
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core import nest
+from torchest.core.checks import check_int
+from torchest.core.errors import ConfigError, ConfigTypeError, InputError, listing
+from torchest.data import stages
+from torchest.data.indexed import IndexedPipeline
+from torchest.data.source import Request
+
+
+class Dataset:
+    """A sequence of rows or batches. Each method returns a new dataset.
+
+    Start from `Dataset.from_tensor_slices` or `Dataset.range`.
+    """
+
+    def __init__(self, pipeline: stages.Pipeline) -> None:
+        self._pipeline = pipeline
+        self._passes = 0
+
+    @staticmethod
+    def range(*bounds: int) -> "Dataset":
+        """The int64 values of Python's `range(*bounds)`."""
+        values = builtins.range(*bounds)
+        return Dataset(IndexedPipeline.of(values, len(values)))
+
+    @staticmethod
+    def from_tensor_slices(tensors: Any) -> "Dataset":
+        """The rows of a tensor, an array or a list, or of tuples and dicts of them.
+
+        Tensors and arrays are not copied. Lists of numbers become tensors; lists of strings, and
+        lists of lists of unequal lengths, stay lists.
+        """
+        if isinstance(tensors, list) and tensors and isinstance(tensors[0], (dict, torch.Tensor)):
+            tensors = tuple(tensors) if len(tensors) == 2 and np.ndim(tensors[1]) else tensors
+        columns = nest.to_tensors(nest.map_leaves(_as_column, tensors))
+        named = nest.named_leaves(columns, "tensors")
+        sizes = {path: nest.leaf_rows(leaf) for path, leaf in named if leaf is not None}
+        (size, *others) = set(sizes.values()) or {None}
+        if size is None or others:
+            found = listing(f"{path} has {rows or 'none'}" for path, rows in sizes.items())
+            raise InputError(
+                "from_tensor_slices needs tensors, arrays or lists with equal numbers of rows, but "
+                f"{found or 'it was given none'}. For batches whose leaves differ in length, write "
+                "an input_fn that takes input_context."
+            )
+        return Dataset(IndexedPipeline.of(columns, size))
+
+    def shuffle(
+        self,
+        buffer_size: int | None = None,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool = True,
+    ) -> "Dataset":
+        """Shuffles the elements, in another order for each epoch and each repetition.
+
+        A finite dataset in memory is shuffled whole, whatever `buffer_size` is. Without a `seed`,
+        the order follows from the job's `random_seed`.
+        """
+        check_int("buffer_size", buffer_size, optional=True)
+        check_int("seed", seed, None, optional=True)
+        return self._then(stages.Shuffle(buffer_size, seed, reshuffle_each_iteration))
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """Repeats the elements `count` times; for ever if that is None or -1."""
+        check_int("count", count, -1, optional=True)
+        return self._then(stages.Repeat(None if count == -1 else count))
+
+    def batch(self, batch_size: int, drop_remainder: bool = False) -> "Dataset":
+        """Joins rows into batches. The last may be smaller, unless `drop_remainder` drops it."""
+        check_int("batch_size", batch_size)
+        return self._then(stages.Batching(batch_size, drop_remainder))
+
+    def map(self, map_func: Callable[..., Any]) -> "Dataset":
+        """Applies a function to each element. A tuple is unpacked if it takes several arguments.
+
+        After `batch` it is called once per batch, which is much faster than once per row. It is
+        then given only this replica's rows, so it should treat each row alone.
+        """
+        if not callable(map_func):
+            raise ConfigTypeError(f"map takes a function, but was given {map_func!r}.")
+        return self._then(stages.Map(map_func, _takes_several(map_func)))
+
+    def shard(self, num_shards: int, index: int) -> "Dataset":
+        """Every `num_shards`th element, starting with element `index`."""
+        check_int("num_shards", num_shards)
+        check_int("index", index, 0)
+        if index >= num_shards:
+            raise ConfigError(f"There is no shard {index} of {num_shards}: they count from 0.")
+        return self._then(stages.Select(start=index, step=num_shards))
+
+    def take(self, count: int) -> "Dataset":
+        """The first `count` elements; all of them if that is -1."""
+        check_int("count", count, -1)
+        return self._then(stages.Select(limit=None if count == -1 else count))
+
+    def skip(self, count: int) -> "Dataset":
+        """All but the first `count` elements."""
+        check_int("count", count, 0)
+        return self._then(stages.Select(start=count))
+
+    def prefetch(self, buffer_size: int = 2) -> "Dataset":
+        """Runs the maps in another process, `buffer_size` elements ahead. The result is equal."""
+        check_int("buffer_size", buffer_size, -1)
+        return self._then(stages.Prefetch(2 if buffer_size == -1 else buffer_size))
+
+    def _then(self, stage: stages.Stage) -> "Dataset":
+        return Dataset(self._pipeline.then(stage))
+
+    def __iter__(self) -> Iterator[Any]:
+        seed = int(torch.randint(2**62, ()))
+        request = Request(seed, self._passes, itertools.count(), reseed=False)
+        self._passes += 1
+        return (batch.value for batch in self._pipeline.read(request))
+
+    def __len__(self) -> int:
+        if self._pipeline.length is None:
+            reason = "is endless" if self._pipeline.endless else "is read as a stream"
+            raise TypeError(f"This dataset has no length: it {reason}.")
+        return self._pipeline.length
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def pipeline_of(dataset: Dataset) -> stages.Pipeline:
+    """The source behind `dataset`."""
+    return dataset._pipeline
+
+
+def _as_column(leaf: Any) -> Any:
+    if hasattr(leaf, "to_numpy"):  # a pandas or an Arrow column
+        leaf = np.asarray(leaf)
+    if isinstance(leaf, range):
+        leaf = list(leaf)
+    if isinstance(leaf, list):
+        try:
+            return (
+                torch.tensor(leaf) if not leaf or np.asarray(leaf[0]).dtype.kind in "biuf" else leaf
+            )
+        except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
+            return leaf
+    return leaf
+
+
+def _takes_several(fn: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # a built-in without a signature
+        return False
+    kinds = [parameter.kind for parameter in inspect.signature(fn).parameters.values()]
+    return kinds[0] is inspect.Parameter.VAR_POSITIONAL or (
+        kinds[1:2] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    )

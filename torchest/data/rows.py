@@ -1,0 +1,101 @@
+"""Loading rows one at a time, and joining them into a batch."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from torchest.core import nest, seeds
+from torchest.core.errors import InputError
+
+_ROW_STRIDE = 0x1E3779B97F4A7C15  # odd, and with bits set throughout
+
+
+class RowLoader:
+    """Runs a user's code for each row, with randomness that depends only on the row's place.
+
+    A random augmentation is then the same whichever replica loads the row. Seeding torch takes a
+    microsecond, but NumPy and Python take twenty, so those two are seeded per row only for code
+    that draws from them. The first batch shows whether it does; code that first draws in a later
+    batch has that batch loaded again.
+    """
+
+    def __init__(self) -> None:
+        self._draws: bool | None = None
+
+    def load(
+        self, fn: Callable[[Any], Any], keys: Sequence[Any], seed: int | None, first: int
+    ) -> list[Any]:
+        """`fn` of each key. They are the rows from `first` on of the batch that has `seed`."""
+        if seed is None:
+            return [fn(key) for key in keys]
+        if self._draws is False:
+            before = _generator_marks()
+            rows = self._load(fn, keys, seed, first, seeds.seed_torch)
+            if _generator_marks() == before:
+                return rows
+            self._draws = True
+        if self._draws is None:
+            self._draws = False
+            return self._load(self._watching(fn), keys, seed, first, seeds.seed_all)
+        return self._load(fn, keys, seed, first, seeds.seed_all)
+
+    @staticmethod
+    def _load(
+        fn: Callable[[Any], Any],
+        keys: Sequence[Any],
+        seed: int,
+        first: int,
+        reseed: Callable[[int], None],
+    ) -> list[Any]:
+        rows = []
+        for place, key in enumerate(keys, first + 1):
+            reseed((seed + place * _ROW_STRIDE) % 2**63)
+            rows.append(fn(key))
+        return rows
+
+    def _watching(self, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def watched(key: Any) -> Any:
+            before = _generator_marks()
+            row = fn(key)
+            self._draws = self._draws or _generator_marks() != before
+            return row
+
+        return watched
+
+
+def _generator_marks() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1][0], *state[2:]
+
+
+def collate(rows: Sequence[Any]) -> Any:
+    """Joins rows as torch does, except that a list in a row stays that row's: it is ragged.
+
+    torch would transpose it, and would also turn tuples, which are structure here, into lists.
+    """
+    return _collate([nest.as_batch(row) for row in rows])
+
+
+def _collate(rows: Sequence[Any]) -> Any:
+    first = rows[0]
+    if isinstance(first, (torch.Tensor, np.ndarray)) and any(r.shape != first.shape for r in rows):
+        shapes = sorted({tuple(row.shape) for row in rows})
+        raise InputError(
+            f"Rows of shapes {shapes[0]} and {shapes[-1]} cannot be stacked into a batch. "
+            "Pad them, or give them as lists to keep them ragged."
+        )
+    if isinstance(first, Mapping):
+        return {key: _collate([row[key] for row in rows]) for key in first}
+    if isinstance(first, tuple):
+        return nest.rebuild_tuple(first, [_collate(column) for column in zip(*rows, strict=True)])
+    if first is None:
+        return None
+    if isinstance(first, np.ndarray) and first.dtype.kind in "OSU":
+        return np.stack(rows)
+    if isinstance(first, (torch.Tensor, np.ndarray, np.number, np.bool_, int, float)):
+        return default_collate(list(rows))
+    return list(rows)

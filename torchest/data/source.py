@@ -1,0 +1,88 @@
+"""The interface through which every kind of input is read.
+
+A pass over an input is a numbered sequence of batches. A reader asks for the positions that it
+wants, and for its part of each: that one request covers splitting between replicas, taking turns
+between workers, and resuming.
+"""
+
+import abc
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Part(NamedTuple):
+    """One of `total` even, contiguous slices of a batch."""
+
+    number: int = 0
+    total: int = 1
+
+    def bounds(self, rows: int) -> tuple[int, int]:
+        """Where this part starts and stops. The first parts take the rows that are left over."""
+        size, extra = divmod(rows, self.total)
+        start = self.number * size + min(self.number, extra)
+        return start, start + size + (self.number < extra)
+
+
+@dataclass
+class Request:
+    """What to read of one pass over an input.
+
+    Attributes:
+        seed: Decides all of the pass's randomness. Every replica has the same.
+        epoch: The number of the pass, for shuffles that have a seed of their own.
+        positions: The batches to read. They rise, except after another worker has failed.
+            The pass ends at the first one that does not exist.
+        part: The slice to deliver of each batch.
+        state: What `Source.state` returned for the first of `positions`, if anything.
+        reseed: Whether to seed the global generators before running the user's code.
+    """
+
+    seed: int = 0
+    epoch: int = 0
+    positions: Iterator[int] = field(default_factory=itertools.count)
+    part: Part = field(default_factory=Part)
+    state: Any = None
+    reseed: bool = True
+
+
+class Batch(NamedTuple):
+    """The requested part of one batch.
+
+    Attributes:
+        position: The batch's number in its pass.
+        value: The part's rows. It may be None when there are none.
+        whole_rows: The rows in the whole batch, or None if they were not counted.
+    """
+
+    position: int
+    value: Any
+    whole_rows: int | None
+
+
+class Source(abc.ABC):
+    """An input that can be read by position.
+
+    Attributes:
+        length: The batches in a pass, or None if that is not known.
+        endless: Whether a pass is known never to end.
+    """
+
+    length: int | None = None
+    endless: bool = False
+
+    @abc.abstractmethod
+    def read(self, request: Request) -> Iterator[Batch]:
+        """Yields the requested batches. What they hold depends on `request` alone."""
+
+    def state(self, position: int) -> Any:
+        """Something that spares a later pass the replay up to `position`, or None.
+
+        It goes into a checkpoint, so it is made of plain values, arrays and tensors.
+        """
+        return None
+
+    def fingerprint(self) -> Any:
+        """A plain value that changes when saved positions no longer mean the same rows."""
+        return self.length

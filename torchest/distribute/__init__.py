@@ -1,0 +1,1 @@
+"""Strategies: how one program runs on many replicas."""
