@@ -1,0 +1,105 @@
+"""What to parse out of a `tf.Example`: the values of a feature spec."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core.checks import check_int
+from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+
+DType = torch.dtype | type[str] | type[bytes]
+
+_NAMED: dict[str, DType] = {
+    "string": str,
+    "str": str,
+    "bytes": bytes,
+    "int": torch.int64,
+    "float": torch.float32,
+    **{
+        name: getattr(torch, name)
+        for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+    },
+}
+
+
+def as_dtype(dtype: Any) -> DType:
+    """A torch dtype, `str` or `bytes`, from one of those, a Python or NumPy type, or a name."""
+    if isinstance(dtype, torch.dtype):
+        name = str(dtype).removeprefix("torch.")
+    elif isinstance(dtype, np.dtype):
+        name = {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
+    elif isinstance(dtype, (str, type)):
+        name = dtype if isinstance(dtype, str) else dtype.__name__.rstrip("_")
+    else:
+        raise ConfigTypeError(f"A dtype is a torch dtype, str or bytes, but this is {dtype!r}.")
+    if name not in _NAMED:
+        raise ConfigError(f"A feature cannot have the dtype {name!r}. {suggest(name, _NAMED)}")
+    return _NAMED[name]
+
+
+def dtype_name(dtype: DType) -> str:
+    """The name that `as_dtype` turns back into `dtype`."""
+    return next(name for name, named in _NAMED.items() if named == dtype)
+
+
+@dataclass(frozen=True, init=False)
+class FixedLenFeature:
+    """A feature with the same number of values in every example.
+
+    It is parsed into a tensor of shape `[rows, *shape]`, or for text into such an array of objects.
+
+    Attributes:
+        shape: The shape of one example's values; `()` for a scalar.
+        dtype: A torch dtype, `str` (UTF-8 text) or `bytes`.
+        default_value: Stands in where an example lacks the feature. Without it, that is an error.
+            One value fills the shape. Several are kept as a flat tuple.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    default_value: Any
+
+    def __init__(self, shape: Sequence[int] | int, dtype: Any, default_value: Any = None) -> None:
+        sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        for size in sizes:
+            check_int("Each size in a FixedLenFeature's shape", size)
+        object.__setattr__(self, "shape", tuple(map(int, sizes)))
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        object.__setattr__(self, "default_value", self._checked(default_value))
+
+    def _checked(self, default: Any) -> Any:
+        if default is None:
+            return None
+        array = np.array(default.tolist() if hasattr(default, "tolist") else default, dtype=object)
+        values = tuple(array.flat)
+        kinds: tuple[type, ...] = (str, bytes)
+        if isinstance(self.dtype, torch.dtype):
+            kinds = (int, np.integer, *((float, np.floating) * self.dtype.is_floating_point))
+        fits = array.ndim == 0 or len(values) == math.prod(self.shape)
+        if not fits or not all(isinstance(value, kinds) for value in values):
+            raise ConfigError(
+                f"The default_value {default!r} does not fit a feature of shape {self.shape} and "
+                f"dtype {dtype_name(self.dtype)}. Give one such value, or one for each place."
+            )
+        return values if array.ndim else values[0]
+
+
+@dataclass(frozen=True, init=False)
+class VarLenFeature:
+    """A feature with any number of values. It is parsed into one list for each example.
+
+    Attributes:
+        dtype: A torch dtype, `str` (UTF-8 text) or `bytes`.
+    """
+
+    dtype: DType
+
+    def __init__(self, dtype: Any) -> None:
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+
+
+Feature = FixedLenFeature | VarLenFeature
