@@ -89,5 +89,5 @@ def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
             f"The loss depends on trainable tensors that the model does not own (shapes "
             f"{listing(strays)}), so they would be neither trained nor saved. model_fn runs once "
             "per batch: build layers in the model factory, Estimator(model=...), and use them "
-            "through model_fn's `model` argument. Freeze a fixed network with requires_grad_(False)."
+            "through model_fn's `model` argument. Freeze a fixed one with requires_grad_(False)."
         )

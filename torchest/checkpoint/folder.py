@@ -1,0 +1,107 @@
+"""The checkpoints of a `model_dir`, and the state file that lists them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torchest.checkpoint import layout
+from torchest.checkpoint.reading import Checkpoint
+from torchest.core import files
+from torchest.core.errors import CheckpointError, CorruptCheckpointError
+
+logger = logging.getLogger(__name__)
+
+STATE_FILE = "checkpoint"
+_LINE = re.compile(r'^\s*(model_checkpoint_path|all_model_checkpoint_paths)\s*:\s*"(.+)"', re.M)
+
+
+@dataclass(frozen=True)
+class CheckpointState:
+    """What the state file says: the newest checkpoint's path, and all that are listed."""
+
+    model_checkpoint_path: str
+    all_model_checkpoint_paths: list[str]
+
+
+def get_checkpoint_state(checkpoint_dir: files.PathLike) -> CheckpointState | None:
+    """Reads the state file of `checkpoint_dir`. None if there is none."""
+    try:
+        text = files.read(files.join(checkpoint_dir, STATE_FILE)).decode("utf-8-sig", "replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    lines = [(key, files.join(checkpoint_dir, name)) for key, name in _LINE.findall(text)]
+    newest = [path for key, path in lines if key == "model_checkpoint_path"]
+    listed = [path for key, path in lines if key != "model_checkpoint_path"]
+    return CheckpointState(newest[0], listed or newest) if newest else None
+
+
+def write_checkpoint_state(model_dir: str, steps: list[int]) -> None:
+    """Lists `steps`, the last as the newest. Names are relative, so the folder can be moved."""
+    lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"\n']
+    lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"\n' for step in steps]
+    files.publish(files.join(model_dir, STATE_FILE), "".join(lines).encode())
+
+
+def steps_on_disk(model_dir: files.PathLike) -> list[int]:
+    """The steps that have a folder, committed or not, in rising order."""
+    steps = map(layout.step_of, files.list_names(model_dir))
+    return sorted(step for step in steps if step is not None)
+
+
+def latest_checkpoint(checkpoint_dir: files.PathLike) -> str | None:
+    """The path of the newest checkpoint in `checkpoint_dir`, or None."""
+    return next(iter(_newest_first(os.fspath(checkpoint_dir))), None)
+
+
+def _newest_first(model_dir: str) -> Iterable[str]:
+    # The state file decides, so that editing it rolls a job back, as it does in TensorFlow.
+    state = get_checkpoint_state(model_dir)
+    newest = None if state is None else state.model_checkpoint_path
+    if newest is not None and layout.is_complete(newest):
+        yield newest
+    limit = None if newest is None else layout.step_of(newest)
+    for step in reversed(steps_on_disk(model_dir)):
+        path = layout.checkpoint_path(model_dir, step)
+        if (limit is None or step < limit) and layout.is_complete(path):
+            yield path
+
+
+def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoint | None:
+    """The newest checkpoint whose sections `verify` (by default, all) are intact."""
+    damage = None
+    for path in _newest_first(model_dir):
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.verify(verify)
+        except CorruptCheckpointError as error:
+            logger.warning("%s Looking for an earlier checkpoint.", error)
+            damage = damage or error
+        else:
+            return checkpoint
+    if damage is not None:
+        raise CorruptCheckpointError(
+            f"No checkpoint in {model_dir} is intact. {damage} Restore the files, or start again "
+            "in a new model_dir."
+        )
+    state = get_checkpoint_state(model_dir)
+    if state is not None and files.exists(state.model_checkpoint_path + ".index"):
+        raise CheckpointError(
+            f"{model_dir} holds TensorFlow checkpoints. Use a new model_dir, and pass this one as "
+            "warm_start_from."
+        )
+    return None
+
+
+def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> Checkpoint:
+    """The checkpoint at `path`, or the newest intact one if that is a `model_dir`."""
+    path = os.fspath(path)
+    if layout.is_complete(path) or layout.step_of(path) is not None:
+        return Checkpoint(path)
+    checkpoint = open_latest(path, verify)
+    if checkpoint is None:
+        raise CheckpointError(
+            f"There is no checkpoint in {path}. Train first, or point to a folder that has one."
+        )
+    return checkpoint

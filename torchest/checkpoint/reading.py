@@ -1,0 +1,99 @@
+"""Reading one checkpoint."""
+
+import functools
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from torchest.checkpoint import codec
+from torchest.checkpoint.documents import read_document
+from torchest.checkpoint.layout import FORMAT_VERSION, MANIFEST, STATE, Entry, Index
+from torchest.core import files
+from torchest.core.errors import CheckpointError, CorruptCheckpointError
+
+
+class Checkpoint:
+    """A committed checkpoint. Every byte that it returns has passed its checksum.
+
+    Attributes:
+        path: The checkpoint's folder.
+        step: The global step at which it was saved.
+        created: When it was saved, in seconds since 1970.
+        index: What it holds.
+    """
+
+    def __init__(self, path: str) -> None:
+        try:
+            manifest = read_document(files.join(path, MANIFEST), "checkpoint", FORMAT_VERSION)
+        except (FileNotFoundError, NotADirectoryError):
+            raise CheckpointError(
+                f"There is no checkpoint at {path}. Give a folder such as "
+                "<model_dir>/model.ckpt-100; te.latest_checkpoint(model_dir) names the newest."
+            ) from None
+        self.path = path
+        self.step: int = manifest["step"]
+        self.created: float = manifest["created"]
+        self.index = Index(manifest["files"], manifest["tensors"])
+        self._encoded_state = manifest["state"]
+        self._open: tuple[str, dict[str, torch.Tensor]] | None = None
+
+    def entries(self, section: str) -> dict[str, Entry]:
+        """The tensors of a section, by name."""
+        return self.index.tensors.get(section, {})
+
+    def state(self, key: str) -> Any:
+        """One part of the state that is not a section's tensor, or None."""
+        return codec.decode(self._encoded_state.get(key), functools.partial(self.tensor, STATE))
+
+    def tensor(
+        self, section: str, name: str, start: int = 0, stop: int | None = None
+    ) -> torch.Tensor:
+        """A tensor, or its rows from `start` to `stop`. Only the files that hold them are read."""
+        entry = self.entries(section)[name]
+        shape = entry["shape"] or [1]
+        stop = shape[0] if stop is None else stop
+        result = torch.empty((stop - start, *shape[1:]), dtype=codec.dtype_of(entry["dtype"]))
+        filled = 0
+        for piece in entry["slices"]:
+            low, high = max(start, piece["start"]), min(stop, piece["stop"])
+            if low >= high:
+                continue
+            stored = self._file(piece["file"])[piece["key"]]
+            stored = torch.view_as_complex(stored) if result.is_complex() else stored
+            rows = torch.atleast_1d(stored)[low - piece["start"] : high - piece["start"]]
+            result[low - start : high - start] = rows
+            filled += high - low
+        if result.numel() and filled != len(result):
+            raise CorruptCheckpointError(f"{self.path} lacks some of the rows of {name!r}.")
+        return result if entry["shape"] else result[0]
+
+    def verify(self, sections: Iterable[str] | None = None) -> None:
+        """Raises `CorruptCheckpointError` unless the files of `sections`, or all, are intact."""
+        for name in self.index.files:
+            if sections is None or name.partition("-")[0] in sections:
+                self._read(name)
+
+    def _file(self, name: str) -> dict[str, torch.Tensor]:
+        if self._open is None or self._open[0] != name:
+            self._open = None  # free the last file before reading the next
+            self._open = name, safetensors.torch.load(self._read(name))
+        return self._open[1]
+
+    def _read(self, name: str) -> bytes:
+        path, expected = files.join(self.path, name), self.index.files.get(name)
+        if expected is None or "/" in name:
+            raise CorruptCheckpointError(f"{self.path} refers to {name!r}, a file outside it.")
+        try:
+            data = files.read(path)
+        except FileNotFoundError:
+            raise CorruptCheckpointError(f"{path} is missing.") from None
+        if len(data) != expected["bytes"]:
+            raise CorruptCheckpointError(
+                f"{path} is damaged: it has {len(data)} bytes, and should have {expected['bytes']}."
+            )
+        if zlib.crc32(data) != expected["crc32"]:
+            raise CorruptCheckpointError(f"{path} is damaged: its checksum is wrong.")
+        return data

@@ -1,0 +1,107 @@
+"""Writing tensors into a checkpoint's files, in bounded memory."""
+
+import contextlib
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+
+from torchest.checkpoint import codec
+from torchest.checkpoint.layout import Entry, Index
+from torchest.core import files
+from torchest.core.errors import CheckpointError
+
+FILE_BYTES = 32 * 2**20  # reading or writing needs about twice this, whatever the model's size
+
+
+class Shard(NamedTuple):
+    """The rows from `start` on of a tensor that has `total_rows`."""
+
+    rows: torch.Tensor
+    start: int
+    total_rows: int
+
+
+@contextlib.contextmanager
+def naming_write_errors(path: str) -> Iterator[None]:
+    """Turns a failure of the file system into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are intact. "
+            "Check the free space and the permissions there, then run the job again."
+        ) from error
+
+
+def identity(tensor: torch.Tensor) -> Any:
+    """A value that is equal for tied tensors."""
+    if not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def write_section(path: str, section: str, tensors: Mapping[str, torch.Tensor | Shard]) -> Index:
+    """Writes `tensors` into new files in the folder `path`. Tied tensors are stored once."""
+    packer = _Packer(path, section)
+    entries: dict[str, Entry] = {}
+    stored: dict[Any, Entry] = {}
+    with naming_write_errors(path):
+        files.make_folder(path)
+        for name, value in tensors.items():
+            key = identity(value.rows if isinstance(value, Shard) else value)
+            if key not in stored:
+                stored[key] = packer.add(name, value)
+            entries[name] = stored[key]
+        packer.flush()
+    return Index(packer.files, {section: entries})
+
+
+class _Packer:
+    def __init__(self, path: str, section: str) -> None:
+        self.files: dict[str, dict[str, int]] = {}
+        self._path = path
+        # Names are never reused: the folder may hold a committed checkpoint of the same step.
+        self._stem = f"{section}-{uuid.uuid4().hex[:8]}"
+        self._held: dict[str, torch.Tensor] = {}
+        self._bytes = 0
+
+    @property
+    def _file(self) -> str:
+        return f"{self._stem}-{len(self.files):05d}.safetensors"
+
+    def add(self, name: str, value: torch.Tensor | Shard) -> Entry:
+        tensor, offset = (value.rows, value.start) if isinstance(value, Shard) else (value, 0)
+        shape = [value.total_rows, *tensor.shape[1:]] if isinstance(value, Shard) else tensor.shape
+        entry = Entry(dtype=codec.dtype_name(tensor.dtype), shape=list(shape), slices=[])
+        if not tensor.numel():
+            return entry
+        rows = len(tensor) if tensor.ndim else 1
+        per_slice = max(1, FILE_BYTES // (tensor.nbytes // rows))
+        for start in range(0, rows, per_slice):
+            stop = min(start + per_slice, rows)
+            piece = tensor[start:stop] if tensor.ndim else tensor
+            if self._bytes + piece.nbytes > FILE_BYTES:
+                self.flush()
+            key = name if list(piece.shape) == entry["shape"] else f"{name}[{offset + start}:]"
+            self._hold(key, piece.detach())
+            entry["slices"].append(
+                {"file": self._file, "key": key, "start": offset + start, "stop": offset + stop}
+            )
+        return entry
+
+    def _hold(self, key: str, piece: torch.Tensor) -> None:
+        piece = piece.cpu().contiguous()
+        self._held[key] = torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece
+        self._bytes += piece.nbytes
+
+    def flush(self) -> None:
+        if not self._held:
+            return
+        data = safetensors.torch.save(self._held)
+        files.write(files.join(self._path, self._file), data)
+        self.files[self._file] = {"bytes": len(data), "crc32": zlib.crc32(data)}
+        self._held, self._bytes = {}, 0

@@ -1,0 +1,99 @@
+"""Reading `host:port`, listening on it, and finding the interface that leads to it."""
+
+import contextlib
+import errno
+import ipaddress
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchest.core.errors import ClusterError, ConfigError
+
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+class Address(NamedTuple):
+    """Where a task listens."""
+
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, owner: str) -> "Address":
+        """Reads `host:port`, `[v6]:port` or `grpc://host:port`."""
+        host, _, port = text.strip().rpartition("://")[2].rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ConfigError(f"The address of {owner} must be host:port, but is {text!r}.")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` means this machine wherever it is read. No name is looked up."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def listen(address: Address, owner: str) -> socket.socket:
+    """Listens on loopback if `address` is there; else everywhere, as its host may be a proxy."""
+    host = LOOPBACK if address.host.lower() == "localhost" else address.host
+    try:
+        if is_loopback(host):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, address.port), family=family, backlog=4096)
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(
+            ("", address.port), family=family, backlog=4096, dualstack_ipv6=both
+        )
+    except OSError as error:
+        cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise ClusterError(
+            f"{owner} cannot listen on {address}: {cause}. Stop the process that holds the port, "
+            "or give this task another one."
+        ) from None
+
+
+def interface_towards(hosts: Iterable[str]) -> str | None:
+    """The network interface that leads to the first of `hosts` that is another machine."""
+    hosts = list(hosts)
+    if all(map(is_loopback, hosts)):
+        return "lo0" if sys.platform == "darwin" else "lo"
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    for host in hosts:
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 9))  # picks a route and sends nothing
+            own = probe.getsockname()[0]
+            for _, name in () if is_loopback(own) else socket.if_nameindex():
+                with contextlib.suppress(OSError):
+                    reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                    if socket.inet_ntoa(reply[20:24]) == own:
+                        return name
+    return None
+
+
+@contextlib.contextmanager
+def binding_to(interface: str | None) -> Iterator[None]:
+    """Has gloo, NCCL and RPC bind to `interface`, unless the user chose one.
+
+    Left alone they bind to whatever the host's name resolves to.
+    """
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+    ours = {name: interface for name in names if interface and name not in os.environ}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name in ours:
+            del os.environ[name]

@@ -1,0 +1,70 @@
+"""Finding this process's place from `TF_CONFIG`, from torchrun's variables, or from both."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+
+from torchest.cluster.addresses import Address
+from torchest.cluster.spec import WORKER
+from torchest.cluster.task import Launcher, Task
+from torchest.cluster.tf_config import TfConfig, parse_tf_config
+from torchest.core.errors import ConfigError
+
+_USE_TORCHRUN = "Make torchrun the command, as in: torchrun -m torchest run job.yaml."
+
+
+def read_environment(environ: Mapping[str, str] | None = None) -> TfConfig:
+    """What the environment says about this process. It opens no socket."""
+    environ = os.environ if environ is None else environ
+    config = parse_tf_config(environ.get("TF_CONFIG"))
+    task = config.task
+    if task.cluster or task.problem or not task.is_trainer:
+        local_rank, local_size = _place(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        task = task.replace(
+            local_rank=local_rank, local_size=local_size, launcher=Launcher.TF_CONFIG
+        )
+    elif environ.get("RANK") and environ.get("WORLD_SIZE"):
+        task = _torchrun_task(environ)
+    elif any(environ.get(name, "1") != "1" for name in ("PET_NNODES", "PET_NPROC_PER_NODE")):
+        task = task.replace(
+            problem=f"The PET_* variables describe a job that nothing has started. {_USE_TORCHRUN}"
+        )
+    return dataclasses.replace(config, task=task)
+
+
+def _torchrun_task(environ: Mapping[str, str]) -> Task:
+    rank, size = _place(environ, "RANK", "WORLD_SIZE")
+    local_rank, local_size = _place(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    store, problem = None, None
+    if environ.get("MASTER_ADDR") and environ.get("MASTER_PORT"):
+        address = f"{environ['MASTER_ADDR']}:{environ['MASTER_PORT']}"
+        store = Address.parse(address, "MASTER_ADDR and MASTER_PORT")
+    elif size > 1:
+        problem = f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is unset. {_USE_TORCHRUN}"
+    pods = environ.get("PET_NNODES", "")
+    if "LOCAL_RANK" not in environ and pods.isdecimal() and int(pods) != size:
+        # Kubeflow's PyTorchJob numbers pods in RANK, but counts processes in WORLD_SIZE.
+        problem = f"WORLD_SIZE is {size}, but there are {pods} pods of one process. {_USE_TORCHRUN}"
+    return Task(
+        WORKER,
+        rank,
+        launcher=Launcher.TORCHRUN,
+        local_rank=local_rank,
+        local_size=local_size,
+        counts={WORKER: size},
+        store=store,
+        store_is_served=environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        attempt=environ.get("TORCHELASTIC_RESTART_COUNT", ""),
+        problem=problem,
+    )
+
+
+def _place(environ: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
+    rank = environ.get(rank_name, "").strip() or "0"
+    size = environ.get(size_name, "").strip()
+    if not rank.isdecimal() or (size and not (size.isdecimal() and int(rank) < int(size))):
+        raise ConfigError(
+            f"{rank_name} must be a whole number below {size_name}, but they are {rank!r} and "
+            f"{size!r}. Let torchrun set them."
+        )
+    return int(rank), int(size or int(rank) + 1)

@@ -1,0 +1,132 @@
+"""How trainers find each other, in any start order, and again after any of them has restarted.
+
+Each trainer posts a greeting with a token that it has never used before. When the chief has a fresh
+greeting from everyone it opens a round, and confirms it if all answer: a greeting may have been
+left by a process that has died since. Nothing in the store is trusted to be from this attempt.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchest.cluster import store
+from torchest.cluster.store import Link, poll
+from torchest.cluster.task import Task
+from torchest.core.errors import ClusterError, PeerLostError, listing
+
+_ANSWER_SECS = 3.0
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """How long to wait for tasks to appear, and how long one may then be silent, in seconds."""
+
+    startup: float = 600.0
+    silence: float = 300.0
+
+
+def meet(task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None) -> Link:
+    """Waits for all trainers, and returns a link to keys that belong to this meeting alone.
+
+    `check` is called while waiting, and may raise.
+    """
+    deadline = time.monotonic() + timeouts.startup
+    address, owner = task.meeting_point, task.trainer_name(0)
+    if task.store_is_served:
+        owner = "The torchrun agent"
+    elif task.is_chief:
+        address = store.near(store.serve(address, task.name))
+    while poll(lambda: store.is_listening(address), deadline - time.monotonic(), check):
+        try:
+            link = Link(address, owner, timeouts.silence, f"torchest/{task.attempt}/")
+            meeting = (_lead if task.is_chief else _follow)(link, task, deadline, timeouts, check)
+            if meeting is not None:
+                return link.branch(meeting)
+        except _Absent:
+            raise
+        except PeerLostError:  # the chief may be restarting
+            if time.monotonic() > deadline:
+                raise
+    raise _Absent([f"{owner} at {address}"], task, timeouts)
+
+
+class _Absent(PeerLostError):
+    def __init__(self, names: list[str], task: Task, timeouts: Timeouts) -> None:
+        super().__init__(
+            f"{task.name} waited {timeouts.startup:g} s, but {listing(names, 8)} did not appear. "
+            "Check that it is running with the same cluster, or raise startup_timeout_secs."
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return PeerLostError, (str(self),)
+
+
+def _lead(
+    link: Link, task: Task, deadline: float, timeouts: Timeouts, check: Callable[[], None] | None
+) -> str | None:
+    others = range(1, task.world_size)
+    greetings: dict[int, dict[str, str]] = {}
+
+    def all_greeted() -> bool:
+        waiting = [rank for rank in others if rank not in greetings]
+        for rank, text in zip(waiting, link.get_all([f"hello/{r}" for r in waiting]), strict=True):
+            if text is not None and not link.get(f"invited/{json.loads(text)['token']}"):
+                greetings[rank] = json.loads(text)
+        return len(greetings) == len(others)
+
+    def invite(reply: dict[str, object]) -> None:
+        for greeting in greetings.values():
+            link.set(f"invited/{greeting['token']}", json.dumps(reply))
+
+    def dismiss(reply: dict[str, object]) -> None:
+        invite(reply)
+        poll(all_answered, _ANSWER_SECS)  # our store ends with us: let them read it first
+
+    def all_answered() -> bool:
+        return all(link.get_all([f"answered/{g['token']}" for g in greetings.values()]))
+
+    if not poll(all_greeted, deadline - time.monotonic(), check):
+        absent = [task.trainer_name(rank) for rank in others if rank not in greetings]
+        dismiss({"absent": absent})
+        raise _Absent(absent, task, timeouts)
+    for greeting in greetings.values():
+        if greeting["size"] != task.world_size:
+            problem = (
+                f"{greeting['name']} counts {greeting['size']} trainers, but {task.name} counts "
+                f"{task.world_size}. Give all tasks the same cluster and number of processes."
+            )
+            dismiss({"problem": problem})
+            raise ClusterError(problem)
+    meeting = uuid.uuid4().hex
+    invite({"meeting": meeting})
+    confirmed = poll(all_answered, _ANSWER_SECS, check)
+    return meeting if _decide(link, meeting, confirmed) else None
+
+
+def _follow(
+    link: Link, task: Task, deadline: float, timeouts: Timeouts, check: Callable[[], None] | None
+) -> str | None:
+    token = uuid.uuid4().hex
+    greeting = {"token": token, "name": task.name, "size": task.world_size}
+    link.set(f"hello/{task.rank}", json.dumps(greeting))
+    if not poll(lambda: link.get(f"invited/{token}"), deadline - time.monotonic(), check):
+        ranks = range(1, task.world_size)
+        greeted = link.get_all([f"hello/{rank}" for rank in ranks])
+        absent = [rank for rank, text in zip(ranks, greeted, strict=True) if text is None]
+        raise _Absent([task.trainer_name(rank) for rank in absent or [0]], task, timeouts)
+    reply = json.loads(link.get(f"invited/{token}") or "")
+    link.set(f"answered/{token}", "yes")
+    if "absent" in reply:
+        raise _Absent(reply["absent"], task, timeouts)
+    if "problem" in reply:
+        raise ClusterError(reply["problem"])
+    meeting: str = reply["meeting"]
+    poll(lambda: link.get(f"{meeting}/confirmed"), 3 * _ANSWER_SECS, check)
+    return meeting if _decide(link, meeting, False) else None
+
+
+def _decide(link: Link, meeting: str, confirmed: bool) -> bool:
+    """Whoever decides first decides for all, so no trainer goes ahead while another gives up."""
+    return link.set_once(f"{meeting}/confirmed", str(confirmed)) == "True"

@@ -1,0 +1,32 @@
+"""Metrics as mergeable statistics, so that a result is the same however the rows were split.
+
+Each function takes one batch and returns a `Metric` for `EstimatorSpec(eval_metric_ops=...)`.
+`weights` may be one number, one per row, or one per value.
+"""
+
+from torchest.metrics.base import Metric, collect
+from torchest.metrics.curves import auc
+from torchest.metrics.ratios import (
+    accuracy,
+    mean,
+    mean_absolute_error,
+    mean_squared_error,
+    precision,
+    recall,
+    root_mean_squared_error,
+    top_k_accuracy,
+)
+
+__all__ = [
+    "Metric",
+    "accuracy",
+    "auc",
+    "collect",
+    "mean",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "precision",
+    "recall",
+    "root_mean_squared_error",
+    "top_k_accuracy",
+]

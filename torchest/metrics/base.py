@@ -1,0 +1,115 @@
+"""What a metric is, and the two kinds of state that the stock ones keep: sums and rows."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core import nest
+from torchest.core.errors import ConfigTypeError, ModelFnError
+
+
+class Metric(abc.ABC):
+    """A statistic of some rows. Subclass it for a metric of your own."""
+
+    @abc.abstractmethod
+    def merge(self, other: Any) -> "Metric":
+        """The statistic of this one's rows and `other`'s together."""
+
+    @abc.abstractmethod
+    def result(self) -> Any:
+        """The metric's value."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sums(Metric):
+    """Numbers that add up over rows, and the function that turns the totals into the value."""
+
+    totals: torch.Tensor
+    finish: Callable[[torch.Tensor], float]
+
+    def merge(self, other: "Sums") -> "Sums":
+        return Sums(self.totals + other.totals.to(self.totals.device), self.finish)
+
+    def result(self) -> float:
+        return self.finish(self.totals.cpu())
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Metric):
+    """The rows themselves, in chunks that remember their place in the input."""
+
+    chunks: tuple[tuple[tuple[int, ...], tuple[Any, ...]], ...]
+    finish: Callable[..., Any]
+
+    def placed(self, place: tuple[int, ...]) -> "Rows":
+        """The same rows, to be sorted at `place`."""
+        return replace(self, chunks=tuple((place, values) for _, values in self.chunks))
+
+    def merge(self, other: "Rows") -> "Rows":
+        return Rows(self.chunks + other.chunks, self.finish)
+
+    def result(self) -> Any:
+        ordered = [values for _, values in sorted(self.chunks, key=lambda chunk: chunk[0])]
+        return self.finish(*map(_concatenate, zip(*ordered, strict=True)))
+
+
+def collect(fn: Callable[..., Any], *values: Any) -> Metric:
+    """Keeps the rows of each of `values`, and calls `fn` once on all of them, in input order.
+
+    Tensors arrive as NumPy arrays and lists as lists; rows of unequal shapes arrive as a list.
+    Use it for what does not add up, as in `collect(sklearn.metrics.f1_score, labels, classes)`.
+    """
+    if not callable(fn) or not values:
+        raise ConfigTypeError("collect takes a function and then its values: collect(fn, a, b).")
+    kept = tuple(nest.to_numpy(v) if isinstance(v, torch.Tensor) else v for v in values)
+    if any(nest.leaf_rows(value) is None for value in kept):
+        raise ModelFnError("Each value for collect must be a tensor, an array or a list of rows.")
+    return Rows((((), kept),), fn)
+
+
+def _concatenate(parts: Sequence[Any]) -> Any:
+    arrays = all(isinstance(part, np.ndarray) for part in parts)
+    if arrays and len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    return [row for part in parts for row in part]
+
+
+def as_values(values: Any) -> torch.Tensor:
+    """`values` as a tensor outside any graph."""
+    return values.detach() if isinstance(values, torch.Tensor) else torch.as_tensor(values)
+
+
+def paired(labels: Any, predictions: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both as tensors of one shape. Broadcasting [n] against [n, 1] would be silently wrong."""
+    predicted = as_values(predictions)
+    wanted = as_values(labels).to(predicted.device)
+    if wanted.shape in (predicted.shape[:-1], (*predicted.shape, 1)) and (
+        wanted.numel() == predicted.numel()
+    ):
+        wanted = wanted.reshape(predicted.shape)
+    if wanted.shape != predicted.shape:
+        raise ModelFnError(
+            f"A metric got labels of shape {list(wanted.shape)} and predictions of shape "
+            f"{list(predicted.shape)}. They must match: for classes, pass logits.argmax(-1)."
+        )
+    return wanted, predicted
+
+
+def weights_like(values: torch.Tensor, weights: Any) -> torch.Tensor:
+    """One float64 weight for each of `values`."""
+    if weights is None:
+        return torch.ones_like(values, dtype=torch.float64)
+    given = as_values(weights).to(values.device, torch.float64)
+    shaped = given.squeeze(-1) if given.ndim == values.ndim + 1 else given
+    try:
+        rows_first = shaped.reshape((*shaped.shape, *[1] * (values.ndim - shaped.ndim)))
+        return rows_first.expand(values.shape)
+    except RuntimeError:
+        raise ModelFnError(
+            f"A metric got weights of shape {list(given.shape)} for values of shape "
+            f"{list(values.shape)}. Give one weight per row, or one per value."
+        ) from None

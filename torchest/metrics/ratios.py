@@ -1,0 +1,103 @@
+"""Metrics that are one weighted sum over another. With nothing to count, each is 0."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core.checks import check_int
+from torchest.core.errors import ModelFnError
+from torchest.metrics.base import Metric, Sums, as_values, paired, weights_like
+
+
+def mean(values: Any, weights: Any = None) -> Metric:
+    """The mean of all of `values`."""
+    return _mean(as_values(values), weights)
+
+
+def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
+    """The share of predicted classes, numbers or strings, that equal their labels."""
+    if not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind in "OSU":
+        both = np.concatenate([np.ravel(labels), np.ravel(predictions)])
+        _, ids = np.unique(both, return_inverse=True)
+        count = np.size(labels)
+        labels = ids[:count].reshape(np.shape(labels))
+        predictions = ids[count:].reshape(np.shape(predictions))
+    wanted, predicted = paired(labels, predictions)
+    return _mean(wanted == predicted, weights)
+
+
+def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = None) -> Metric:
+    """The share of labels among the `k` classes that score highest. A tie counts as a hit."""
+    check_int("k", k)
+    scores = as_values(predictions)
+    wanted, _ = paired(labels, scores[..., 0])
+    own = scores.gather(-1, wanted.long().unsqueeze(-1))
+    return _mean(((scores > own).sum(-1) < k) & ~own.squeeze(-1).isnan(), weights)
+
+
+def precision(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
+    """The share of predictions above `threshold` whose labels are true."""
+    true, positive = _decisions(labels, predictions, threshold)
+    return _mean(true, weights_like(true, weights) * positive)
+
+
+def recall(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
+    """The share of true labels whose predictions are above `threshold`."""
+    true, positive = _decisions(labels, predictions, threshold)
+    return _mean(positive, weights_like(true, weights) * true)
+
+
+def mean_absolute_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
+    """The mean distance between labels and predictions."""
+    return _mean(_errors(labels, predictions).abs(), weights)
+
+
+def mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
+    """The mean squared distance between labels and predictions."""
+    return _mean(_errors(labels, predictions).square(), weights)
+
+
+def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
+    """The root of the mean squared error of all rows."""
+    return _mean(_errors(labels, predictions).square(), weights, _root_of_ratio)
+
+
+def binary_labels(labels: torch.Tensor) -> torch.Tensor:
+    """`labels` as booleans."""
+    if labels.dtype != torch.bool and ((labels != 0) & (labels != 1)).any():
+        raise ModelFnError(
+            "precision, recall and auc take labels of 0 and 1. For one class among several, "
+            "pass `labels == that_class`."
+        )
+    return labels.bool()
+
+
+def _decisions(labels: Any, predictions: Any, threshold: float) -> tuple[torch.Tensor, ...]:
+    wanted, predicted = paired(labels, predictions)
+    return binary_labels(wanted), predicted > threshold
+
+
+def _errors(labels: Any, predictions: Any) -> torch.Tensor:
+    wanted, predicted = paired(labels, predictions)
+    return predicted.double() - wanted.double()
+
+
+def _ratio(totals: torch.Tensor) -> float:
+    total, weight = totals.tolist()
+    return total / weight if weight else 0.0
+
+
+def _root_of_ratio(totals: torch.Tensor) -> float:
+    return math.sqrt(_ratio(totals))
+
+
+def _mean(
+    values: torch.Tensor, weights: Any, finish: Callable[[torch.Tensor], float] = _ratio
+) -> Metric:
+    weight = weights_like(values, weights)
+    # A weight of zero masks a value, even one that is NaN.
+    weighted = torch.where(weight == 0, 0.0, values.double() * weight)
+    return Sums(torch.stack([weighted.sum(), weight.sum()]), finish)

@@ -1,0 +1,69 @@
+"""Collecting the summaries that a user's code makes during one step."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchest.summary import values
+
+
+class _State(threading.local):
+    recorded: dict[str, Any] | None = None
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def recording(into: dict[str, Any] | None) -> Iterator[None]:
+    """Puts the summaries made inside `into` a dict by tag, or drops them if that is None."""
+    before, _state.recorded = _state.recorded, into
+    try:
+        yield
+    finally:
+        _state.recorded = before
+
+
+def is_recording() -> bool:
+    """Whether a summary made now would be kept. Check it before computing a costly one."""
+    return _state.recorded is not None
+
+
+def scalar(name: str, value: Any) -> None:
+    """Records one number."""
+    if is_recording():
+        _record(values.scalar, name, value)
+
+
+def histogram(name: str, value: Any) -> None:
+    """Records the distribution of a tensor's finite values."""
+    if is_recording():
+        _record(values.histogram, name, value)
+
+
+def image(name: str, value: Any, max_outputs: int = 3) -> None:
+    """Records an image, [H, W] or [C, H, W], or the first `max_outputs` of [N, C, H, W].
+
+    Floats run from 0 to 1 and integers from 0 to 255. C is 1, 3 or 4.
+    """
+    if not is_recording():
+        return
+    if torch.as_tensor(value).ndim != 4:
+        _record(values.image, name, value)
+        return
+    for number, one in enumerate(value[:max_outputs]):
+        _record(values.image, f"{name}/{number}", one)
+
+
+def text(name: str, value: str) -> None:
+    """Records text, which TensorBoard shows as Markdown."""
+    if is_recording():
+        _record(values.text, name, value)
+
+
+def _record(make: Callable[[str, Any], Any], name: str, value: Any) -> None:
+    if _state.recorded is not None:
+        _state.recorded[name] = make(name, value)
