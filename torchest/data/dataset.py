@@ -3,24 +3,31 @@
 import builtins
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchest.core import nest
+from torchest.core import nest, seeds
 from torchest.core.checks import check_int
-from torchest.core.errors import ConfigError, ConfigTypeError, InputError, listing
+from torchest.core.errors import ConfigError, ConfigTypeError, InputError, import_extra, listing
 from torchest.data import stages
-from torchest.data.indexed import IndexedPipeline
+from torchest.data.formats import storage
+from torchest.data.formats.labels import Vocabulary
+from torchest.data.formats.storage import Patterns
+from torchest.data.indexed import IndexedPipeline, StoredBatches
 from torchest.data.source import Request
+from torchest.data.streaming import StreamingPipeline
+
+_ALL_ROWS = 2**48  # a batch size that no dataset reaches, and that leaves room for arithmetic
 
 
 class Dataset:
     """A sequence of rows or batches. Each method returns a new dataset.
 
-    Start from `Dataset.from_tensor_slices` or `Dataset.range`.
+    Start from values in memory (`from_tensor_slices`, `from_pandas`, `from_arrow`, `range`) or from
+    files, which are read as they are needed (`from_csv`, `from_parquet`, `from_tfrecord`).
     """
 
     def __init__(self, pipeline: stages.Pipeline) -> None:
@@ -55,6 +62,120 @@ class Dataset:
             )
         return Dataset(IndexedPipeline.of(columns, size))
 
+    @staticmethod
+    def from_csv(
+        files: Patterns,
+        *,
+        columns: Iterable[str] | None = None,
+        label: str | None = None,
+        label_vocabulary: Vocabulary | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        column_names: Iterable[str] | None = None,
+        header: bool | None = None,
+        skip_lines: int | None = None,
+        comment: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        thousands: str | None = None,
+        na_values: Iterable[str] = (),
+        encoding: str | None = None,
+    ) -> "Dataset":
+        """The rows of CSV files, plain or with gzip, as dicts by column name.
+
+        What the options leave open is worked out from the start of the files. Where that is
+        ambiguous, the error names the option that settles it. Cells are trimmed of spaces.
+
+        Args:
+            files: A path, a URL, a folder or a glob pattern, or a list of them.
+            columns: The columns to read; all by default. Case and spacing need not match.
+            label: A column to deliver apart, so that elements are `(features, label)`.
+            label_vocabulary: The possible labels, which are then delivered as their int64 index.
+                A dict from label to class id lets a class have several spellings.
+            dtypes: A torch dtype, `str` or `bytes` for some columns. The others are int64,
+                float32, bool or text.
+            defaults: A value for the missing cells of some columns. Without one, missing text is
+                "", a missing float is NaN, and anything else that is missing is an error.
+            column_names: The names of all columns, for files without a header.
+            header: Whether there is a header. By default, unless `column_names` is given.
+            skip_lines: The number of lines above the header, or above the rows if there is none.
+            comment: Lines that start with this are not rows.
+            delimiter: The character between cells.
+            decimal: The decimal mark, "." or ",".
+            thousands: The mark between groups of digits, if there is one.
+            na_values: Cells that mean a missing value, besides empty ones.
+            encoding: The encoding of files without a byte-order mark, if it is not UTF-8.
+        """
+        import_extra("pyarrow", "data")
+        from torchest.data.formats.columns import Selection, names_in
+        from torchest.data.formats.csv_layout import CsvOptions
+        from torchest.data.formats.csv_reader import CsvReader
+
+        selection = Selection(columns, label, label_vocabulary, dtypes, defaults)
+        options = CsvOptions(
+            column_names=None if column_names is None else names_in("column_names", column_names),
+            header=header,
+            skip_lines=skip_lines,
+            comment=comment,
+            delimiter=delimiter,
+            decimal=decimal,
+            thousands=thousands,
+            na_values=names_in("na_values", na_values),
+            encoding=encoding,
+        )
+        return Dataset(StreamingPipeline.of(CsvReader(storage.find(files), selection, options)))
+
+    @staticmethod
+    def from_parquet(
+        files: Patterns,
+        *,
+        columns: Iterable[str] | None = None,
+        label: str | None = None,
+        label_vocabulary: Vocabulary | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """The rows of Parquet files, as dicts by column name. The options are `from_csv`'s."""
+        import_extra("pyarrow", "data")
+        from torchest.data.formats import tables
+
+        selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
+        return Dataset(StreamingPipeline.of(tables.ParquetReader(storage.find(files), selection)))
+
+    @staticmethod
+    def from_arrow(
+        table: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        label: str | None = None,
+        label_vocabulary: Vocabulary | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """An Arrow table's rows, as dicts by column name. The options are `from_csv`'s."""
+        import_extra("pyarrow", "data")
+        from torchest.data.formats import tables
+
+        selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
+        return _in_memory(tables.read_table(table, selection))
+
+    @staticmethod
+    def from_pandas(
+        frame: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        label: str | None = None,
+        label_vocabulary: Vocabulary | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """A DataFrame's rows, as dicts by column name. The options are `from_csv`'s."""
+        import_extra("pyarrow", "data")
+        from torchest.data.formats import tables
+
+        selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
+        return _in_memory(tables.read_table(tables.frame_to_table(frame, selection), selection))
+
     def shuffle(
         self,
         buffer_size: int | None = None,
@@ -63,8 +184,9 @@ class Dataset:
     ) -> "Dataset":
         """Shuffles the elements, in another order for each epoch and each repetition.
 
-        A finite dataset in memory is shuffled whole, whatever `buffer_size` is. Without a `seed`,
-        the order follows from the job's `random_seed`.
+        A finite dataset in memory is shuffled whole, whatever `buffer_size` is. Any other is
+        shuffled within runs of `buffer_size` elements, and if this is its first stage, its files
+        change places too. Without a `seed`, the order follows from the job's `random_seed`.
         """
         check_int("buffer_size", buffer_size, optional=True)
         check_int("seed", seed, None, optional=True)
@@ -113,6 +235,32 @@ class Dataset:
         check_int("buffer_size", buffer_size, -1)
         return self._then(stages.Prefetch(2 if buffer_size == -1 else buffer_size))
 
+    def cache(self, map_func: Callable[..., Any] | None = None) -> "Dataset":
+        """Reads all elements now, and keeps them in memory, where any batch is one gather.
+
+        Shuffles and random maps before it are drawn once, and alike in every process.
+
+        Args:
+            map_func: Applied before the elements are kept, as by `map`. Rows are given to it all
+                at once, as one batch, which is the cheapest way to encode them:
+                `from_csv(path).cache(encode).shuffle().batch(64)`.
+        """
+        if self._pipeline.endless:
+            raise InputError("An endless dataset cannot be cached. Call cache() before repeat().")
+        if map_func is not None and not callable(map_func):
+            raise ConfigTypeError(
+                f"cache keeps elements in memory, and takes a function or nothing, but was given "
+                f"{map_func!r}."
+            )
+        batches = self if self._pipeline.batched else self.batch(_ALL_ROWS)
+        if map_func is not None:
+            batches = batches.map(map_func)
+        with seeds.preserved():
+            values = [nest.to_tensors(batch.value) for batch in batches._pipeline.read(Request())]
+        if self._pipeline.batched:
+            return Dataset(StoredBatches.of(values))
+        return _in_memory(values[0]) if values else Dataset.range(0)
+
     def _then(self, stage: stages.Stage) -> "Dataset":
         return Dataset(self._pipeline.then(stage))
 
@@ -135,6 +283,10 @@ class Dataset:
 def pipeline_of(dataset: Dataset) -> stages.Pipeline:
     """The source behind `dataset`."""
     return dataset._pipeline
+
+
+def _in_memory(batch: Any) -> Dataset:
+    return Dataset(IndexedPipeline.of(batch, nest.count_rows(batch)))
 
 
 def _as_column(leaf: Any) -> Any:

@@ -43,7 +43,12 @@ def as_dtype(dtype: Any) -> DType:
 
 def dtype_name(dtype: DType) -> str:
     """The name that `as_dtype` turns back into `dtype`."""
-    return next(name for name, named in _NAMED.items() if named == dtype)
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def numpy_dtype(dtype: DType) -> np.dtype:
+    """The type of an array that holds values of `dtype`."""
+    return np.dtype(dtype_name(dtype) if isinstance(dtype, torch.dtype) else object)
 
 
 @dataclass(frozen=True, init=False)

@@ -27,6 +27,11 @@ class Order:
     length: int | None
     period: int
 
+    @staticmethod
+    def of(length: int) -> "Order":
+        """`length` elements in their given order."""
+        return Order(length, max(length, 1))
+
     def resolve(self, indices: np.ndarray, request: Request) -> np.ndarray:
         """The indices, laps included, of the elements that stand at `indices`."""
         return indices
@@ -123,7 +128,7 @@ class Batches:
         if rows.length is None:
             return cls(rows, size, None, Order(None, rows.period))
         count = rows.length // size if drop_remainder else -(-rows.length // size)
-        return cls(rows, size, count, Order(count, max(count, 1)))
+        return cls(rows, size, count, Order.of(count))
 
     def resolve(self, start: int, stop: int, request: Request) -> list[np.ndarray]:
         """The row indices, laps included, of each batch from position `start` to `stop`."""

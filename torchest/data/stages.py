@@ -68,7 +68,8 @@ class Prefetch:
     size: int
 
 
-Stage = Shuffle | Repeat | Select | Batching | Map | Prefetch
+Arrangement = Shuffle | Repeat | Select | Batching
+Stage = Arrangement | Map | Prefetch
 
 
 class Pipeline(Source):

@@ -1,0 +1,1 @@
+"""File formats: from bytes on a disk to blocks of typed rows."""

@@ -1,0 +1,153 @@
+"""The meaning of CSV cells: which type a column of text has, and its values in that type."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from torchest.core.errors import InputError
+from torchest.data.features import DType
+from torchest.data.formats.columns import Column, Where, first_true
+
+# In a column of text these are words like any other: NA is also Namibia.
+_NOT_NUMBERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
+
+_INTEGER = r"^-?\d+$"
+_FLOAT = r"(?i)^-?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_BOOLEAN = r"(?i)^(true|false)$"
+_ID = r"^(0\d+|\d{20,})$"
+# A number in any notation, whether or not the options allow it.
+_NUMBER_LIKE = r"^[(+\-−]?(\d+([.,]\d+)?|\d{1,3}([.,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?)[)-]?$"
+_LARGEST_EXACT_FLOAT32 = 2**24
+
+
+def _matching(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, pattern)
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a file writes numbers, and the cells that stand for a missing value."""
+
+    decimal: str
+    thousands: str | None
+    na_values: tuple[str, ...]
+
+    def infer(self, name: str, cells: pa.Array, where: Where, filled: bool) -> DType | None:
+        """The type of the column that starts with `cells`, or None if they are all missing.
+
+        `filled` says that a default stands in for missing values.
+        """
+        cells = self._nulled(cells, *_NOT_NUMBERS)
+        present = len(cells) - cells.null_count
+        if not present:
+            return None
+        distinct = cells.unique().drop_null()
+        if _matching(distinct, _BOOLEAN).false_count == 0:
+            return torch.bool
+        if _matching(distinct, _ID).true_count:
+            return str
+        numbers = self._plain(distinct)
+        readable = _matching(numbers, _FLOAT)
+        if readable.false_count:
+            numeric = distinct.filter(pc.or_(readable, _matching(distinct, _NUMBER_LIKE)))
+            if 2 * pc.is_in(cells, numeric).true_count <= present:
+                return str
+            row = first_true(pc.is_in(cells, distinct.filter(pc.invert(readable)))) or 0
+            cell = cells[row].as_py()
+            raise InputError(
+                f"{where(row)}: column {name!r} seems to hold numbers, but this cell is "
+                f"{cell!r:.60}. {_fix(cell)}, or read the column as text with "
+                f"dtypes={{{name!r}: str}}."
+            )
+        if _matching(numbers, _INTEGER).false_count:
+            return torch.float32
+        largest = max(abs(int(number)) for number in numbers.to_pylist())
+        if largest >= 2**63:
+            return str
+        if cells.null_count and not filled:  # only a float can say that it is missing
+            return torch.float32 if largest <= _LARGEST_EXACT_FLOAT32 else torch.float64
+        return torch.int64
+
+    def parse(self, column: Column, cells: pa.Array, where: Where, inferred: bool) -> pa.Array:
+        """The values that `cells` spell, with nulls for the missing ones."""
+        if not isinstance(column.dtype, torch.dtype):
+            return self._nulled(cells)
+        cells = self._nulled(cells, *_NOT_NUMBERS)
+        if column.dtype == torch.bool:
+            return column.cast(cells, where)
+        # Few cells are distinct, as a rule, and the patterns cost far more than finding those.
+        encoded = cells.dictionary_encode()
+        distinct = encoded.dictionary
+
+        def place(index: int) -> str:
+            return where(pc.index(encoded.indices, index).as_py())
+
+        numbers = self._plain(distinct)
+        if column.dtype.is_floating_point:
+            valid = _matching(numbers, _FLOAT)
+        else:
+            if (valid := _matching(numbers, _INTEGER)).false_count:
+                numbers = pc.replace_substring_regex(numbers, r"\.0*$", "")
+                valid = _matching(numbers, _INTEGER)
+        if inferred:
+            valid = pc.and_not(valid, _matching(distinct, r"^0\d+$"))
+        if (bad := first_true(pc.invert(valid))) is not None:
+            cell = distinct[bad].as_py()
+            raise column.bad_cell(place(bad), cell, _fix(cell))
+        return column.cast(numbers, place).take(encoded.indices)
+
+    def _nulled(self, cells: pa.Array, *others: str) -> pa.Array:
+        missing = pc.is_in(cells, pa.array(["", *self.na_values, *others]))
+        return pc.if_else(missing, None, cells) if missing.true_count else cells
+
+    def _plain(self, cells: pa.Array) -> pa.Array:
+        """The cells, with the numbers among them written as a programming language would."""
+        if _matching(cells, r"^[+−]").true_count:
+            cells = pc.replace_substring(pc.replace_substring_regex(cells, r"^\+", ""), "−", "-")
+        if self.thousands:
+            mark = r"[ \x{a0}\x{202f}]" if self.thousands == " " else re.escape(self.thousands)
+            grouped = _matching(cells, rf"^-?\d{{1,3}}({mark}\d{{3}})+([{self.decimal}]\d*)?$")
+            cells = pc.if_else(grouped, pc.replace_substring_regex(cells, mark, ""), cells)
+        if self.decimal == ",":  # a point must then spoil the number
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+        return cells
+
+
+def _fix(cell: str) -> str:
+    if re.fullmatch(r"0\d+", cell):
+        return "As a number it would lose its zeros: remove them"
+    if re.fullmatch(r"[+-]?\d+([.,'\s]\d+)+", cell):
+        return "If that is a number in another notation, pass decimal= or thousands="
+    return f"Correct it, pass na_values=[{cell!r:.30}] if it means a missing value"
+
+
+def find_decimal(columns: Sequence[pa.Array], delimiter: str, where: Where) -> str:
+    """The decimal mark of the numbers in `columns`.
+
+    Where commas separate the cells, it is the point. Elsewhere it takes a number that can be read
+    only one way, such as 1,5. If all are like 1,234 there is no telling.
+    """
+    if delimiter == ",":
+        return "."
+    numeric = [c for c in columns if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)]
+    doubtful = None
+    for mark in ".,":
+        for cells in numeric:
+            fraction = _matching(cells, rf"^[^{mark}]*\d[{mark}]\d+([eE][+-]?\d+)?$")
+            grouped = _matching(cells, rf"^[+\-−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
+            if pc.and_not(fraction, grouped).true_count:
+                return mark
+            # Files with tabs or bars mostly come from programs, which do not group digits.
+            if (row := first_true(grouped)) is not None and (mark == "," or delimiter == ";"):
+                doubtful = doubtful or (row, cells[row].as_py(), mark)
+    if doubtful:
+        row, cell, mark = doubtful
+        raise InputError(
+            f"{where(row)}: {cell} could be a fraction or thousands. Pass decimal={mark!r} or "
+            f"thousands={mark!r}."
+        )
+    return "."
