@@ -18,7 +18,7 @@ from torchest.core.errors import InputError
 # range of rows can be made alone. Changing it changes every table's initial values.
 _BLOCK_VALUES = 2**18
 
-Initializer = Callable[[torch.Tensor], Any]
+Initializer = Callable[[torch.Tensor], Any] | torch.Tensor
 _building = threading.local()
 
 
@@ -52,7 +52,10 @@ class InitialRows:
             for first in range(start - start % size, stop, size):
                 seeds.seed_all(seeds.derive(self.seed, first))
                 block = torch.empty(min(size, self.rows - first), self.width, dtype=self.dtype)
-                self.initializer(block)
+                if isinstance(self.initializer, torch.Tensor):
+                    block.copy_(self.initializer[first : first + size])
+                else:
+                    self.initializer(block)
                 low, high = max(first, start), min(first + size, stop)
                 values[low - start : high - start] = block[low - first : high - first]
         if self.padding_idx is not None and start <= self.padding_idx < stop:
@@ -84,7 +87,7 @@ class Table(nn.Module):
             num_embeddings,
             embedding_dim,
             dtype or torch.get_default_dtype(),
-            initializer or nn.init.normal_,
+            nn.init.normal_ if initializer is None else initializer,
             int(torch.randint(2**62, ())),
             self.padding_idx,
         )
@@ -121,8 +124,9 @@ class Embedding(Table):
         num_embeddings: The number of rows.
         embedding_dim: The width of a row.
         padding_idx: A row that starts at zero and gets no gradient.
-        initializer: Fills a block of rows in place, as `nn.init.normal_` (the default) does. Use
-            this and not `weight`, which holds no rows when they are on parameter servers.
+        initializer: Fills a block of rows in place, as `nn.init.normal_` (the default) does, or is
+            a tensor of all the rows. Use this and not `weight`, which holds no rows when they are
+            on parameter servers.
         sparse: If False the gradient is dense, and the table is an ordinary parameter.
         dtype: The type of the values.
     """

@@ -1,0 +1,333 @@
+"""The kinds of column: immutable descriptions that hold no weights.
+
+`builders` checks the arguments and makes them. Their field names are part of the stored format of
+a `FeatureEncoder`.
+"""
+
+import abc
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchest.core.errors import InputError
+from torchest.data.features import Feature, FixedLenFeature, VarLenFeature
+from torchest.feature_column import hashing
+from torchest.feature_column.raw import RawBatch
+
+Needs = Iterator[tuple[str, Feature]]
+
+
+class Ids(NamedTuple):
+    """The ids of each row, padded: three arrays of shape `[rows, width]`."""
+
+    ids: np.ndarray
+    present: np.ndarray
+    weights: np.ndarray | None = None
+
+
+class FeatureColumn(abc.ABC):
+    """A description of how raw features become a model's input."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """TensorFlow's name for the column. Layers arrange their columns by it."""
+
+    @abc.abstractmethod
+    def needs(self) -> Needs:
+        """Each raw feature that the column reads, and how to parse it from a `tf.Example`."""
+
+
+class CategoricalColumn(FeatureColumn):
+    """A column that gives each row any number of ids, which are meant to be below `num_buckets`."""
+
+    num_buckets: int
+
+    def ids(self, raw: RawBatch) -> Ids:
+        """The column's ids for a batch."""
+        return raw.once(id(self), self._find_ids)
+
+    @abc.abstractmethod
+    def _find_ids(self, raw: RawBatch) -> Ids: ...
+
+
+@dataclass(frozen=True)
+class NumericColumn(FeatureColumn):
+    """See `numeric_column`."""
+
+    key: str
+    shape: tuple[int, ...]
+    default_value: Any
+    dtype: str
+    normalizer_fn: Callable[[torch.Tensor], torch.Tensor] | None
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row has."""
+        return math.prod(self.shape)
+
+    @property
+    def normalizer_dtype(self) -> torch.dtype:
+        """What `normalizer_fn` is given: float32 would round a timestamp before it is shifted."""
+        return torch.float32 if self.dtype == "float32" else torch.float64
+
+    def needs(self) -> Needs:
+        yield self.key, FixedLenFeature(self.shape, self.dtype, self.default_value)
+
+    def values(self, raw: RawBatch) -> torch.Tensor:
+        """The column's numbers for a batch: float32 of shape `[rows, width]`."""
+        return raw.once(id(self), self._find_values)
+
+    def _find_values(self, raw: RawBatch) -> torch.Tensor:
+        values = raw.numbers(self.key)
+        rows = values.shape[0]
+        if values.numel() != rows * self.width:
+            raise InputError(
+                f"Feature {self.key!r} has rows of shape {tuple(values.shape[1:])}, but its column "
+                f"has shape {self.shape}. Fix the input, or numeric_column's shape."
+            )
+        if self.normalizer_fn is not None:
+            given = values.reshape(rows, *self.shape).to(self.normalizer_dtype, copy=True)
+            values = self.normalizer_fn(given)
+            if not isinstance(values, torch.Tensor) or values.numel() != given.numel():
+                raise InputError(
+                    f"The normalizer_fn of {self.key!r} must return a tensor of the shape that it "
+                    f"is given, {tuple(given.shape)}, but returned {values!r}."
+                )
+        return values.reshape(rows, self.width).float()
+
+
+@dataclass(frozen=True)
+class BucketizedColumn(CategoricalColumn):
+    """See `bucketized_column`."""
+
+    source_column: NumericColumn
+    boundaries: tuple[float, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.source_column.name}_bucketized"
+
+    @property
+    def num_buckets(self) -> int:  # type: ignore[override]
+        return (len(self.boundaries) + 1) * self.source_column.width
+
+    def needs(self) -> Needs:
+        return self.source_column.needs()
+
+    def _find_ids(self, raw: RawBatch) -> Ids:
+        values = self.source_column.values(raw).numpy(force=True)
+        ids = np.array(self.boundaries, np.float32).searchsorted(values, side="right")
+        ids += np.arange(0, self.num_buckets, len(self.boundaries) + 1)
+        return Ids(ids, np.ones(ids.shape, bool))
+
+
+@dataclass(frozen=True)
+class _KeyedColumn(CategoricalColumn):
+    """A categorical column that reads one feature, of text or of integers."""
+
+    key: str
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+    def needs(self) -> Needs:
+        yield self.key, VarLenFeature(self.dtype)
+
+    def _find_ids(self, raw: RawBatch) -> Ids:
+        kind = "text" if self.dtype in ("string", "bytes") else "integers"
+        values, present, _ = raw.categories(self.key, kind)
+        ids = np.zeros(values.shape, np.int64)
+        ids[present] = self._look_up(values[present])
+        return Ids(ids, present)
+
+    @abc.abstractmethod
+    def _look_up(self, values: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class IdentityColumn(_KeyedColumn):
+    """See `categorical_column_with_identity`."""
+
+    num_buckets: int
+    default_value: int | None
+
+    def _look_up(self, values: np.ndarray) -> np.ndarray:
+        if self.default_value is None:
+            return values
+        return np.where((values < 0) | (values >= self.num_buckets), self.default_value, values)
+
+
+@dataclass(frozen=True)
+class HashedColumn(_KeyedColumn):
+    """See `categorical_column_with_hash_bucket`."""
+
+    num_buckets: int
+
+    def _look_up(self, values: np.ndarray) -> np.ndarray:
+        return hashing.bucket(hashing.fingerprints(values), self.num_buckets)
+
+
+@dataclass(frozen=True)
+class VocabularyColumn(_KeyedColumn):
+    """See `categorical_column_with_vocabulary_list`."""
+
+    vocabulary: tuple[str | int, ...] = field(repr=False)
+    default_value: int
+    num_oov_buckets: int
+
+    @property
+    def num_buckets(self) -> int:  # type: ignore[override]
+        return len(self.vocabulary) + self.num_oov_buckets
+
+    @functools.cached_property
+    def _index(self) -> dict[str | int, int]:
+        return {word: number for number, word in enumerate(self.vocabulary)}
+
+    def _look_up(self, values: np.ndarray) -> np.ndarray:
+        found = map(self._index.get, values.tolist(), itertools.repeat(self.default_value))
+        ids = np.fromiter(found, np.int64, len(values))
+        if self.num_oov_buckets and (unknown := ids < 0).any():
+            hashes = hashing.fingerprints(values[unknown])
+            ids[unknown] = len(self.vocabulary) + hashing.bucket(hashes, self.num_oov_buckets)
+        return ids
+
+
+@dataclass(frozen=True)
+class CrossedColumn(CategoricalColumn):
+    """See `crossed_column`. Nested crosses are already flattened in `keys`."""
+
+    keys: tuple[str | CategoricalColumn, ...]
+    num_buckets: int
+    hash_key: int
+
+    @property
+    def name(self) -> str:
+        return "_X_".join(sorted(key if isinstance(key, str) else key.name for key in self.keys))
+
+    def needs(self) -> Needs:
+        for key in self.keys:
+            yield from [(key, VarLenFeature(str))] if isinstance(key, str) else key.needs()
+
+    def _find_ids(self, raw: RawBatch) -> Ids:
+        # TensorFlow's kernel takes its sparse inputs first and its dense ones after them.
+        keys = sorted(self.keys, key=lambda key: isinstance(key, str) and not raw.cells(key).ragged)
+        parts = [_raw_ids(raw, key) if isinstance(key, str) else key.ids(raw) for key in keys]
+        hashes = hashing.cross([part.ids.view(np.uint64) for part in parts], self.hash_key)
+        present = functools.reduce(_both_present, [part.present for part in parts])
+        return Ids(hashing.bucket(hashes, self.num_buckets), present)
+
+
+def _raw_ids(raw: RawBatch, key: str) -> Ids:
+    def compute(raw: RawBatch) -> Ids:
+        values, present, _ = raw.cells(key)
+        if values.dtype == object:
+            return Ids(hashing.fingerprints(values), present)
+        present = present & np.isfinite(values)
+        return Ids(np.where(present, values, 0).astype(np.int64), present)
+
+    return raw.once(("crossed", key), compute)
+
+
+def _both_present(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    pairs = left[:, :, None] & right[:, None, :]
+    return pairs.reshape(len(left), left.shape[1] * right.shape[1])
+
+
+@dataclass(frozen=True)
+class WeightedColumn(CategoricalColumn):
+    """See `weighted_categorical_column`."""
+
+    categorical_column: CategoricalColumn
+    weight_feature_key: str
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.categorical_column.name}_weighted_by_{self.weight_feature_key}"
+
+    @property
+    def num_buckets(self) -> int:  # type: ignore[override]
+        return self.categorical_column.num_buckets
+
+    def needs(self) -> Needs:
+        yield from self.categorical_column.needs()
+        yield self.weight_feature_key, VarLenFeature(self.dtype)
+
+    def _find_ids(self, raw: RawBatch) -> Ids:
+        ids, present, _ = self.categorical_column.ids(raw)
+        if not present.any():
+            return Ids(ids, present, np.zeros(ids.shape, np.float32))
+        key, weights = self.weight_feature_key, raw.cells(self.weight_feature_key)
+        kind = "floats" if self.dtype.startswith("float") else "integers"
+        if weights.kind != kind and not (weights.ragged and weights.kind == "integers"):
+            raise InputError(
+                f"Feature {key!r} holds {weights.kind}, but the weights of {self.name!r} must be "
+                f"{kind}. Convert the feature, or change weighted_categorical_column's dtype."
+            )
+        if weights.values.shape != ids.shape or (present & ~weights.present).any():
+            raise InputError(
+                f"Feature {key!r} must hold one weight for each value of "
+                f"{self.categorical_column.name!r}, in the same place, but their rows differ."
+            )
+        return Ids(ids, present, weights.values.astype(np.float32))
+
+
+@dataclass(frozen=True)
+class IndicatorColumn(FeatureColumn):
+    """See `indicator_column`."""
+
+    categorical_column: CategoricalColumn
+
+    @property
+    def name(self) -> str:
+        return f"{self.categorical_column.name}_indicator"
+
+    def needs(self) -> Needs:
+        return self.categorical_column.needs()
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """A vector for each id. Embedding columns that hold the same object share their weights.
+
+    Attributes:
+        readers: How many columns were made to share them.
+    """
+
+    name: str
+    count: int
+    dimension: int
+    initializer: Callable[[torch.Tensor], Any] | torch.Tensor | None = field(repr=False)
+    max_norm: float | None
+    trainable: bool
+    readers: int = 1
+
+
+@dataclass(frozen=True)
+class EmbeddingColumn(FeatureColumn):
+    """See `embedding_column` and `shared_embeddings`."""
+
+    categorical_column: CategoricalColumn
+    vectors: Vectors
+    combiner: str
+    shared: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.categorical_column.name}{'_shared' * self.shared}_embedding"
+
+    def needs(self) -> Needs:
+        return self.categorical_column.needs()

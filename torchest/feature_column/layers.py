@@ -1,0 +1,259 @@
+"""The modules that turn features into a model's input, or straight into logits."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torchest.core.checks import check_int
+from torchest.core.errors import ConfigError
+from torchest.distribute.embedding import Embedding, EmbeddingBag
+from torchest.feature_column.blocks import Bags, Block, Leaves, Numbers
+from torchest.feature_column.columns import FeatureColumn
+from torchest.feature_column.layout import DenseLayout, LinearLayout, Source
+from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.stored import key_of
+
+
+class Rows(NamedTuple):
+    """Where a column's weights are: the `state_dict` key within its layer, and the rows there."""
+
+    parameter: str
+    rows: slice
+
+
+class FeatureLayer(nn.Module):
+    """A module that takes raw features, or those that a `FeatureEncoder` made of them."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        super().__init__()
+        self.blocks = [(key_of(block), block) for block in blocks]
+        self._names = [{leaf: f"{key}/{leaf}" for leaf in b.leaves} for key, b in self.blocks]
+        self._keys = {key for names in self._names for key in names.values()}
+        # Follows `to()`. It is no buffer, because replicas would broadcast one on every step.
+        self._like = torch.empty(0)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self._like = fn(self._like)
+        return super()._apply(fn, recurse)
+
+    def _encoded(self, features: Mapping[str, Any]) -> list[Leaves]:
+        """The leaves of each block, on the layer's device."""
+        if isinstance(features, Mapping) and features.keys() >= self._keys:
+            found = [{leaf: features[key] for leaf, key in names.items()} for names in self._names]
+        else:
+            compiling = torch.compiler.is_dynamo_compiling()
+            found = (torch.compiler.disable(self._encode) if compiling else self._encode)(features)
+        return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
+
+    def _encode(self, features: Mapping[str, Any]) -> list[Leaves]:
+        if torch.compiler.is_exporting() and any(isinstance(b, Bags) for _, b in self.blocks):
+            raise ConfigError(
+                "Categorical columns cannot be traced from raw features. Give torch.export the "
+                "encoded ones: te.feature_column.FeatureEncoder.of(model)(features)."
+            )
+        raw = RawBatch(features)
+        return [block.encode(raw) for _, block in self.blocks]
+
+    def _place(self, leaf: torch.Tensor) -> torch.Tensor:
+        like = self._like
+        dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
+        return (
+            leaf
+            if leaf.device == like.device and leaf.dtype == dtype
+            else leaf.to(like.device, dtype)
+        )
+
+
+class DenseFeatures(FeatureLayer):
+    """The values of dense columns side by side, sorted by the columns' names.
+
+    Args:
+        feature_columns: Numeric, bucketized, indicator and embedding columns.
+        sparse: Whether embeddings have sparse gradients, and are sharded on parameter servers.
+            Pass False for an optimizer that needs dense ones, such as `torch.optim.Adam`.
+
+    Attributes:
+        out_features: The width of the output.
+    """
+
+    def __init__(self, feature_columns: Iterable[FeatureColumn], *, sparse: bool = True) -> None:
+        layout = DenseLayout(feature_columns)
+        super().__init__(layout.blocks)
+        self._layout = layout
+        self.out_features = sum(sum(source.widths.values()) for source in layout.sources)
+        self.tables = nn.ModuleDict()
+        for source in layout.sources:
+            if source.vectors is not None:
+                self.tables[_table_name(source)] = _make_table(source, sparse)
+        self._order, self._sizes = _runs(layout)
+
+    def forward(
+        self,
+        features: Mapping[str, Any],
+        cols_to_output_tensors: MutableMapping[FeatureColumn, torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """A `[rows, out_features]` tensor. `cols_to_output_tensors` is given each column's part."""
+        tables, pieces = iter(self.tables.values()), []
+        sources = zip(self._layout.sources, self._encoded(features), self._sizes, strict=True)
+        for source, leaves, sizes in sources:
+            if isinstance(source.block, Numbers):
+                values = leaves["values"]
+            elif source.vectors is None:
+                values = self._count(source.block, **leaves)
+            else:
+                values = _sum_rows(next(tables), source.vectors.max_norm, **leaves)
+            pieces.append(values.split_with_sizes(sizes, 1) if len(sizes) > 1 else (values,))
+        output = torch.cat([pieces[source][run] for source, run in self._order], 1)
+        if cols_to_output_tensors is not None:
+            for column in self._layout.columns:
+                cols_to_output_tensors[column] = output[:, self._layout.spans[column.name]]
+        return output
+
+    def _count(
+        self, block: Bags, ids: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        counts = self._like.new_zeros(ids.shape[0], block.padding + 1)
+        weights = self._like.new_ones(ids.shape) if weights is None else weights
+        return counts.scatter_add_(1, ids, weights)[:, :-1]
+
+    def weight_rows(self) -> dict[str, Rows]:
+        """Where the vectors of each embedding column are, by the column's name."""
+        found: dict[str, Rows] = {}
+        for source in self._layout.sources:
+            if source.vectors is not None and isinstance(source.block, Bags):
+                parameter = f"tables.{_table_name(source)}.weight"
+                found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
+        return found
+
+    def extra_repr(self) -> str:
+        return ", ".join(self._layout.spans)
+
+
+def _runs(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[int]]]:
+    """Cuts the sources into as few pieces as will interleave by name.
+
+    Returns the (source, piece) pairs in the output's order, and the sizes of each source's pieces.
+    """
+    owner = {name: i for i, source in enumerate(layout.sources) for name in source.widths}
+    order: list[tuple[int, int]] = []
+    sizes: list[list[int]] = [[] for _ in layout.sources]
+    for i, names in itertools.groupby(layout.spans, owner.__getitem__):
+        order.append((i, len(sizes[i])))
+        sizes[i].append(sum(layout.sources[i].widths[name] for name in names))
+    return order, sizes
+
+
+def _table_name(source: Source) -> str:
+    assert source.vectors is not None
+    name = source.vectors.name.replace(".", "%2E")  # a dot would read as a submodule
+    return f"{name}_embedding" if hasattr(nn.ModuleDict, name) else name
+
+
+def _rows(parameter: str, block: Bags) -> list[Rows]:
+    stops = (bag.first_row + bag.column.num_buckets for bag in block.bags)
+    return [Rows(parameter, slice(b.first_row, s)) for b, s in zip(block.bags, stops, strict=True)]
+
+
+def _make_table(source: Source, sparse: bool) -> nn.Module:
+    vectors, block = source.vectors, source.block
+    assert vectors is not None
+    assert isinstance(block, Bags)
+    initializer = vectors.initializer
+    if initializer is None:
+        std = vectors.dimension**-0.5
+        initializer = functools.partial(nn.init.trunc_normal_, std=std, a=-2 * std, b=2 * std)
+    elif isinstance(initializer, torch.Tensor):
+        initializer = F.pad(initializer, (0, 0, 0, 1))
+    make: Callable[..., nn.Module] = Embedding
+    if vectors.max_norm is None:
+        make = functools.partial(EmbeddingBag, mode="sum")
+    shape = block.padding + 1, vectors.dimension
+    table = make(*shape, padding_idx=block.padding, initializer=initializer, sparse=sparse)
+    return table.requires_grad_(vectors.trainable)
+
+
+def _sum_rows(
+    table: nn.Module,
+    max_norm: float | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None = None,
+    starts: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The sums of a table's rows that the leaves of a `Bags` describe, side by side."""
+    # Given ids of two axes, torch would find the offsets in a way that cannot export one row.
+    rows, width = ids.shape
+    offsets = torch.arange(rows, device=ids.device) * width
+    if starts is not None:
+        offsets = (offsets[:, None] + starts).flatten()
+    ids, weights = ids.flatten(), None if weights is None else weights.flatten()
+    if max_norm is None:
+        sums = table(ids, offsets, weights)
+    else:
+        found = table(ids)
+        lengths = torch.linalg.vector_norm(found, dim=1, keepdim=True)
+        found = found * (max_norm / lengths.clamp_min(max_norm))
+        each = torch.arange(ids.shape[0], device=ids.device)
+        sums = F.embedding_bag(each, found, offsets, mode="sum", per_sample_weights=weights)
+    return sums if starts is None else sums.reshape(rows, starts.shape[1] * sums.shape[1])
+
+
+class LinearModel(FeatureLayer):
+    """A weighted sum of the columns, plus a bias. All weights start at zero.
+
+    Args:
+        feature_columns: Columns of any kind. The categorical ones share one table.
+        units: The width of the output.
+        sparse_combiner: How to combine a row's ids within a column; see `embedding_column`.
+        sparse: As for `DenseFeatures`.
+    """
+
+    def __init__(
+        self,
+        feature_columns: Iterable[FeatureColumn],
+        units: int = 1,
+        sparse_combiner: str = "sum",
+        *,
+        sparse: bool = True,
+    ) -> None:
+        check_int("units", units)
+        layout = LinearLayout(feature_columns, sparse_combiner)
+        super().__init__([layout.bags] if layout.bags else [])
+        self._bags = layout.bags
+        self.bias = nn.Parameter(torch.zeros(units))
+        self.table = self.dense = None
+        if layout.bags:
+            self.table = EmbeddingBag(
+                layout.bags.padding + 1,
+                units,
+                mode="sum",
+                padding_idx=layout.bags.padding,
+                initializer=nn.init.zeros_,
+                sparse=sparse,
+            )
+        if layout.dense:
+            self.dense = DenseFeatures(layout.dense, sparse=sparse)
+            self.kernel = nn.Parameter(torch.zeros(self.dense.out_features, units))
+
+    def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
+        """A `[rows, units]` tensor."""
+        output: torch.Tensor = self.bias
+        if self.dense is not None:
+            output = torch.addmm(output, self.dense(features), self.kernel)
+        if self.table is not None:
+            (leaves,) = self._encoded(features)
+            output = output + _sum_rows(self.table, None, **leaves)
+        return output
+
+    def weight_rows(self) -> dict[str, Rows]:
+        """Where the `[ids or width, units]` weights of each column are, by the column's name."""
+        spans = self.dense._layout.spans if self.dense is not None else {}
+        found = {name: Rows("kernel", span) for name, span in spans.items()}
+        if self._bags is not None:
+            names = (column.name for column in self._bags.columns)
+            found.update(zip(names, _rows("table.weight", self._bags), strict=True))
+        return dict(sorted(found.items()))

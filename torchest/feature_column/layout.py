@@ -1,0 +1,154 @@
+"""How a layer's columns are arranged into blocks and tables. No weights are made here."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torchest.core.checks import check_choice
+from torchest.core.errors import ConfigError, ConfigTypeError
+from torchest.feature_column.blocks import Bag, Bags, Block, Numbers
+from torchest.feature_column.builders import COMBINERS
+from torchest.feature_column.columns import (
+    BucketizedColumn,
+    CategoricalColumn,
+    EmbeddingColumn,
+    FeatureColumn,
+    IndicatorColumn,
+    NumericColumn,
+    Vectors,
+)
+
+
+def as_columns(feature_columns: Iterable[FeatureColumn] | FeatureColumn) -> list[FeatureColumn]:
+    """`feature_columns` as a list, once it is known to hold columns."""
+    if isinstance(feature_columns, FeatureColumn):
+        return [feature_columns]
+    many = isinstance(feature_columns, Iterable) and not isinstance(feature_columns, (str, Mapping))
+    columns = list(feature_columns) if many else [feature_columns]
+    for column in columns:
+        if not isinstance(column, FeatureColumn):
+            raise ConfigTypeError(
+                f"Expected a list of columns from te.feature_column, but found {column!r}."
+            )
+    return columns  # type: ignore[return-value]
+
+
+def _by_name(feature_columns: Iterable[FeatureColumn]) -> list[FeatureColumn]:
+    columns = sorted(as_columns(feature_columns), key=lambda column: column.name)
+    if not columns:
+        raise ConfigError("feature_columns is empty. Give at least one column.")
+    for first, second in itertools.pairwise(columns):
+        if first.name == second.name:
+            raise ConfigError(
+                f"Two columns are named {first.name!r}. Remove one, or copy its feature to "
+                "another key."
+            )
+    return columns
+
+
+def _stacked(sizes: Iterable[int]) -> list[slice]:
+    edges = itertools.accumulate(sizes, initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+
+def _one_table(columns: list[CategoricalColumn], combiner: str, *, strict: bool) -> Bags:
+    rows = _stacked(column.num_buckets for column in columns)
+    bags = (Bag(column, own.start, combiner) for column, own in zip(columns, rows, strict=True))
+    return Bags(tuple(bags), rows[-1].stop, strict=strict)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A block, and the dense columns whose values it yields, side by side.
+
+    Attributes:
+        vectors: For embedding columns, the first vectors in their table.
+    """
+
+    block: Block
+    widths: dict[str, int]
+    vectors: Vectors | None = None
+
+
+class DenseLayout:
+    """The columns of a `DenseFeatures`.
+
+    Attributes:
+        columns: The columns, sorted by name.
+        sources: One for the numbers, one for the indicators, and one for each embedding table.
+        spans: Where each column is in the output, by name.
+    """
+
+    def __init__(self, feature_columns: Iterable[FeatureColumn]) -> None:
+        self.columns = _by_name(feature_columns)
+        numeric: list[NumericColumn] = []
+        counted: dict[str, CategoricalColumn] = {}
+        tables: dict[object, list[EmbeddingColumn]] = collections.defaultdict(list)
+        for column in self.columns:
+            if isinstance(column, NumericColumn):
+                numeric.append(column)
+            elif isinstance(column, BucketizedColumn):
+                counted[column.name] = column
+            elif isinstance(column, IndicatorColumn):
+                counted[column.name] = column.categorical_column
+            elif isinstance(column, EmbeddingColumn):
+                tables[_table_kind(column.vectors)].append(column)
+            else:
+                raise ConfigError(
+                    f"The column {column.name!r} is categorical, and a dense layer needs numbers. "
+                    "Wrap it in embedding_column or indicator_column."
+                )
+        self.sources = [_embedded(columns) for columns in tables.values()]
+        if numeric:
+            self.sources.append(Source(Numbers(tuple(numeric)), {c.name: c.width for c in numeric}))
+        if counted:
+            block = _one_table(list(counted.values()), "sum", strict=False)
+            self.sources.append(Source(block, {name: c.num_buckets for name, c in counted.items()}))
+        widths = dict(sorted(item for source in self.sources for item in source.widths.items()))
+        self.spans = dict(zip(widths, _stacked(widths.values()), strict=True))
+        self.blocks = [source.block for source in self.sources]
+
+
+def _table_kind(vectors: Vectors) -> object:
+    """Vectors of one kind go into one table, so that one lookup serves all of their columns."""
+    if vectors.initializer is not None:
+        return vectors
+    return vectors.dimension, vectors.max_norm, vectors.trainable
+
+
+def _embedded(columns: list[EmbeddingColumn]) -> Source:
+    readers = collections.Counter(column.vectors for column in columns)
+    for vectors, count in readers.items():
+        if count != vectors.readers:
+            raise ConfigError(
+                f"{vectors.readers} columns share the vectors {vectors.name!r}, but this layer has "
+                f"{count} of them, and layers do not share weights. Give one layer all of them, "
+                "and take their outputs apart with cols_to_output_tensors."
+            )
+    rows = dict(zip(readers, _stacked(vectors.count for vectors in readers), strict=True))
+    bags = tuple(Bag(c.categorical_column, rows[c.vectors].start, c.combiner) for c in columns)
+    block = Bags(bags, sum(vectors.count for vectors in readers), apart=len(bags) > 1)
+    return Source(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)
+
+
+class LinearLayout:
+    """The columns of a `LinearModel`.
+
+    Attributes:
+        bags: The categorical columns, all in one table, if there are any.
+        dense: The other columns.
+    """
+
+    def __init__(self, feature_columns: Iterable[FeatureColumn], sparse_combiner: str) -> None:
+        check_choice("sparse_combiner", sparse_combiner, COMBINERS)
+        columns = _by_name(feature_columns)
+        categorical = [column for column in columns if isinstance(column, CategoricalColumn)]
+        self.dense = [column for column in columns if not isinstance(column, CategoricalColumn)]
+        self.bags = _one_table(categorical, sparse_combiner, strict=True) if categorical else None
+
+    @property
+    def blocks(self) -> list[Block]:
+        """All that has to be encoded for the layer."""
+        dense = DenseLayout(self.dense).blocks if self.dense else []
+        return [self.bags, *dense] if self.bags else dense

@@ -1,0 +1,206 @@
+"""Reading raw features, in whichever form they come, into a few plain ones."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from torchest.core import nest
+from torchest.core.errors import InputError, suggest
+from torchest.feature_column.hashing import as_text
+
+T = TypeVar("T")
+_ROW_TYPES = (list, tuple, np.ndarray, torch.Tensor)
+_KINDS = {"O": "text", "i": "integers", "f": "floats"}
+
+
+class Cells(NamedTuple):
+    """Any number of values for each row, padded to one width.
+
+    Attributes:
+        values: `[rows, width]`, of int64, float64 or `str` objects.
+        present: Which of them are values, and not padding.
+        ragged: Whether each row came as a list, which is what a sparse tensor is to TensorFlow.
+    """
+
+    values: np.ndarray
+    present: np.ndarray
+    ragged: bool
+
+    @property
+    def kind(self) -> str:
+        """What the values are: text, integers or floats."""
+        return _KINDS[self.values.dtype.kind]
+
+
+class RawBatch:
+    """One batch of raw features. What several columns need of it is worked out once."""
+
+    def __init__(self, features: Mapping[str, Any]) -> None:
+        if not isinstance(features, Mapping):
+            raise InputError(
+                f"Feature columns read a dict of features, but got a {type(features).__name__}. "
+                'Give batches such as ({"age": ages, "city": cities}, labels).'
+            )
+        self._features = features
+        self._results: dict[object, Any] = {}
+        self._first: tuple[str, int] | None = None
+
+    def once(self, name: object, compute: Callable[["RawBatch"], T]) -> T:
+        """`compute(self)`, remembered under `name`."""
+        if name not in self._results:
+            self._results[name] = compute(self)
+        return self._results[name]
+
+    def numbers(self, key: str) -> torch.Tensor:
+        """A feature that has equally many numbers in each row."""
+        return read_numbers(self._get(key), f"Feature {key!r}")
+
+    def cells(self, key: str) -> Cells:
+        """A feature that has any number of values in each row."""
+        return self.once(key, lambda _: read_cells(self._get(key), f"Feature {key!r}"))
+
+    def categories(self, key: str, kind: str) -> Cells:
+        """A feature of text or of integers. Unless it is ragged, `""` and -1 are no values."""
+        cells = self.cells(key)
+        if cells.kind != kind:
+            if cells.present.any():
+                raise InputError(
+                    f"Feature {key!r} holds {cells.kind}, such as "
+                    f"{cells.values[cells.present].tolist()[0]!r}, but its column takes {kind}. "
+                    "Convert the feature, or change the column or its dtype."
+                )
+            dtype = object if kind == "text" else np.int64
+            return cells._replace(values=_padding(cells.values.shape, dtype))
+        if cells.ragged:
+            return cells
+        given = cells.values != ("" if kind == "text" else -1)
+        return Cells(cells.values, cells.present & given, False)
+
+    def _get(self, key: str) -> Any:
+        if key not in self._features:
+            names = [str(name) for name in self._features]
+            if any(name.startswith("encoded/") for name in names):
+                hint = "They were encoded for other columns: give the encoder the model's own."
+            else:
+                hint = suggest(key, names)
+            raise InputError(f"A column needs the feature {key!r}, which the batch lacks. {hint}")
+        value = self._features[key]
+        if hasattr(value, "to_numpy"):  # a pandas or an Arrow column
+            value = np.asarray(value)
+        rows = nest.leaf_rows(value)
+        if rows is None:
+            raise InputError(
+                f"Feature {key!r} must have rows on its first axis, but is {value!r}. "
+                "Batch the input before it reaches the columns."
+            )
+        first_key, first_rows = self._first = self._first or (key, rows)
+        if rows != first_rows:
+            raise InputError(
+                f"The features of a batch must have equal numbers of rows, but {first_key!r} has "
+                f"{first_rows} and {key!r} has {rows}."
+            )
+        return value
+
+
+def read_numbers(value: Any, what: str) -> torch.Tensor:
+    """`value` as a tensor. A tensor stays as it is, with its device and its gradient."""
+    if isinstance(value, torch.Tensor):
+        return value.to_dense()
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+    except ValueError:
+        raise InputError(
+            f"{what} must have equally many numbers in each row, but its rows differ. Pad them."
+        ) from None
+    if array.dtype.kind not in "biuf":
+        items = np.asarray(value, dtype=object).flat
+        odd = next((item for item in items if not isinstance(item, (int, float))), array.dtype)
+        raise InputError(f"{what} must hold numbers, but holds {odd!r}. Convert or fill it first.")
+    return nest.to_tensors(array)
+
+
+def read_cells(value: Any, what: str) -> Cells:
+    """`value` as padded rows. None, and NaN among Python objects, stand for no value."""
+    if isinstance(value, torch.Tensor):
+        value = _sparse_rows(value) if value.is_sparse else nest.to_numpy(value)
+    shape = (len(value), 1)
+    if isinstance(value, np.ndarray):
+        shape = (len(value), int(np.prod(value.shape[1:])) if value.ndim > 1 else 1)
+        if value.dtype.kind in "biuf":
+            dtype = np.float64 if value.dtype.kind == "f" else np.int64
+            return Cells(value.astype(dtype).reshape(shape), np.ones(shape, bool), False)
+        value = value.ravel().tolist()
+    types = set(map(type, value))
+    if shape[1] == 1 and any(issubclass(kind, _ROW_TYPES) for kind in types):
+        return _read_ragged(value, what)
+    values, present = _read_items(value, types, what)
+    return Cells(values.reshape(shape), present.reshape(shape), False)
+
+
+def _sparse_rows(tensor: torch.Tensor) -> list[Any]:
+    tensor = tensor.detach().cpu().coalesce()
+    lengths = torch.bincount(tensor.indices()[0], minlength=len(tensor))
+    return list(tensor.values().split(lengths.tolist()))
+
+
+def _read_ragged(rows: Any, what: str) -> Cells:
+    rows = [row if type(row) is list else _as_list(row) for row in rows]
+    items = list(itertools.chain.from_iterable(rows))
+    flat, given = _read_items(items, set(map(type, items)), what)
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    present = np.arange(lengths.max()) < lengths[:, None]
+    values = _padding(present.shape, flat.dtype)
+    values[present] = flat
+    present[present] = given
+    return Cells(values, present, True)
+
+
+def _padding(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.full(shape, "" if np.dtype(dtype).kind == "O" else 0, dtype)
+
+
+def _as_list(row: Any) -> list[Any]:
+    if isinstance(row, (np.ndarray, torch.Tensor)):
+        return row.reshape(-1).tolist()
+    if isinstance(row, (list, tuple)):
+        return list(row)
+    return [] if _is_missing(row) else [row]
+
+
+def _is_missing(item: Any) -> bool:
+    if isinstance(item, float):
+        return item != item
+    return item is None or type(item).__name__ == "NAType"  # pandas.NA, without importing pandas
+
+
+def _read_items(items: Any, types: set[type], what: str) -> tuple[np.ndarray, np.ndarray]:
+    present = np.ones(len(items), bool)
+    if types <= {str}:
+        return np.fromiter(items, object, len(items)), present
+    if types != {int}:
+        present = ~np.fromiter(map(_is_missing, items), bool, len(items))
+        items = list(itertools.compress(items, present))
+        types = set(map(type, items))
+
+    def all_are(*kinds: type) -> bool:
+        return all(issubclass(kind, kinds) for kind in types)
+
+    if all_are(str, bytes):
+        values = _padding(present.shape, object)
+        items = np.fromiter(map(as_text, items), object, len(items))
+    elif all_are(int, float, np.number, np.bool_):
+        whole = all_are(int, np.integer, np.bool_)
+        values = _padding(present.shape, np.int64 if whole else np.float64)
+    else:
+        found = " and ".join(sorted(kind.__name__ for kind in types))
+        raise InputError(f"{what} must hold text or numbers, and not both, but holds {found}.")
+    try:
+        values[present] = items
+    except OverflowError:
+        raise InputError(f"{what} holds an integer beyond 64 bits. Give it as text.") from None
+    return values, present

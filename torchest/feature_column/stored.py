@@ -1,0 +1,64 @@
+"""Blocks and their columns as JSON values."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torchest.feature_column import blocks, columns
+from torchest.feature_column.normalizers import Standardize, TracedNormalizer
+
+# These names and the fields of these classes are the stored format.
+_TYPES: dict[str, type] = {
+    "numbers": blocks.Numbers,
+    "bags": blocks.Bags,
+    "bag": blocks.Bag,
+    "numeric": columns.NumericColumn,
+    "bucketized": columns.BucketizedColumn,
+    "identity": columns.IdentityColumn,
+    "hashed": columns.HashedColumn,
+    "vocabulary": columns.VocabularyColumn,
+    "crossed": columns.CrossedColumn,
+    "weighted": columns.WeightedColumn,
+    "standardize": Standardize,
+}
+_NAMES = {kind: name for name, kind in _TYPES.items()}
+
+
+def to_json(value: Any, store: Callable[[columns.NumericColumn], str]) -> Any:
+    """`value` as plain data. `store` puts a column's function away, and returns where."""
+    if isinstance(value, tuple):
+        return [item if isinstance(item, (str, int)) else to_json(item, store) for item in value]
+    if type(value) not in _NAMES:
+        return value.item() if hasattr(value, "item") else value
+    data: dict[str, Any] = {"type": _NAMES[type(value)]}
+    for field in dataclasses.fields(value):
+        item = getattr(value, field.name)
+        is_code = callable(item) and type(item) not in _NAMES
+        data[field.name] = (
+            {"type": "function", "asset": store(value)} if is_code else to_json(item, store)
+        )
+    return data
+
+
+def from_json(data: Any, fetch: Callable[[str], bytes]) -> Any:
+    """What `to_json` was given. `fetch` reads a traced function."""
+    if isinstance(data, list):
+        return tuple(from_json(item, fetch) for item in data)
+    if not isinstance(data, dict):
+        return data
+    if data["type"] == "function":
+        return TracedNormalizer(fetch(data["asset"]))
+    fields = {name: from_json(item, fetch) for name, item in data.items() if name != "type"}
+    return _TYPES[data["type"]](**fields)
+
+
+def key_of(block: blocks.Block) -> str:
+    """A name that depends on what a block computes, as far as data can tell.
+
+    An encoder and a layer that were built apart, from equal columns, thus agree on where the
+    encoded features are, and features that were encoded for other columns are never taken.
+    """
+    text = json.dumps(to_json(block, store=lambda column: ""))
+    return f"encoded/{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"

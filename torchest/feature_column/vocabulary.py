@@ -1,0 +1,93 @@
+"""Reading and checking vocabularies."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from torchest.core import files
+from torchest.core.errors import ConfigError
+from torchest.feature_column.hashing import as_text
+
+Vocabulary = tuple[str, ...] | tuple[int, ...]
+_LINE_END = re.compile(r"\r*\n|\r")  # str.splitlines would also split at a form feed, and more
+
+
+def check_vocabulary(name: str, words: Any) -> Vocabulary:
+    """`words` as a tuple of distinct strings, or of distinct integers."""
+    words = words.tolist() if hasattr(words, "tolist") else words
+    if isinstance(words, (str, bytes, set, frozenset)) or not hasattr(words, "__len__"):
+        raise ConfigError(f"{name} must be a list, whose order gives the ids, but is {words!r}.")
+    if not len(words):
+        raise ConfigError(f"{name} is empty. Give it at least one entry.")
+    text = isinstance(next(iter(words)), (str, bytes))
+    for word in words:
+        if isinstance(word, bool) or not isinstance(word, (str, bytes) if text else Integral):
+            raise ConfigError(f"{name} must hold only text or only integers, but holds {word!r}.")
+    vocabulary = tuple(map(as_text, words)) if text else tuple(map(int, words))
+    if repeat := _first_repeat(vocabulary):
+        raise ConfigError(f"{name} holds {vocabulary[repeat[0]]!r} twice. Remove one.")
+    return vocabulary
+
+
+def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -> Vocabulary:
+    """The first `size` lines of a file, or all of them. A line is an entry, spaces and all."""
+    lines = _LINE_END.split(_read_text(path))
+    while lines and not lines[-1].strip():
+        lines.pop()
+    if len(lines) < (size or 1):
+        fix = f"Lower vocabulary_size, which is {size}." if lines else "Give it one entry a line."
+        raise ConfigError(f"The vocabulary file {path} has {len(lines)} entries. {fix}")
+    words: list[Any] = lines[:size]
+    for place, line in enumerate(words):
+        if not line:
+            raise ConfigError(
+                f"Line {place + 1} of the vocabulary file {path} is empty. Remove it or fill it: "
+                "an entry's id is its line number."
+            )
+        if integers:
+            if not re.fullmatch(r"\s*[-+]?\d{1,19}\s*", line):
+                raise ConfigError(
+                    f"Line {place + 1} of the vocabulary file {path} is {line!r}, which is not an "
+                    "integer. Fix the line, or give the column dtype=str."
+                )
+            words[place] = int(line)
+    if repeat := _first_repeat(words):
+        first, second = repeat
+        raise ConfigError(
+            f"The vocabulary file {path} has {words[first]!r} on both line {first + 1} and line "
+            f"{second + 1}. Remove one."
+        )
+    return tuple(words)
+
+
+def _read_text(path: files.PathLike) -> str:
+    try:
+        data = files.read(path)
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"The vocabulary file {path} cannot be read: {error}") from error
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        bad = text.find("\0")  # UTF-16 with no byte order mark, or no text at all
+        line = text.count("\n", 0, bad) + 1
+    except UnicodeDecodeError as error:
+        bad, line = error.start, data.count(b"\n", 0, error.start) + 1
+    if bad >= 0:
+        raise ConfigError(
+            f"Line {line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
+        )
+    return text
+
+
+def _first_repeat(words: Sequence[Any]) -> tuple[int, int] | None:
+    places: dict[Any, int] = {}
+    for place, word in enumerate(words):
+        if places.setdefault(word, place) != place:
+            return places[word], place
+    return None
