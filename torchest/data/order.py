@@ -5,6 +5,7 @@ is in a later lap, which a `repeat` further down has asked for: index `lap * per
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +45,8 @@ class Order:
                 raise InputError(
                     "An endless dataset cannot be shuffled whole. Call shuffle() before repeat()."
                 )
-            return _Shuffled(self.length, self.period, self, stage, max(window, 1))
+            window = max(window, 1)
+            return _Shuffled(self.length, math.lcm(self.period, window), self, stage, window)
         if isinstance(stage, Repeat):
             if self.length == 0 or stage.count == 0:
                 return _Repeated(0, 1, self)
