@@ -13,7 +13,8 @@ from torchest.core import nest, seeds
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, import_extra, listing
 from torchest.data import stages
-from torchest.data.formats import storage
+from torchest.data.formats import storage, tfrecord
+from torchest.data.formats.example import Spec
 from torchest.data.formats.labels import Vocabulary
 from torchest.data.formats.storage import Patterns
 from torchest.data.indexed import IndexedPipeline, StoredBatches
@@ -141,6 +142,29 @@ class Dataset:
 
         selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
         return Dataset(StreamingPipeline.of(tables.ParquetReader(storage.find(files), selection)))
+
+    @staticmethod
+    def from_tfrecord(
+        files: Patterns,
+        features: Spec | None = None,
+        *,
+        label: str | None = None,
+        label_vocabulary: Vocabulary | None = None,
+        compression_type: str | None = None,
+        max_record_bytes: int = tfrecord.MAX_RECORD_BYTES,
+    ) -> "Dataset":
+        """The records of TFRecord files. Every checksum is verified.
+
+        Args:
+            files: A path, a URL, a folder or a glob pattern, or a list of them.
+            features: What to parse out of each `tf.Example`. Without it, elements are bytes.
+            label: One of `features` to deliver apart, so that elements are `(features, label)`.
+            label_vocabulary: As for `from_csv`.
+            compression_type: "GZIP", "ZLIB" or "" for none. By default each file's is detected.
+            max_record_bytes: A longer record is an error.
+        """
+        options = (features, label, label_vocabulary, compression_type, max_record_bytes)
+        return Dataset(StreamingPipeline.of(tfrecord.RecordReader(storage.find(files), *options)))
 
     @staticmethod
     def from_arrow(

@@ -107,4 +107,36 @@ class VarLenFeature:
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
 
+@dataclass(frozen=True, init=False)
+class FixedLenSequenceFeature:
+    """A feature with any number of items of one shape, padded to the most in its batch.
+
+    It is parsed into the shape `[rows, items, *shape]`.
+
+    Attributes:
+        shape: The shape of one item.
+        dtype: A torch dtype, `str` (UTF-8 text) or `bytes`.
+        allow_missing: Whether an example that lacks the feature has no items, or is an error.
+        default_value: The one value to pad with; 0 or the empty string if it is None.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    allow_missing: bool
+    default_value: Any
+
+    def __init__(
+        self,
+        shape: Sequence[int] | int,
+        dtype: Any,
+        allow_missing: bool = False,
+        default_value: Any = None,
+    ) -> None:
+        padding = FixedLenFeature((), dtype, default_value)
+        object.__setattr__(self, "shape", FixedLenFeature(shape, dtype).shape)
+        object.__setattr__(self, "dtype", padding.dtype)
+        object.__setattr__(self, "allow_missing", allow_missing)
+        object.__setattr__(self, "default_value", padding.default_value)
+
+
 Feature = FixedLenFeature | VarLenFeature

@@ -48,7 +48,11 @@ class Scan(Stream):
 
     def __init__(self, reader: Reader, landmarks: Landmarks, order: Sequence[int]) -> None:
         self._reader, self._landmarks, self._order = reader, landmarks, order
-        self._rewind()
+        self._place = 0  # of the current file, in `order`
+        self._passed = 0  # the rows in the files before it
+        self._chunks: Iterator[Chunk] | None = None
+        self._chunk: Chunk | None = None
+        self._rows: np.ndarray | None = None
 
     def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
         while start < stop and (chunk := self._seek(start)):
@@ -62,27 +66,19 @@ class Scan(Stream):
     def count(self, limit: int) -> int:
         return limit if limit == 0 or self._seek(limit - 1) else self._passed
 
-    def _rewind(self) -> None:
-        self._place = 0  # of the current file, in `order`
-        self._passed = 0  # the rows in the files before it
-        self._close()
-
-    def _close(self) -> None:
-        self._chunks: Iterator[Chunk] | None = None
-        self._chunk: Chunk | None = None
-        self._rows: np.ndarray | None = None
+    def _enter(self, place: int, passed: int) -> None:
+        self._place, self._passed = place, passed
+        self._chunks = self._chunk = self._rows = None
 
     def _seek(self, row: int) -> Chunk | None:
         """Moves to the chunk that holds `row`, or else to the end."""
         if row < self._passed + (self._chunk.mark.row if self._chunk else 0):
-            self._rewind()
+            self._enter(0, 0)
         while self._place < len(self._order):
             file = self._order[self._place]
             if chunk := self._seek_in(file, row - self._passed):
                 return chunk
-            self._place += 1
-            self._passed += self._landmarks.counts[file]
-            self._close()
+            self._enter(self._place + 1, self._passed + self._landmarks.counts[file])
         return None
 
     def _seek_in(self, file: int, row: int) -> Chunk | None:

@@ -47,7 +47,8 @@ class Shuffled(Stream):
     def __init__(self, before: Stream, size: int, key: int) -> None:
         self._before, self._size, self._key = before, size, key
         self._number: int | None = None
-        self._window = self._order = np.empty(0)
+        self._window: np.ndarray = np.empty(0)
+        self._order: np.ndarray = np.arange(0)
 
     def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
         while start < stop:

@@ -171,7 +171,7 @@ def names_in(option: str, names: Iterable[str]) -> tuple[str, ...]:
     )
     if not all(isinstance(name, str) for name in listed):
         raise ConfigTypeError(f"{option} must be a list of strings, but is {names!r}.")
-    return listed  # type: ignore[return-value]
+    return listed
 
 
 class Header(NamedTuple):

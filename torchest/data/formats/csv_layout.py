@@ -100,7 +100,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions) -> Layout | None:
         raise InputError(
             f"{place}: this should be the header, but it holds the number {number}. If the file "
             "has no header, pass column_names=[...]. If that is a name, pass header=True. If the "
-            "header is further down, pass skip_lines=."
+            "header is further down, pass skip_lines=. For a single column with decimal commas, "
+            "pass decimal=','."
         )
     return Layout(syntax, Header(names or _trimmed(record), place), _after(start, text, record.end))
 
