@@ -18,7 +18,7 @@ _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict":
 
 
 def encode(value: Any, tensors: dict[str, torch.Tensor] | None = None, path: str = "state") -> Any:
-    """`value` as JSON values. Its tensors and arrays are copied into `tensors`, if that is given."""
+    """`value` as JSON values. Its tensors are copied into `tensors`, if given."""
     return _Encoder(tensors).encode(value, path, 0)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from torchest.checkpoint import codec
 from torchest.checkpoint.documents import read_document
-from torchest.checkpoint.layout import FORMAT_VERSION, MANIFEST, STATE, Entry, Index
+from torchest.checkpoint.layout import FORMAT_VERSION, MANIFEST, MODEL, STATE, Entry, Index
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
 
@@ -39,6 +39,11 @@ class Checkpoint:
         self.index = Index(manifest["files"], manifest["tensors"])
         self._encoded_state = manifest["state"]
         self._open: tuple[str, dict[str, torch.Tensor]] | None = None
+
+    @property
+    def weights_id(self) -> str:
+        """Tells these weights from any others of the same step: file names are never reused."""
+        return min((name for name in self.index.files if name.startswith(MODEL)), default="")
 
     def entries(self, section: str) -> dict[str, Entry]:
         """The tensors of a section, by name."""

@@ -1,10 +1,10 @@
 """One task's failure, in a form that the other tasks can be told."""
 
 import json
-import traceback
 from dataclasses import asdict, dataclass
 
 from torchest.core.errors import PeerLostError, ReplicaError, TorchestError
+from torchest.core.tracebacks import user_traceback
 
 _MAX_TEXT = 20_000
 
@@ -25,7 +25,7 @@ class Failure:
             return cls(f"{name} was interrupted ({type(error).__name__}).", lost=True)
         message = f"{name} failed with {type(error).__name__}: {error}"[:_MAX_TEXT]
         if not isinstance(error, TorchestError):
-            message += "\n\n" + "".join(traceback.format_exception(error))[-_MAX_TEXT:].rstrip()
+            message += "\n\n" + user_traceback(error)[-_MAX_TEXT:]
         return cls(message, lost=False)
 
     @classmethod

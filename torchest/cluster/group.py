@@ -122,9 +122,7 @@ def join_group(
     connection = _Connection(backend)
     watchdog = Watchdog(link, task, connection.abort)
     try:
-        connection.open(
-            task, dist.PrefixStore("group", dist.PrefixStore(link.prefix, link.branch("").raw))
-        )
+        connection.open(task, dist.PrefixStore(link.prefix, link.branch("group").raw))
         watchdog.check()
         yield ProcessGroup(task, connection.handle)
         watchdog.finish()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from torchest.cluster import store
 from torchest.cluster.store import Link, poll
 from torchest.cluster.task import Task
-from torchest.core.errors import ClusterError, PeerLostError, listing
+from torchest.core.errors import AbsentPeerError, ClusterError, PeerLostError, listing
 
 _ANSWER_SECS = 3.0
 
@@ -44,23 +44,22 @@ def meet(task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None
             meeting = (_lead if task.is_chief else _follow)(link, task, deadline, timeouts, check)
             if meeting is not None:
                 return link.branch(meeting)
-        except _Absent:
+        except AbsentPeerError:
             raise
         except PeerLostError:  # the chief may be restarting
+            if check is not None:
+                check()
             if time.monotonic() > deadline:
                 raise
-    raise _Absent([f"{owner} at {address}"], task, timeouts)
+    raise absent([f"{owner} at {address}"], task, timeouts)
 
 
-class _Absent(PeerLostError):
-    def __init__(self, names: list[str], task: Task, timeouts: Timeouts) -> None:
-        super().__init__(
-            f"{task.name} waited {timeouts.startup:g} s, but {listing(names, 8)} did not appear. "
-            "Check that it is running with the same cluster, or raise startup_timeout_secs."
-        )
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return PeerLostError, (str(self),)
+def absent(names: list[str], task: Task, timeouts: Timeouts) -> AbsentPeerError:
+    """The error for tasks that `task` has waited for in vain."""
+    return AbsentPeerError(
+        f"{task.name} waited {timeouts.startup:g} s, but {listing(names, 8)} did not appear. "
+        "Check that it is running with the same cluster, or raise startup_timeout_secs."
+    )
 
 
 def _lead(
@@ -88,9 +87,9 @@ def _lead(
         return all(link.get_all([f"answered/{g['token']}" for g in greetings.values()]))
 
     if not poll(all_greeted, deadline - time.monotonic(), check):
-        absent = [task.trainer_name(rank) for rank in others if rank not in greetings]
-        dismiss({"absent": absent})
-        raise _Absent(absent, task, timeouts)
+        missing = [task.trainer_name(rank) for rank in others if rank not in greetings]
+        dismiss({"absent": missing})
+        raise absent(missing, task, timeouts)
     for greeting in greetings.values():
         if greeting["size"] != task.world_size:
             problem = (
@@ -114,12 +113,12 @@ def _follow(
     if not poll(lambda: link.get(f"invited/{token}"), deadline - time.monotonic(), check):
         ranks = range(1, task.world_size)
         greeted = link.get_all([f"hello/{rank}" for rank in ranks])
-        absent = [rank for rank, text in zip(ranks, greeted, strict=True) if text is None]
-        raise _Absent([task.trainer_name(rank) for rank in absent or [0]], task, timeouts)
+        missing = [rank for rank, text in zip(ranks, greeted, strict=True) if text is None]
+        raise absent([task.trainer_name(rank) for rank in missing or [0]], task, timeouts)
     reply = json.loads(link.get(f"invited/{token}") or "")
     link.set(f"answered/{token}", "yes")
     if "absent" in reply:
-        raise _Absent(reply["absent"], task, timeouts)
+        raise absent(reply["absent"], task, timeouts)
     if "problem" in reply:
         raise ClusterError(reply["problem"])
     meeting: str = reply["meeting"]

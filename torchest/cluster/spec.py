@@ -57,7 +57,7 @@ class ClusterSpec:
         return [tasks.get(index) for index in range(max(tasks, default=-1) + 1)]
 
     def as_dict(self) -> dict[str, Any]:
-        """The cluster as plain values: a list for each job, or a dict if it is empty or has gaps."""
+        """Plain values: a list for each job, or a dict if the job is empty or has gaps."""
         return {
             job: list(tasks.values()) if tasks and max(tasks) == len(tasks) - 1 else dict(tasks)
             for job, tasks in self._jobs.items()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 
@@ -36,7 +36,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
 
 
-def instances(name: str, values: Iterable[T] | T | None, kind: type) -> tuple[T, ...]:
+def instances(name: str, values: Any, kind: type[T]) -> tuple[T, ...]:
     """`values` as a tuple of `kind`. None is no values, and one value may stand alone."""
     if values is None:
         return ()

@@ -52,6 +52,12 @@ class ClusterError(TorchestError, RuntimeError):
 class PeerLostError(ClusterError):
     """Another task died, froze or never appeared. Running the job again may succeed."""
 
+    exit_code = 200  # Kubeflow starts a task again only after a code of 128 or more
+
+
+class AbsentPeerError(PeerLostError):
+    """A task did not appear within `startup_timeout_secs`."""
+
 
 class ReplicaError(ClusterError):
     """Another task raised an error. The message holds that task's name and its error."""

@@ -144,7 +144,7 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            leaf = torch.from_numpy(np.require(leaf, requirements="CW"))
+            leaf = torch.from_numpy(np.require(leaf, requirements=("C", "W")))
         if isinstance(leaf, torch.Tensor):
             if device is None or leaf.device == device:
                 return leaf

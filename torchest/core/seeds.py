@@ -32,7 +32,7 @@ def seed_all(seed: int) -> None:
     """Seeds the global generators of torch, NumPy and Python."""
     seed_torch(seed)
     # All three are the same Mersenne Twister: equal seeds would give related draws.
-    np.random.seed((seed >> 31) & 0xFFFFFFFF)
+    np.random.seed((seed + (seed >> 32) + 0x9E3779B9) % 2**32)
     random.seed(seed)
 
 

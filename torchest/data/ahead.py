@@ -4,7 +4,9 @@ Threads would share the global generators with the model, and the order of their
 decide the result.
 """
 
+import functools
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,7 +33,15 @@ class _Jobs:
         return self.jobs
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _start_worker(init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    # A launcher preempts a job by signalling its process group. The trainer still needs batches
+    # until it has saved, and a worker ends by itself once its parent has.
+    os.setpgid(0, 0)
+    if init_fn is not None:
+        init_fn(worker_id)
+
+
+def _unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -46,6 +56,7 @@ class Workers:
             sampler=self._jobs,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or starting a pass would draw from the global one
+            worker_init_fn=functools.partial(_start_worker, options.pop("worker_init_fn", None)),
             **options,
         )
 

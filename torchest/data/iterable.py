@@ -53,7 +53,10 @@ class IterableSource(Source):
                     self._cursor = 0
                     return
                 self._cursor += 1
-            yield self._part(position, nest.as_batch(value), request)
+            value = nest.as_batch(value)
+            if request.witness is None:
+                request.witness = value
+            yield self._part(position, value, request)
 
     def _start(self, request: Request, position: int, state: Any) -> Iterator[Any]:
         seeds.seed_all(request.seed)

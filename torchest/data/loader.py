@@ -79,6 +79,8 @@ class LoaderSource(Source):
             if indices is None:
                 return
             cursor = position + 1
+            if request.witness is None:
+                request.witness = self._load.witness(indices)
             first, last = request.part.bounds(len(indices))
             seed = seeds.derive(request.seed, position)
             yield _Job(position, indices[first:last], first, len(indices), seed)
@@ -113,6 +115,15 @@ class _Fetcher:
         object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._dataset)
         if self._init_fn is not None:
             self._init_fn(worker_id)
+
+    def witness(self, indices: list[Any]) -> Any:
+        """What identifies a batch, short of running the user's code to load it."""
+        if self._gather is not None:
+            return self._gather(indices)
+        dataset = self._dataset
+        while type(dataset) is Subset:
+            indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset
+        return indices
 
     def __call__(self, job: _Job) -> Batch:
         if not job.indices:

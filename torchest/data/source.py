@@ -37,6 +37,8 @@ class Request:
         part: The slice to deliver of each batch.
         state: What `Source.state` returned for the first of `positions`, if anything.
         reseed: Whether to seed the global generators before running the user's code.
+        witness: Filled in by the source: the whole first batch, or what stands for it without
+            being loaded. Replicas compare it, to find out whether they read the same input.
     """
 
     seed: int = 0
@@ -45,6 +47,7 @@ class Request:
     part: Part = field(default_factory=Part)
     state: Any = None
     reseed: bool = True
+    witness: Any = None
 
 
 class Batch(NamedTuple):

@@ -1,1 +1,70 @@
-"""Strategies: how one program runs on many replicas."""
+"""Strategies: how one program runs on many replicas. One process is one replica."""
+
+from torchest.distribute.context import (
+    ReplicaContext,
+    get_cross_replica_context,
+    get_replica_context,
+    get_strategy,
+    has_strategy,
+)
+from torchest.distribute.dataset import DistributedDataset, DistributedIterator, Optional
+from torchest.distribute.embedding import Embedding, EmbeddingBag
+from torchest.distribute.input_options import (
+    InputContext,
+    InputOptions,
+    InputReplicationMode,
+    InputWorkers,
+    TensorSpec,
+)
+from torchest.distribute.mirrored import MirroredStrategy
+from torchest.distribute.reduction import ReduceOp
+from torchest.distribute.strategy import OneDeviceStrategy, Strategy
+from torchest.distribute.variables import (
+    Variable,
+    VariableAggregation,
+    VariableSynchronization,
+    variable,
+)
+
+MultiWorkerMirroredStrategy = MirroredStrategy
+
+# TensorFlow 1 called a replica a tower.
+DistributionStrategy = Strategy
+TowerContext = ReplicaContext
+get_cross_tower_context = get_cross_replica_context
+get_distribution_strategy = get_strategy
+get_tower_context = get_replica_context
+has_distribution_strategy = has_strategy
+
+__all__ = [
+    "DistributedDataset",
+    "DistributedIterator",
+    "DistributionStrategy",
+    "Embedding",
+    "EmbeddingBag",
+    "InputContext",
+    "InputOptions",
+    "InputReplicationMode",
+    "InputWorkers",
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "OneDeviceStrategy",
+    "Optional",
+    "ReduceOp",
+    "ReplicaContext",
+    "Strategy",
+    "TensorSpec",
+    "TowerContext",
+    "Variable",
+    "VariableAggregation",
+    "VariableSynchronization",
+    "get_cross_replica_context",
+    "get_cross_tower_context",
+    "get_distribution_strategy",
+    "get_replica_context",
+    "get_strategy",
+    "get_tower_context",
+    "has_distribution_strategy",
+    "has_strategy",
+    "variable",
+]

@@ -1,0 +1,1 @@
+"""The `torchest` command, and the job files that it runs."""

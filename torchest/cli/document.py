@@ -1,0 +1,233 @@
+"""Reading YAML into plain values that remember where they came from. No tag builds an object."""
+
+import codecs
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+
+from torchest.core import files
+from torchest.core.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with every alias written out
+
+Path = tuple[str | int, ...]
+
+_CORE = "tag:yaml.org,2002:"
+_TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
+_TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
+_VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+
+
+class Document:
+    """A YAML mapping, with the overrides of a command line.
+
+    Attributes:
+        data: The values: dicts, lists, strings, numbers, booleans and None.
+    """
+
+    def __init__(self, path: str, overrides: Sequence[str] = ()) -> None:
+        self._path = path
+        self._origins: dict[Path, str] = {}
+        self._texts: dict[Path, str] = {}
+        self._count = 0
+        self.data = self._parse(_read_text(path), (), lambda line: f"{path}:{line}")
+        if not isinstance(self.data, dict):
+            raise ConfigError(f"{path} must hold sections such as `estimator:` and `train:`.")
+        for override in overrides:
+            self._override(override)
+
+    def origin(self, path: Path) -> str:
+        """The file and line, or the override, that `path` or the nearest thing above it is from."""
+        prefixes = (path[:length] for length in range(len(path), 0, -1))
+        return next((self._origins[p] for p in prefixes if p in self._origins), self._path)
+
+    def error(self, path: Path, message: str) -> ConfigError:
+        """An error about the value at `path`."""
+        return ConfigError(f"{self.origin(path)}: {dotted(path)}: {message}")
+
+    def read_as_text(self, path: Path) -> bool:
+        """Turns a number, such as the name `007`, back into its text. False if it is none."""
+        if path not in self._texts:
+            return False
+        container = self.data
+        for key in path[:-1]:
+            container = container[key]
+        container[path[-1]] = self._texts.pop(path)
+        return True
+
+    def _override(self, override: str) -> None:
+        key, equals, text = override.partition("=")
+        if not equals or not all(names := key.strip().split(".")):
+            raise ConfigError(
+                f"An override is dotted.key=value, such as train.max_steps=10, not {override!r}."
+            )
+        container: Any = self.data
+        path: Path = ()
+        for depth, name in enumerate(names, 1):
+            listed = isinstance(container, list) and name.isdecimal() and int(name) < len(container)
+            if not (listed or isinstance(container, dict)):
+                raise ConfigError(f"Override {override}: {dotted(path)} has no part {name!r}.")
+            place: Any = int(name) if listed else name
+            path = (*path, place)
+            if depth == len(names):
+                container[place] = self._override_value(text, path, f"Override {override}")
+            elif not listed and container.get(place) is None:
+                container[place] = {}
+                self._origins[path] = f"Override {override}"
+            container = container[place]
+
+    def _override_value(self, text: str, path: Path, origin: str) -> Any:
+        for known in (self._origins, self._texts):
+            for stale in [p for p in known if p[: len(path)] == path]:
+                del known[stale]
+        self._origins[path] = origin
+        if text.lstrip().startswith(("[", "{", '"', "'")):
+            return self._parse(text, path, lambda line: origin)
+        return self._plain(text, path)  # so that a path with " #" or ": " in it stays whole
+
+    def _parse(self, text: str, path: Path, origin: Any) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                node = YAML(typ="safe", pure=True).compose(text)
+        except MarkedYAMLError as error:
+            line = (error.problem_mark or error.context_mark).line + 1
+            problem = " ".join(filter(None, (error.context, error.problem)))
+            raise ConfigError(
+                f"{origin(line)}: this is not valid YAML: {problem}. Indent with spaces, and put "
+                "quotes around values that hold : { [ # or *."
+            ) from None
+        except YAMLError as error:
+            raise ConfigError(
+                f"{origin(1)}: this is not YAML text: {str(error).splitlines()[0]}"
+            ) from None
+        except RecursionError:
+            raise ConfigError(
+                f"{origin(1)}: values may be nested {MAX_DEPTH} levels deep."
+            ) from None
+        return None if node is None else self._build(node, path, origin, len(path))
+
+    def _build(self, node: Any, path: Path, origin: Any, depth: int) -> Any:
+        here = origin(node.start_mark.line + 1)
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise ConfigError(
+                f"{here}: a job may hold {MAX_VALUES:,} values, counting each alias in full. "
+                "Keep large lists in a file of their own."
+            )
+        if depth > MAX_DEPTH:
+            raise ConfigError(
+                f"{here}: values may be nested {MAX_DEPTH} levels deep, aliases included."
+            )
+        self._origins.setdefault(path, here)
+        tag = str(node.tag)
+        if isinstance(node, SequenceNode) and tag == _CORE + "seq":
+            return [self._build(n, (*path, i), origin, depth + 1) for i, n in enumerate(node.value)]
+        if isinstance(node, MappingNode) and tag == _CORE + "map":
+            return self._mapping(node, path, origin, depth)
+        if not isinstance(node, ScalarNode) or tag not in _TYPED | _TEXT:
+            shown = tag.replace(_CORE, "!!")
+            raise ConfigError(
+                f"{here}: tags such as {shown} are not read. Name code as module:name."
+            )
+        if tag in _TYPED or (node.style is None and _VARIABLE.search(node.value)):
+            return self._plain(node.value, path)
+        return self._expand(node.value, path)
+
+    def _mapping(self, node: MappingNode, path: Path, origin: Any, depth: int) -> dict[Any, Any]:
+        own: dict[Any, Any] = {}
+        merges: list[Any] = []
+        for key_node, value in node.value:
+            here = origin(key_node.start_mark.line + 1)
+            if not isinstance(key_node, ScalarNode):
+                raise ConfigError(f"{here}: a key must be a name, and not a list or a mapping.")
+            if str(key_node.tag) == _CORE + "merge":
+                merges += value.value if isinstance(value, SequenceNode) else [value]
+                continue
+            key = _typed(key_node.value) if str(key_node.tag) == _CORE + "int" else key_node.value
+            if key in own:
+                first = self._origins[(*path, key)]
+                raise ConfigError(
+                    f"{here}: {dotted((*path, key))} is also set at {first}. Keep one."
+                )
+            self._origins[(*path, key)] = here
+            own[key] = self._build(value, (*path, key), origin, depth + 1)
+        for merge in merges:
+            merged = self._build(merge, (*path, "<<"), origin, depth + 1)
+            if not isinstance(merged, dict):
+                raise self.error(path, "<< takes a mapping, or a list of mappings.")
+            own = {**merged, **own}
+        return own
+
+    def _plain(self, text: str, path: Path) -> Any:
+        text = self._expand(text, path)
+        value = _typed(text)
+        if isinstance(value, (int, float)):
+            self._texts[path] = text
+        return value
+
+    def _expand(self, text: str, path: Path) -> str:
+        """Fills in variables after parsing, so that no value of one can change the structure."""
+
+        def fill(match: re.Match[str]) -> str:
+            escaped, name, default = match.groups()
+            if escaped:
+                return match[0][1:]
+            if name not in os.environ and default is None:
+                raise self.error(
+                    path, f"${{{name}}} is not set. Set it, or write ${{{name}:-default}}."
+                )
+            return os.environ.get(name) or default or ""
+
+        return _VARIABLE.sub(fill, text)
+
+
+def dotted(path: Path) -> str:
+    """`path` as an override would spell it."""
+    return ".".join(map(str, path))
+
+
+def escaped(value: Any) -> Any:
+    """`value` as it must be written in order to be read back unchanged."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return _VARIABLE.sub(lambda match: "$" + match[0], value) if isinstance(value, str) else value
+
+
+def _typed(text: str) -> Any:
+    """What YAML 1.2 makes of `text` without quotes, if that is a number, a boolean or null."""
+    yaml = YAML(typ="safe", pure=True)
+    tag = yaml.resolver.resolve(ScalarNode, text, (True, False))
+    if str(tag) not in _TYPED or "\n" in text:
+        return text
+    try:
+        return yaml.constructor.construct_object(ScalarNode(tag, text))
+    except (ValueError, IndexError):
+        return text
+
+
+def _read_text(path: str) -> str:
+    try:
+        with files.open_file(path) as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the job file {path}: {error.strerror or error}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, the limit for a job file.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", "replace")  # what older Windows editors save
+    return text.replace("\r\n", "\n").replace("\r", "\n")

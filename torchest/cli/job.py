@@ -1,0 +1,142 @@
+"""A job file, built into the objects that a script would have made."""
+
+import contextlib
+import functools
+import inspect
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ruamel.yaml import YAML
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest import distribute
+from torchest.cli.document import Document, Path, escaped
+from torchest.cli.importing import add_search_folders, import_name
+from torchest.cli.schema import JOB_VERSION, Call, Section, validate
+from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.estimator.estimator import Estimator
+from torchest.estimator.run_config import RunConfig
+from torchest.training.specs import EvalSpec, TrainSpec
+
+_STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
+    "one_device": distribute.OneDeviceStrategy,
+    "mirrored": distribute.MirroredStrategy,
+}
+_MADE_BY_CALLING = ("hooks", "saving_listeners")
+
+
+class Job:
+    """The job in the file `path`, changed by `overrides`. Each part is built when first used."""
+
+    def __init__(self, path: str, overrides: Sequence[str] = ()) -> None:
+        self._document = Document(path, overrides)
+        self.file = validate(self._document)
+        add_search_folders(path)
+
+    @functools.cached_property
+    def config(self) -> RunConfig:
+        """The `run` and `strategy` sections."""
+        RunConfig()  # a mistake in the environment is not one in the file
+        with self._blaming("strategy"):
+            strategy = self._strategy()
+        with self._blaming("run"):
+            return RunConfig(**self.file.run.given(), train_distribute=strategy)
+
+    @functools.cached_property
+    def estimator(self) -> Estimator:
+        """The `estimator` section."""
+        config, arguments = self.config, self._arguments("estimator", self.file.estimator)
+        with self._blaming("estimator"):
+            return Estimator(**arguments, config=config)
+
+    @functools.cached_property
+    def train_spec(self) -> TrainSpec:
+        """The `train` section."""
+        arguments = self._arguments("train", self.file.train)
+        with self._blaming("train"):
+            return TrainSpec(**arguments)
+
+    @functools.cached_property
+    def eval_spec(self) -> EvalSpec | None:
+        """The `eval` section, if there is one."""
+        if self.file.eval is None:
+            return None
+        arguments = self._arguments("eval", self.file.eval)
+        with self._blaming("eval"):
+            return EvalSpec(**arguments)
+
+    def resolved(self) -> str:
+        """The job as YAML, with its overrides and variables filled in."""
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.default_flow_style = False
+        yaml.representer.sort_base_mapping_type_on_output = False
+        yaml.dump({"version": JOB_VERSION, **escaped(self._document.data)}, text)
+        return text.getvalue()
+
+    def _strategy(self) -> distribute.Strategy | None:
+        section = self.file.strategy
+        arguments = {k: v for k, v in section.given("type").items() if v is not None}
+        takes = {name: inspect.signature(kind).parameters for name, kind in _STRATEGIES.items()}
+        for key in arguments:
+            if key not in takes.get(section.type, ()):
+                owner = next(name for name in takes if key in takes[name])
+                raise ConfigError(f"{key} is for `type: {owner}`, but the type is {section.type}.")
+        return None if section.type == "auto" else _STRATEGIES[section.type](**arguments)
+
+    def _arguments(self, name: str, section: Section) -> dict[str, Any]:
+        arguments = section.given()
+        for key, value in arguments.items():
+            if isinstance(value, Call):
+                arguments[key] = self.resolve(value, (name, key))
+            elif key in _MADE_BY_CALLING:
+                arguments[key] = [self.make(call, (name, key, i)) for i, call in enumerate(value)]
+        return arguments
+
+    def resolve(self, call: Call, path: Path) -> Any:
+        """What `call` names, with the arguments that the file gives it."""
+        arguments = call.model_extra or {}
+        try:
+            found = import_name(call.call)
+        except ConfigError as error:
+            raise self._document.error(path, str(error)) from None
+        if arguments:
+            self._check_arguments(found, arguments, path)
+        if isinstance(found, type) and issubclass(found, Optimizer):
+            return functools.partial(_optimizer_for, found, arguments)
+        return functools.partial(found, **arguments) if arguments else found
+
+    def make(self, call: Call, path: Path) -> Any:
+        """The result of calling what `call` names."""
+        factory = self.resolve(call, path)
+        if not callable(factory):
+            return factory
+        try:
+            inspect.signature(factory).bind()
+        except TypeError as error:
+            raise self._document.error(path, f"{call.call} is {error}.") from None
+        with self._blaming(*path):
+            return factory()
+
+    def _check_arguments(self, found: Any, arguments: dict[str, Any], path: Path) -> None:
+        if not callable(found):
+            raise self._document.error(path, "names something that takes no arguments.")
+        parameters = inspect.signature(found).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for name in arguments.keys() - parameters.keys():
+                hint = suggest(name, parameters)
+                raise self._document.error((*path, name), f"unknown argument. {hint}")
+
+    @contextlib.contextmanager
+    def _blaming(self, *path: str | int) -> Iterator[None]:
+        """Adds the file and the line to an error. Most begin with the name of their argument."""
+        try:
+            yield
+        except (ConfigError, ConfigTypeError) as error:
+            origin = self._document.origin((*path, str(error).split()[0]))
+            raise ConfigError(f"{origin}: {path[0]}: {error}") from None
+
+
+def _optimizer_for(kind: Any, arguments: dict[str, Any], model: nn.Module) -> Optimizer:
+    return kind(model.parameters(), **arguments)

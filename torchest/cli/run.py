@@ -1,0 +1,66 @@
+"""`torchest run`."""
+
+import contextlib
+from typing import Any
+
+import click
+
+from torchest.checkpoint.writing import naming_write_errors
+from torchest.cli.job import Job
+from torchest.cli.output import print_json
+from torchest.cli.progress import Progress, show_log
+from torchest.cluster import processes
+from torchest.cluster.spec import EVALUATOR
+from torchest.cluster.task import Launcher
+from torchest.core import files
+from torchest.estimator.hooks import Hook, Run
+from torchest.training.coordinator import train_and_evaluate
+
+RESOLVED_JOB = "job.resolved.yaml"
+
+
+class _Bookkeeper(Hook):
+    """Saves the job once it has proved to fit the checkpoint, and notes where training ended."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.result: dict[str, Any] | None = None
+
+    def begin(self, run: Run) -> None:
+        if run.is_chief:
+            with naming_write_errors(path := files.join(run.config.model_dir or "", RESOLVED_JOB)):
+                files.publish(path, self._text.encode())
+
+    def end(self, run: Run) -> None:
+        self.result = {"global_step": run.global_step}
+
+
+@click.command()
+@click.argument("job_file", metavar="JOB.yaml")
+@click.argument("overrides", metavar="[dotted.key=value]...", nargs=-1)
+def run(job_file: str, overrides: tuple[str, ...]) -> None:
+    """Train and evaluate the job in JOB.yaml, or go on with it.
+
+    Run the same command alone, under torchrun, or on each task of a TF_CONFIG cluster. Progress
+    goes to standard error. The last line of standard output is the final metrics, as JSON.
+
+    \b
+    Example:
+      torchest run job.yaml train.max_steps=500 run.model_dir=runs/b
+    """
+    job = Job(job_file, overrides)
+    config, task = job.config, job.config._task
+    show_log(everything=config.is_chief or task.type == EVALUATOR)
+    if config.train_distribute is not None and len(config.train_distribute._tasks(task)) > 1:
+        processes.warm_up()  # it imports torch while we import the job's code
+    estimator, spec, eval_spec = job.estimator, job.train_spec, job.eval_spec
+    progress, books = Progress(), _Bookkeeper(job.resolved())
+    spec.hooks = (*spec.hooks, books, progress)
+    with contextlib.closing(progress):
+        if eval_spec is not None:
+            result, _ = train_and_evaluate(estimator, spec, eval_spec)
+        else:
+            estimator.train(**vars(spec))
+            result = books.result or {"global_step": estimator.get_variable_value("global_step")}
+    if task.is_chief or (task.launcher is Launcher.TF_CONFIG and task.local_rank == 0):
+        print_json(result)

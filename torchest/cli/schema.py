@@ -1,0 +1,190 @@
+"""The job file's keys and types, version 1. Ranges are checked by the classes that they go to."""
+
+import typing
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from torchest.cli.document import Document, Path
+from torchest.core.errors import suggest
+
+JOB_VERSION = 1
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_not_a_boolean)]
+Float = Annotated[float, BeforeValidator(_not_a_boolean)]
+
+
+class Section(BaseModel):
+    """A part of a job file. A key that is left out keeps the default of the class it is for."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_fine(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    def given(self, *but: str) -> dict[str, Any]:
+        """The keys that the file sets, with their values."""
+        return {name: getattr(self, name) for name in self.model_fields_set if name not in but}
+
+
+class Call(BaseModel):
+    """`module:name`, or `{call: module:name, argument: value, ...}` to fix some arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    call: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        if not isinstance(value, (str, dict)):
+            raise ValueError("Input should be module:name")
+        return {"call": value} if isinstance(value, str) else value
+
+
+class EstimatorSection(Section):
+    """The arguments of `Estimator`."""
+
+    model_fn: Call
+    model: Call
+    optimizer: Call | None = None
+    lr_scheduler: Call | None = None
+    lr_scheduler_interval: Literal["step", "epoch"] = "step"
+    params: dict[Any, Any] | None = None
+
+
+class RunSection(Section):
+    """The arguments of `RunConfig`."""
+
+    model_dir: str | None = None
+    random_seed: Int | None = None
+    tf_random_seed: Int | None = None
+    save_summary_steps: Int | None = None
+    save_checkpoints_steps: Int | None = None
+    save_checkpoints_secs: Float | None = None
+    save_checkpoints_epochs: Int | None = None
+    keep_checkpoint_max: Int | None = None
+    keep_checkpoint_every_n_hours: Float | None = None
+    log_step_count_steps: Int | None = None
+    num_cores: Int | None = None
+    gpu_memory_fraction: Float | None = None
+    backend: Literal["auto", "gloo", "nccl"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    clip_grad_norm: Float | None = None
+    micro_batch_size: Int | None = None
+    startup_timeout_secs: Float | None = None
+    timeout_secs: Float | None = None
+
+
+class StrategySection(Section):
+    """The strategy that trains, and its arguments. With `auto`, the cluster chooses."""
+
+    type: Literal["auto", "one_device", "mirrored"] = "auto"
+    device: str | None = None
+    num_replicas: Int | None = None
+    num_gpus: Int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_type(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+
+class TrainSection(Section):
+    """The arguments of `TrainSpec`. Each hook and listener is made by calling what is named."""
+
+    input_fn: Call
+    max_steps: Int | None = None
+    epochs: Int | None = 1
+    resume_input: bool | None = None
+    hooks: list[Call] = Field(default_factory=list)
+    saving_listeners: list[Call] = Field(default_factory=list)
+
+
+class EvalSection(Section):
+    """The arguments of `EvalSpec`."""
+
+    input_fn: Call
+    steps: Int | None = None
+    name: str | None = None
+    hooks: list[Call] = Field(default_factory=list)
+    start_delay_secs: Float = 0
+    throttle_secs: Float = 0
+
+
+class JobFile(Section):
+    """A torchest job."""
+
+    version: Literal[1] = 1
+    estimator: EstimatorSection
+    run: RunSection = Field(default_factory=RunSection)
+    strategy: StrategySection = Field(default_factory=StrategySection)
+    train: TrainSection
+    eval: EvalSection | None = None
+
+
+def validate(document: Document) -> JobFile:
+    """The job that `document` describes. Raises its first mistake, with the file and the line."""
+    version = document.data.get("version", JOB_VERSION)
+    if isinstance(version, int) and version > JOB_VERSION:
+        raise document.error(("version",), f"this torchest reads up to {JOB_VERSION}. Upgrade it.")
+    while True:
+        try:
+            return JobFile.model_validate(document.data)
+        except ValidationError as error:
+            problems: list[Any] = error.errors()
+        # A mistyped key also makes the right one missing: report the cause.
+        problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+        if not (problem["type"] == "string_type" and document.read_as_text(problem["loc"])):
+            raise document.error(problem["loc"], _explain(problem))
+
+
+def _explain(problem: dict[str, Any]) -> str:
+    path, kind = problem["loc"], problem["type"]
+    if kind == "extra_forbidden":
+        homes = [name for name in JobFile.model_fields if path[-1] in _keys_at((name,))]
+        if homes and (homes[0],) != path[:-1]:
+            return f"unknown key here. It belongs in the section {homes[0]!r}."
+        return f"unknown key. {suggest(path[-1], _keys_at(path[:-1]), 20)}"
+    if kind == "missing":
+        return "this key is required. Add it."
+    if kind == "literal_error":
+        choices = [
+            c.strip("'") for c in problem["ctx"]["expected"].replace(" or ", ", ").split(", ")
+        ]
+        return f"cannot be {problem['input']!r}. {suggest(problem['input'], choices)}"
+    if kind in ("model_type", "dict_type"):
+        return f"must hold `key: value` lines, but is {problem['input']!r}."
+    wanted = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{wanted.partition(', unable')[0]}, but is {problem['input']!r}."
+
+
+def _keys_at(path: Path) -> list[str]:
+    model: Any = JobFile
+    for key in path:
+        if isinstance(key, str) and model is not None and key in model.model_fields:
+            model = _model_in(model.model_fields[key].annotation)
+    return [] if model is None else list(model.model_fields)
+
+
+def _model_in(annotation: Any) -> Any:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)

@@ -1,0 +1,32 @@
+"""Showing an error in a user's code without torchest's own frames around it."""
+
+import os
+import sysconfig
+import traceback
+
+import torch
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_EXAMPLES = os.path.join(_OURS, "examples")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error` from the user's first frame on, or all of it if there is none."""
+    report = traceback.TracebackException.from_exception(error)
+    names = [frame.filename for frame in report.stack]
+    ours = [i for i, name in enumerate(names) if _is_ours(name)]
+    users = (i for i, name in enumerate(names) if ours and i > ours[0] and _is_users(name))
+    del report.stack[: next(users, 0)]
+    return "".join(report.format()).rstrip()
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS) and not filename.startswith(_EXAMPLES)
+
+
+def _is_users(filename: str) -> bool:
+    standard = filename.startswith((_PYTHON, "<frozen")) and "site-packages" not in filename
+    plumbing = filename.startswith(_TORCH) or f"{os.sep}click{os.sep}" in filename
+    return not (_is_ours(filename) or standard or plumbing)

@@ -1,0 +1,123 @@
+"""Which strategy the running code is under, and whether it speaks for one replica or for all."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from torchest.distribute import reduction
+from torchest.distribute.reduction import ReduceOp
+
+if TYPE_CHECKING:
+    from torchest.distribute.strategy import Strategy
+
+T = TypeVar("T")
+
+
+class Frame(NamedTuple):
+    """A strategy, and its replica context, or None for the cross-replica context."""
+
+    strategy: "Strategy"
+    replica: "ReplicaContext | None"
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+
+
+_stack = _Stack()
+_default: list[Frame] = []
+
+
+def set_default(strategy: "Strategy") -> None:
+    """Names the strategy that applies outside any scope."""
+    _default[:] = [Frame(strategy, ReplicaContext(strategy, 0))]
+
+
+def innermost() -> Frame | None:
+    """The frame that this thread entered last, if any."""
+    return _stack.frames[-1] if _stack.frames else None
+
+
+@contextlib.contextmanager
+def entered(strategy: "Strategy", replica: "ReplicaContext | None" = None) -> Iterator[None]:
+    """Makes `strategy` and `replica` current in this thread."""
+    _stack.frames.append(Frame(strategy, replica))
+    try:
+        yield
+    finally:
+        _stack.frames.pop()
+
+
+def get_strategy() -> "Strategy":
+    """The strategy in scope, or else the default one, which has a single replica."""
+    return (innermost() or _default[0]).strategy
+
+
+def has_strategy() -> bool:
+    """Whether a strategy other than the default one is in scope."""
+    return get_strategy() is not _default[0].strategy
+
+
+def get_replica_context() -> "ReplicaContext | None":
+    """The current replica's context, or None in a scope but outside `Strategy.run`."""
+    return (innermost() or _default[0]).replica
+
+
+def get_cross_replica_context() -> "Strategy | None":
+    """The strategy in scope, or None if the running code speaks for one replica."""
+    return get_strategy() if get_replica_context() is None else None
+
+
+class ReplicaContext:
+    """What code that runs on one replica can know and do. Entering it makes it current.
+
+    Every replica must make the same calls to `merge_call`, `all_reduce` and `all_gather`.
+    """
+
+    def __init__(
+        self,
+        strategy: "Strategy",
+        replica_id_in_sync_group: int = 0,
+        *,
+        tower_id: int | None = None,
+    ) -> None:
+        self.strategy = strategy
+        self.replica_id_in_sync_group = replica_id_in_sync_group if tower_id is None else tower_id
+
+    @property
+    def tower_id(self) -> int:
+        """TensorFlow 1's name for `replica_id_in_sync_group`."""
+        return self.replica_id_in_sync_group
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """The number of replicas that take each step together."""
+        return self.strategy.num_replicas_in_sync
+
+    def __enter__(self) -> "ReplicaContext":
+        _stack.frames.append(Frame(self.strategy, self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _stack.frames.pop()
+
+    def merge_call(self, merge_fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls `merge_fn(strategy, *args, **kwargs)` in the cross-replica context.
+
+        It runs in each replica's process, on that replica's arguments. TensorFlow 2's spelling,
+        `merge_call(fn, args=(...), kwargs={...})`, works too.
+        """
+        if not args and kwargs.keys() <= {"args", "kwargs"}:
+            args, kwargs = kwargs.get("args", ()), kwargs.get("kwargs") or {}
+        with entered(self.strategy):
+            return merge_fn(self.strategy, *args, **kwargs)
+
+    def all_reduce(self, reduce_op: ReduceOp | str, value: Any) -> Any:
+        """The sum or the mean of every replica's `value`: a tensor, or a nest or list of them."""
+        return reduction.reduce(self.strategy._meet(), reduce_op, value, None)
+
+    def all_gather(self, value: Any, axis: int = 0) -> Any:
+        """Every replica's `value`, joined along `axis`. The lengths may differ on that axis."""
+        return reduction.gather(self.strategy._meet(), value, axis)

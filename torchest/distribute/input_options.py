@@ -1,0 +1,103 @@
+"""The small values that describe distributed input."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchest.core.errors import ConfigError
+from torchest.distribute.reduction import read_member
+
+
+@dataclass(frozen=True)
+class InputContext:
+    """Tells an input function which shard of the data to read."""
+
+    num_input_pipelines: int = 1
+    input_pipeline_id: int = 0
+    num_replicas_in_sync: int = 1
+
+    def get_per_replica_batch_size(self, global_batch_size: int) -> int:
+        """Each replica's share of `global_batch_size`, which must divide evenly."""
+        if global_batch_size % self.num_replicas_in_sync:
+            raise ConfigError(
+                f"A global batch of {global_batch_size} does not divide between "
+                f"{self.num_replicas_in_sync} replicas. Choose a multiple of that, or return "
+                "global batches without input_context, which may have any size."
+            )
+        return global_batch_size // self.num_replicas_in_sync
+
+
+class InputReplicationMode(str, enum.Enum):
+    """Whether each task has one input pipeline, or each of its replicas has its own."""
+
+    PER_WORKER = "PER_WORKER"
+    PER_REPLICA = "PER_REPLICA"
+
+
+class InputOptions:
+    """Options for distributed input. TensorFlow's `experimental_` names work too.
+
+    Args:
+        fetch_to_device: Whether batches are moved to the replica's device. They are by default.
+        replication_mode: See `InputReplicationMode`. PER_REPLICA is only for
+            `distribute_datasets_from_function`.
+    """
+
+    def __init__(
+        self,
+        fetch_to_device: bool | None = None,
+        replication_mode: InputReplicationMode | str = InputReplicationMode.PER_WORKER,
+        *,
+        experimental_fetch_to_device: bool | None = None,
+        experimental_prefetch_to_device: bool | None = None,
+        experimental_replication_mode: InputReplicationMode | str | None = None,
+    ) -> None:
+        given = (fetch_to_device, experimental_fetch_to_device, experimental_prefetch_to_device)
+        self.fetch_to_device = False not in given
+        self.replication_mode = read_member(
+            InputReplicationMode,
+            experimental_replication_mode or replication_mode,
+            "replication_mode",
+        )
+        self.experimental_fetch_to_device = self.fetch_to_device
+        self.experimental_prefetch_to_device = self.fetch_to_device
+        self.experimental_replication_mode = self.replication_mode
+
+
+class InputWorkers:
+    """Which replicas each input pipeline feeds: pairs of a worker's name and its devices."""
+
+    def __init__(self, worker_device_pairs: Iterable[tuple[str, Sequence[str]]]) -> None:
+        self._pairs = [(worker, tuple(devices)) for worker, devices in worker_device_pairs]
+        if not self._pairs or not all(devices for _, devices in self._pairs):
+            raise ConfigError("InputWorkers needs at least one worker, each with a device or more.")
+
+    @property
+    def num_workers(self) -> int:
+        """The number of input pipelines."""
+        return len(self._pairs)
+
+    @property
+    def worker_devices(self) -> tuple[str, ...]:
+        """The name of each."""
+        return tuple(worker for worker, _ in self._pairs)
+
+    def compute_devices_for_worker(self, worker_index: int) -> tuple[str, ...]:
+        """The devices of the replicas that one pipeline feeds."""
+        return self._pairs[worker_index][1]
+
+    def locate(self, replica_id: int) -> tuple[int, int]:
+        """The pipeline that feeds a replica, and the replica's place among those that it feeds."""
+        places = [(w, i) for w, (_, devices) in enumerate(self._pairs) for i in range(len(devices))]
+        return places[replica_id]
+
+    def __repr__(self) -> str:
+        return f"InputWorkers({self._pairs})"
+
+
+class TensorSpec(NamedTuple):
+    """A leaf's shape, with None for the rows, and its dtype: a torch one, `str` or `list`."""
+
+    shape: tuple[int | None, ...]
+    dtype: Any

@@ -1,0 +1,185 @@
+"""One process's model, optimizers and schedules, and the arithmetic of a step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchest.core.errors import ModelFnError, suggest
+from torchest.core.model_fn import ModelFnModule, check_ownership
+from torchest.core.spec import EstimatorSpec, ModeKeys, loss_weight
+from torchest.distribute.lockstep import Piece
+from torchest.distribute.schedules import Schedules
+
+
+@dataclass
+class Totals:
+    """What the calls of `model_fn` in one step add up to, on one replica or on all.
+
+    Attributes:
+        loss: The sum of the losses: each times its weight, unless they are `summed`.
+        weight: The sum of their weights.
+        summed: Whether the losses are sums and not means.
+        optimize: The optimizers that were asked for.
+        spec: This replica's last `EstimatorSpec`.
+    """
+
+    loss: float = 0.0
+    weight: float = 0.0
+    summed: bool = False
+    optimize: set[str] = field(default_factory=set)
+    spec: EstimatorSpec | None = None
+
+    @property
+    def batch_loss(self) -> float:
+        """The loss that one call on all the rows would have returned."""
+        return self.loss / self.weight if self.weight and not self.summed else self.loss
+
+
+class Learner:
+    """A model in training.
+
+    Attributes:
+        module: The model with its `model_fn`.
+        forward: What to call in order to run `module`, which may be a compiled form of it.
+        optimizers: The optimizers, by name.
+        schedules: Their learning-rate schedules.
+        micro_batch_size: The most rows for one call of `model_fn`.
+        scaler: Scales the loss under fp16; otherwise None.
+    """
+
+    def __init__(
+        self,
+        module: ModelFnModule,
+        optimizers: dict[str, Optimizer],
+        schedules: Schedules,
+        *,
+        compile: bool = False,
+        scale_loss: bool = False,
+        clip_grad_norm: float | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        self.module, self.model = module, module.model
+        self.forward: Callable[..., EstimatorSpec] = torch.compile(module) if compile else module
+        self.optimizers, self.schedules = optimizers, schedules
+        self.micro_batch_size = micro_batch_size
+        self.parameters = list(module.model.parameters())
+        self.scaler = torch.amp.GradScaler(module.device.type) if scale_loss else None
+        self._clip_grad_norm = clip_grad_norm
+        self._checked: set[tuple[str, ...]] = set()
+
+    def backward(
+        self,
+        pieces: Sequence[Piece],
+        step: int,
+        nominal_weight: float | None,
+        forward: Callable[..., EstimatorSpec] | None = None,
+        on_empty: bool = False,
+    ) -> Totals:
+        """Runs forward and backward on each piece, and leaves the sum of the gradients.
+
+        The total weight of a step is known only when all pieces on all replicas have run. So each
+        loss counts as `weight / nominal_weight`, and `normalize` corrects for the guess. None
+        says that there is just one piece. Pieces of no rows run backward only if `on_empty`.
+        """
+        for parameter in self.parameters:
+            parameter.grad = None
+        totals = Totals()
+        for features, labels, rows in pieces:
+            spec = (forward or self.forward)(features, labels, ModeKeys.TRAIN, step)
+            loss: Any = spec.loss
+            if not rows:
+                if on_empty:
+                    loss.backward(torch.zeros_like(loss))
+                continue
+            optimize = self._optimizers_for(spec)
+            weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
+            totals.spec, totals.summed = spec, summed
+            totals.optimize.update(optimize)
+            if not weight:  # a mean over nothing is NaN, and NaN times zero is still NaN
+                continue
+            if optimize not in self._checked:
+                self._check_first(loss, rows, first_piece=not totals.weight)
+                self._checked.add(optimize)
+            share = 1.0 if summed or nominal_weight is None else weight / nominal_weight
+            scaled = loss if share == 1 else loss * share
+            if loss.requires_grad:
+                (self.scaler.scale(scaled) if self.scaler else scaled).backward()
+            totals.loss += loss.item() * (1 if summed else weight)
+            totals.weight += weight
+        return totals
+
+    def normalize(self, totals: Totals, nominal_weight: float | None) -> tuple[str, ...]:
+        """Makes the summed gradients those of one batch. Returns the optimizers that will step."""
+        if nominal_weight is not None and not totals.summed and totals.weight:
+            _scale(_gradients(self.parameters), nominal_weight / totals.weight)
+        names = tuple(name for name in self.optimizers if name in totals.optimize)
+        if self.scaler is not None:
+            self.scaler.scale(torch.ones((), device=self.module.device))  # sets it up, if need be
+            names = tuple(name for name in names if _gradients(self._parameters_of([name])))
+            for name in names:
+                self.scaler.unscale_(self.optimizers[name])
+        return names
+
+    def clip(self, names: Sequence[str], further: Sequence[torch.Tensor] = ()) -> None:
+        """Clips the gradients of the optimizers `names`, and `further` ones, by one norm."""
+        if self._clip_grad_norm is None:
+            return
+        parameters = self._parameters_of(names)
+        for parameter in parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()  # or a row would count in parts
+        if gradients := [*_gradients(parameters), *further]:
+            norm = torch.nn.utils.get_total_norm(gradients)
+            _scale(gradients, (self._clip_grad_norm / (norm + 1e-6)).clamp(max=1.0))
+
+    def step(self, names: Sequence[str]) -> None:
+        """Steps the optimizers `names`."""
+        for name in names:
+            if self.scaler is None:
+                self.optimizers[name].step()
+            else:
+                self.scaler.step(self.optimizers[name])
+        if self.scaler is not None and names:
+            self.scaler.update()
+
+    def _parameters_of(self, names: Sequence[str]) -> list[torch.Tensor]:
+        groups = (group for name in names for group in self.optimizers[name].param_groups)
+        return list({id(p): p for group in groups for p in group["params"]}.values())
+
+    def _optimizers_for(self, spec: EstimatorSpec) -> tuple[str, ...]:
+        if spec.optimize is None:
+            return tuple(self.optimizers)
+        names = (spec.optimize,) if isinstance(spec.optimize, str) else tuple(spec.optimize)
+        for name in names:
+            if name not in self.optimizers:
+                raise ModelFnError(
+                    f"EstimatorSpec(optimize={name!r}) names no optimizer. "
+                    f"{suggest(name, self.optimizers)} To name optimizers, return a dict of them."
+                )
+        return names
+
+    def _check_first(self, loss: torch.Tensor, rows: int, first_piece: bool) -> None:
+        if first_piece and _gradients(self.parameters):
+            raise ModelFnError(
+                "model_fn called backward(). torchest runs backward and the update: return only "
+                "the loss. For a gradient inside the loss, use torch.autograd.grad."
+            )
+        if not loss.requires_grad and not self._checked:
+            raise ModelFnError(
+                "The loss does not depend on any trainable parameter. Compute it with model_fn's "
+                "`model` argument, outside torch.no_grad() and without detach()."
+            )
+        check_ownership(loss, self.model, rows)
+
+
+def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
+    return [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+
+
+def _scale(gradients: list[torch.Tensor], factor: Any) -> None:
+    if gradients and (isinstance(factor, torch.Tensor) or factor != 1):
+        torch._foreach_mul_(gradients, factor)

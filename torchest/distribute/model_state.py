@@ -1,0 +1,85 @@
+"""A model into and out of a checkpoint, under its own `state_dict` keys."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchest.checkpoint.layout import MODEL
+from torchest.checkpoint.reading import Checkpoint
+from torchest.cluster.group import Group
+from torchest.core.errors import CheckpointError, listing
+from torchest.distribute.variables import VariableAggregation, variables_of
+
+
+def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The model's live tensors, and the rest of its state. All of `group` call this together."""
+    state = model.state_dict()
+    tensors = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and not v.is_sparse}
+    variables = {k: v for k, v in variables_of(model).items() if not v.combines_writes}
+    copies: dict[str, list[torch.Tensor]] = {}
+    if variables:
+        everyone = group.all_gather({key: variable.local for key, variable in variables.items()})
+        copies = {key: [own[key] for own in everyone] for key in variables}
+        tensors.update({key: variables[key].combine(copies[key]) for key in variables})
+    extra = {key: value for key, value in state.items() if key not in tensors}
+    return tensors, {
+        "extra": extra,
+        "metadata": getattr(state, "_metadata", None),
+        "copies": copies,
+    }
+
+
+def restore_model(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    group: Group | None = None,
+    elsewhere: Mapping[str, Sequence[int]] | None = None,
+) -> None:
+    """Loads `checkpoint` into `model`, but for the tensors of the shapes in `elsewhere`."""
+    elsewhere = elsewhere or {}
+    saved, live = checkpoint.state("model"), model.state_dict()
+    _check_fit(checkpoint, saved["extra"], live, elsewhere)
+    state: Any = OrderedDict(saved["extra"])
+    state._metadata = saved["metadata"]
+    for key in checkpoint.entries(MODEL):
+        state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
+    model.load_state_dict(state)
+    if group is None:
+        return
+    for key, variable in variables_of(model).items():
+        copies = saved["copies"].get(key, ())
+        if len(copies) == group.size:
+            variable.local.copy_(copies[group.rank])
+        elif variable.on_read and variable.aggregation is VariableAggregation.SUM and group.rank:
+            variable.local.zero_()  # the first replica carries the whole sum
+
+
+def _check_fit(
+    checkpoint: Checkpoint,
+    extra: Collection[str],
+    live: Mapping[str, Any],
+    elsewhere: Mapping[str, Sequence[int]],
+) -> None:
+    entries = checkpoint.entries(MODEL)
+    shapes = {
+        key: list(elsewhere.get(key, value.shape))
+        for key, value in live.items()
+        if key in entries and not key.endswith("_extra_state") and not nn.parameter.is_lazy(value)
+    }
+    problems = {
+        "it lacks": [key for key in live if key not in entries and key not in extra],
+        "the model lacks": [key for key in (*entries, *extra) if key not in live],
+        "shapes differ:": [
+            f"{key} is {entries[key]['shape']} there and {shape} in the model"
+            for key, shape in shapes.items()
+            if shape != entries[key]["shape"]
+        ],
+    }
+    if found := [f"{what} {listing(keys, 3)}" for what, keys in problems.items() if keys]:
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.path} does not fit the model: {'; '.join(found)}. Build "
+            "the model as it was, or use a new model_dir, with warm_start_from for what still fits."
+        )

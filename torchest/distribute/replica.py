@@ -1,0 +1,100 @@
+"""This process as a member of a running job."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+from torchest.cluster.addresses import is_loopback
+from torchest.cluster.group import Group
+from torchest.cluster.rendezvous import Timeouts
+from torchest.cluster.task import Launcher, Task
+from torchest.core.errors import ConfigError
+from torchest.distribute.input_options import InputContext
+
+if TYPE_CHECKING:
+    from torchest.distribute.strategy import Strategy
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a strategy needs to know in order to run a job."""
+
+    task: Task = field(default_factory=Task)
+    backend: str = "auto"
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    num_cores: int = 0
+    gpu_memory_fraction: float = 1.0
+
+
+@dataclass
+class Replica:
+    """This process's part in a job.
+
+    Attributes:
+        strategy: The strategy that runs the job.
+        task: Who this process is.
+        device: Where it computes.
+        group: The replicas that take each step together with it.
+        meetings: How often the user's code has waited for the group.
+        apart: Set while the other replicas are known not to be making the same calls.
+    """
+
+    strategy: "Strategy"
+    task: Task
+    device: torch.device
+    group: Group = field(default_factory=Group)
+    meetings: int = 0
+    apart: bool = False
+
+    @property
+    def input_context(self) -> InputContext:
+        """This replica's place among those that read the training input."""
+        return InputContext(self.group.size, self.group.rank, self.group.size)
+
+    def from_chief(self, make: Callable[[], T]) -> T:
+        """What `make` returns on the first replica, which alone calls it."""
+        return self.group.broadcast(make() if self.group.rank == 0 else None)  # type: ignore[return-value]
+
+
+def pick_gpu(index: int, task: Task) -> torch.device:
+    """The GPU `index` of this machine."""
+    if index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"{task.name} needs GPU {index}, but this machine has {torch.cuda.device_count()} "
+            "that torch can use. Ask for fewer GPUs; with 0, replicas run on the CPU."
+        )
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def using_resources(settings: Settings, device: torch.device) -> Iterator[None]:
+    """Takes this process's share of the cores and of its GPU, for the duration of the block."""
+    before = torch.get_num_threads()
+    threads = settings.num_cores or max(1, before // _neighbours(settings.task))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if settings.gpu_memory_fraction < 1:
+            torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_fraction, device)
+    if threads != before:
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if threads != before:
+            torch.set_num_threads(before)
+
+
+def _neighbours(task: Task) -> int:
+    if "OMP_NUM_THREADS" in os.environ:
+        return 1
+    if task.launcher is Launcher.TF_CONFIG and task.cluster:
+        addresses = [a for job in task.cluster.jobs for a in task.cluster.job_tasks(job) if a]
+        if all(is_loopback(address.rpartition(":")[0]) for address in addresses):
+            return len(addresses) * task.local_size
+    return task.local_size

@@ -1,0 +1,50 @@
+"""Starting the other processes of a job from the first one."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torchest.cluster import store
+from torchest.cluster.addresses import LOOPBACK, Address
+from torchest.cluster.processes import Process, pack
+from torchest.cluster.task import Launcher, Task
+from torchest.core.errors import PeerLostError
+
+_EXIT_SECS = 30.0
+
+
+@contextlib.contextmanager
+def started(
+    tasks: Sequence[Task], run: Callable[[Task], Any]
+) -> Iterator[tuple[Task, Callable[[], None]]]:
+    """Runs `run(task)` in a new process for each of `tasks` but the first, which is the caller.
+
+    Yields the caller's task, and a function that raises if any of the others has failed. No process
+    is left when the block ends.
+    """
+    children: list[Process] = []
+
+    def check() -> None:
+        for child in children:
+            if (failure := child.failure()) is not None:
+                raise failure.error()
+
+    with contextlib.ExitStack() as stack:
+        if tasks[0].launcher is Launcher.SELF:
+            address = store.serve(Address(LOOPBACK, 0), tasks[0].name)
+            stack.callback(store.stop_serving, address)
+            tasks = [task.replace(store=address) for task in tasks]
+        if len(tasks) > 1:
+            packed = pack(run)
+            for task in tasks[1:]:
+                children.append(Process(task.name, packed, (task,)))
+                stack.callback(children[-1].close)
+            import torch._dynamo  # noqa: F401  # the first optimizer would, after the waiting
+
+        try:
+            yield tasks[0], check
+        except PeerLostError:
+            check()  # which may know how it died
+            raise
+        for child in children:
+            child.wait(_EXIT_SECS)

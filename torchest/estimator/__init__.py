@@ -1,0 +1,1 @@
+"""The `Estimator`, its configuration, its one training loop and its hooks."""

@@ -1,0 +1,240 @@
+"""Evaluation: each replica goes through its rows alone, and they merge their statistics once."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchest.core import files, seeds
+from torchest.core.checks import check_int
+from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
+from torchest.core.model_fn import ModelFnModule
+from torchest.core.spec import EstimatorSpec, ModeKeys, loss_weight
+from torchest.distribute.feed import Feed, Position
+from torchest.distribute.input_options import InputContext
+from torchest.distribute.lockstep import Lockstep
+from torchest.distribute.reader import Reader, different_lengths
+from torchest.distribute.replica import Replica
+from torchest.estimator.hooks import Hook, Hooks, Run
+from torchest.estimator.recipe import InputFn
+from torchest.estimator.run_config import RunConfig
+from torchest.metrics.base import Metric, Rows
+from torchest.summary import values
+from torchest.summary.recording import recording
+from torchest.summary.writer import get_writer
+
+logger = logging.getLogger(__name__)
+
+_RESERVED = ("loss", "global_step")
+_SUSPICIOUS_BATCHES = 100_000
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model as it is at one step, on one of the replicas that will evaluate it.
+
+    Attributes:
+        checkpoint: Returns the path of that step's checkpoint, once it is committed, or None.
+        abandoned: Says whether the job has been told to end, so that the result is not wanted.
+    """
+
+    module: ModelFnModule
+    replica: Replica
+    config: RunConfig
+    step: int
+    seed: int
+    checkpoint: Callable[[], str | None]
+    abandoned: Callable[[], bool] = bool
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that writes the results."""
+        return self.replica.group.rank == 0 and (
+            self.config.is_chief or self.config.task_type == "evaluator"
+        )
+
+
+def eval_dir(model_dir: str, name: str | None) -> str:
+    """The folder for the events of the evaluation `name`."""
+    if not isinstance(name, str | None):
+        raise ConfigTypeError(f"An evaluation's name must be a string, but is {name!r}.")
+    if name and any(character in name for character in "/\\\0"):
+        raise ConfigError(f"An evaluation's name becomes a folder's, so it cannot be {name!r}.")
+    return files.join(model_dir, f"eval_{name}" if name else "eval")
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts `model` into eval mode, without gradients, and then back as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), seeds.preserved():
+            yield
+    finally:
+        model.train(modes[0][1])
+        for module, training in modes:
+            module.training = training
+
+
+class Evaluation:
+    """One input to evaluate on, any number of times. Its `input_fn` is called once if it can be."""
+
+    def __init__(
+        self, input_fn: InputFn, params: Any, steps: int | None, hooks: Sequence[Hook], folder: str
+    ) -> None:
+        check_int("steps", steps, optional=True)
+        self._input_fn, self._params = input_fn, params
+        self._steps, self._hooks, self._folder = steps, hooks, folder
+        self._feed: Feed | None = None
+
+    def open(self, replica: Replica, config: RunConfig, seed: int) -> Feed:
+        """The input. Opening it early finds mistakes early."""
+        if self._feed is None:
+            context = InputContext(replica.group.size, replica.group.rank, replica.group.size)
+            seed = seeds.derive(seed, "eval")
+            with seeds.preserved():
+                feed = self._input_fn.open(
+                    ModeKeys.EVAL, self._params, config, seed, replica.device, context
+                )
+            if feed.source.endless and self._steps is None:
+                raise InputError(
+                    "The evaluation input never ends. Remove its repeat(), or give steps."
+                )
+            self._feed = feed
+        return self._feed
+
+    def __call__(self, subject: Subject) -> dict[str, Any] | None:
+        """Evaluates, and writes the events. Returns None if it was abandoned."""
+        feed, group = (
+            self.open(subject.replica, subject.config, subject.seed),
+            subject.replica.group,
+        )
+        run = Run(ModeKeys.EVAL, subject.config, subject.module.model, subject.step)
+        hooks = Hooks(self._hooks, run, subject.leads)
+        summaries: dict[str, Any] = {}
+        with evaluating(subject.module):
+            hooks.begin()
+            own = self._go_through(feed, subject, run, hooks, summaries)
+            tallies = group.all_gather(own.compact())
+            if any(tally.abandoned for tally in tallies):
+                return None
+            ended = {tally.batches for tally in tallies if not tally.stopped}
+            if len(ended) > 1 and not feed.sharded:
+                raise different_lengths()
+            results = {**_Tally.results(tallies), "global_step": subject.step}
+            if subject.leads:
+                if not any(tally.weight for tally in tallies):
+                    logger.warning("The evaluation input is empty.")
+                self._write(results, summaries, subject.checkpoint())
+            hooks.after_evaluate(dict(results))
+            hooks.end()
+        return results
+
+    def _go_through(
+        self, feed: Feed, subject: Subject, run: Run, hooks: Hooks, summaries: dict[str, Any]
+    ) -> "_Tally":
+        replica, tally = subject.replica, _Tally()
+        reader = Reader(feed, replica.group, Position())
+        lockstep = Lockstep(replica, run.model, subject.config.micro_batch_size)
+        for number in itertools.islice(itertools.count(), self._steps):
+            share = None if tally.stopped else reader.next()
+            if share is not None:
+                seeds.seed_all(seeds.derive(feed.seed, number, replica.group.rank))
+                hooks.before_step()
+            with lockstep.pieces(share, reader.template) as pieces:
+                if pieces is None or (share is None and not lockstep.needed):
+                    break
+                run.spec = None
+                for place, (features, labels, rows) in enumerate(pieces):
+                    with recording(summaries if subject.leads and not number else None):
+                        spec = subject.module(features, labels, ModeKeys.EVAL, subject.step)
+                    if rows:
+                        run.spec = spec
+                        tally.add(spec, rows, (number, replica.group.rank, place))
+            if share is not None:
+                tally.batches += 1
+                hooks.after_step()
+            tally.abandoned = subject.abandoned()
+            tally.stopped = run._requests.stop or tally.abandoned
+            if number == _SUSPICIOUS_BATCHES and not self._steps and feed.source.length is None:
+                logger.warning("Evaluated %d batches. If the input is endless, give steps.", number)
+        return tally
+
+    def _write(self, results: dict[str, Any], summaries: dict[str, Any], path: str | None) -> None:
+        step = results["global_step"]
+        scalars = {k: v for k, v in results.items() if isinstance(v, numbers.Real)}
+        del scalars["global_step"]
+        summaries.update({name: values.scalar(name, value) for name, value in scalars.items()})
+        if path is not None:
+            summaries["checkpoint_path"] = values.text("checkpoint_path", path)
+        writer = get_writer(self._folder)
+        writer.add_values(step, summaries.values())
+        writer.flush()
+        shown = ", ".join(f"{name} {value:.6g}" for name, value in scalars.items())
+        logger.info("Evaluated step %d: %s", step, shown)
+
+
+@dataclass
+class _Tally:
+    """One replica's statistics."""
+
+    loss: float = 0.0
+    weight: float = 0.0
+    batches: int = 0
+    stopped: bool = False
+    abandoned: bool = False
+    metrics: dict[str, list[Metric]] = field(default_factory=dict)
+
+    def add(self, spec: EstimatorSpec, rows: int, place: tuple[int, ...]) -> None:
+        weight, loss = loss_weight(spec, rows), float(spec.loss)  # type: ignore[arg-type]
+        if weight:
+            self.loss += loss if spec.loss_reduction == "sum" else loss * weight
+            self.weight += weight
+        for name, metric in spec.eval_metric_ops.items():
+            if name in _RESERVED:
+                raise ModelFnError(
+                    f"Every evaluation has a {name!r}. Give the metric another name."
+                )
+            if not isinstance(metric, Metric):
+                raise ModelFnError(
+                    f"eval_metric_ops[{name!r}] must come from te.metrics, but is a "
+                    f"{type(metric).__name__}. For a mean over rows, use te.metrics.mean(values)."
+                )
+            parts = self.metrics.setdefault(name, [])
+            parts.append(metric.placed(place) if isinstance(metric, Rows) else metric)
+            if len(parts) > 256:
+                parts[:] = [parts[0].merge(_merged(parts[1:]))]
+
+    def compact(self) -> "_Tally":
+        self.metrics = {name: [_merged(parts)] for name, parts in self.metrics.items()}
+        return self
+
+    @staticmethod
+    def results(tallies: list["_Tally"]) -> dict[str, Any]:
+        metrics: dict[str, list[Metric]] = {}
+        for tally in tallies:
+            for name, parts in tally.metrics.items():
+                metrics.setdefault(name, []).extend(parts)
+        weight = sum(tally.weight for tally in tallies)
+        loss = sum(tally.loss for tally in tallies) / weight if weight else 0.0
+        results = {name: _plain(_merged(parts).result()) for name, parts in metrics.items()}
+        return {**results, "loss": loss}
+
+
+def _merged(parts: list[Metric]) -> Metric:
+    return functools.reduce(lambda total, part: total.merge(part), parts)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.cpu().numpy()
+    return value.item() if isinstance(value, (np.ndarray, np.generic)) and not value.ndim else value

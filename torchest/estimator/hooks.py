@@ -1,0 +1,161 @@
+"""Hooks and saving listeners: the user's code inside a loop."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest.cluster import wire
+from torchest.cluster.group import Group
+from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.distribute.engine import Requests
+from torchest.estimator.run_config import RunConfig
+
+
+class Run:
+    """What a hook sees of the loop that calls it.
+
+    Attributes:
+        mode: Whether the loop trains, evaluates or predicts.
+        config: The `RunConfig`, with this process's identity.
+        model: The user's module.
+        optimizers: The optimizers by name. A single one is named `"optimizer"`.
+        global_step: The training steps that are complete.
+        epoch: The passes over the training input that are complete.
+        last_step: The step at which this call of `train` will end, if that is known.
+        spec: What `model_fn` returned in this step, or None if this replica had no rows.
+        loss: The loss of this training step's whole batch.
+    """
+
+    def __init__(
+        self,
+        mode: ModeKeys,
+        config: RunConfig,
+        model: nn.Module,
+        global_step: int,
+        optimizers: dict[str, Optimizer] | None = None,
+    ) -> None:
+        self.mode, self.config, self.model = mode, config, model
+        self.optimizers = optimizers or {}
+        self.global_step = global_step
+        self.epoch = 0
+        self.last_step: int | None = None
+        self.spec: EstimatorSpec | None = None
+        self.loss: float | None = None
+        self._requests = Requests()
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this is the process that writes checkpoints and events."""
+        return self.config.is_chief
+
+    def request_stop(self) -> None:
+        """Ends the loop on all replicas, once the step that has begun is complete."""
+        self._requests.stop = True
+
+    def request_checkpoint(self) -> None:
+        """Saves a checkpoint after this step.
+
+        Replicas agree while they reduce gradients. With several of them, a request that is made
+        later than `before_step` is therefore met after the next step.
+        """
+        self._requests.checkpoint = True
+
+
+class Hook:
+    """Code that runs around each step. Override the methods that you need.
+
+    A hook with `state_dict` and `load_state_dict` methods is saved in checkpoints, and restored
+    before `begin`.
+
+    Attributes:
+        run_on_all_workers: If False, the hook runs on the chief alone.
+    """
+
+    run_on_all_workers: bool = True
+
+    def begin(self, run: Run) -> None:
+        """Called once, when the model is built and restored."""
+
+    def before_step(self, run: Run) -> None:
+        """Called before `model_fn` runs on a batch."""
+
+    def before_update(self, run: Run) -> None:
+        """Called when the gradients are reduced, before they are clipped and applied."""
+
+    def after_step(self, run: Run) -> None:
+        """Called after the update, and before any checkpoint of this step."""
+
+    def after_evaluate(self, run: Run, metrics: dict[str, Any]) -> None:
+        """Called with the result of each evaluation."""
+
+    def end(self, run: Run) -> None:
+        """Called once, when the loop has ended without an error."""
+
+
+class CheckpointSaverListener:
+    """Code that runs on the chief around each checkpoint."""
+
+    def begin(self) -> None:
+        """Called once, before the first checkpoint of a call of `train`."""
+
+    def before_save(self, run: Run, global_step: int) -> None:
+        """Called before a checkpoint is taken."""
+
+    def after_save(self, run: Run, global_step: int) -> bool | None:
+        """Called when the checkpoint is on disk. Return True to stop training."""
+
+    def end(self, run: Run, global_step: int) -> None:
+        """Called once, after the last checkpoint."""
+
+
+class Hooks:
+    """The hooks that run in this process."""
+
+    def __init__(self, hooks: Sequence[Hook], run: Run, leads: bool) -> None:
+        self._run = run
+        active = [hook for hook in hooks if leads or hook.run_on_all_workers]
+        self.begin = self._caller(active, "begin")
+        self.before_step = self._caller(active, "before_step")
+        self.before_update = self._caller(active, "before_update")
+        self.after_step = self._caller(active, "after_step")
+        self.after_evaluate = self._caller(active, "after_evaluate")
+        self.end = self._caller(active, "end")
+        # A hook's state is filed under its class, so that adding another kind does not shift it.
+        seen: Counter[str] = Counter()
+        self._stateful: dict[str, Any] = {}
+        for hook in hooks:
+            name = type(hook).__name__
+            seen[name] += 1
+            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and hook in active:
+                self._stateful[f"{name}#{seen[name]}"] = hook
+
+    def _caller(self, hooks: Sequence[Hook], name: str) -> Callable[..., None]:
+        methods = [getattr(hook, name) for hook in hooks]
+        methods = [m for m in methods if getattr(m, "__func__", None) is not getattr(Hook, name)]
+
+        def call(*arguments: Any) -> None:
+            for method in methods:
+                method(self._run, *arguments)
+
+        return call
+
+    def capture(self, group: Group) -> list[dict[str, Any]]:
+        """The chief's states, and each other replica's where they differ. All call it together."""
+        states = {key: hook.state_dict() for key, hook in self._stateful.items()}
+        if group.size == 1:
+            return [states]
+        marks = {key: zlib.crc32(wire.dumps(state)) for key, state in states.items()}
+        chiefs = group.broadcast(marks)
+        own = {key: state for key, state in states.items() if marks[key] != chiefs.get(key)}
+        return [states, *group.all_gather(own)[1:]]
+
+    def restore(self, saved: list[dict[str, Any]], group: Group) -> None:
+        """Loads what `capture` returned on the chief."""
+        states = {**saved[0], **(saved[group.rank] if len(saved) == group.size else {})}
+        for key, hook in self._stateful.items():
+            if key in states:
+                hook.load_state_dict(states[key])

@@ -1,0 +1,235 @@
+"""The training loop. There is only this one, and it never asks which strategy it runs under."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torchest.checkpoint.folder import open_latest
+from torchest.checkpoint.saver import Snapshot
+from torchest.core import seeds
+from torchest.core.errors import NanLossDuringTrainingError
+from torchest.core.spec import ModeKeys
+from torchest.distribute.engine import Ending, EngineInputs, Plan, Verdict
+from torchest.distribute.feed import Feed
+from torchest.distribute.replica import Replica
+from torchest.estimator.evaluation import Subject
+from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
+from torchest.estimator.keeper import Keeper
+from torchest.estimator.opening import Limits, Opening, open_call
+from torchest.estimator.preemption import Preemption
+from torchest.estimator.recipe import InputFn, Recipe
+from torchest.estimator.reporting import Reporter
+from torchest.estimator.run_config import RunConfig
+from torchest.summary.recording import recording
+
+logger = logging.getLogger(__name__)
+
+
+class Review(Protocol):
+    """What `train_and_evaluate` does with each checkpoint."""
+
+    def begin(self, subject: Subject) -> None:
+        """Called before the first step."""
+
+    def __call__(self, subject: Subject, final: bool) -> list[dict[str, Any]]:
+        """Returns the evaluations that the hooks should hear of."""
+
+    def result(self) -> Any:
+        """What the job returns, after the final call."""
+
+    def is_wanted(self, step: int) -> bool:
+        """Whether the checkpoint of `step` is still needed."""
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """One call of `train`, as every process of the job gets it."""
+
+    recipe: Recipe
+    config: RunConfig
+    model_dir: str
+    input_fn: InputFn
+    limits: Limits
+    hooks: Sequence[Hook] = ()
+    listeners: Sequence[CheckpointSaverListener] = ()
+    review: Review | None = None
+
+
+class Outcome(NamedTuple):
+    """How a call ended: with its review's result, or with an exception that is still to raise."""
+
+    result: Any = None
+    interruption: BaseException | None = None
+
+
+def train_on(job: TrainingJob, replica: Replica) -> Outcome:
+    """Runs this replica's part of `job`."""
+    with seeds.preserved(), contextlib.ExitStack() as stack:
+        return _Loop(job, replica, stack).run()
+
+
+class _Loop:
+    def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
+        self._job, self._replica = job, replica
+        recipe, config, device = job.recipe, job.config._as_task(replica.task), replica.device
+        self._opening = opening = replica.from_chief(
+            lambda: open_call(job.limits, config, recipe.params, open_latest(job.model_dir))
+        )
+        with replica.strategy._building():
+            module = recipe.wrap(recipe.build_model(config, opening.seed), config, device)
+        feed = job.input_fn.open(
+            ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
+        )
+        last_step = _last_step(opening.plan, feed)
+        self._learner = recipe.build_learner(module, config, last_step, job.review is not None)
+        inputs = EngineInputs(
+            self._learner,
+            feed,
+            opening.plan,
+            opening.step,
+            opening.position,
+            opening.checkpoint,
+            opening.state,
+            job.model_dir,
+        )
+        self._engine = replica.strategy._engine(replica, inputs)
+        stack.callback(self._engine.close)
+
+        self._run = Run(
+            ModeKeys.TRAIN, config, module.model, opening.step, self._learner.optimizers
+        )
+        self._run.epoch, self._run.last_step = self._engine.epoch, last_step
+        self._requests = self._run._requests
+        self._requests.stop = opening.call["stopping"]
+        self._hooks = Hooks(job.hooks, self._run, config.is_chief)
+        if opening.checkpoint is not None:
+            self._hooks.restore(opening.state["hooks"], replica.group)
+        self._reporter = Reporter(config, job.model_dir, opening.step)
+        stack.callback(self._reporter.flush)
+        is_wanted = job.review.is_wanted if job.review else None
+        self._keeper = Keeper(
+            self._run, job.model_dir, opening, job.listeners, self._capture, is_wanted
+        )
+        stack.callback(self._keeper.close)
+        self._preemption = Preemption()
+        stack.enter_context(self._preemption.listening(self._requests))
+
+    def run(self) -> Outcome:
+        self._announce(self._opening)
+        self._hooks.begin()
+        if self._engine.saves_here:
+            if self._job.review is not None:
+                self._job.review.begin(self._subject())
+            self._keeper.begin()
+            self._review(final=False)  # one that a kill came before
+        verdict = Verdict()
+        while verdict.ending is None:
+            verdict = self._round()
+            self._opening.call["finished"] = verdict.ending not in (None, Ending.PREEMPTED)
+            if verdict.save:
+                self._keeper.save()
+                if verdict.ending is not Ending.PREEMPTED:
+                    self._review(final=verdict.ending is not None)
+        self._keeper.end()
+        self._announce_end(verdict.ending)
+        preempted = verdict.ending is Ending.PREEMPTED or self._requests.preempt
+        if verdict.ending is not Ending.PREEMPTED:
+            self._hooks.end()
+        review = self._job.review
+        preempted, result = self._engine.finish((preempted, review.result() if review else None))
+        return Outcome(result, self._preemption.exception() if preempted else None)
+
+    def _round(self) -> Verdict:
+        engine, run, hooks, requests = self._engine, self._run, self._hooks, self._requests
+        if self._keeper.is_due():
+            requests.checkpoint = True
+        share = engine.next_share(requests)
+        run.global_step, run.epoch = engine.step, engine.epoch
+        seeds.seed_all(seeds.derive(self._opening.seed, engine.step, self._replica.task.rank))
+        summaries = self._reporter.start_step(engine.step + 1, run.optimizers)
+        with recording(summaries):
+            if share is not None:
+                hooks.before_step()
+            update = engine.compute(share, requests)  # synchronous replicas meet here
+            if update is not None:
+                if share is None:  # only now is it clear that other shards still have rows
+                    hooks.before_step()
+                if not math.isfinite(update.loss):
+                    raise NanLossDuringTrainingError(
+                        f"The loss is {update.loss} in step {engine.step + 1}, so that step was "
+                        "neither applied nor saved. Lower the learning rate, set clip_grad_norm, "
+                        "or look for NaNs in the input."
+                    )
+                run.spec, run.loss = update.spec, update.loss
+                hooks.before_update()
+                engine.apply(update)
+                run.global_step = engine.step
+                hooks.after_step()
+                self._reporter.end_step(engine.step, update, summaries)
+        verdict = engine.settle(requests)
+        run.global_step, run.epoch = engine.step, engine.epoch
+        return verdict
+
+    def _capture(self, tensors: bool) -> Snapshot:
+        snapshot, group = self._engine.snapshot(tensors), self._replica.group
+        stopping = any(group.all_gather(self._requests.stop))
+        snapshot.state["call"] = {**self._opening.call, "stopping": stopping}
+        snapshot.state["hooks"] = self._hooks.capture(group)
+        return snapshot
+
+    def _review(self, final: bool) -> None:
+        call, run = self._opening.call, self._run
+        is_new = call["reviewed"] != run.global_step
+        if self._job.review is None or not (is_new or final):
+            return
+        evaluations = self._job.review(self._subject(), final)
+        if is_new and evaluations:
+            for metrics in evaluations:
+                self._learner.schedules.after_evaluation(metrics["loss"])
+                self._hooks.after_evaluate(dict(metrics))
+            call["reviewed"] = run.global_step
+            self._keeper.save()  # what the hooks and schedulers made of it belongs to this step
+
+    def _subject(self) -> Subject:
+        return Subject(
+            self._learner.module,
+            self._replica,
+            self._run.config,
+            self._run.global_step,
+            self._opening.seed,
+            lambda: self._keeper.path,
+            lambda: self._requests.preempt,
+        )
+
+    def _log(self, level: int, message: str, *arguments: Any) -> None:
+        if self._run.is_chief:
+            logger.log(level, message, *arguments)
+
+    def _announce(self, opening: Opening) -> None:
+        origin = f"from {opening.checkpoint}" if opening.checkpoint else f"in {self._job.model_dir}"
+        trainers = self._replica.task.world_size
+        where = f"{trainers} trainers" if trainers > 1 else "one process"
+        self._log(logging.INFO, "Training %s, on %s (%s)", origin, where, self._replica.device.type)
+
+    def _announce_end(self, ending: Ending) -> None:
+        step, max_steps = self._run.global_step, self._job.limits.max_steps
+        if ending is Ending.INPUT and max_steps is not None and step < max_steps:
+            message = (
+                "The input ended at step %d, below max_steps=%d. To go on, repeat the input or "
+                "pass epochs=None."
+            )
+            self._log(logging.WARNING, message, step, max_steps)
+        else:
+            self._log(logging.INFO, "Training ended at step %d: %s.", step, ending.value)
+
+
+def _last_step(plan: Plan, feed: Feed) -> int | None:
+    """Where training is meant to end, for schedules and progress bars."""
+    if plan.last_step is not None or feed.sharded:
+        return plan.last_step
+    if plan.end_epoch is None or feed.source.length is None:
+        return None
+    return plan.first_step + (plan.end_epoch - plan.first_epoch) * feed.source.length

@@ -1,0 +1,132 @@
+"""Deciding where a call of `train` starts and ends, from its arguments and the last checkpoint."""
+
+import json
+import logging
+import time
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchest.checkpoint import codec
+from torchest.checkpoint.reading import Checkpoint
+from torchest.core import seeds
+from torchest.core.checks import check_int
+from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing
+from torchest.distribute.engine import Plan
+from torchest.distribute.feed import Position
+from torchest.estimator.run_config import RunConfig
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The arguments of `train` that say how long it goes on."""
+
+    steps: int | None = None
+    max_steps: int | None = None
+    epochs: int | None = 1
+    resume_input: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.max_steps is not None:
+            raise ConfigError("Give steps (for this call) or max_steps (in total), but not both.")
+        for name in ("steps", "max_steps", "epochs"):
+            check_int(name, getattr(self, name), optional=True)
+        if not isinstance(self.resume_input, bool | None):
+            raise ConfigTypeError(
+                f"resume_input must be True, False or None, but is {self.resume_input!r}."
+            )
+
+
+@dataclass
+class Opening:
+    """Where a call starts. The chief decides, and every trainer is told.
+
+    Attributes:
+        seed: The job's random seed.
+        step: The steps that are complete.
+        position: Where the input goes on.
+        plan: The call's limits.
+        checkpoint: The path of the checkpoint to restore, if any.
+        state: The state in that checkpoint.
+        call: What checkpoints record of this call.
+    """
+
+    seed: int
+    step: int
+    position: Position
+    plan: Plan
+    checkpoint: str | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    call: dict[str, Any] = field(default_factory=dict)
+
+
+def open_call(
+    limits: Limits, config: RunConfig, params: Any, checkpoint: Checkpoint | None
+) -> Opening:
+    """Plans a call that goes on from `checkpoint`."""
+    keys = ("training", "input", "hooks", "call")
+    state = {key: checkpoint.state(key) for key in keys} if checkpoint else {}
+    before: dict[str, Any] = state.get("call", {})
+    step = checkpoint.step if checkpoint else 0
+    position = Position.from_state(state["input"]) if checkpoint else Position()
+    interrupted = bool(before) and not before["finished"]
+    if not (interrupted if limits.resume_input is None else limits.resume_input):
+        interrupted = False
+        position = Position(position.epoch + position.is_mid_pass)
+
+    # An interrupted call is finished, unless another number of steps shows that this is a new one.
+    continued = interrupted and before["steps"] == limits.steps
+    first_step = before["first_step"] if continued else step
+    first_epoch = before["first_epoch"] if interrupted else position.epoch
+    plan = Plan(
+        first_step,
+        first_epoch,
+        limits.max_steps if limits.steps is None else first_step + limits.steps,
+        None if limits.epochs is None else max(first_epoch + limits.epochs, position.epoch + 1),
+        config.save_checkpoints_steps,
+        config.save_checkpoints_epochs,
+    )
+    seed = config.random_seed if config.random_seed is not None else before.get("seed")
+    call = {
+        "seed": seeds.new_seed() if seed is None else int(seed),
+        "params": _marks(params),
+        "since": before.get("since", time.time()),
+        "steps": limits.steps,
+        "first_step": first_step,
+        "first_epoch": first_epoch,
+        "finished": False,
+        "stopping": interrupted and before["stopping"],
+        "reviewed": before["reviewed"] if interrupted else step,
+    }
+    if checkpoint is not None:
+        _warn_of_changes(before["params"], call["params"], checkpoint.path)
+    path = checkpoint.path if checkpoint else None
+    return Opening(call["seed"], step, position, plan, path, state, call)
+
+
+def seed_of(checkpoint: Checkpoint) -> int:
+    """The random seed of the job that saved `checkpoint`."""
+    return int(checkpoint.state("call")["seed"])
+
+
+def _marks(params: Any) -> dict[str, int]:
+    """A checksum for each of `params`: enough to see a change, and no secret is stored."""
+    items = params if isinstance(params, Mapping) else getattr(params, "__dict__", {})
+    return {str(key): zlib.crc32(_canonical(value).encode()) for key, value in items.items()}
+
+
+def _canonical(value: Any) -> str:
+    if isinstance(value, (set, frozenset)):  # whose order differs from process to process
+        return str(sorted(map(_canonical, value)))
+    try:
+        return json.dumps(codec.encode(value), sort_keys=True)
+    except CheckpointError:
+        return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _warn_of_changes(before: dict[str, int], now: dict[str, int], path: str) -> None:
+    if changed := sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
+        logger.warning("These params differ from those of %s: %s.", path, listing(changed, 20))

@@ -1,0 +1,80 @@
+"""Predictions as NumPy values, in the order of the input."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core import nest, seeds
+from torchest.core.errors import ConfigError, ModelFnError, listing
+from torchest.core.model_fn import ModelFnModule
+from torchest.core.spec import ModeKeys
+from torchest.data.source import Part
+from torchest.distribute.feed import Feed
+from torchest.estimator.hooks import Hooks, Run
+
+
+def predict_batches(
+    module: ModelFnModule, feed: Feed, run: Run, hooks: Hooks, keys: Sequence[str] | None
+) -> Iterator[Any]:
+    """Yields the predictions for each batch of `feed`."""
+    shares = feed.read(feed.request(0, itertools.count(), Part()))
+    hooks.begin()
+    while not run._requests.stop:
+        # Nothing may stay switched across a yield: the caller's code runs there.
+        with torch.no_grad(), seeds.preserved():
+            if (share := next(shares, None)) is None:
+                break
+            if not share.rows:
+                continue
+            seeds.seed_all(seeds.derive(feed.seed, share.position))
+            hooks.before_step()
+            features, _ = nest.features_and_labels(share.value)
+            run.spec = spec = module(features, None, ModeKeys.PREDICT, run.global_step)
+            hooks.after_step()
+        yield nest.map_leaves(_to_array, _select(spec.predictions, keys))
+    hooks.end()
+
+
+def single_examples(batch: Any) -> Iterator[Any]:
+    """Yields each row of a batch of predictions."""
+    sizes = {path: nest.leaf_rows(leaf) for path, leaf in nest.named_leaves(batch, "predictions")}
+    rows, *others = set(sizes.values())
+    if rows is None or others:
+        found = listing(f"{path} has {size or 'none'}" for path, size in sizes.items())
+        raise ModelFnError(
+            f"All predictions need one entry per row, but {found}. Leave the others out with "
+            "predict_keys, or pass yield_single_examples=False."
+        )
+    for row in range(rows):
+        yield nest.map_leaves(operator.itemgetter(row), batch)
+
+
+def _select(predictions: Any, keys: Sequence[str] | None) -> Any:
+    if keys is None:
+        return predictions
+    if not isinstance(predictions, Mapping):
+        raise ConfigError("predict_keys needs predictions that are a dict, and these are not.")
+    keys = [keys] if isinstance(keys, str) else keys
+    if not (chosen := {key: value for key, value in predictions.items() if key in keys}):
+        raise ConfigError(
+            f"None of predict_keys ({listing(keys)}) is among the predictions: "
+            f"{listing(predictions, 12)}."
+        )
+    return chosen
+
+
+def _to_array(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return nest.to_numpy(leaf)
+    if not isinstance(leaf, (list, tuple)):
+        return leaf
+    if all(isinstance(row, (int, float)) for row in leaf):
+        return np.array(leaf)
+    array = np.empty(len(leaf), dtype=object)  # strings stay whole, and ragged rows stay ragged
+    for number, row in enumerate(leaf):
+        array[number] = nest.to_numpy(row) if isinstance(row, torch.Tensor) else row
+    return array

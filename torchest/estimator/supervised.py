@@ -1,0 +1,61 @@
+"""The usual `model_fn`, for those who need no other."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchest.core.errors import ConfigTypeError, ModelFnError
+from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.metrics import Metric, accuracy
+
+MetricFn = Callable[[Any, Any], Metric]
+
+
+def supervised(
+    loss: Callable[[Any, Any], torch.Tensor], metrics: Mapping[str, MetricFn] | None = None
+) -> Callable[..., EstimatorSpec]:
+    """A `model_fn` that runs `model(features)`, and predicts the model's outputs.
+
+    Args:
+        loss: Takes `(outputs, labels)`, as torch's losses do, and returns their mean.
+        metrics: Names, each with a function of `(labels, outputs)`, as those in `te.metrics` are.
+            `te.metrics.accuracy` is given the class that scores highest.
+    """
+    if isinstance(loss, type) or not callable(loss):
+        raise ConfigTypeError(
+            f"loss must be a function such as F.cross_entropy, or an instance such as "
+            f"nn.MSELoss(), but is {loss!r}."
+        )
+    if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
+        raise ConfigTypeError(
+            f'metrics must be a dict such as {{"accuracy": te.metrics.accuracy}}, not {metrics!r}.'
+        )
+    reduction = "sum" if getattr(loss, "reduction", None) == "sum" else "mean"
+
+    def model_fn(features: Any, labels: Any, mode: ModeKeys, model: nn.Module) -> EstimatorSpec:
+        outputs = model(features)
+        if mode is ModeKeys.PREDICT:
+            return EstimatorSpec(mode, predictions=outputs)
+        if labels is None:
+            raise ModelFnError("te.supervised needs labels: yield batches of (features, labels).")
+        measured = {}
+        if mode is ModeKeys.EVAL:
+            measured = {name: _measure(fn, labels, outputs) for name, fn in (metrics or {}).items()}
+        return EstimatorSpec(
+            mode, outputs, loss(outputs, labels), eval_metric_ops=measured, loss_reduction=reduction
+        )
+
+    return model_fn
+
+
+def _measure(fn: MetricFn, labels: Any, outputs: Any) -> Metric:
+    if fn is accuracy and outputs.is_floating_point():
+        if outputs.ndim != labels.ndim + 1 or outputs.shape[1] == 1:
+            raise ModelFnError(
+                "te.metrics.accuracy needs classes, and these outputs are not one score per class. "
+                "Say how to decide: lambda labels, logits: te.metrics.accuracy(labels, logits > 0)."
+            )
+        outputs = outputs.argmax(1)
+    return fn(labels, outputs)

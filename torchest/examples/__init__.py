@@ -1,0 +1,1 @@
+"""Runnable models. The job files in `configs/` name them."""

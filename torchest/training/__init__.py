@@ -1,0 +1,1 @@
+"""`train_and_evaluate`: who does what."""

@@ -1,0 +1,78 @@
+"""What a job has evaluated and exported, kept in `model_dir` so that a restart repeats nothing."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchest.checkpoint import codec
+from torchest.checkpoint.documents import read_document, write_document
+from torchest.checkpoint.writing import naming_write_errors
+from torchest.core import files
+from torchest.core.errors import CheckpointError, CorruptCheckpointError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Record:
+    """The evaluation of one checkpoint.
+
+    Attributes:
+        step: The checkpoint's step.
+        weights: Tells that checkpoint from any other of the same step: `Checkpoint.weights_id`.
+        metrics: The result.
+        exports: What each exporter has made of it: a path, or None if it passed.
+        final: Whether the exporters have been told that it is the job's last.
+    """
+
+    step: int
+    weights: str
+    metrics: dict[str, Any]
+    exports: dict[str, str | None] = field(default_factory=dict)
+    final: bool = False
+
+
+class Ledger:
+    """The records of one evaluation name, a file each, so that nothing is ever rewritten whole."""
+
+    def __init__(self, eval_dir: str) -> None:
+        model_dir, name = files.split(eval_dir)
+        self.folder = files.join(model_dir, "state", name)
+
+    def steps(self) -> list[int]:
+        """The steps that have a record, in rising order."""
+        stems = (name.removesuffix(".json") for name in files.list_names(self.folder))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def read(self, step: int, weights: str | None = None) -> Record | None:
+        """The record of `step`, unless there is none or it is of other `weights`."""
+        try:
+            saved = read_document(self._path(step), "evaluation", FORMAT_VERSION)
+        except FileNotFoundError:
+            return None
+        except CorruptCheckpointError as error:
+            logger.warning("%s That step counts as not evaluated.", error)
+            return None
+        metrics = codec.decode(saved["metrics"])
+        record = Record(step, saved["weights"], metrics, saved["exports"], saved["final"])
+        return record if weights in (None, record.weights) else None
+
+    def write(self, record: Record) -> None:
+        """Stores `record`."""
+        metrics = {name: _storable(value) for name, value in record.metrics.items()}
+        with naming_write_errors(path := self._path(record.step)):
+            content = {**vars(record), "metrics": codec.encode(metrics)}
+            write_document(path, "evaluation", FORMAT_VERSION, content)
+
+    def _path(self, step: int) -> str:
+        return files.join(self.folder, f"{step}.json")
+
+
+def _storable(value: Any) -> Any:
+    try:
+        codec.encode(value)
+    except CheckpointError:  # `collect` may return anything
+        return str(value)
+    return value

@@ -1,0 +1,68 @@
+"""What `train_and_evaluate` is to train on, and to evaluate on."""
+
+from collections.abc import Iterable
+
+from torchest.core.checks import check_int, check_number, instances
+from torchest.estimator.estimator import Input
+from torchest.estimator.evaluation import eval_dir
+from torchest.estimator.hooks import CheckpointSaverListener, Hook
+from torchest.estimator.opening import Limits
+from torchest.estimator.recipe import InputFn
+
+
+class TrainSpec:
+    """The training half of a job. The arguments are those of `Estimator.train`."""
+
+    def __init__(
+        self,
+        input_fn: Input,
+        max_steps: int | None = None,
+        hooks: Iterable[Hook] | None = None,
+        saving_listeners: Iterable[CheckpointSaverListener] | None = None,
+        *,
+        epochs: int | None = 1,
+        resume_input: bool | None = None,
+    ) -> None:
+        self.input_fn = InputFn(input_fn).given
+        self.max_steps, self.epochs, self.resume_input = max_steps, epochs, resume_input
+        self.hooks = instances("hooks", hooks, Hook)
+        self.saving_listeners = instances(
+            "saving_listeners", saving_listeners, CheckpointSaverListener
+        )
+        self._limits()
+
+    def _limits(self) -> Limits:
+        return Limits(None, self.max_steps, self.epochs, self.resume_input)
+
+
+class EvalSpec:
+    """The evaluating half of a job.
+
+    Args:
+        input_fn: As for `Estimator.evaluate`.
+        steps: The batches to evaluate on. By default, all.
+        name: Events go into `eval_<name>`.
+        hooks: Run around each batch.
+        start_delay_secs: No evaluation starts sooner than this after the job has.
+        throttle_secs: No evaluation starts sooner than this after the last one did. The final
+            checkpoint is evaluated whatever these two say.
+    """
+
+    def __init__(
+        self,
+        input_fn: Input,
+        steps: int | None = None,
+        name: str | None = None,
+        hooks: Iterable[Hook] | None = None,
+        *,
+        start_delay_secs: float = 0,
+        throttle_secs: float = 0,
+    ) -> None:
+        check_int("steps", steps, optional=True)
+        check_number("start_delay_secs", start_delay_secs, zero=True)
+        check_number("throttle_secs", throttle_secs, zero=True)
+        eval_dir("", name)
+        self.input_fn = InputFn(input_fn).given
+        self.steps, self.name = steps, name
+        self.hooks = instances("hooks", hooks, Hook)
+        self.start_delay_secs, self.throttle_secs = start_delay_secs, throttle_secs
