@@ -69,6 +69,7 @@ FORMS = {
     "only separators": f"{HEADER},,,\n{ROWS[0]}{ROWS[1]}",
     "title": "Prices, by customer\n\n" + CLEAN,
     "title with separators": "Prices;;;\nMade by;Ann;;\n;;;\n" + SEMICOLONS,
+    "grouped columns": "Customer,,Order,\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "pandas index": f",{HEADER}0,{ROWS[0]}1,{ROWS[1]}",
     "signs": CLEAN.replace("1.5", "+1.5").replace("-20", "−20"),
@@ -109,6 +110,8 @@ def test_the_error_names_the_option_that_makes_a_file_readable(save, content, me
         ("a\n1,5\n2,5\n", {"decimal": ","}, [1.5, 2.5]),
         ("a,b\n1,x\n2,x\n?,x\n", {"na_values": ["?"], "defaults": {"a": -1}}, [1, 2, -1]),
         ("a;b,c\n1;2,3\n", {"delimiter": ";", "columns": ["a"]}, [1]),
+        ("a,b\n$5,x\n7 %,y\n", {"dtypes": {"a": str}}, ["$5", "7 %"]),
+        ("a,,b,c\n1,2,3,4\n", {"columns": ["a"]}, [1]),
         ("a,2024\n1,2\n", {"header": True}, [1]),
     ],
 )
@@ -197,6 +200,12 @@ def test_a_bad_row_far_into_a_file_is_named_by_its_line(save, small_chunks, end,
     path = save(above.encode() + bad + f"{end}2,a,x{end}".encode())
     with pytest.raises(InputError, match=rf"a\.csv, line 63: {message}"):
         list(Dataset.from_csv(path, label="y", label_vocabulary=["a"]).batch(7))
+
+
+def test_a_long_first_row_still_decides_the_types(save, small_chunks):
+    text = "line\n" * 50 + "end"
+    assert columns_in(save(f'a,b\n"{text}",1\n')) == {"a": [text], "b": [1]}
+    assert columns_in(save(f'"{text}",1\n'), column_names=["a", "b"]) == {"a": [text], "b": [1]}
 
 
 def test_a_record_above_the_limit_is_refused(save, small_chunks, monkeypatch):

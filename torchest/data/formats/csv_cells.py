@@ -21,6 +21,7 @@ _BOOLEAN = r"(?i)^(true|false)$"
 _ID = r"^(0\d+|\d{20,})$"
 # A number in any notation, whether or not the options allow it.
 _NUMBER_LIKE = r"^[(+\-−]?(\d+([.,]\d+)?|\d{1,3}([.,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?)[)-]?$"
+_UNIT = r"\p{Zs}?[\p{Sc}%]\p{Zs}?"  # a currency sign or a percent sign
 _LARGEST_EXACT_FLOAT32 = 2**24
 
 
@@ -53,7 +54,8 @@ class Notation:
         numbers = self._plain(distinct)
         readable = _matching(numbers, _FLOAT)
         if readable.false_count:
-            numeric = distinct.filter(pc.or_(readable, _matching(distinct, _NUMBER_LIKE)))
+            bare = pc.replace_substring_regex(distinct, _UNIT, "")
+            numeric = distinct.filter(pc.or_(readable, _matching(bare, _NUMBER_LIKE)))
             if 2 * pc.is_in(cells, numeric).true_count <= present:
                 return str
             row = first_true(pc.is_in(cells, distinct.filter(pc.invert(readable)))) or 0

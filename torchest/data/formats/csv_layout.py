@@ -15,7 +15,7 @@ from torchest.data.formats.columns import Header, plain
 from torchest.data.formats.csv_text import Record, Syntax, count_lines
 from torchest.data.formats.reader import Mark
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _SAMPLED_RECORDS = 200
@@ -140,10 +140,12 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
             count = sum(len(_trimmed(record)) <= width <= len(record.cells) for record in records)
         else:
             width, count = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
+        if delimiter == options.decimal and width == 2 and count and len(records[0].cells) == 1:
+            continue  # one name above numbers like 1,5
         # Lines that are not split at all may be titles, but the last line is not one.
         if width > 1 and count and (2 * count >= len(records) or len(records[-1].cells) == width):
             agreeing[delimiter] = count, width
-    if not agreeing:  # a single column, in which a comma is most likely part of a number
+    if not agreeing:  # a single column
         return ";" if options.decimal == "," else ","
     best, *others = sorted(agreeing, key=agreeing.__getitem__, reverse=True)
     if others and agreeing[others[0]][0] == agreeing[best][0]:
@@ -155,14 +157,14 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
 
 
 def _below_titles(path: str, records: list[Record]) -> Record:
-    """The first record that is not much shorter than the usual one."""
-    lengths = [len(_trimmed(record)) for record in records]
+    """The first record that is not much emptier than the usual one."""
+    lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index has no name above it
     later = collections.Counter(lengths[1:] or lengths)
     usual = max(later, key=lambda length: (later[length], length))
     for record, length in zip(records, lengths, strict=True):
         if length >= usual or length > max(2, usual // 2):
             break
-        _log.info("%s, line %d is taken for a title: %.80r", path, record.line, record.cells[0])
+        logger.info("%s, line %d is taken for a title: %.80r", path, record.line, record.cells[0])
     return record
 
 

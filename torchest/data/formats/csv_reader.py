@@ -69,6 +69,8 @@ class CsvReader(Reader):
         self._names = selection.names(sample.layout.header)
         if not len(sample.columns[0]):
             sample = next((other for other in samples if len(other.columns[0])), sample)
+        if selection.columns is None:
+            _check_named(sample)
         notation = self._notation(sample)
         self._columns = [self._column(name, sample, notation) for name in self._names]
 
@@ -112,7 +114,7 @@ class CsvReader(Reader):
         text = b""
         for block in self._utf8(file, 0):
             text += block
-            if len(text) >= (_SAMPLE_BYTES if count_lines(text) > 1 else MAX_RECORD_BYTES):
+            if len(text) > MAX_RECORD_BYTES or (len(text) >= _SAMPLE_BYTES and _holds_a_row(text)):
                 break
         else:
             text += b"\n"
@@ -164,6 +166,22 @@ class CsvReader(Reader):
                 "'utf-16-be'."
             )
         return file.blocks(compression, offset + (len(codecs.BOM_UTF8) if marked else 0))
+
+
+def _holds_a_row(text: bytes) -> bool:
+    """Whether two lines end outside quotes, as a header and a row would."""
+    return count_lines(b"".join(text.split(b'"')[::2])) > 1
+
+
+def _check_named(sample: _Piece) -> None:
+    """Refuses values without a name, except in the first column, where pandas puts its index."""
+    header = sample.layout.header
+    for number, (name, cells) in enumerate(zip(header.names, sample.columns, strict=True), 1):
+        if number > 1 and not name and any(cells.to_pylist()):
+            raise InputError(
+                f"{header.place}: column {number} has values but no name. Name it, or choose the "
+                "others with columns=[...]. If the header is further down, pass skip_lines=."
+            )
 
 
 def _transcoded(file: File, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:

@@ -37,6 +37,10 @@ class Spans(NamedTuple):
 
     def pick(self, which: np.ndarray) -> "Spans":
         """The fields that a mask or some indices choose."""
+        if which.dtype == bool:
+            if which.all():
+                return self
+            which = np.flatnonzero(which)
         return Spans(*(column[which] for column in self))
 
     def numbered(self, number: int) -> "Spans":
@@ -73,7 +77,7 @@ class Buffer:
             except wire.WireError as error:
                 raise MalformedError(first, str(error)) from None
         table = np.concatenate([*rounds, np.array(rest, np.int64).reshape(-1, 4).T], 1)
-        return Spans(*table[:, table[0].argsort(kind="stable")])
+        return Spans(*table).pick(table[0].argsort(kind="stable"))
 
     def inside(self, spans: Spans) -> Spans:
         """The fields of the messages that `spans` hold, which keep the owners of `spans`."""
@@ -88,9 +92,10 @@ class Buffer:
 
     def equal(self, spans: Spans, value: bytes) -> Spans:
         """Those of `spans` that hold `value`."""
-        spans = spans.pick(spans.stop - spans.start == len(value))
-        held = self.array[spans.start[:, None] + np.arange(len(value))]
-        return spans.pick((held == np.frombuffer(value, np.uint8)).all(1))
+        alike = np.flatnonzero(spans.stop - spans.start == len(value))
+        for back, byte in enumerate(reversed(value), 1):  # names tend to differ at their ends
+            alike = alike[self.array[spans.stop[alike] - back] == byte]
+        return spans.pick(alike)
 
     def integers(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
         """The varints packed in `spans`, and how many are in each."""
