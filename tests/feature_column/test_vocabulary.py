@@ -48,6 +48,11 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, data, options, message):
         read(tmp_path, data, **options)
 
 
+def test_spaces_around_an_entry_are_kept_with_a_warning(tmp_path, caplog):
+    assert read(tmp_path, b"New York\nOslo \n").vocabulary == ("New York", "Oslo ")
+    assert "Line 2" in caplog.text
+
+
 def test_a_set_is_refused_because_its_order_differs_between_processes():
     with pytest.raises(ConfigError, match="whose order gives the ids"):
         fc.categorical_column_with_vocabulary_list("s", {"a", "b"})

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest import distribute
+from torchest.cli.canned import build_canned
 from torchest.cli.document import Document, Path, escaped
 from torchest.cli.importing import add_search_folders, import_name
 from torchest.cli.schema import JOB_VERSION, Call, Section, validate
@@ -47,6 +48,8 @@ class Job:
     @functools.cached_property
     def estimator(self) -> Estimator:
         """The `estimator` section."""
+        if isinstance(self.file.estimator, dict):
+            return build_canned(self._document, self.config, self.resolve)
         config, arguments = self.config, self._arguments("estimator", self.file.estimator)
         with self._blaming("estimator"):
             return Estimator(**arguments, config=config)

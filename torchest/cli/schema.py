@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 
@@ -67,6 +68,13 @@ class EstimatorSection(Section):
     lr_scheduler: Call | None = None
     lr_scheduler_interval: Literal["step", "epoch"] = "step"
     params: dict[Any, Any] | None = None
+
+
+def _unless_canned(value: Any, validate: Any) -> Any:
+    """Leaves a ready-made estimator's section a dict, for `cli.canned` to check."""
+    keys = map(str, value) if isinstance(value, dict) else ()
+    canned = any(key == "type" or key.endswith("feature_columns") for key in keys)
+    return value if canned else validate(value)
 
 
 class RunSection(Section):
@@ -133,7 +141,7 @@ class JobFile(Section):
     """A torchest job."""
 
     version: Literal[1] = 1
-    estimator: EstimatorSection
+    estimator: Annotated[EstimatorSection, WrapValidator(_unless_canned)]
     run: RunSection = Field(default_factory=RunSection)
     strategy: StrategySection = Field(default_factory=StrategySection)
     train: TrainSection

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import logging
 import re
 import zlib
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from typing import Any
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.feature_column.hashing import as_text
+
+logger = logging.getLogger(__name__)
 
 Vocabulary = tuple[str, ...] | tuple[int, ...]
 _LINE_END = re.compile(r"\r*\n|\r")  # str.splitlines would also split at a form feed, and more
@@ -60,6 +63,14 @@ def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -
         raise ConfigError(
             f"The vocabulary file {path} has {words[first]!r} on both line {first + 1} and line "
             f"{second + 1}. Remove one."
+        )
+    if not integers and (spaced := next((word for word in words if word != word.strip()), None)):
+        logger.warning(
+            "Line %d of the vocabulary file %s is %r. Its spaces are part of the entry, so it will "
+            "not match a value without them.",
+            words.index(spaced) + 1,
+            path,
+            spaced,
         )
     return tuple(words)
 

@@ -1,0 +1,85 @@
+"""The modules behind the ready-made estimators."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torchest.feature_column import DenseFeatures
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+
+
+class SumOfLogits(nn.ModuleDict):
+    """The sum of what its parts, `linear` and `dnn`, make of the same features."""
+
+    def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
+        first, *others = (part(features) for part in self.values())
+        return sum(others, first)
+
+
+class DNN(nn.Module):
+    """Fully connected layers. Each is followed by its activation, dropout and normalization."""
+
+    def __init__(
+        self,
+        inputs: DenseFeatures,
+        hidden_units: Sequence[int],
+        units: int,
+        activation: Activation | None,
+        dropout: float | None,
+        batch_norm: bool,
+    ) -> None:
+        super().__init__()
+        widths = [inputs.out_features, *hidden_units]
+        self.inputs = inputs
+        self.hidden = nn.ModuleList(itertools.starmap(_layer, itertools.pairwise(widths)))
+        self.batch_norm = nn.ModuleList(map(BatchNorm, hidden_units if batch_norm else ()))
+        self.logits = _layer(widths[-1], units)
+        self.activation, self.dropout = activation, dropout
+
+    def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
+        values, activation = self.inputs(features), self.activation
+        for layer, normalize in itertools.zip_longest(self.hidden, self.batch_norm):
+            values = layer(values)
+            if activation is not None:
+                values = activation(values)
+            if self.dropout:
+                values = F.dropout(values, self.dropout, self.training)
+            if normalize is not None:
+                values = normalize(values)
+        return self.logits(values)
+
+
+def _layer(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class BatchNorm(nn.Module):
+    """TensorFlow's batch normalization: it tracks the biased variance, and takes a single row."""
+
+    MOMENTUM = 0.001
+    EPSILON = 0.001
+    running_mean: torch.Tensor
+    running_var: torch.Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        variance, mean = self.running_var, self.running_mean
+        if self.training and len(values):
+            variance, mean = torch.var_mean(values.to(mean.dtype), 0, correction=0)
+            self.running_mean.lerp_(mean.detach(), self.MOMENTUM)
+            self.running_var.lerp_(variance.detach(), self.MOMENTUM)
+        return (values - mean) * (self.weight * (variance + self.EPSILON).rsqrt()) + self.bias

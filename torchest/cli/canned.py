@@ -1,0 +1,115 @@
+"""Ready-made estimators in a job file.
+
+A mapping with a `type` is a call of the estimator, head or column of that name. Its other keys are
+that call's arguments, so a job reads like the Python that it stands for.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchest import canned, feature_column
+from torchest.cli.document import Document, Path
+from torchest.cli.schema import Call
+from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.estimator.estimator import Estimator
+from torchest.estimator.run_config import RunConfig
+
+Choices = Mapping[str, Callable[..., Any]]
+
+_CANNED = {name: getattr(canned, name) for name in canned.__all__}
+_ESTIMATORS = {name: kind for name, kind in _CANNED.items() if issubclass(kind, Estimator)}
+_HEADS = {name: kind for name, kind in _CANNED.items() if name.endswith("Head") and name != "Head"}
+_COLUMNS = {
+    name: getattr(feature_column, name)
+    for name in feature_column.__all__
+    if "_column" in name or name == "shared_embeddings"
+}
+_ESTIMATOR_OPTIONS = ("params", "lr_scheduler", "lr_scheduler_interval", "encode_once")
+_FROM_RUN_SECTION = ("model_dir", "config")
+_CODE = ("_fn", "optimizer", "initializer", "lr_scheduler")  # how the names of functions end
+_TEXT = ("key", "keys", "name", "weight_column", "weight_feature_key", "label_vocabulary")
+
+
+def build_canned(
+    document: Document, config: RunConfig, resolve: Callable[[Call, Path], Any]
+) -> Estimator:
+    """The estimator in the `estimator` section. `resolve` finds the code that it names."""
+    section = document.data["estimator"]
+    return _Builder(document, resolve).call(section, ("estimator",), _ESTIMATORS, config=config)
+
+
+class _Builder:
+    def __init__(self, document: Document, resolve: Callable[[Call, Path], Any]) -> None:
+        self._document, self._resolve = document, resolve
+
+    def call(self, data: dict[str, Any], path: Path, choices: Choices, **fixed: Any) -> Any:
+        """Calls what `data` describes."""
+        kind = data.get("type")
+        if not isinstance(kind, str) or kind not in choices:
+            wrong = "this key is required." if kind is None else f"cannot be {kind!r}."
+            raise self._document.error((*path, "type"), f"{wrong} {suggest(kind, choices)}")
+        names = [name for name in data if name != "type"]
+        self._check_names(choices[kind], names, path)
+        for name in names:
+            if _holds_text(name, data):
+                self._keep_as_text(data[name], (*path, name))
+        arguments = {name: self._value(name, data[name], (*path, name)) for name in names}
+        try:
+            return choices[kind](**arguments, **fixed)
+        except (ConfigError, ConfigTypeError) as error:
+            origin = self._document.origin((*path, str(error).split()[0]))
+            raise ConfigError(f"{origin}: {kind}: {error}") from None
+
+    def _check_names(self, function: Callable[..., Any], names: list[str], path: Path) -> None:
+        parameters = dict(inspect.signature(function).parameters)
+        options = _ESTIMATOR_OPTIONS if parameters.pop("options", None) else ()
+        known = [name for name in (*parameters, *options) if name not in _FROM_RUN_SECTION]
+        for name in names:
+            if name not in known:
+                hint = "Set it in the section 'run'." if name in _FROM_RUN_SECTION else None
+                message = f"unknown key. {hint or suggest(name, known, 20)}"
+                raise self._document.error((*path, name), message)
+        for name, parameter in parameters.items():
+            if parameter.default is parameter.empty and name not in names:
+                raise self._document.error((*path, name), "this key is required. Add it.")
+
+    def _keep_as_text(self, value: Any, path: Path) -> None:
+        """An id such as `007` is not the number 7."""
+        for place in range(len(value)) if isinstance(value, list) else ():
+            self._document.read_as_text((*path, place))
+        self._document.read_as_text(path)
+
+    def _value(self, name: str, value: Any, path: Path) -> Any:
+        if name.endswith(_CODE):
+            return self._code(name, value, path)
+        if name == "params" and not isinstance(value, dict | None):
+            raise self._document.error(path, f"must hold `key: value` lines, but is {value!r}.")
+        if name in ("batch_norm", "trainable", "encode_once") and not isinstance(value, bool):
+            raise self._document.error(path, f"must be true or false, but is {value!r}.")
+        if isinstance(value, dict) and name != "params":
+            return self.call(value, path, _HEADS if name.startswith("head") else _COLUMNS)
+        if not isinstance(value, list):
+            return value
+        items: list[Any] = []
+        for place, item in enumerate(value):
+            built = self._value(name, item, (*path, place))
+            several = isinstance(item, dict) and isinstance(built, list)  # shared_embeddings
+            items += built if several else [built]
+        return items
+
+    def _code(self, name: str, value: Any, path: Path) -> Any:
+        if isinstance(value, str) and ":" in value:
+            return self._resolve(Call(call=value), path)
+        if isinstance(value, dict) and isinstance(value.get("call"), str):
+            return self._resolve(Call(**{str(key): item for key, item in value.items()}), path)
+        if isinstance(value, dict) and name == "normalizer_fn":
+            return self.call(value, path, {"Standardize": feature_column.Standardize})
+        return value
+
+
+def _holds_text(name: str, data: dict[str, Any]) -> bool:
+    if name == "vocabulary_list" and isinstance(data[name], list):
+        has_words = any(isinstance(word, str) for word in data[name])
+        return has_words or data.get("dtype") in ("str", "string", "bytes")
+    return name in _TEXT or name == "vocabulary_file"
