@@ -29,8 +29,7 @@ def first_weight():
     return torch.nn.Parameter(torch.tensor(REFERENCE["initial_weights"]))
 
 
-def check_against_tensorflow(make, case):
-    weight = first_weight()
+def check_against_tensorflow(make, case, weight):
     options = {"lr" if name == "learning_rate" else name: v for name, v in case["kwargs"].items()}
     if "error" in case:
         with pytest.raises(ValueError, match=next(iter(options))):
@@ -48,7 +47,7 @@ def check_against_tensorflow(make, case):
 
 @cases("Ftrl")
 def test_ftrl_takes_tensorflows_steps(case):
-    check_against_tensorflow(Ftrl, case)
+    check_against_tensorflow(Ftrl, case, first_weight())
 
 
 def test_row_shards_rebuilt_from_the_defaults_take_the_same_steps():

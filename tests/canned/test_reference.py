@@ -10,7 +10,7 @@ import torch
 
 from tests.feature_column import reference
 from tests.test_optim import cases as optimizer_cases
-from tests.test_optim import check_against_tensorflow
+from tests.test_optim import check_against_tensorflow, first_weight
 from torchest import canned
 from torchest import feature_column as fc
 from torchest.canned.optimizers import Adagrad
@@ -166,5 +166,9 @@ def test_heads_give_tensorflows_metrics_and_predictions(case):
 
 
 @optimizer_cases("Adagrad")
-def test_adagrad_takes_tensorflows_steps(case):
-    check_against_tensorflow(Adagrad, case)
+@pytest.mark.parametrize("contiguous", [True, False], ids=["fused", "unfused"])
+def test_adagrad_takes_tensorflows_steps(case, contiguous):
+    weight = first_weight()
+    if not contiguous:
+        weight.data = weight.data.t().contiguous().t()
+    check_against_tensorflow(Adagrad, case, weight)

@@ -18,6 +18,8 @@ from torchest.optim import Ftrl, RowwiseOptimizer, Tensors
 
 OptimizerSpec = str | Mapping[str, Any] | Callable[..., torch.optim.Optimizer]
 
+_PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
+
 
 class Adagrad(RowwiseOptimizer):
     """Adagrad with TensorFlow's defaults. On sparse gradients it is faster than torch's."""
@@ -43,11 +45,16 @@ class Adagrad(RowwiseOptimizer):
 
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
         weights, accumulators = weights_and_slots
+        lr, epsilon = group["lr"], group["epsilon"]
+        if all(t.is_cpu and t.is_contiguous() for t in (*weights, *grads, *accumulators)):
+            # One call in place of four for each parameter. Without decay, the step is not used.
+            steps = [torch.ones((), dtype=torch.float32)] * len(weights)
+            torch._fused_adagrad_(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)
+            return
         torch._foreach_addcmul_(accumulators, grads, grads)
         roots = torch._foreach_sqrt(accumulators)
-        # Given a plain number, torch would make a tensor of it once for each parameter.
-        torch._foreach_add_(roots, [torch.scalar_tensor(group["epsilon"])] * len(roots))
-        torch._foreach_addcdiv_(weights, grads, roots, -group["lr"])
+        torch._foreach_add_(roots, epsilon)
+        torch._foreach_addcdiv_(weights, grads, roots, -lr)
 
 
 class Adam(torch.optim.Optimizer):
