@@ -32,6 +32,7 @@ from torchest.core.errors import (
     CheckpointError,
     ClusterError,
     ConfigError,
+    ExportError,
     InputError,
     ModelFnError,
     NanLossDuringTrainingError,
@@ -46,10 +47,12 @@ from torchest.estimator.hooks import CheckpointSaverListener, Hook, Run
 from torchest.estimator.run_config import CoordinatorMode, DistributeConfig, RunConfig
 from torchest.estimator.supervised import supervised
 from torchest.training.coordinator import train_and_evaluate
+from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
 from torchest.version import __version__
 
 __all__ = [
+    "BestExporter",
     "BinaryClassHead",
     "CheckpointError",
     "CheckpointSaverListener",
@@ -68,9 +71,13 @@ __all__ = [
     "Estimator",
     "EstimatorSpec",
     "EvalSpec",
+    "ExportError",
+    "Exporter",
+    "FinalExporter",
     "Head",
     "Hook",
     "InputError",
+    "LatestExporter",
     "LinearClassifier",
     "LinearEstimator",
     "LinearRegressor",

@@ -34,6 +34,10 @@ class CorruptCheckpointError(CheckpointError):
     """A checkpoint's files are not the ones that were written."""
 
 
+class ExportError(TorchestError, ValueError):
+    """A model cannot be exported, or an export is missing or damaged."""
+
+
 class NotFoundError(TorchestError, KeyError):
     """A checkpoint holds nothing by that name."""
 

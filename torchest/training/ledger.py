@@ -1,6 +1,7 @@
 """What a job has evaluated and exported, kept in `model_dir` so that a restart repeats nothing."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,13 +62,17 @@ class Ledger:
 
     def write(self, record: Record) -> None:
         """Stores `record`."""
-        metrics = {name: _storable(value) for name, value in record.metrics.items()}
         with naming_write_errors(path := self._path(record.step)):
-            content = {**vars(record), "metrics": codec.encode(metrics)}
+            content = {**vars(record), "metrics": encode_metrics(record.metrics)}
             write_document(path, "evaluation", FORMAT_VERSION, content)
 
     def _path(self, step: int) -> str:
         return files.join(self.folder, f"{step}.json")
+
+
+def encode_metrics(metrics: Mapping[str, Any]) -> Any:
+    """`metrics` as JSON for `codec.decode`. A value that cannot be stored becomes its text."""
+    return codec.encode({name: _storable(value) for name, value in metrics.items()})
 
 
 def _storable(value: Any) -> Any:

@@ -1,0 +1,117 @@
+"""A folder of exports. Each is named by its time, and counts once it has a signature."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from torchest.checkpoint.documents import read_document
+from torchest.core import files
+from torchest.core.errors import CheckpointError, ExportError
+
+FORMAT_VERSION = 1
+SIGNATURE = "signature.json"
+_DRAFT = ".draft-"
+
+
+def is_export(path: files.PathLike) -> bool:
+    """Whether an export was completed at `path`."""
+    return files.exists(files.join(path, SIGNATURE))
+
+
+def list_exports(base: files.PathLike) -> list[str]:
+    """The paths of the whole exports in `base`, oldest first."""
+    return [path for name in _numbered(base) if is_export(path := files.join(base, name))]
+
+
+def find_export(path: files.PathLike) -> str:
+    """`path` if it is an export, or else the newest export in it."""
+    if is_export(path):
+        return os.fspath(path)
+    if exports := list_exports(path):
+        return exports[-1]
+    below = (path, files.join(path, "export"))
+    near = (files.join(folder, name) for folder in below for name in files.list_names(folder))
+    hint = next((f"Did you mean {other}?" for other in near if list_exports(other)), None)
+    raise ExportError(
+        f"There is no export in {os.fspath(path)}. "
+        + (hint or "Give a folder that an exporter or export_saved_model has written into.")
+    )
+
+
+def read_signature(path: str) -> dict[str, Any]:
+    """The document that describes the export at `path`."""
+    try:
+        return read_document(files.join(path, SIGNATURE), "export", FORMAT_VERSION)
+    except (CheckpointError, OSError) as error:
+        raise ExportError(f"The export {path} cannot be read. {error}") from None
+
+
+class Draft:
+    """An export that is being written at `path`. Once it is published, `path` is its place."""
+
+    def __init__(self, base: str) -> None:
+        self._base = base
+        # An object store cannot rename a folder. There the signature, written last, decides.
+        self._renames = files.is_local(base)
+        hidden = files.join(base, _DRAFT + uuid.uuid4().hex[:8])
+        self.path = hidden if self._renames else _next_path(base)
+
+    def publish(self) -> None:
+        """Gives the export its name."""
+        while self._renames:
+            target = _next_path(self._base)
+            try:
+                os.rename(files.locate(self.path)[1], files.locate(target)[1])
+            except OSError:
+                if not files.exists(target):  # or else another process took that name just now
+                    raise
+            else:
+                self.path = target
+                files.sync_folder(self._base)
+                return
+
+
+@contextlib.contextmanager
+def new_export(base: files.PathLike) -> Iterator[Draft]:
+    """A draft in `base`, which is published if the block succeeds and removed if not."""
+    draft = Draft(os.fspath(base))
+    try:
+        files.make_folder(draft.path)
+        yield draft
+        draft.publish()
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            _remove(draft.path)
+        if not isinstance(error, OSError):
+            raise
+        raise ExportError(
+            f"Could not write an export into {os.fspath(base)}: {error.strerror or error}. Earlier "
+            "exports are intact. Check the free space and the permissions there."
+        ) from error
+
+
+def prune(base: str, keep: int | None) -> None:
+    """Removes all but the newest `keep` exports, and whatever a crash left unfinished."""
+    kept = list_exports(base)[-keep if keep else 0 :]
+    drafts = [name for name in files.list_names(base) if name.startswith(_DRAFT)]
+    for name in (*_numbered(base), *drafts):
+        if (path := files.join(base, name)) not in kept:
+            _remove(path)
+
+
+def _remove(path: str) -> None:
+    files.remove(files.join(path, SIGNATURE))  # first, so that no reader trusts what is left
+    files.remove(path)
+
+
+def _numbered(base: files.PathLike) -> list[str]:
+    return sorted(filter(str.isdecimal, files.list_names(base)), key=int)
+
+
+def _next_path(base: str) -> str:
+    """The time in seconds, or later if it takes that for the newest export to sort last."""
+    taken = (int(name) + 1 for name in _numbered(base))
+    return files.join(base, str(max([int(time.time()), *taken])))
