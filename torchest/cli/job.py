@@ -24,6 +24,7 @@ from torchest.training.specs import EvalSpec, TrainSpec
 _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
     "one_device": distribute.OneDeviceStrategy,
     "mirrored": distribute.MirroredStrategy,
+    "parameter_server": distribute.ParameterServerStrategy,
 }
 _MADE_BY_CALLING = ("hooks", "saving_listeners")
 

@@ -104,10 +104,14 @@ class RunSection(Section):
 class StrategySection(Section):
     """The strategy that trains, and its arguments. With `auto`, the cluster chooses."""
 
-    type: Literal["auto", "one_device", "mirrored"] = "auto"
+    type: Literal["auto", "one_device", "mirrored", "parameter_server"] = "auto"
     device: str | None = None
     num_replicas: Int | None = None
     num_gpus: Int | None = None
+    num_workers: Int | None = None
+    num_ps: Int | None = None
+    num_gpus_per_worker: Int | None = None
+    max_staleness: Int | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -70,7 +70,7 @@ def _stop_zygote() -> None:
             process.wait()
 
 
-def pack(fn: Callable[..., Any]) -> bytes:
+def pack(fn: Any) -> bytes:
     """`fn` with all that it refers to, as bytes for `Process`."""
     try:
         return cloudpickle.dumps(fn)

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torchest.cluster import sockets
+from torchest.cluster import native_log, sockets
 from torchest.cluster.addresses import LOOPBACK, Address, is_loopback, listen
 from torchest.core.errors import PeerLostError
 
@@ -77,6 +77,7 @@ class Link:
 
     def __init__(self, address: Address, owner: str, patience: float, prefix: str = "") -> None:
         self.address, self.owner, self.patience, self.prefix = address, owner, patience, prefix
+        native_log.hide_warnings()
         with self._deadline():
             timeout = timedelta(seconds=min(patience, 10))
             self.raw = dist.TCPStore(*address, timeout=timeout, wait_for_workers=False)

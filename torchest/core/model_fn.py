@@ -12,6 +12,7 @@ from torchest.core.errors import ConfigError, ModelFnError, listing
 from torchest.core.spec import EstimatorSpec, ModeKeys
 
 AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+FETCHED = "_torchest_fetched"  # marks rows that stand in for a table on parameter servers
 _ARGUMENTS = ("features", "labels", "mode", "params", "config", "model", "global_step")
 
 
@@ -79,7 +80,7 @@ def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
         seen.add(node)
         pending += [following for following, _ in node.next_functions]
         leaf = getattr(node, "variable", None)
-        if leaf is None or id(leaf) in owned:
+        if leaf is None or id(leaf) in owned or getattr(leaf, FETCHED, False):
             continue
         # An input that asks for a gradient, as in a gradient penalty, is not a weight.
         if isinstance(leaf, nn.Parameter) or leaf.shape[:1] != (rows,):

@@ -74,6 +74,8 @@ class Chain(Pipeline):
         seeded = request.reseed and self._mapped
         part = request.part if self.batched else Part()
         for position, rows in self._choose(request):
+            if request.witness is None and part.total > 1:
+                request.witness = self._gather(rows)  # before any map, so no user's code runs
             first, last = part.bounds(len(rows))
             seed = seeds.derive(request.seed, position) if seeded else None
             yield _Job(position, rows[first:last], first, len(rows), seed)

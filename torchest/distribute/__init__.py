@@ -17,6 +17,10 @@ from torchest.distribute.input_options import (
     TensorSpec,
 )
 from torchest.distribute.mirrored import MirroredStrategy
+from torchest.distribute.parameter_server.coordinator import ClusterCoordinator, RemoteValue
+from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
+from torchest.distribute.parameter_server.server import Server
+from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.reduction import ReduceOp
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
 from torchest.distribute.variables import (
@@ -37,6 +41,7 @@ get_tower_context = get_replica_context
 has_distribution_strategy = has_strategy
 
 __all__ = [
+    "ClusterCoordinator",
     "DistributedDataset",
     "DistributedIterator",
     "DistributionStrategy",
@@ -50,8 +55,13 @@ __all__ = [
     "MultiWorkerMirroredStrategy",
     "OneDeviceStrategy",
     "Optional",
+    "ParameterServerStrategy",
+    "PerWorkerValues",
     "ReduceOp",
+    "RemoteValue",
     "ReplicaContext",
+    "Server",
+    "SharedModel",
     "Strategy",
     "TensorSpec",
     "TowerContext",

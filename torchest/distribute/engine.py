@@ -76,7 +76,7 @@ class Update(NamedTuple):
     loss: float
     optimize: tuple[str, ...]
     spec: EstimatorSpec | None
-    curves: dict[str, float] | None = None
+    curves: dict[str, float]
 
 
 @dataclass
@@ -92,6 +92,8 @@ class EngineInputs:
         checkpoint: The path of the checkpoint to restore, if any.
         state: That checkpoint's state.
         model_dir: Where checkpoints go.
+        job: What must be equal on all trainers of one job, by the names that users know.
+        synchronous_hooks: The names of the hooks that cannot work without synchronous steps.
     """
 
     learner: Learner
@@ -102,6 +104,8 @@ class EngineInputs:
     checkpoint: str | None
     state: dict[str, Any]
     model_dir: str
+    job: dict[str, Any]
+    synchronous_hooks: list[str]
 
 
 class Engine(abc.ABC):

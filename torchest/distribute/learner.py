@@ -98,7 +98,8 @@ class Learner:
             weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
             totals.spec, totals.summed = spec, summed
             totals.optimize.update(optimize)
-            if not weight:  # a mean over nothing is NaN, and NaN times zero is still NaN
+            if not weight:
+                self._backward_of_nothing(loss)
                 continue
             if optimize not in self._checked:
                 self._check_first(loss, rows, first_piece=not totals.weight)
@@ -111,10 +112,12 @@ class Learner:
             totals.weight += weight
         return totals
 
-    def normalize(self, totals: Totals, nominal_weight: float | None) -> tuple[str, ...]:
+    def normalize(
+        self, totals: Totals, nominal_weight: float | None, further: Sequence[torch.Tensor] = ()
+    ) -> tuple[str, ...]:
         """Makes the summed gradients those of one batch. Returns the optimizers that will step."""
         if nominal_weight is not None and not totals.summed and totals.weight:
-            _scale(_gradients(self.parameters), nominal_weight / totals.weight)
+            _scale([*_gradients(self.parameters), *further], nominal_weight / totals.weight)
         names = tuple(name for name in self.optimizers if name in totals.optimize)
         if self.scaler is not None:
             self.scaler.scale(torch.ones((), device=self.module.device))  # sets it up, if need be
@@ -144,6 +147,20 @@ class Learner:
                 self.scaler.step(self.optimizers[name])
         if self.scaler is not None and names:
             self.scaler.update()
+
+    def _backward_of_nothing(self, loss: torch.Tensor) -> None:
+        """Gives gradients of zero, as rows without weight do within a larger batch.
+
+        Scaling would not do: a mean over nothing is NaN, and NaN times zero is still NaN.
+        """
+        if loss.requires_grad:
+            trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
+            found = torch.autograd.grad(loss, trainable, allow_unused=True)
+            for parameter, gradient in zip(trainable, found, strict=True):
+                if gradient is not None:
+                    zeros = gradient.clone()
+                    (zeros._values() if zeros.is_sparse else zeros).zero_()
+                    parameter.backward(zeros)
 
     def _parameters_of(self, names: Sequence[str]) -> list[torch.Tensor]:
         groups = (group for name in names for group in self.optimizers[name].param_groups)

@@ -25,7 +25,8 @@ def started(
     children: list[Process] = []
 
     def check() -> None:
-        for child in children:
+        # One that a signal killed, with its negative code, is the cause of the others' errors.
+        for child in sorted(children, key=lambda child: child.wait(0) or 0):
             if (failure := child.failure()) is not None:
                 raise failure.error()
 

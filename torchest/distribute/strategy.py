@@ -167,6 +167,10 @@ class Strategy:
             )
         return SynchronousEngine(replica, inputs)
 
+    def _takes_part(self, task: Task) -> bool:
+        """Whether `task` has anything to do while the job trains."""
+        return task.is_trainer
+
     def _building(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which a model is built for training."""
         return contextlib.nullcontext()

@@ -104,7 +104,7 @@ class SynchronousEngine(Engine):
             return None
         if not self._sharded and self._votes.has_batch != self._group.size:
             raise different_lengths()
-        return Update(totals.batch_loss, learner.normalize(totals, nominal), totals.spec)
+        return Update(totals.batch_loss, learner.normalize(totals, nominal), totals.spec, {})
 
     def apply(self, update: Update) -> None:
         self._learner.clip(update.optimize)

@@ -15,6 +15,7 @@ from torchest import checkpoint as checkpoints
 from torchest.checkpoint.folder import open_checkpoint, open_latest
 from torchest.checkpoint.layout import MODEL, STATE
 from torchest.checkpoint.reading import Checkpoint
+from torchest.cluster.spec import PS
 from torchest.cluster.task import Launcher, Task
 from torchest.core import files, seeds
 from torchest.core.checks import instances
@@ -25,6 +26,7 @@ from torchest.distribute import context
 from torchest.distribute.input_options import InputContext
 from torchest.distribute.mirrored import MirroredStrategy
 from torchest.distribute.model_state import restore_model
+from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
 from torchest.estimator.evaluation import Evaluation, Subject, eval_dir
@@ -212,6 +214,8 @@ class Estimator:
     def _train_strategy(self) -> Strategy:
         if self._config.train_distribute is not None:
             return self._config.train_distribute
+        if self._config._task.count(PS):
+            return ParameterServerStrategy()
         return MirroredStrategy() if self._config._task.world_size > 1 else OneDeviceStrategy()
 
     def _training_job(

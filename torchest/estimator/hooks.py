@@ -73,9 +73,12 @@ class Hook:
 
     Attributes:
         run_on_all_workers: If False, the hook runs on the chief alone.
+        needs_synchronous_steps: Set it if the hook changes weights, or must see every step or the
+            gradients of all replicas. Parameter servers then refuse it at start-up.
     """
 
     run_on_all_workers: bool = True
+    needs_synchronous_steps: bool = False
 
     def begin(self, run: Run) -> None:
         """Called once, when the model is built and restored."""

@@ -18,7 +18,7 @@ from torchest.distribute.replica import Replica
 from torchest.estimator.evaluation import Subject
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.keeper import Keeper
-from torchest.estimator.opening import Limits, Opening, open_call
+from torchest.estimator.opening import Limits, Opening, marks_of, open_call
 from torchest.estimator.preemption import Preemption
 from torchest.estimator.recipe import InputFn, Recipe
 from torchest.estimator.reporting import Reporter
@@ -94,6 +94,8 @@ class _Loop:
             opening.checkpoint,
             opening.state,
             job.model_dir,
+            {**vars(job.limits), "params": marks_of(recipe.params)},
+            [type(hook).__name__ for hook in job.hooks if hook.needs_synchronous_steps],
         )
         self._engine = replica.strategy._engine(replica, inputs)
         stack.callback(self._engine.close)
@@ -124,7 +126,8 @@ class _Loop:
             if self._job.review is not None:
                 self._job.review.begin(self._subject())
             self._keeper.begin()
-            self._review(final=False)  # one that a kill came before
+            if self._engine.step == self._opening.step:
+                self._review(final=False)  # one that a kill came before
         verdict = Verdict()
         while verdict.ending is None:
             verdict = self._round()

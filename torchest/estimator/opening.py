@@ -92,7 +92,7 @@ def open_call(
     seed = config.random_seed if config.random_seed is not None else before.get("seed")
     call = {
         "seed": seeds.new_seed() if seed is None else int(seed),
-        "params": _marks(params),
+        "params": marks_of(params),
         "since": before.get("since", time.time()),
         "steps": limits.steps,
         "first_step": first_step,
@@ -112,7 +112,7 @@ def seed_of(checkpoint: Checkpoint) -> int:
     return int(checkpoint.state("call")["seed"])
 
 
-def _marks(params: Any) -> dict[str, int]:
+def marks_of(params: Any) -> dict[str, int]:
     """A checksum for each of `params`: enough to see a change, and no secret is stored."""
     items = params if isinstance(params, Mapping) else getattr(params, "__dict__", {})
     return {str(key): zlib.crc32(_canonical(value).encode()) for key, value in items.items()}

@@ -42,7 +42,7 @@ class Reporter:
     def end_step(self, step: int, update: Update, summaries: dict[str, Any] | None) -> None:
         """Writes what is due, now that step number `step` is complete."""
         if summaries is not None and self._summary_steps:
-            curves = {"loss": update.loss, **(update.curves or {})}
+            curves = {"loss": update.loss, **update.curves}
             summaries.update({tag: values.scalar(tag, value) for tag, value in curves.items()})
             self._writer.add_values(step, summaries.values())
             self._next_summary = step + self._summary_steps

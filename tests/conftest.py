@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.cluster import Cluster
+from torchest.summary.writer import clear_writers
+
+settings.register_profile("torchest", derandomize=True, deadline=None, database=None)
+settings.load_profile("torchest")
+
+# Test models are tiny, and two test processes share the machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _no_launcher(monkeypatch):
+    for name in ("TF_CONFIG", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    yield
+    clear_writers()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Makes TF_CONFIG clusters on loopback, and kills whatever is left of them."""
+    made = []
+
+    def make(**counts):
+        made.append(Cluster(tmp_path / f"cluster{len(made)}", counts))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()

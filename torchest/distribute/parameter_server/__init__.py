@@ -1,0 +1,1 @@
+"""Asynchronous training: servers hold the parameters, and workers push gradients to them."""

@@ -1,0 +1,254 @@
+"""`ClusterCoordinator`: custom training loops on parameter servers."""
+
+import atexit
+import contextlib
+import functools
+import heapq
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest.cluster import wire
+from torchest.cluster.environment import read_environment
+from torchest.cluster.processes import pack
+from torchest.cluster.rendezvous import Timeouts, absent
+from torchest.cluster.spec import CHIEF, PS, WORKER
+from torchest.cluster.task import Launcher, Task
+from torchest.core import nest
+from torchest.core.errors import ConfigError, ConfigTypeError, PeerLostError, TorchestError
+from torchest.distribute import self_start
+from torchest.distribute.parameter_server import directory, executor, variables
+from torchest.distribute.parameter_server.client import first_values, run_long
+from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
+from torchest.distribute.parameter_server.placement import place
+from torchest.distribute.parameter_server.server import serve_one_job
+from torchest.distribute.parameter_server.strategy import ParameterServerStrategy, tell_all
+from torchest.distribute.parameter_server.transport import Peer
+from torchest.distribute.replica import Settings, using_resources
+
+_MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
+
+
+class RemoteValue:
+    """The result of a scheduled function, which may not be there yet."""
+
+    def __init__(self) -> None:
+        self._future: Future[Any] = Future()
+
+    def fetch(self) -> Any:
+        """Waits for the result, and returns it or raises the function's error."""
+        return self._future.result()
+
+    get = fetch
+
+
+class ClusterCoordinator:
+    """Runs functions on whichever worker is free. Variables and shared models are on the servers.
+
+    The chief coordinates and takes no steps. On any other task of a cluster, making a coordinator
+    serves until the chief closes its own, and then exits with 0. From a plain script it starts the
+    strategy's workers and servers. A function that is lost with its worker is scheduled again.
+    """
+
+    def __init__(self, strategy: ParameterServerStrategy, *, timeout_secs: float = 300.0) -> None:
+        if not isinstance(strategy, ParameterServerStrategy):
+            raise ConfigTypeError(
+                f"ClusterCoordinator needs a ParameterServerStrategy, not {strategy!r}."
+            )
+        self.strategy = strategy
+        self._timeouts = Timeouts(silence=timeout_secs)
+        tasks = _tasks(strategy)
+        serve = functools.partial(_serve, self._timeouts)
+        if not tasks[0].is_chief:
+            serve(tasks[0])
+            raise SystemExit(0)
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[int, int, bytes, RemoteValue]] = []
+        self._unfinished: set[int] = set()
+        self._serials = itertools.count()
+        self._error: BaseException | None = None
+        self._closed = False
+        self._workers: dict[directory.TaskId, Peer] = {}
+        with contextlib.ExitStack() as stack:
+            self._task, check = stack.enter_context(self_start.started(tasks, serve))
+            servers = [(PS, index) for index in range(self._task.count(PS))]
+            self._servers = directory.find_all(self._task, servers, self._timeouts, check)
+            self._stack = stack.pop_all()
+        executor.process.servers = self._servers
+        variables.use_server(self._servers[0].call)
+        self._threads = [
+            threading.Thread(target=self._feed, args=(worker,), daemon=True)
+            for worker in self._task.trainers[1:]
+        ]
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self.close)
+
+    def schedule(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> RemoteValue:
+        """Queues `fn(*args, **kwargs)` for a worker. It raises an earlier function's error."""
+        if self._closed:
+            raise ConfigError("This ClusterCoordinator is closed. Make a new one.")
+        self._raise_error()
+        function, value = pack((self.strategy, fn, args, kwargs or {})), RemoteValue()
+        with self._changed:
+            serial = next(self._serials)
+            self._unfinished.add(serial)
+            heapq.heappush(self._waiting, (serial, 1, function, value))
+            self._changed.notify_all()
+        return value
+
+    def join(self) -> None:
+        """Waits for all scheduled functions. If one failed, it raises that error, once."""
+        self._wait_until_idle()
+        self._raise_error()
+
+    def done(self) -> bool:
+        """Whether all scheduled functions have run. If one failed, it raises as `join` does."""
+        self._raise_error()
+        return not self._unfinished
+
+    def fetch(self, values: Any) -> Any:
+        """`values`, which may be nested, with each `RemoteValue` replaced by its result."""
+
+        def leaf(value: Any) -> Any:
+            if isinstance(value, list):
+                return [self.fetch(item) for item in value]
+            return value.fetch() if isinstance(value, RemoteValue) else value
+
+        return nest.map_leaves(leaf, values)
+
+    def create_per_worker_dataset(self, dataset_fn: Any) -> PerWorkerValues:
+        """Has each worker make its own input. Pass `iter()` of the result to `schedule`."""
+        return PerWorkerValues(dataset_fn if callable(dataset_fn) else lambda: dataset_fn)
+
+    def share(
+        self, model: nn.Module, optimizer: Optimizer | Mapping[str, Optimizer]
+    ) -> SharedModel:
+        """Moves a model to the servers, where a new optimizer of the same settings trains it."""
+        optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
+        key, placement = uuid.uuid4().hex, place(model, optimizers, len(self._servers))
+        numbers = range(placement.servers)
+        calls = [(key, placement, n, first_values(model, placement, n), False) for n in numbers]
+        run_long(self._servers, "hold", calls)
+        self._servers[0].call("blueprint", key, pack((model, optimizers)))
+        return SharedModel(key, placement)
+
+    def close(self) -> None:
+        """Waits for the scheduled functions, and ends the other tasks. Also done at exit."""
+        if self._closed:
+            return
+        atexit.unregister(self.close)
+        with self._stack:
+            self._wait_until_idle()
+            with self._changed:
+                self._closed = True
+                self._changed.notify_all()
+            for thread in self._threads:
+                thread.join()
+            variables.use_server(None)
+            tell_all([*self._workers.values(), *self._servers], "close", wire.dumps(None))
+
+    def __enter__(self) -> "ClusterCoordinator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _wait_until_idle(self) -> None:
+        deserted_at = time.monotonic()
+        with self._changed:
+            while not self._changed.wait_for(lambda: not self._unfinished, 0.2):
+                deserted_at = time.monotonic() if self._workers else deserted_at
+                if time.monotonic() - deserted_at > self._timeouts.startup:
+                    self._give_up(absent(["any worker"], self._task, self._timeouts))
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            self._wait_until_idle()
+            error, self._error = self._error, None
+            raise error
+
+    def _give_up(self, error: BaseException) -> None:
+        self._error = self._error or error
+        while self._waiting:
+            serial, _, _, value = self._waiting.pop()
+            value._future.set_exception(CancelledError(f"An earlier function failed: {error}"))
+            self._unfinished.discard(serial)
+
+    def _feed(self, name: directory.TaskId) -> None:
+        """Keeps one worker busy, and waits for it whenever it is away."""
+        deadline = time.monotonic() + 5  # a worker that is only late must still be told the end
+        while not self._closed or (name not in self._workers and time.monotonic() < deadline):
+            if name not in self._workers:
+                if (peer := directory.find(self._task, name, self._timeouts)) is None:
+                    time.sleep(0.05)
+                    continue
+                tell_all([peer], "forget")
+                self._workers[name] = peer
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if self._closed:
+                    return
+                work, floor = heapq.heappop(self._waiting), min(self._unfinished)
+            self._run(name, floor, *work)
+
+    def _run(
+        self,
+        name: directory.TaskId,
+        floor: int,
+        serial: int,
+        tries: int,
+        function: bytes,
+        value: RemoteValue,
+    ) -> None:
+        error: TorchestError | None = None
+        try:
+            ((failure, result),) = run_long(
+                [self._workers[name]], "execute", [(function, serial, floor)]
+            )
+            error = failure and failure.error()
+        except TorchestError as raised:
+            error = raised
+            if isinstance(raised, PeerLostError):
+                self._workers.pop(name).close()
+        with self._changed:
+            if name not in self._workers and tries < _MAX_TRIES:
+                heapq.heappush(self._waiting, (serial, tries + 1, function, value))
+            elif error is not None:
+                self._unfinished.discard(serial)
+                self._give_up(error)
+                value._future.set_exception(error)
+            else:
+                self._unfinished.discard(serial)
+                value._future.set_result(result)
+            self._changed.notify_all()
+
+
+def _tasks(strategy: ParameterServerStrategy) -> list[Task]:
+    task = read_environment().task
+    task.check()
+    tasks = strategy._tasks(task)
+    if task.launcher is Launcher.NONE:  # the caller comes on top of the workers
+        counts = {CHIEF: 1, **tasks[0].counts}
+        tasks = [t.replace(counts=counts) for t in (tasks[0].replace(type=CHIEF), *tasks)]
+    elif tasks[0].is_chief and len(tasks[0].trainers) < 2:
+        raise ConfigError(f"The chief only coordinates, so the cluster needs another {WORKER}.")
+    return tasks if task.launcher is Launcher.NONE else tasks[:1]
+
+
+def _serve(timeouts: Timeouts, task: Task) -> None:
+    with using_resources(Settings(task), torch.device("cpu")):
+        serve_one_job(task, timeouts, float("inf"))

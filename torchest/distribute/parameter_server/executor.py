@@ -1,0 +1,138 @@
+"""A worker's side of `ClusterCoordinator`: it runs the functions that it is sent."""
+
+import contextlib
+import pickle
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest.cluster import wire
+from torchest.cluster.failures import Failure
+from torchest.cluster.rendezvous import Timeouts
+from torchest.cluster.spec import PS
+from torchest.cluster.task import Task
+from torchest.core.errors import ConfigError
+from torchest.distribute import context
+from torchest.distribute.parameter_server import directory
+from torchest.distribute.parameter_server.client import ParameterClient
+from torchest.distribute.parameter_server.host import Host
+from torchest.distribute.parameter_server.membership import Worker
+from torchest.distribute.parameter_server.placement import Placement
+from torchest.distribute.parameter_server.transport import Peer
+from torchest.distribute.parameter_server.variables import use_server
+
+
+class _Process:
+    """What this process keeps between scheduled functions."""
+
+    def __init__(self) -> None:
+        self.servers: list[Peer] = []
+        self.kept: dict[str, Any] = {}
+        self.serial: tuple[int, int] | None = None  # of the function that is running, and its floor
+
+
+process = _Process()
+
+
+class WorkerHost(Host):
+    """A host that also runs functions, one at a time."""
+
+    def __init__(self, task: Task, timeouts: Timeouts) -> None:
+        super().__init__(task.name)
+        self._task, self._timeouts = task, timeouts
+
+    def forget(self) -> None:
+        """Drops what an earlier coordinator left."""
+        process.kept, process.servers = {}, []
+
+    def execute(self, function: bytes, serial: int, floor: int) -> tuple[Failure | None, Any]:
+        """Runs a scheduled function. An error in it is that function's, and not the job's."""
+        task = self._task
+        try:
+            if not process.servers:
+                servers = [(PS, index) for index in range(task.count(PS))]
+                process.servers = directory.find_all(task, servers, self._timeouts, None)
+                use_server(process.servers[0].call)
+            strategy, fn, args, kwargs = wire.loads(function)
+            process.serial = serial, floor
+            strategy._replica = Worker(strategy, task, strategy._device(task))
+            with context.entered(strategy):
+                args = [_own(value) for value in args]
+                return None, fn(*args, **{name: _own(value) for name, value in kwargs.items()})
+        except Exception as error:
+            return Failure.of(error, task.name), None
+
+
+class PerWorkerValues:
+    """Stands for a value that each worker makes for itself, once, by calling `make`.
+
+    As an argument of `ClusterCoordinator.schedule` it becomes the value of the worker that runs
+    the function. A worker that is restarted makes it anew.
+    """
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._key, self._make = uuid.uuid4().hex, make
+
+    def __iter__(self) -> "PerWorkerValues":
+        return PerWorkerValues(lambda: iter(_own(self)))
+
+    def __next__(self) -> Any:
+        raise ConfigError(
+            "Only a worker can read a per-worker iterator. Pass it in the args of "
+            "coordinator.schedule, and call next() in the scheduled function."
+        )
+
+
+def _own(value: Any) -> Any:
+    if not isinstance(value, PerWorkerValues):
+        return value
+    if value._key not in process.kept:
+        process.kept[value._key] = value._make()
+    return process.kept[value._key]
+
+
+class SharedModel:
+    """A model and its optimizers on the parameter servers. `ClusterCoordinator.share` makes one."""
+
+    def __init__(self, key: str, placement: Placement) -> None:
+        self._key, self._placement = key, placement
+
+    def pull(self) -> nn.Module:
+        """This process's copy of the model, with fresh values. Its tables look their rows up."""
+        model, _, client = self._local()
+        client.pull()
+        return model
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[nn.Module]:
+        """Yields the model. Call `backward` in the block; the servers then apply the gradients.
+
+        A scheduled function takes at most one step, which counts once even if it has to be rerun.
+        """
+        if process.serial is None:
+            raise ConfigError("A scheduled function can take one step(), and no other code can.")
+        (serial, floor), process.serial = process.serial, None
+        model, optimizers, client = self._local()
+        model.zero_grad()
+        client.forget_rows()
+        yield self.pull()
+        client.push(serial, floor, list(optimizers), client.row_gradients())
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The model's state, with its tables fetched whole."""
+        state = {key: value.clone() for key, value in self.pull().state_dict().items()}
+        for placed, table in zip(self._placement.tables, self._local()[2].tables, strict=True):
+            state.update(dict.fromkeys(placed.keys, table.read(torch.arange(placed.shape[0]))))
+        return state
+
+    def _local(self) -> tuple[nn.Module, dict[str, Optimizer], ParameterClient]:
+        if self._key not in process.kept:
+            model, optimizers = pickle.loads(process.servers[0].call("blueprint", self._key, None))
+            model.to(context.get_strategy().device)
+            client = ParameterClient(process.servers, self._key, self._placement, model, optimizers)
+            process.kept[self._key] = model, optimizers, client
+        return process.kept[self._key]

@@ -1,0 +1,185 @@
+"""Which server holds which parameter, as plain values that both sides can read."""
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest.core.errors import ConfigError
+from torchest.data.source import Part
+from torchest.distribute.gradients import sparse_tables
+from torchest.distribute.optimizer_state import hyperparameters
+
+
+@dataclass(frozen=True)
+class Placed:
+    """One parameter.
+
+    Attributes:
+        keys: Its `state_dict` keys: several if it is tied. The first is its name.
+        shape: Its whole shape.
+        dtype: Its type.
+        server: The server that holds it whole, or None for a table, which all share by rows.
+    """
+
+    keys: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    server: int | None
+
+    @property
+    def name(self) -> str:
+        """The name under which optimizers know it."""
+        return self.keys[0]
+
+
+@dataclass(frozen=True)
+class OptimizerRecipe:
+    """An optimizer's class and settings, and the parameter names in each of its groups."""
+
+    kind: type[Optimizer]
+    defaults: dict[str, Any]
+    groups: list[dict[str, Any]]
+    members: list[list[str]]
+
+    def build(self, parameters: Mapping[str, torch.Tensor]) -> Optimizer | None:
+        """The same optimizer, for those of its parameters that are in `parameters`."""
+        groups = [
+            {**group, "params": [parameters[name] for name in names if name in parameters]}
+            for group, names in zip(self.groups, self.members, strict=True)
+        ]
+        if not any(group["params"] for group in groups):
+            return None
+        accepted = inspect.signature(self.kind).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+        settings = {k: v for k, v in self.defaults.items() if takes_any or k in accepted}
+        return self.kind(groups, **settings)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A model's trained parameters, spread over `servers` servers."""
+
+    servers: int
+    parameters: list[Placed]
+    optimizers: dict[str, OptimizerRecipe]
+
+    @property
+    def tables(self) -> list[Placed]:
+        """The parameters that are sharded by row."""
+        return [placed for placed in self.parameters if placed.server is None]
+
+    def dense_on(self, server: int) -> list[Placed]:
+        """The parameters that `server` holds whole."""
+        return [placed for placed in self.parameters if placed.server == server]
+
+    def rows_on(self, table: Placed, server: int) -> tuple[int, int]:
+        """Where the rows of `table` that `server` holds start and stop."""
+        return Part(server, self.servers).bounds(table.shape[0])
+
+    def signature(self) -> dict[str, Any]:
+        """What two processes must agree on in order to train together."""
+        return {
+            "the number of servers": self.servers,
+            "the model": {p.name: (p.shape, str(p.dtype), p.server) for p in self.parameters},
+            "the optimizer": {n: (o.kind.__name__, o.members) for n, o in self.optimizers.items()},
+        }
+
+
+def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -> Placement:
+    """Shards the sparse tables, and gives each other parameter to the server that has the least."""
+    keys: dict[int, list[str]] = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        keys.setdefault(id(parameter), []).append(key)
+    tables = dict(_tables(model, keys))
+    trained = {id(p) for o in optimizers.values() for g in o.param_groups for p in g["params"]}
+    dense = [p for p in model.parameters() if id(p) in trained and id(p) not in tables]
+    loads, owners = [0] * servers, {}
+    for parameter in sorted(dense, key=lambda p: -p.nbytes):
+        owners[id(parameter)] = server = loads.index(min(loads))
+        loads[server] += parameter.nbytes
+    parameters = [
+        Placed(tuple(keys[id(p)]), tables.get(id(p), tuple(p.shape)), p.dtype, owners.get(id(p)))
+        for p in model.parameters()
+        if id(p) in tables or id(p) in owners
+    ]
+    recipes = {
+        name: OptimizerRecipe(
+            type(optimizer),
+            dict(optimizer.defaults),
+            hyperparameters(optimizer),
+            [[keys[id(p)][0] for p in group["params"]] for group in optimizer.param_groups],
+        )
+        for name, optimizer in optimizers.items()
+    }
+    placement = Placement(servers, parameters, recipes)
+    for name in recipes:
+        _rehearse(name, placement)
+    return placement
+
+
+def _tables(
+    model: nn.Module, keys: Mapping[int, list[str]]
+) -> Iterator[tuple[int, tuple[int, ...]]]:
+    tables: dict[str, Any] = sparse_tables(model)
+    for name, table in tables.items():
+        owners = [model.get_submodule(key.rpartition(".")[0]) for key in keys[id(table.weight)]]
+        tied = any(owner not in tables.values() for owner in owners)
+        if tied or getattr(table, "max_norm", None) is not None:
+            cause = "is tied to a dense layer" if tied else "has max_norm"
+            raise ConfigError(
+                f"The sparse table {name!r} {cause}, so it cannot be sharded by row on parameter "
+                "servers. Make it dense, with sparse=False."
+            )
+        yield id(table.weight), (table.num_embeddings, table.embedding_dim)
+
+
+def _rehearse(name: str, placement: Placement) -> None:
+    """Builds an optimizer as a server would, on tiny parameters, and takes one step with it."""
+    recipe = placement.optimizers[name]
+    tiny = {p.name: torch.ones([2] * len(p.shape), dtype=p.dtype) for p in placement.parameters}
+    try:
+        optimizer: Any = recipe.build({key: value.requires_grad_() for key, value in tiny.items()})
+        for placed in placement.parameters:
+            gradient = torch.ones_like(tiny[placed.name])
+            tiny[placed.name].grad = gradient.to_sparse(1) if placed.server is None else gradient
+        optimizer.step()
+        for table in placement.tables:
+            for slot, value in optimizer.state.get(tiny[table.name], {}).items():
+                if getattr(value, "shape", ()) not in ((), (2, 2)):
+                    raise ValueError(f"its {slot!r} does not have one value per table entry")
+    except Exception as error:
+        raise ConfigError(
+            f"Parameter servers cannot run the optimizer {name!r} ({recipe.kind.__name__}): "
+            f"{error}. They build it from its defaults and call step() without a closure. For "
+            "sparse tables use SGD, Adagrad, SparseAdam or Ftrl."
+        ) from error
+
+
+class Flat:
+    """How one server's dense parameters are laid end to end: one tensor for each dtype."""
+
+    def __init__(self, parameters: Sequence[Placed]) -> None:
+        self.parameters = parameters
+        dtypes = dict.fromkeys(placed.dtype for placed in parameters)
+        self._groups = [
+            [i for i, p in enumerate(parameters) if p.dtype == dtype] for dtype in dtypes
+        ]
+        self._sizes = [[math.prod(parameters[i].shape) for i in group] for group in self._groups]
+
+    def join(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies `tensors`, one for each parameter, into new flat ones on the CPU."""
+        return [torch.cat([tensors[i].reshape(-1) for i in group]).cpu() for group in self._groups]
+
+    def split(self, flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A view into `flats` for each parameter."""
+        views: dict[int, torch.Tensor] = {}
+        for group, sizes, flat in zip(self._groups, self._sizes, flats, strict=True):
+            for i, piece in zip(group, flat.split_with_sizes(sizes), strict=True):
+                views[i] = piece.view(self.parameters[i].shape)
+        return [views[i] for i in range(len(views))]
