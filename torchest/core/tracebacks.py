@@ -22,6 +22,13 @@ def user_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
+def user_line(error: BaseException) -> str:
+    """The last line of the user's that led to `error`, on lines of its own; "" if there is none."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    return "".join(f"\n{text.rstrip()}" for text in traceback.format_list(own[-1:]))
+
+
 def _is_ours(filename: str) -> bool:
     return filename.startswith(_OURS) and not filename.startswith(_EXAMPLES)
 

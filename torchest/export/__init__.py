@@ -1,1 +1,14 @@
-"""Exported models: writing them, loading them without their code, and serving them."""
+"""Exported models: what they receive, and how to load one without its code."""
+
+from torchest.export.model import ExportedModel, load
+from torchest.export.receivers import (
+    build_parsing_serving_input_receiver_fn,
+    build_raw_serving_input_receiver_fn,
+)
+
+__all__ = [
+    "ExportedModel",
+    "build_parsing_serving_input_receiver_fn",
+    "build_raw_serving_input_receiver_fn",
+    "load",
+]

@@ -47,6 +47,7 @@ class FeatureEncoder:
         self._keep = [keep] if isinstance(keep, str) else list(keep)
         self._blocks: dict[str, Block] = {}
         self._specs: dict[str, Feature] = {}
+        self._typed: set[str] = set()  # the features whose type matters to a column
         dense, linear = as_columns(dense), as_columns(linear)
         blocks = DenseLayout(dense).blocks if dense else []
         blocks += LinearLayout(linear, sparse_combiner).blocks if linear else []
@@ -71,8 +72,10 @@ class FeatureEncoder:
         for column in block.columns:
             for name, spec in column.needs():
                 # A cross takes a plain key of any type, so another column's word on it is better.
-                if name not in self._specs or name not in getattr(column, "keys", ()):
+                if name not in getattr(column, "keys", ()):
+                    self._typed.add(name)
                     self._specs[name] = spec
+                self._specs.setdefault(name, spec)
 
     @property
     def feature_spec(self) -> dict[str, Feature]:

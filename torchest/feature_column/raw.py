@@ -118,10 +118,11 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
             f"{what} must have equally many numbers in each row, but its rows differ. Pad them."
         ) from None
     if array.dtype.kind not in "biuf":
-        items = np.asarray(value, dtype=object).flat
+        items = np.asarray(value, dtype=object).ravel()
         odd = next((item for item in items if not isinstance(item, (int, float))), array.dtype)
         raise InputError(f"{what} must hold numbers, but holds {odd!r}. Convert or fill it first.")
-    return nest.to_tensors(array)
+    # NumPy gives Python's integers from 2**63 on a type that torch lacks.
+    return nest.to_tensors(array.astype(np.float64) if array.dtype.char == "Q" else array)
 
 
 def read_cells(value: Any, what: str) -> Cells:

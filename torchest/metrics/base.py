@@ -80,7 +80,10 @@ def _concatenate(parts: Sequence[Any]) -> Any:
 
 def as_values(values: Any) -> torch.Tensor:
     """`values` as a tensor outside any graph."""
-    return values.detach() if isinstance(values, torch.Tensor) else torch.as_tensor(values)
+    if isinstance(values, (torch.Tensor, np.ndarray)):
+        return torch.as_tensor(values).detach()
+    tensor = torch.as_tensor(values)  # which would round Python's floats to 32 bits
+    return torch.as_tensor(values, dtype=torch.float64) if tensor.is_floating_point() else tensor
 
 
 def paired(labels: Any, predictions: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -29,7 +29,10 @@ def auc(
     check_int("num_thresholds", num_thresholds, 2, optional=True)
     wanted, scores = paired(labels, predictions)
     weight = weights_like(scores, weights).flatten()
-    true, scores = binary_labels(wanted).flatten(), scores.flatten()
+    true = binary_labels(wanted.flatten(), weight)
+    scores = scores.flatten().masked_fill(weight == 0, 0)
+    if scores.isnan().any():
+        raise ModelFnError("auc got predictions that are NaN. Look for NaNs in the input.")
     if num_thresholds is None:
         return collect(functools.partial(_exact_area, curve), true, scores, weight)
     if not ((scores >= 0) & (scores <= 1)).all():

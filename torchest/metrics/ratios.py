@@ -34,20 +34,27 @@ def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = Non
     check_int("k", k)
     scores = as_values(predictions)
     wanted, _ = paired(labels, scores[..., 0])
-    own = scores.gather(-1, wanted.long().unsqueeze(-1))
-    return _mean(((scores > own).sum(-1) < k) & ~own.squeeze(-1).isnan(), weights)
+    weight = weights_like(wanted, weights)
+    classes = wanted.long().masked_fill(weight == 0, 0)
+    if len(outside := classes[(classes < 0) | (classes >= scores.shape[-1])]):
+        raise ModelFnError(
+            f"top_k_accuracy got the label {outside[0]}, but has scores for the classes 0 to "
+            f"{scores.shape[-1] - 1}. Fix the labels, or give padding a weight of 0."
+        )
+    own = scores.gather(-1, classes.unsqueeze(-1))
+    return _mean(((scores > own).sum(-1) < k) & ~scores.isnan().any(-1), weight)
 
 
 def precision(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
     """The share of predictions above `threshold` whose labels are true."""
-    true, positive = _decisions(labels, predictions, threshold)
-    return _mean(true, weights_like(true, weights) * positive)
+    true, positive, weight = _decisions(labels, predictions, weights, threshold)
+    return _mean(true, weight * positive)
 
 
 def recall(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
     """The share of true labels whose predictions are above `threshold`."""
-    true, positive = _decisions(labels, predictions, threshold)
-    return _mean(positive, weights_like(true, weights) * true)
+    true, positive, weight = _decisions(labels, predictions, weights, threshold)
+    return _mean(positive, weight * true)
 
 
 def mean_absolute_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
@@ -65,9 +72,9 @@ def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) 
     return _mean(_errors(labels, predictions).square(), weights, _root_of_ratio)
 
 
-def binary_labels(labels: torch.Tensor) -> torch.Tensor:
-    """`labels` as booleans."""
-    if labels.dtype != torch.bool and ((labels != 0) & (labels != 1)).any():
+def binary_labels(labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`labels` as booleans. One whose weight is zero may be anything."""
+    if labels.dtype != torch.bool and ((labels != 0) & (labels != 1) & (weight != 0)).any():
         raise ModelFnError(
             "precision, recall and auc take labels of 0 and 1. For one class among several, "
             "pass `labels == that_class`."
@@ -75,9 +82,12 @@ def binary_labels(labels: torch.Tensor) -> torch.Tensor:
     return labels.bool()
 
 
-def _decisions(labels: Any, predictions: Any, threshold: float) -> tuple[torch.Tensor, ...]:
+def _decisions(
+    labels: Any, predictions: Any, weights: Any, threshold: float
+) -> tuple[torch.Tensor, ...]:
     wanted, predicted = paired(labels, predictions)
-    return binary_labels(wanted), predicted > threshold
+    weight = weights_like(wanted, weights)
+    return binary_labels(wanted, weight), predicted > threshold, weight
 
 
 def _errors(labels: Any, predictions: Any) -> torch.Tensor:

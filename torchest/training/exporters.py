@@ -22,11 +22,10 @@ from torchest.core.errors import (
 )
 from torchest.estimator.estimator import Estimator
 from torchest.export import folder
-from torchest.training.ledger import encode_metrics
+from torchest.export.receivers import ReceiverFn
+from torchest.export.writing import Assets
 
 Metrics = Mapping[str, Any]
-Assets = Mapping[str, files.PathLike]
-ReceiverFn = Callable[..., Any]
 
 BEST = "best.json"
 BEST_VERSION = 1
@@ -58,7 +57,9 @@ class Exporter(abc.ABC):
         """Raises before training starts what `export` would raise later. It writes nothing."""
 
 
-class _StockExporter(Exporter):
+class StockExporter(Exporter):
+    """An exporter that calls `Estimator.export_saved_model`, once for a checkpoint."""
+
     def __init__(
         self,
         name: str,
@@ -95,7 +96,7 @@ class _StockExporter(Exporter):
         return path
 
 
-class LatestExporter(_StockExporter):
+class LatestExporter(StockExporter):
     """Exports every evaluated checkpoint.
 
     Args:
@@ -126,7 +127,7 @@ class LatestExporter(_StockExporter):
         return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
 
 
-class FinalExporter(_StockExporter):
+class FinalExporter(StockExporter):
     """Exports the checkpoint with which training ends. See `LatestExporter` for the arguments."""
 
     def __init__(
@@ -150,7 +151,7 @@ class FinalExporter(_StockExporter):
         return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
 
 
-class BestExporter(_StockExporter):
+class BestExporter(StockExporter):
     """Exports each checkpoint that beats all before it, so its newest export is the best.
 
     The best result is stored with the exports, and a restarted job goes on from it. See
@@ -201,7 +202,7 @@ class BestExporter(_StockExporter):
             "checkpoint": checkpoint.path,
             "step": checkpoint.step,
             "weights": checkpoint.weights_id,
-            "metrics": encode_metrics(eval_result),
+            "metrics": codec.encode_lossily(eval_result),
         }
         # Announced first: after a crash, no export may exist whose result is unknown.
         _write_standing(export_path, best, pending=winner)

@@ -1,0 +1,116 @@
+"""Throughput, latency and memory of `torchest serve` under concurrent clients on loopback.
+
+    python benchmarks/serving.py [--clients 32] [--requests 4000] [--rounds 5] [--rows 1]
+
+The model is that of configs/census.yaml, trained for a few steps on made-up rows. Each client has
+one connection and one request in flight. It exits with 1 if any answer is wrong or missing.
+"""
+
+import argparse
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import SplitResult, urlsplit
+
+import numpy as np
+
+from torchest.cli.job import Job
+
+JOB = Path(__file__).parents[1] / "configs" / "census.yaml"
+PERSON = {
+    "age": 39,
+    "education": "Masters",
+    "education_num": 14,
+    "marital_status": "Divorced",
+    "relationship": "Unmarried",
+    "workclass": "Private",
+    "occupation": "Sales",
+    "capital_gain": 0,
+    "capital_loss": 0,
+    "hours_per_week": 45,
+}
+
+
+def export(folder: str) -> tuple[str, float]:
+    """An export, and the probability that `Estimator.predict` gives `PERSON`."""
+    estimator = Job(str(JOB), [f"run.model_dir={folder}"]).estimator
+    features = {name: [value] for name, value in PERSON.items()}
+    estimator.train(lambda: [(features, [1])] * 3)
+    (prediction,) = estimator.predict(lambda: [features])
+    return str(estimator.export_saved_model(f"{folder}/census")), float(prediction["logistic"][0])
+
+
+def client(
+    url: SplitResult, rows: int, expected: float, count: int, deadline: float
+) -> list[float]:
+    """The seconds that each of up to `count` requests took, or NaN for one that failed."""
+    connection = http.client.HTTPConnection(url.netloc, timeout=30)
+    body, seconds = json.dumps({"instances": [PERSON] * rows}).encode(), []
+    while len(seconds) < count and (start := time.perf_counter()) < deadline:
+        try:
+            connection.request("POST", f"{url.path}:predict", body)
+            found = json.loads(connection.getresponse().read())["predictions"]
+            right = len(found) == rows and abs(found[-1]["logistic"][0] - expected) < 1e-5
+        except (OSError, http.client.HTTPException, ValueError, KeyError):
+            connection.close()
+            right = False
+        seconds.append(time.perf_counter() - start if right else np.nan)
+    connection.close()
+    return seconds
+
+
+def resident_mb(pid: int) -> float:
+    """The memory that a process holds now."""
+    return int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+
+def measure(url: SplitResult, pid: int, expected: float, options: argparse.Namespace) -> int:
+    """Prints a line for each round, and returns the number of failed requests."""
+    print("| Round | Requests | Errors | A second | Median, ms | 99%, ms | Server memory, MB |")
+    print("|--:|--:|--:|--:|--:|--:|--:|")
+    failed = 0
+    for number in range(1, options.rounds + 1):
+        start, count = time.perf_counter(), options.requests // options.clients
+        work = url, options.rows, expected, count, start + options.round_secs
+        with ThreadPoolExecutor(options.clients) as pool:
+            clients = [pool.submit(client, *work) for _ in range(options.clients)]
+        seconds = np.concatenate([one.result() for one in clients])
+        rate, errors = len(seconds) / (time.perf_counter() - start), int(np.isnan(seconds).sum())
+        median, tail = np.nanpercentile(seconds, [50, 99]) * 1000
+        print(
+            f"| {number} | {len(seconds):,} | {errors} | {rate:,.0f} | {median:.0f} | {tail:.0f} "
+            f"| {resident_mb(pid):.1f} |"
+        )
+        failed += errors
+    return failed
+
+
+def main() -> None:
+    """Exports, serves and measures."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--requests", type=int, default=4000, help="in a round")
+    parser.add_argument("--round-secs", type=float, default=20, help="ends a slow round early")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rows", type=int, default=1, help="in a request")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path, expected = export(folder)
+        command = [sys.executable, "-m", "torchest", "serve", path, "--port", "0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                url = urlsplit(server.stdout.readline().strip() or sys.exit("The server failed."))
+                failed = measure(url, server.pid, expected, options)
+            finally:
+                server.terminate()
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

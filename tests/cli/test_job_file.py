@@ -1,0 +1,208 @@
+"""Reading a job file: its spellings, its limits, and the messages for its mistakes."""
+
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchest as te
+from tests.support import toy
+from torchest.cli.document import MAX_BYTES
+from torchest.cli.job import Job
+
+JOB = """\
+estimator:
+  model_fn: tests.support.toy:model_fn
+  model: tests.support.toy:net
+  optimizer: {call: "torch.optim:SGD", lr: 1e-1, momentum: 0.9}
+  params:
+    name: café
+run:
+  model_dir: out
+  random_seed: 0
+train:
+  input_fn: tests.support.toy:batches
+"""
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+
+def load(*overrides, text=JOB):
+    Path("job.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+    job = Job("job.yaml", overrides)
+    _ = job.estimator, job.train_spec, job.eval_spec
+    return job
+
+
+def with_params(lines):
+    return JOB.replace("    name: café\n", textwrap.indent(lines, "    ") + "\n")
+
+
+def params(lines, *overrides):
+    return load(*overrides, text=with_params(lines)).estimator.params
+
+
+def test_a_job_file_trains_what_a_script_trains():
+    job = load()
+    written = toy.estimator("script").train(toy.batches)
+    toy.assert_same_bits(
+        toy.weights(job.estimator.train(job.train_spec.input_fn)), toy.weights(written)
+    )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        JOB.encode("utf-8-sig"),
+        JOB.replace("\n", "\r\n").encode("utf-8-sig"),
+        JOB.replace("\n", "\r").encode(),
+        JOB.replace("\n", "\r\n").encode("utf-16"),
+        JOB.encode("cp1252"),
+        f"---\n{JOB}...".encode(),
+    ],
+    ids=["BOM", "BOM and CRLF", "CR", "UTF-16", "Windows-1252", "markers"],
+)
+def test_it_reads_the_same_however_it_was_saved(data):
+    assert load(text=data).resolved() == load().resolved()
+
+
+def test_values_have_the_types_of_yaml_1_2():
+    found = params(
+        "a: 1e-3\nb: 10_000\nc: no\nd: 2024-01-02\ne: '1'\nf: ~\ng: 010\nh: 1:30\n7: true"
+    )
+    expected = {"a": 0.001, "b": 10000, "c": "no", "d": "2024-01-02", "e": "1", "f": None, "g": 10}
+    assert repr(found) == repr({**expected, "h": "1:30", 7: True})
+
+
+def test_a_name_that_looks_like_a_number_keeps_its_spelling():
+    job = load("run.model_dir=1.10", "eval.name=007", "eval.input_fn=tests.support.toy:batches")
+    assert (job.estimator.model_dir, job.eval_spec.name) == ("1.10", "007")
+
+
+def test_an_explicit_string_stays_one():
+    assert params("a: !!str 1\nb: '${UNSET_HERE:-2}'") == {"a": "1", "b": "2"}
+
+
+def test_aliases_are_copies_and_merges_yield_to_own_keys():
+    found = params("a: &a {x: 1, y: [2]}\nb: {x: 3, <<: *a}\nc: *a", "estimator.params.c.y.0=4")
+    assert found == {"a": {"x": 1, "y": [2]}, "b": {"x": 3, "y": [2]}, "c": {"x": 1, "y": [4]}}
+
+
+def test_overrides_set_add_and_clear_values_and_the_last_wins():
+    overrides = "a=1", "a=2e-2", "new.deep=[1, x]", "b=a=b #c: d", "c=", "7=new"
+    found = params("a: 0\nc: 5\n7: old", *(f"estimator.params.{one}" for one in overrides))
+    assert found == {"a": 0.02, "c": None, 7: "new", "new": {"deep": [1, "x"]}, "b": "a=b #c: d"}
+
+
+def test_an_override_reaches_into_a_short_form():
+    job = load("strategy=mirrored", "strategy.num_replicas=3", "estimator.model.dropout=0.25")
+    assert job.config.train_distribute.num_replicas_in_sync == 3
+    assert job.estimator._recipe.build_model(job.config, 0)[2].p == 0.25
+
+
+def test_variables_expand_and_cannot_change_the_structure(monkeypatch):
+    monkeypatch.setenv("RATE", "1e-3")
+    monkeypatch.setenv("ODD", "x\nb: ${RATE}")
+    lines = "a: ${RATE}\nb: runs/${RATE}\nc: ${UNSET_HERE:-4}\nd: $${RATE}\ne: ${ODD}"
+    expected = {"a": 0.001, "b": "runs/1e-3", "c": 4, "d": "${RATE}", "e": "x\nb: ${RATE}"}
+    assert params(lines) == expected
+    assert load(text=load(text=with_params(lines)).resolved()).estimator.params == expected
+
+
+def test_code_is_found_beside_the_file(tmp_path):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/beside_the_job.py").write_text("from torch.nn import Tanh as net")
+    (tmp_path / "jobs/a.yaml").write_text(
+        JOB.replace("tests.support.toy:net", "beside_the_job.py:net")
+    )
+    job = Job("jobs/a.yaml")
+    assert isinstance(job.estimator._recipe.build_model(job.config, 0), torch.nn.Tanh)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("random_seed", "random_sed", r"^job.yaml:9: run.random_sed: unknown key.*'random_seed'"),
+        ("train:", "trian:", r"^job.yaml:10: trian: unknown key. Did you mean 'train'"),
+        ("random_seed", "max_steps", r"^job.yaml:9: .*belongs in the section 'train'"),
+        ("seed: 0", "seed: zero", r"^job.yaml:9: run.random_seed: must be .*integer.*'zero'"),
+        ("seed: 0", "seed: true", r"^job.yaml:9: .*must be a number"),
+        ("random_seed: 0", "precision: bf61", r"^job.yaml:9: .*Did you mean 'bf16'"),
+        ("random_seed: 0", "micro_batch_size: 0", r"^job.yaml:9: run: micro_batch_size must be"),
+        ("random_seed: 0", "model_dir: b", r"^job.yaml:9: run.model_dir is also set at job.yaml:8"),
+        ("  random", "\trandom", r"^job.yaml:9: this is not valid YAML"),
+        ("  model: tests.support.toy:net\n", "", r"^job.yaml:1: estimator.model: .* required"),
+        ("toy:net", "toy:nett", r"^job.yaml:3: estimator.model: .*toy.py has no 'nett'.*'net'"),
+        ("toy:net", "toys:net", r"^job.yaml:3: .*no module 'tests.support.toys'"),
+        ("toy:net", "toy.net", r"^job.yaml:3: .*must be module:name"),
+        ("toy:net", "toy:ROWS", r"^job.yaml:3: .*model must be a function"),
+        ("momentum", "momentun", r"^job.yaml:4: .*unknown argument. Did you mean 'momentum'"),
+        ("café", "${UNSET_HERE}", r"^job.yaml:6: .*\$\{UNSET_HERE\} is not set"),
+        ("run:", "version: 2\nrun:", r"^job.yaml:7: version: .*Upgrade"),
+        ("run:", "strategy: {num_ps: 2}\nrun:", r"^job.yaml:7: .*`type: parameter_server`"),
+        (JOB, "", r"^job.yaml must hold sections"),
+        ("run:", "---\nrun:", r"^job.yaml:7: .*single document"),
+    ],
+    ids=range(20),
+)
+def test_a_mistake_is_named_with_its_file_and_line(old, new, message):
+    with pytest.raises(te.ConfigError, match=message):
+        load(text=JOB.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.max_step=5", "^Override train.max_step=5: .*Did you mean 'max_steps'"),
+        ("train.max_steps=-1", "^Override train.max_steps=-1: train: max_steps must be"),
+        ("train.max_steps", "An override is dotted.key=value"),
+        ("run.random_seed.x=1", "run.random_seed has no part 'x'"),
+        ("train.hooks=[a", r"^Override train.hooks=\[a: this is not valid YAML"),
+        ("train.hooks=[torch.nn:Linear]", "torch.nn:Linear is missing .*'in_features'"),
+        ("train.hooks=[builtins:dict]", "hooks must hold instances of te.Hook"),
+    ],
+)
+def test_a_mistake_in_an_override_is_blamed_on_it(override, message):
+    with pytest.raises(te.ConfigError, match=message):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    "value", ["!!python/object/apply:os.mkdir [made]", "!!python/name:os.mkdir", "!own {a: 1}"]
+)
+def test_a_tag_builds_nothing(value):
+    with pytest.raises(te.ConfigError, match=r"^job.yaml:6: tags such as"):
+        params(f"a: {value}")
+    assert not Path("made").exists()
+
+
+LAUGHS = "\n".join(f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("#" * MAX_BYTES, "larger than 1 MiB"),
+        (f"k0: &k0 x\n{LAUGHS}", "100,000 values, counting each alias"),
+        ("a: &a [*a]", "32 levels deep"),
+        ("a: &a {<<: *a}", "32 levels deep"),
+        ("a: " + "[" * 600 + "]" * 600, "32 levels deep"),
+    ],
+    ids=["size", "aliases", "cycle", "merged cycle", "depth"],
+)
+def test_limits_are_stated(lines, message):
+    with pytest.raises(te.ConfigError, match=message):
+        params(lines)
+
+
+def test_a_file_that_is_missing_or_is_not_text_is_named():
+    with pytest.raises(te.ConfigError, match=r"Cannot read the job file absent\.yaml"):
+        Job("absent.yaml")
+    with pytest.raises(te.ConfigError, match=r"job\.yaml:1: this is not YAML text"):
+        load(text=b"PK\x03\x04\0")

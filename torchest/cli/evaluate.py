@@ -1,0 +1,31 @@
+"""`torchest evaluate`."""
+
+import click
+
+from torchest.cli import options
+from torchest.cli.job import Job
+from torchest.cli.output import print_json
+from torchest.cli.progress import show_log
+from torchest.core.errors import ConfigError
+
+
+@click.command()
+@options.job_file
+@options.overrides
+@options.checkpoint
+def evaluate(job_file: str, overrides: tuple[str, ...], checkpoint: str | None) -> None:
+    """Evaluate a checkpoint as the `eval` section of JOB.yaml says, and print the metrics as JSON.
+
+    The result also goes to TensorBoard. Nothing is exported.
+
+    \b
+    Example:
+      torchest evaluate job.yaml eval.name=holdout --checkpoint runs/a/model.ckpt-500
+    """
+    job = Job(job_file, overrides)
+    show_log(everything=False)
+    if (spec := job.eval_spec) is None:
+        raise ConfigError(f"{job_file} has no `eval` section. Add one, with an input_fn.")
+    result = job.estimator.evaluate(spec.input_fn, spec.steps, spec.hooks, checkpoint, spec.name)
+    if job.config.is_chief:
+        print_json(result)

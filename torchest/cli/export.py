@@ -1,0 +1,54 @@
+"""`torchest export`."""
+
+import click
+
+from torchest.cli import options
+from torchest.cli.job import Job
+from torchest.cli.progress import show_log
+from torchest.core import files
+from torchest.core.errors import ConfigError, suggest
+from torchest.training.exporters import StockExporter
+
+
+@click.command()
+@options.job_file
+@options.overrides
+@options.checkpoint
+@click.option("-o", "--output", metavar="DIR", help="[default: <model_dir>/export/manual]")
+@click.option(
+    "--like",
+    metavar="NAME",
+    help="Take the inputs and the assets of this exporter.  [default: the job's first]",
+)
+def export(
+    job_file: str,
+    overrides: tuple[str, ...],
+    checkpoint: str | None,
+    output: str | None,
+    like: str | None,
+) -> None:
+    """Export a checkpoint of the job in JOB.yaml into a new folder in DIR, and print its path.
+
+    Without an exporter in the job, the export takes what a ready-made estimator's columns read, or
+    else features like those of the job's input.
+
+    \b
+    Example:
+      torchest serve $(torchest export job.yaml -o models/churn)
+    """
+    job = Job(job_file, overrides)
+    show_log(everything=False)
+    given = job.eval_spec.exporters if job.eval_spec else ()
+    exporters = {one.name: one for one in given if isinstance(one, StockExporter)}
+    if like is not None and like not in exporters:
+        hint = suggest(like, exporters) if exporters else "Leave --like out."
+        raise ConfigError(f"{job_file} has no exporter {like!r}. {hint}")
+    exporter = exporters[like] if like else next(iter(exporters.values()), None)
+    path = job.estimator.export_saved_model(
+        output or files.join(job.estimator.model_dir, "export", "manual"),
+        exporter.serving_input_receiver_fn if exporter else job.default_receiver_fn,
+        exporter.assets_extra if exporter else None,
+        checkpoint_path=checkpoint,
+    )
+    if path is not None:
+        click.echo(path)

@@ -1,0 +1,106 @@
+"""`torchest inspect`."""
+
+import datetime
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from torchest.checkpoint import layout
+from torchest.checkpoint.folder import latest_checkpoint, steps_on_disk
+from torchest.checkpoint.reading import Checkpoint
+from torchest.cli.output import print_json
+from torchest.core import files
+from torchest.core.errors import CheckpointError, ConfigError, ExportError
+from torchest.export import folder
+
+Row = dict[str, Any]
+
+
+@click.command()
+@click.argument("model_dir")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of tables.")
+def inspect(model_dir: str, as_json: bool) -> None:
+    """Show the checkpoints, variables, evaluations and exports in MODEL_DIR.
+
+    The variables are those of the newest checkpoint. No weights are read, and no code is run.
+    """
+    report = {
+        "checkpoints": list(_checkpoints(model_dir)),
+        "variables": list(_variables(model_dir)),
+        "evaluations": list(_evaluations(model_dir)),
+        "exports": list(_exports(model_dir)),
+    }
+    if not any(report.values()):
+        raise ConfigError(f"{model_dir} holds no checkpoint or export. Give a job's model_dir.")
+    if as_json:
+        print_json(report)
+    else:
+        click.echo("\n\n".join(_table(title, rows) for title, rows in report.items()))
+
+
+def _checkpoints(model_dir: str) -> Iterator[Row]:
+    for step in steps_on_disk(model_dir):
+        if not layout.is_complete(path := layout.checkpoint_path(model_dir, step)):
+            continue
+        try:
+            checkpoint = Checkpoint(path)
+        except CheckpointError as error:
+            yield {"step": step, "path": path, "error": str(error)}
+            continue
+        saved = datetime.datetime.fromtimestamp(checkpoint.created).astimezone()
+        size = sum(file["bytes"] for file in checkpoint.index.files.values())
+        yield {"step": step, "saved": saved.isoformat(" ", "seconds"), "bytes": size, "path": path}
+
+
+def _variables(model_dir: str) -> Iterator[Row]:
+    path = latest_checkpoint(model_dir)
+    try:
+        entries = Checkpoint(path).entries(layout.MODEL) if path else {}
+    except CheckpointError:  # it is shown among the checkpoints
+        return
+    for name, entry in entries.items():
+        shape = entry["shape"]
+        yield {"name": name, "dtype": entry["dtype"], "shape": shape, "values": math.prod(shape)}
+
+
+def _evaluations(model_dir: str) -> Iterator[Row]:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # is slow
+
+    for name in files.list_names(model_dir):
+        if name.partition("_")[0] != "eval" or not files.list_names(files.join(model_dir, name)):
+            continue
+        events = EventAccumulator(files.join(model_dir, name), {"scalars": 0}).Reload()
+        by_step: dict[int, Row] = {}
+        for tag in sorted(events.Tags()["scalars"]):
+            for event in events.Scalars(tag):
+                by_step.setdefault(event.step, {})[tag] = event.value
+        yield from ({"name": name, "step": step, **by_step[step]} for step in sorted(by_step))
+
+
+def _exports(model_dir: str) -> Iterator[Row]:
+    for name in files.list_names(files.join(model_dir, "export")):
+        for path in folder.list_exports(files.join(model_dir, "export", name)):
+            try:
+                yield {
+                    "name": name,
+                    "step": folder.read_signature(path)["global_step"],
+                    "path": path,
+                }
+            except ExportError as error:
+                yield {"name": name, "path": path, "error": str(error)}
+
+
+def _table(title: str, rows: list[Row]) -> str:
+    if not rows:
+        return f"No {title}."
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [keys, *([_cell(row.get(key, "")) for key in keys] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n  ".join((title.capitalize(), *padded))
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

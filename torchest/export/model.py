@@ -1,0 +1,133 @@
+"""Loading an export, and predicting with it."""
+
+import io
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchest.core import files, nest
+from torchest.core.errors import ExportError, InputError
+from torchest.data.formats.example import parse_example
+from torchest.export import folder
+from torchest.export.inputs import conform, count_rows
+from torchest.export.signature import EXAMPLES, Output, Signature
+from torchest.feature_column import FeatureEncoder
+
+PROGRAM, ENCODER, ASSETS = "program.pt2", "encoder", "assets.extra"
+
+
+class ExportedModel:
+    """A function from a dict of raw features to a dict of arrays. `load` makes one.
+
+    Attributes:
+        path: The export's folder.
+        global_step: The step of the checkpoint that it was made of.
+    """
+
+    def __init__(
+        self,
+        program: Callable[..., Sequence[torch.Tensor]],
+        encoder: FeatureEncoder,
+        signature: Signature,
+        path: str,
+        global_step: int,
+    ) -> None:
+        self.path, self.global_step = path, global_step
+        self._program, self._encoder, self._signature = program, encoder, signature
+        self._vocabularies = {
+            name: np.array(output.vocabulary, object)
+            for name, output in signature.outputs.items()
+            if output.vocabulary is not None
+        }
+
+    @property
+    def input_names(self) -> list[str]:
+        """The raw features that it takes. Any others are ignored."""
+        return list(self._signature.inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        """The predictions that it returns."""
+        return list(self._signature.outputs)
+
+    def __call__(self, features: Any) -> dict[str, np.ndarray]:
+        """The predictions for a batch, as `Estimator.predict` gives them.
+
+        An export that parses also takes `{"examples": [serialized, ...]}`. If there is only one
+        input, its value will do in place of the dict.
+        """
+        raw = conform(self._raw(features), self._signature.inputs)
+        encoded = self._encoder(raw)
+        try:
+            with torch.no_grad():
+                results = iter(self._program(*(encoded[n] for n in self._signature.arguments)))
+        except (AssertionError, IndexError, RuntimeError) as error:
+            raise InputError(f"The model cannot compute on these features: {error}") from error
+        return {
+            name: _passed_on(raw, output) if output.feature else self._decoded(name, next(results))
+            for name, output in self._signature.outputs.items()
+        }
+
+    def __repr__(self) -> str:
+        return f"ExportedModel({self.path!r}, global_step={self.global_step})"
+
+    def _raw(self, features: Any) -> Mapping[str, Any]:
+        spec, names = self._signature.parse_spec, self.input_names
+        if not isinstance(features, Mapping):
+            if not spec and len(names) > 1:
+                raise InputError(f"The model takes a dict with the features {', '.join(names)}.")
+            features = {EXAMPLES if spec else names[0]: features}
+        if spec and EXAMPLES in features and EXAMPLES not in spec:
+            count_rows({EXAMPLES: features[EXAMPLES]})
+            return parse_example(features[EXAMPLES], spec)
+        return features
+
+    def _decoded(self, name: str, result: torch.Tensor) -> np.ndarray:
+        array = nest.to_numpy(result)
+        return self._vocabularies[name][array] if name in self._vocabularies else array
+
+
+def load(path: files.PathLike) -> ExportedModel:
+    """The export at `path`, or the newest in that folder. It needs none of the model's code.
+
+    Loading a `torch.export` program can unpickle, so load only exports that you trust.
+    """
+    path = folder.find_export(path)
+    saved = folder.read_signature(path)
+    # All are read, so that all are checked.
+    data = {name: _read(path, name, expected) for name, expected in saved["files"].items()}
+    try:
+        program = torch.export.load(io.BytesIO(data.pop(PROGRAM))).module()
+    except Exception as error:
+        raise ExportError(
+            f"torch {torch.__version__} cannot load {path}, which torch {saved['torch']} wrote: "
+            f"{error} Install that version, or export the model again."
+        ) from error
+    encoder = FeatureEncoder.load(files.join(path, ENCODER))
+    return ExportedModel(program, encoder, Signature.from_json(saved), path, saved["global_step"])
+
+
+def fingerprint(data: bytes | memoryview) -> dict[str, int]:
+    """What a signature records of a file."""
+    return {"bytes": len(data), "crc32": zlib.crc32(data)}
+
+
+def _read(path: str, name: str, expected: dict[str, int]) -> bytes:
+    try:
+        data = files.read(files.join(path, name))
+        if fingerprint(data) == expected:
+            return data
+        problem = "is not the file that was written"
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror or error})"
+    raise ExportError(f"The export {path} is damaged: {name} {problem}. Copy or export it again.")
+
+
+def _passed_on(raw: Mapping[str, Any], output: Output) -> np.ndarray:
+    column = raw[output.feature or ""]
+    if isinstance(column, torch.Tensor):
+        return nest.to_numpy(column)
+    return column if isinstance(column, np.ndarray) else np.fromiter(column, object, len(column))

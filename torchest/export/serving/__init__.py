@@ -1,0 +1,1 @@
+"""Serving exports over HTTP, with the REST API of TensorFlow Serving."""

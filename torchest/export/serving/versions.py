@@ -1,0 +1,86 @@
+"""The versions that a server has loaded, kept in step with a folder of exports."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass
+
+from torchest.core import files
+from torchest.core.errors import ExportError, TorchestError
+from torchest.export import folder
+from torchest.export.model import ExportedModel, load
+
+logger = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECS, _LAST_RETRY_SECS = 1.0, 60.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a version did not load. It is tried again, because a copy may have been under way."""
+
+    message: str
+    pause: float
+    retry_at: float
+
+
+class Versions:
+    """The newest `keep` exports in `base` that load. If `base` is one export, that one.
+
+    A refresh replaces the two dicts whole, so a request needs no lock, and keeps the model that it
+    started with.
+
+    Attributes:
+        available: The models, by version.
+        failed: The versions that would be served if they loaded.
+    """
+
+    def __init__(self, base: str, keep: int = 1) -> None:
+        self._base, self._keep = base, keep
+        self.available: dict[int, ExportedModel] = {}
+        self.failed: dict[int, Failure] = {}
+        folder.find_export(base)
+        self.refresh()
+        if not self.available:
+            raise ExportError(next((f.message for f in self.failed.values()), f"{base} is empty."))
+
+    def refresh(self) -> None:
+        """Loads what is new, and only then lets go of what it replaces."""
+        available: dict[int, ExportedModel] = {}
+        failed: dict[int, Failure] = {}
+        for version, path in sorted(self._on_disk().items(), reverse=True):
+            if len(available) == self._keep:
+                break
+            found = self.available.get(version) or self._load(version, path)
+            if isinstance(found, Failure):
+                failed[version] = found
+            else:
+                available[version] = found
+        self.available, self.failed = available or self.available, failed
+
+    def follow(self, every_secs: float, stop: threading.Event) -> None:
+        """Refreshes until `stop` is set."""
+        while not stop.wait(every_secs):
+            try:
+                self.refresh()
+            except Exception as error:  # a store that is down must not end the watch
+                logger.warning("Could not look for new exports in %s: %s", self._base, error)
+
+    def _on_disk(self) -> dict[int, str]:
+        paths = [self._base] if folder.is_export(self._base) else folder.list_exports(self._base)
+        names = {files.split(path)[1]: path for path in paths}
+        return {int(name) if name.isdecimal() else 1: path for name, path in names.items()}
+
+    def _load(self, version: int, path: str) -> ExportedModel | Failure:
+        last = self.failed.get(version)
+        if last is not None and time.monotonic() < last.retry_at:
+            return last
+        try:
+            model = load(path)
+        except TorchestError as error:
+            if last is None:
+                logger.warning("Version %d is not served. %s", version, error)
+            pause = min(2 * last.pause, _LAST_RETRY_SECS) if last else _FIRST_RETRY_SECS
+            return Failure(str(error), pause, time.monotonic() + pause)
+        logger.info("Loaded version %d, of step %d.", version, model.global_step)
+        return model

@@ -1,0 +1,188 @@
+"""Tracing a `model_fn` in mode PREDICT into a program of tensors."""
+
+import contextlib
+import io
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from torchest.core.errors import ExportError
+from torchest.core.model_fn import ModelFnModule
+from torchest.core.spec import ModeKeys
+from torchest.core.tracebacks import user_line
+from torchest.data.features import dtype_name
+from torchest.export.receivers import Receiver
+from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
+from torchest.feature_column import FeatureEncoder
+from torchest.feature_column.decoding import Undecoded
+
+_ADVICE = (
+    "In mode PREDICT, compute with tensors only: use torch.where in place of an `if` on a value, "
+    "x.shape[0] in place of len(x), and no .numpy() or .tolist()."
+)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """All that an export holds."""
+
+    program: torch.export.ExportedProgram
+    encoder: FeatureEncoder
+    signature: Signature
+
+
+def trace(module: ModelFnModule, receiver: Receiver, step: int) -> Traced:
+    """Traces `module` for any number of rows. It reads no weight, and keeps no example value."""
+    encoder = FeatureEncoder.of(module.model, keep=receiver.inputs)
+    if lacking := sorted(encoder.feature_spec.keys() - receiver.inputs.keys()):
+        raise ExportError(
+            f"The model's feature columns read {', '.join(lacking)}, which the receiver lacks. "
+            "Add that to it. A feature that model_fn derives must be derived by the input instead."
+        )
+    tensors = {
+        name: torch.zeros(value.shape, dtype=value.dtype)
+        for name, value in encoder(receiver.example).items()
+        if name not in receiver.inputs or receiver.inputs[name].is_tensor
+    }
+    axes = tuple(_dynamic_axes(name, tensor, receiver) for name, tensor in tensors.items())
+    dynamic = torch.export.Dim.DYNAMIC
+    must_vary = [(i, axis) for i, own in enumerate(axes) for axis in own if own[axis] is dynamic]
+    outputs: dict[str, Output] = {}
+
+    class Program(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.module = module
+
+        def forward(self, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            features: dict[str, Any] = {name: _Opaque(name) for name in receiver.inputs}
+            features.update(zip(tensors, values, strict=True))
+            sizes = [values[place].shape[axis] for place, axis in must_vary]
+            results = []
+            for name, value in predict(self.module, features, receiver, step).items():
+                outputs[name], result = _describe(name, value, receiver)
+                results += result
+            _refuse_fixed_sizes(sizes)
+            return tuple(results)
+
+    with naming_the_line(), _quiet_on_failure(), torch.no_grad():
+        program = torch.export.export(
+            Program(), tuple(tensors.values()), dynamic_shapes=(axes,), strict=False
+        )
+    if all(output.feature for output in outputs.values()):
+        raise ExportError("The model cannot be exported: none of its predictions is a tensor.")
+    signature = Signature(receiver.inputs, tuple(tensors), outputs, receiver.parse_spec)
+    return Traced(program, encoder, signature)
+
+
+def predict(
+    module: ModelFnModule, features: Mapping[str, Any], receiver: Receiver, step: int
+) -> dict[str, Any]:
+    """The predictions for `features`, by name."""
+    given = features[BARE_INPUT] if receiver.bare else dict(features)
+    return by_name(module(given, None, ModeKeys.PREDICT, step).predictions)
+
+
+def by_name(predictions: Any) -> dict[str, Any]:
+    """`predictions` as a flat dict. The keys that lead to a nested one are joined with slashes."""
+    return dict(_flattened(predictions, ()))
+
+
+@contextlib.contextmanager
+def naming_the_line() -> Iterator[None]:
+    """Turns any failure into an `ExportError` that shows the user's line behind it."""
+    try:
+        yield
+    except Exception as error:
+        line = user_line(error)
+        if isinstance(error, ExportError):
+            raise ExportError(f"{error}{line}") from error
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ExportError(f"The model cannot be exported. {cause}{line}\n{_ADVICE}") from error
+
+
+class _Opaque:
+    """Stands for text or a ragged feature, whose example would otherwise become a constant."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ExportError(
+            f"The model cannot be exported: it computes with the feature {self._name!r}, which is "
+            "text or ragged. Only feature columns can read that, and model_fn can return it "
+            "unchanged. Use a column, or turn it into a tensor in the input."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __iter__ = __len__ = __getitem__ = __eq__ = __ne__ = __array__ = __str__ = _refuse
+    __hash__ = object.__hash__
+
+
+def _dynamic_axes(name: str, tensor: torch.Tensor, receiver: Receiver) -> dict[int, Any]:
+    dim = torch.export.Dim
+    if name not in receiver.inputs:  # it is encoded: the number of ids in a row may vary
+        return {0: dim.DYNAMIC, 1: dim.AUTO if tensor.shape[1] > 1 else dim.STATIC}
+    sizes = enumerate((None, *receiver.inputs[name].shape))
+    return {axis: dim.DYNAMIC for axis, size in sizes if size is None}
+
+
+def _flattened(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tuple):
+        value = value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        yield "/".join(map(str, keys)) or BARE_OUTPUT, value
+        return
+    for key, item in value.items():
+        yield from _flattened(item, (*keys, *(key if isinstance(key, tuple) else (key,))))
+
+
+def _describe(name: str, value: Any, receiver: Receiver) -> tuple[Output, list[torch.Tensor]]:
+    """A prediction's place in the signature, and what the program must return for it."""
+    if isinstance(value, _Opaque):
+        source = receiver.inputs[value._name]
+        shape = (None,) if source.ragged else source.shape
+        return Output(source.dtype, (None, *shape), feature=value._name), []
+    tensor = value.ids if isinstance(value, Undecoded) else value
+    if not isinstance(tensor, torch.Tensor):
+        raise ExportError(
+            f"The model cannot be exported: its prediction {name!r} is a {type(value).__name__}. "
+            "Return tensors; for text, return ids, or use a head with a label_vocabulary."
+        )
+    sizes = tuple(size if isinstance(size, int) else None for size in tensor.shape)
+    if isinstance(value, Undecoded):
+        words = tuple(value.vocabulary.tolist())
+        return Output(type(words[0]).__name__, sizes, words), [tensor]
+    return Output(dtype_name(tensor.dtype).replace("bfloat16", "float32"), sizes), [tensor]
+
+
+def _refuse_fixed_sizes(sizes: list[Any]) -> None:
+    """Names the line that took a dynamic size for a constant. torch's own error does not."""
+    for size in sizes:
+        if isinstance(size, torch.SymInt) and size.node.expr.is_number:
+            places = size.node.shape_env.replacements_slocs
+            frames = [places[symbol].framework_loc for symbol in size.node._expr.free_symbols]
+            lines = traceback.format_list(
+                [f for f in frames if isinstance(f, traceback.FrameSummary)]
+            )
+            raise ExportError(
+                "The model cannot be exported: it fixes the number of rows, or a dynamic axis, to "
+                f"the example's {size}.\n{''.join(lines)}{_ADVICE}"
+            )
+
+
+@contextlib.contextmanager
+def _quiet_on_failure() -> Iterator[None]:
+    """Keeps torch from printing its half-built graph ahead of our message."""
+    with contextlib.redirect_stderr(io.StringIO()) as held:
+        yield
+    sys.stderr.write(held.getvalue())
