@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow install
+.PHONY: demo test lint quick slow chaos soak install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -25,10 +25,16 @@ quick: install  ## The tests that start no process
 slow: install  ## The tests that take minutes
 	$(BIN)/pytest -m slow
 
+chaos: install  ## Random kills, freezes and partitions of every role
+	$(BIN)/python -m tests.chaos
+
+soak: install  ## 100,000 steps and 500 checkpoints, watching every role for leaks
+	$(BIN)/python -m tests.soak
+
 install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[data,serve,examples,dev]"
+	$(BIN)/pip install --quiet --editable ".[data,serve,s3,examples,dev]"
 	touch $@

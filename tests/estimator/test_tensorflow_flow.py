@@ -47,13 +47,14 @@ def data(repeat):
 
 
 def build(folder, params, **config):
+    lr = params.get("lr", 0.01)
     return te.Estimator(
         model_fn,
         folder,
         te.RunConfig(**config),
         params,
         model=Line,
-        optimizer=lambda model: torch.optim.SGD(model.parameters(), params.get("lr", 0.01)),
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), abs(lr), maximize=lr < 0),
     )
 
 

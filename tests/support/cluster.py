@@ -10,6 +10,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from torchest.cluster.addresses import LOOPBACK, Address, reserve_port
 from torchest.cluster.processes import Process, pack
 
 DEADLINE = 90
@@ -23,12 +24,12 @@ def wait_for(condition, what, seconds=DEADLINE):
     return value
 
 
-def reserve_port():
-    """A bound socket that does not listen: no one else is given its port, but a task can take it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return holder
+def is_running(pid):
+    """False once a process has begun to exit, even if no one has collected its exit code yet."""
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    except OSError:
+        return False
 
 
 def listening_addresses(pid):
@@ -90,6 +91,9 @@ class Started:
         with open(self._result, "rb") as file:
             return pickle.load(file)
 
+    def is_running(self):
+        return is_running(self.process.pid)
+
     def is_stopped(self):
         with contextlib.suppress(OSError):
             return "(stopped)" in Path(f"/proc/{self.process.pid}/status").read_text()
@@ -101,10 +105,13 @@ class Started:
 class Cluster:
     def __init__(self, folder, counts):
         self._folder = folder
-        self._ports = {job: [reserve_port() for _ in range(n)] for job, n in counts.items()}
+        self._ports = {
+            job: [reserve_port(Address(LOOPBACK, 0)) for _ in range(n)] for job, n in counts.items()
+        }
         self.spec = {
             job: [f"127.0.0.1:{holder.getsockname()[1]}" for holder in holders]
             for job, holders in self._ports.items()
+            if holders
         }
         self.names = [f"{job}:{index}" for job, n in counts.items() for index in range(n)]
         self._started = []

@@ -68,6 +68,7 @@ class EstimatorSection(Section):
     lr_scheduler: Call | None = None
     lr_scheduler_interval: Literal["step", "epoch"] = "step"
     params: dict[Any, Any] | None = None
+    warm_start_from: Any = None  # `cli.canned` checks it, for both kinds of estimator
 
 
 def _unless_canned(value: Any, validate: Any) -> Any:
@@ -130,6 +131,27 @@ class TrainSection(Section):
     saving_listeners: list[Call] = Field(default_factory=list)
 
 
+class ExporterSection(Section):
+    """A stock exporter, and its arguments."""
+
+    type: Literal["LatestExporter", "FinalExporter", "BestExporter"]
+    name: str | None = None
+    serving_input_receiver_fn: Call | None = None
+    assets_extra: dict[str, str] | None = None
+    exports_to_keep: Int | None = 5
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    compare_fn: Call | None = None
+
+
+def _unless_call(value: Any, validate: Any) -> Any:
+    """Takes a class name alone for its `type`, and `module:name` for the user's own exporter."""
+    if isinstance(value, str) and ":" not in value:
+        return validate({"type": value})
+    is_call = isinstance(value, str) or (isinstance(value, dict) and "call" in value)
+    return Call.model_validate(value) if is_call else validate(value)
+
+
 class EvalSection(Section):
     """The arguments of `EvalSpec`."""
 
@@ -137,8 +159,12 @@ class EvalSection(Section):
     steps: Int | None = None
     name: str | None = None
     hooks: list[Call] = Field(default_factory=list)
+    exporters: list[Annotated[ExporterSection, WrapValidator(_unless_call)]] = Field(
+        default_factory=list
+    )
     start_delay_secs: Float = 0
     throttle_secs: Float = 0
+    every_checkpoint: bool = False
 
 
 class JobFile(Section):
@@ -155,6 +181,8 @@ class JobFile(Section):
 def validate(document: Document) -> JobFile:
     """The job that `document` describes. Raises its first mistake, with the file and the line."""
     version = document.data.get("version", JOB_VERSION)
+    if isinstance(version, str) and version.isdecimal():
+        version = document.data["version"] = int(version)
     if isinstance(version, int) and version > JOB_VERSION:
         raise document.error(("version",), f"this torchest reads up to {JOB_VERSION}. Upgrade it.")
     while True:
@@ -181,7 +209,8 @@ def _explain(problem: dict[str, Any]) -> str:
         choices = [
             c.strip("'") for c in problem["ctx"]["expected"].replace(" or ", ", ").split(", ")
         ]
-        return f"cannot be {problem['input']!r}. {suggest(problem['input'], choices)}"
+        nearest = {choice.lower(): choice for choice in choices}.get(str(problem["input"]).lower())
+        return f"cannot be {problem['input']!r}. {suggest(nearest or problem['input'], choices)}"
     if kind in ("model_type", "dict_type"):
         return f"must hold `key: value` lines, but is {problem['input']!r}."
     wanted = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")

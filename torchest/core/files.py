@@ -9,6 +9,8 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from torchest.core.errors import ConfigError
+
 PathLike = str | os.PathLike[str]
 
 
@@ -18,7 +20,10 @@ def locate(path: PathLike) -> tuple[Any, str]:
     if "://" not in path:
         return LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
     # Other processes write to the same folders, so a cached listing would be stale.
-    return fsspec.core.url_to_fs(path, use_listings_cache=False)
+    try:
+        return fsspec.core.url_to_fs(path, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"Cannot open {path}: {error}. Install fsspec's package for it.") from error
 
 
 def is_local(path: PathLike) -> bool:
