@@ -98,6 +98,13 @@ class Hook:
     def end(self, run: Run) -> None:
         """Called once, when the loop has ended without an error."""
 
+    def _stops_at(self, first_step: int) -> int | None:
+        """The step at which it ends a call that began at `first_step`, if it knows beforehand."""
+        return None
+
+    def _close(self) -> None:
+        """Called when training has ended, even with an error."""
+
 
 class CheckpointSaverListener:
     """Code that runs on the chief around each checkpoint."""
@@ -127,6 +134,7 @@ class Hooks:
         self.after_step = self._caller(active, "after_step")
         self.after_evaluate = self._caller(active, "after_evaluate")
         self.end = self._caller(active, "end")
+        self._active = active
         # A hook's state is filed under its class, so that adding another kind does not shift it.
         seen: Counter[str] = Counter()
         self._stateful: dict[str, Any] = {}
@@ -145,6 +153,11 @@ class Hooks:
                 method(self._run, *arguments)
 
         return call
+
+    def close(self) -> None:
+        """Has the hooks let go of what they hold."""
+        for hook in self._active:
+            hook._close()
 
     def capture(self, group: Group) -> list[dict[str, Any]]:
         """The chief's states, and each other replica's where they differ. All call it together."""
