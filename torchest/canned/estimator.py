@@ -12,6 +12,7 @@ from torchest.canned.head import Head, SingleHead, WeightColumn
 from torchest.canned.networks import SumOfLogits
 from torchest.canned.parts import DNNPart, LinearPart, Part
 from torchest.canned.regression import RegressionHead
+from torchest.canned.tensorflow_names import tensorflow_names
 from torchest.core import files
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError
@@ -23,6 +24,8 @@ from torchest.feature_column import FeatureEncoder
 
 class CannedEstimator(Estimator):
     """An `Estimator` of a head on a wide part, a deep part, or the sum of both."""
+
+    _other_names = staticmethod(tensorflow_names)
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from torchest.cli.schema import Call
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import RunConfig
+from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 
 Choices = Mapping[str, Callable[..., Any]]
 
@@ -25,10 +26,17 @@ _COLUMNS = {
     for name in feature_column.__all__
     if "_column" in name or name == "shared_embeddings"
 }
-_ESTIMATOR_OPTIONS = ("params", "lr_scheduler", "lr_scheduler_interval", "encode_once")
+_ESTIMATOR_OPTIONS = (
+    "params",
+    "warm_start_from",
+    "lr_scheduler",
+    "lr_scheduler_interval",
+    "encode_once",
+)
 _FROM_RUN_SECTION = ("model_dir", "config")
 _CODE = ("_fn", "optimizer", "initializer", "lr_scheduler")  # how the names of functions end
-_TEXT = ("key", "keys", "name", "weight_column", "weight_feature_key", "label_vocabulary")
+_TEXT = {"key", "keys", "name", "weight_column", "weight_feature_key", "label_vocabulary"}
+_TEXT |= {"warm_start_from", "ckpt_to_initialize_from", "new_vocab", "old_vocab"}
 
 
 def build_canned(
@@ -37,6 +45,13 @@ def build_canned(
     """The estimator in the `estimator` section. `resolve` finds the code that it names."""
     section = document.data["estimator"]
     return _Builder(document, resolve).call(section, ("estimator",), _ESTIMATORS, config=config)
+
+
+def build_warm_start(document: Document, resolve: Callable[[Call, Path], Any]) -> Any:
+    """The `warm_start_from` of any estimator: a path, or the arguments of `WarmStartSettings`."""
+    path = ("estimator", "warm_start_from")
+    document.read_as_text(path)
+    return _Builder(document, resolve).value(path[1], document.data[path[0]][path[1]], path)
 
 
 class _Builder:
@@ -49,17 +64,22 @@ class _Builder:
         if not isinstance(kind, str) or kind not in choices:
             wrong = "this key is required." if kind is None else f"cannot be {kind!r}."
             raise self._document.error((*path, "type"), f"{wrong} {suggest(kind, choices)}")
+        return self._construct(choices[kind], data, path, **fixed)
+
+    def _construct(self, kind: Callable[..., Any], data: Any, path: Path, **fixed: Any) -> Any:
+        if not isinstance(data, dict):
+            raise self._document.error(path, f"must hold `key: value` lines, but is {data!r}.")
         names = [name for name in data if name != "type"]
-        self._check_names(choices[kind], names, path)
+        self._check_names(kind, names, path)
         for name in names:
             if _holds_text(name, data):
                 self._keep_as_text(data[name], (*path, name))
-        arguments = {name: self._value(name, data[name], (*path, name)) for name in names}
+        arguments = {name: self.value(name, data[name], (*path, name)) for name in names}
         try:
-            return choices[kind](**arguments, **fixed)
+            return kind(**arguments, **fixed)
         except (ConfigError, ConfigTypeError) as error:
             origin = self._document.origin((*path, str(error).split()[0]))
-            raise ConfigError(f"{origin}: {kind}: {error}") from None
+            raise ConfigError(f"{origin}: {kind.__name__}: {error}") from None
 
     def _check_names(self, function: Callable[..., Any], names: list[str], path: Path) -> None:
         parameters = dict(inspect.signature(function).parameters)
@@ -80,20 +100,25 @@ class _Builder:
             self._document.read_as_text((*path, place))
         self._document.read_as_text(path)
 
-    def _value(self, name: str, value: Any, path: Path) -> Any:
+    def value(self, name: str, value: Any, path: Path) -> Any:
+        """The argument `name`, built from what the file says."""
         if name.endswith(_CODE):
             return self._code(name, value, path)
         if name == "params" and not isinstance(value, dict | None):
             raise self._document.error(path, f"must hold `key: value` lines, but is {value!r}.")
         if name in ("batch_norm", "trainable", "encode_once") and not isinstance(value, bool):
             raise self._document.error(path, f"must be true or false, but is {value!r}.")
-        if isinstance(value, dict) and name != "params":
+        if isinstance(value, dict) and name == "warm_start_from":
+            return self._construct(WarmStartSettings, value, path)
+        if isinstance(value, dict) and name == "var_name_to_vocab_info":
+            return {key: self._construct(VocabInfo, v, (*path, key)) for key, v in value.items()}
+        if isinstance(value, dict) and name not in ("params", "var_name_to_prev_var_name"):
             return self.call(value, path, _HEADS if name.startswith("head") else _COLUMNS)
         if not isinstance(value, list):
             return value
         items: list[Any] = []
         for place, item in enumerate(value):
-            built = self._value(name, item, (*path, place))
+            built = self.value(name, item, (*path, place))
             several = isinstance(item, dict) and isinstance(built, list)  # shared_embeddings
             items += built if several else [built]
         return items

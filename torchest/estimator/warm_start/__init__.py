@@ -1,0 +1,1 @@
+"""Starting a new model from the weights of an earlier one."""

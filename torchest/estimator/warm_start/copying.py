@@ -1,0 +1,86 @@
+"""Copying a stored variable into any range of a tensor's rows, in bounded memory."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from torchest.distribute.embedding import InitialRows
+from torchest.estimator.warm_start.sources import Source, Stored
+
+_CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Where some rows of a tensor come from.
+
+    Attributes:
+        source: The files.
+        stored: The variable in them.
+        rows: The rows to fill.
+        axes: The order in which to take the stored axes, if it is not their own.
+        old_ids: For a changed vocabulary: each entry's place in the stored variable, or -1.
+        axis: The axis that `old_ids` is for.
+        backup: Makes the values of the entries that have no such place.
+    """
+
+    source: Source
+    stored: Stored
+    rows: range
+    axes: tuple[int, ...] | None = None
+    old_ids: torch.Tensor | None = None
+    axis: int = 0
+    backup: InitialRows | None = None
+
+    @torch.no_grad()
+    def fill(self, values: torch.Tensor, offset: int = 0) -> None:
+        """Fills its part of `values`, which are the rows of the tensor from `offset` on."""
+        low, high = max(self.rows.start, offset), min(self.rows.stop, offset + len(values))
+        if low >= high:
+            return
+        part = values[low - offset : high - offset]
+        start, stop = low - self.rows.start, high - self.rows.start
+        if self.backup is not None:
+            part.copy_(self.backup.make(start, stop).view(part.shape))
+        size = max(1, _CHUNK_VALUES // max(1, math.prod(part.shape[1:])))
+        if self.old_ids is not None and self.axis == 0:
+            ids = self.old_ids[start:stop]
+            end = int(ids.max()) + 1
+            for first in range(0, end, size):
+                if (here := (ids >= first) & (ids < first + size)).any():
+                    chunk = self._read(first, min(first + size, end))
+                    part[here] = chunk[ids[here] - first].to(part)
+            return
+        for first, into in zip(range(start, stop, size), part.split(size), strict=True):
+            chunk = self._read(first, first + len(into))
+            if self.old_ids is None:
+                into.copy_(chunk)
+            else:
+                kept = self.old_ids >= 0
+                into[:, kept] = chunk[:, self.old_ids[kept]].to(into)
+
+    def _read(self, start: int, stop: int) -> torch.Tensor:
+        key, shape, first_row = self.stored
+        if self.axes is not None:
+            return self.source.read(key, 0, shape[0]).permute(self.axes)[start:stop]
+        return self.source.read(key, first_row + start, first_row + stop)
+
+
+@dataclass(frozen=True)
+class WarmRows(InitialRows):
+    """A recipe for a table on parameter servers, by which each server reads only its own rows."""
+
+    copies: tuple[Copy, ...] = ()
+
+    @classmethod
+    def of(cls, recipe: InitialRows, copy: Copy) -> "WarmRows":
+        """`recipe`, followed by `copy`."""
+        earlier = recipe.copies if isinstance(recipe, WarmRows) else ()
+        return cls(**{**vars(recipe), "copies": (*earlier, copy)})
+
+    def make(self, start: int, stop: int) -> torch.Tensor:
+        values = super().make(start, stop)
+        for copy in self.copies:
+            copy.fill(values, start)
+        return values

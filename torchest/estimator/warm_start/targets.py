@@ -1,0 +1,89 @@
+"""The variables of a model that a warm start can fill, and the names that they go by."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from torchest.distribute.embedding import Table
+from torchest.feature_column.columns import EmbeddingColumn
+from torchest.feature_column.layers import DenseFeatures, LinearModel
+
+OtherNames = Callable[[str], Sequence[str]]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A tensor of the model, or the rows of one that belong to a feature column.
+
+    Attributes:
+        names: Its own name, and then others: those of tied weights, and TensorFlow's.
+        key: The tensor's `state_dict` key.
+        tensor: The tensor.
+        owner: The module that holds it.
+        rows: A column's rows, or None for the whole tensor.
+    """
+
+    names: tuple[str, ...]
+    key: str
+    tensor: torch.Tensor
+    owner: nn.Module | None
+    rows: range | None = None
+
+    @property
+    def remote_table(self) -> Table | None:
+        """The table that it is in, if parameter servers hold that table's rows."""
+        owner = self.owner
+        is_weight = isinstance(owner, Table) and owner.weight is self.tensor
+        return owner if is_weight and not len(self.tensor) else None  # type: ignore[return-value]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """The shape of the tensor, wherever its rows are."""
+        table = self.remote_table
+        return (table.num_embeddings, table.embedding_dim) if table else tuple(self.tensor.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of its part of the tensor."""
+        return self.whole_shape if self.rows is None else (len(self.rows), *self.whole_shape[1:])
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether TensorFlow would have its axes in another order."""
+        layers = (nn.Linear, nn.modules.conv._ConvNd)
+        return isinstance(self.owner, layers) and self.owner.weight is self.tensor
+
+
+def targets_of(model: nn.Module, other_names: OtherNames) -> Iterator[Target]:
+    """Each dense tensor of `model` once. One that feature columns share comes column by column."""
+    state = model.state_dict(keep_vars=True)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    columns = column_rows(model)
+    tied: dict[int, list[str]] = {}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and not (value.is_sparse or "_extra_state" in key):
+            tied.setdefault(id(value), []).append(key)
+    for keys in tied.values():
+        key = keys[0]
+        tensor, owner = state[key], modules.get(key.rpartition(".")[0])
+        parts = {name: range(*rows) for name, (own, *rows) in columns.items() if own == key}
+        for name, rows in parts.items():
+            yield Target((name, *other_names(name)), key, tensor, owner, rows)
+        if not parts:
+            yield Target((*keys, *other_names(key)), key, tensor, owner)
+
+
+def column_rows(model: nn.Module) -> dict[str, tuple[str, int, int]]:
+    """For each `<layer>/<column>`: the key of its tensor, and where its rows start and stop."""
+    found = {}
+    for path, layer in model.named_modules():
+        if not isinstance(layer, (DenseFeatures, LinearModel)):
+            continue
+        columns = layer._layout.columns if isinstance(layer, DenseFeatures) else ()
+        shared = {c.name: c.vectors.name for c in columns if isinstance(c, EmbeddingColumn)}
+        for column, (parameter, rows) in layer.weight_rows().items():
+            name = f"{path}/{shared.get(column, column)}".removeprefix("/")
+            found[name] = f"{path}.{parameter}".removeprefix("."), rows.start, rows.stop
+    return found
