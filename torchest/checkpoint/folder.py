@@ -71,6 +71,7 @@ def _newest_first(model_dir: str) -> Iterable[str]:
 def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoint | None:
     """The newest checkpoint whose sections `verify` (by default, all) are intact."""
     damage = None
+    _warn_if_newest_is_gone(model_dir)
     for path in _newest_first(model_dir):
         try:
             checkpoint = Checkpoint(path)
@@ -92,6 +93,16 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
             "warm_start_from."
         )
     return None
+
+
+def _warn_if_newest_is_gone(model_dir: str) -> None:
+    if (state := get_checkpoint_state(model_dir)) is None:
+        return
+    newest = state.model_checkpoint_path
+    is_gone = not (layout.is_complete(newest) or files.exists(f"{newest}.index"))
+    if is_gone and get_checkpoint_state(model_dir) == state:  # and was not pruned just now
+        manifest = files.join(newest, layout.MANIFEST)
+        logger.warning("%s is missing. Looking for an earlier checkpoint.", manifest)
 
 
 def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> Checkpoint:

@@ -95,6 +95,8 @@ class _Packer:
 
     def _hold(self, key: str, piece: torch.Tensor) -> None:
         piece = piece.cpu().contiguous()
+        if piece.nbytes < piece.untyped_storage().nbytes():  # overlapping views would be refused
+            piece = piece.clone()
         self._held[key] = torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece
         self._bytes += piece.nbytes
 
