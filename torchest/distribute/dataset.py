@@ -182,6 +182,11 @@ class DistributedIterator:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from where `state_dict` was called, in this process or in a later one."""
+        if state["version"] > _STATE_VERSION:
+            raise InputError(
+                f"This iterator state has version {state['version']}, but this torchest reads up "
+                f"to version {_STATE_VERSION}. Upgrade torchest."
+            )
         dataset, position = self._dataset, Position.from_state(copy.deepcopy(state["position"]))
         self._reader, self._ahead = dataset._reader(position), None
         dataset._feed.seed, dataset._passes = state["seed"], position.epoch + 1

@@ -134,10 +134,15 @@ class Variable(nn.Module):
 
     def assign_sub(self, delta: Any) -> "Variable":
         """Subtracts from the variable."""
-        return self.assign_add(-torch.as_tensor(delta))
+        return self.assign_add(-self._like_local(delta))
+
+    def _like_local(self, value: Any) -> torch.Tensor:
+        value = value.read_value() if isinstance(value, Variable) else value
+        local = self.local
+        return torch.as_tensor(value, dtype=local.dtype).detach().to(local).expand_as(local)
 
     def _operand(self, value: Any) -> torch.Tensor:
-        operand = torch.as_tensor(value).detach().to(self.local).expand_as(self.local)
+        operand = self._like_local(value)
         if not self._in_replica():
             self._require_aggregation("written")
         elif self.combines_writes:
