@@ -11,6 +11,7 @@ import torchest as te
 from tests.support import toy
 from torchest.cli.document import MAX_BYTES
 from torchest.cli.job import Job
+from torchest.cli.schema import Call
 
 JOB = """\
 estimator:
@@ -64,7 +65,7 @@ def test_a_job_file_trains_what_a_script_trains():
         JOB.replace("\n", "\r").encode(),
         JOB.replace("\n", "\r\n").encode("utf-16"),
         JOB.encode("cp1252"),
-        f"---\n{JOB}...".encode(),
+        f'---\nversion: "1"\n{JOB}...'.encode(),
     ],
     ids=["BOM", "BOM and CRLF", "CR", "UTF-16", "Windows-1252", "markers"],
 )
@@ -104,6 +105,12 @@ def test_an_override_reaches_into_a_short_form():
     job = load("strategy=mirrored", "strategy.num_replicas=3", "estimator.model.dropout=0.25")
     assert job.config.train_distribute.num_replicas_in_sync == 3
     assert job.estimator._recipe.build_model(job.config, 0)[2].p == 0.25
+
+
+def test_a_built_in_function_takes_arguments():
+    job = load()
+    clamp = job.resolve(Call(call="torch:clamp", max=1), ("estimator", "model"))
+    assert clamp(torch.tensor(3)) == 1
 
 
 def test_variables_expand_and_cannot_change_the_structure(monkeypatch):
@@ -146,10 +153,13 @@ def test_code_is_found_beside_the_file(tmp_path):
         ("café", "${UNSET_HERE}", r"^job.yaml:6: .*\$\{UNSET_HERE\} is not set"),
         ("run:", "version: 2\nrun:", r"^job.yaml:7: version: .*Upgrade"),
         ("run:", "strategy: {num_ps: 2}\nrun:", r"^job.yaml:7: .*`type: parameter_server`"),
+        ("run:", "strategy: MIRRORED\nrun:", r"^job.yaml:7: .*Did you mean 'mirrored'"),
+        ("name: café", "name:\xa0café", r"^job.yaml:6: .*no-break"),
+        ("    name", "    \xa0name", r"^job.yaml:6: .*no-break"),
         (JOB, "", r"^job.yaml must hold sections"),
         ("run:", "---\nrun:", r"^job.yaml:7: .*single document"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_a_mistake_is_named_with_its_file_and_line(old, new, message):
     with pytest.raises(te.ConfigError, match=message):

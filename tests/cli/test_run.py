@@ -15,7 +15,7 @@ import pytest
 
 import torchest as te
 from tests.support import toy
-from torchest.cli.main import main
+from torchest.cli import main as cli
 
 pytestmark = pytest.mark.processes
 
@@ -25,7 +25,7 @@ SHORT = "train.max_steps=40", "run.save_checkpoints_steps=20", "strategy=auto"
 
 
 def command(*arguments):
-    return lambda: main(["run", *map(str, arguments)], prog_name="torchest")
+    return lambda: cli.main(["run", *map(str, arguments)], prog_name="torchest")
 
 
 def ended(started, code=0):
@@ -143,7 +143,7 @@ def test_on_a_terminal_progress_is_a_bar(job, cluster):
         screen, terminal = pty.openpty()
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
         os.dup2(terminal, 2)
-        main(["run", str(job)], standalone_mode=False)
+        cli.main(["run", str(job)], standalone_mode=False)
         print("THE END", file=sys.stderr, flush=True)
         shown = b""
         while b"THE END" not in shown:

@@ -23,6 +23,7 @@ _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
 _TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_FALSE_SPACE = re.compile(r"^[ -]*([\w.]+:)?[\xa0\u2007\u202f\u3000]", re.M)  # as web pages have
 
 
 class Document:
@@ -74,13 +75,16 @@ class Document:
             listed = isinstance(container, list) and name.isdecimal() and int(name) < len(container)
             if not (listed or isinstance(container, dict)):
                 raise ConfigError(f"Override {override}: {dotted(path)} has no part {name!r}.")
-            place: Any = int(name) if listed else name
+            numbered = listed or (name.isdecimal() and int(name) in container)
+            place: Any = int(name) if numbered else name
             path = (*path, place)
             if depth == len(names):
                 container[place] = self._override_value(text, path, f"Override {override}")
             elif not listed and container.get(place) is None:
                 container[place] = {}
                 self._origins[path] = f"Override {override}"
+            elif isinstance(container[place], str) and "params" not in path:
+                container[place] = _long_form(name, container[place])
             container = container[place]
 
     def _override_value(self, text: str, path: Path, origin: str) -> Any:
@@ -203,6 +207,13 @@ def escaped(value: Any) -> Any:
     return _VARIABLE.sub(lambda match: "$" + match[0], value) if isinstance(value, str) else value
 
 
+def _long_form(key: str, text: str) -> dict[str, str]:
+    """The mapping that `key: text` is short for, so that an override can add to it."""
+    if key == "warm_start_from":
+        return {"ckpt_to_initialize_from": text}
+    return {"call" if ":" in text else "type": text}
+
+
 def _typed(text: str) -> Any:
     """What YAML 1.2 makes of `text` without quotes, if that is a number, a boolean or null."""
     yaml = YAML(typ="safe", pure=True)
@@ -230,4 +241,11 @@ def _read_text(path: str) -> str:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252", "replace")  # what older Windows editors save
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if found := _FALSE_SPACE.search(text):
+        line = text.count("\n", 0, found.end()) + 1
+        raise ConfigError(
+            f"{path}:{line}: this line has a no-break or wide space (U+{ord(found[0][-1]):04X}), "
+            "which YAML does not take for a space. Replace it with a plain one."
+        )
+    return text
