@@ -132,6 +132,13 @@ def test_predict_writes_json_lines_from_parquet_and_from_csv_without_a_header(
         assert_same_predictions({key: [row[key] for row in rows] for key in rows[0]}, expected)
 
 
+def test_predict_warns_of_rows_that_came_out_as_nan(job, tmp_path):
+    (source := tmp_path / "in.csv").write_text("price,zip,floor\n1,10,1\n1,10,1\n,10,1\n")
+    options = "--batch-size", "2", "--read", "defaults={price: .nan}"
+    result = CliRunner().invoke(main, ["predict", str(job), str(source), *options])
+    assert "1 of 3 rows have NaN in their output; the first is row 3" in result.stderr
+
+
 def test_a_failed_predict_leaves_the_old_output_alone(job, tmp_path):
     (source := tmp_path / "in.csv").write_text("price,zip,floor\n1,10,1\n")
     (output := tmp_path / "out.csv").write_text("old")

@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import json
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -20,6 +21,8 @@ from torchest.cli.progress import show_log
 from torchest.core import files, nest
 from torchest.core.errors import ConfigError, ModelFnError, listing, suggest
 from torchest.export.tracing import by_name
+
+logger = logging.getLogger(__name__)
 
 Columns = dict[str, Any]
 
@@ -82,7 +85,7 @@ def predict(
     tables = (_table(copied.popleft(), by_name(batch), keys) for batch in batches)
     as_csv = form == "csv" if form else (output or "").lower().endswith(".csv")
     with _opened(output) as stream:
-        (_write_csv if as_csv else _write_json_lines)(stream, tables)
+        (_write_csv if as_csv else _write_json_lines)(stream, _warning_of_nan(tables))
 
 
 def _column(batch: Columns, name: str) -> Any:
@@ -103,6 +106,28 @@ def _table(copied: Columns, predictions: Columns, keys: tuple[str, ...]) -> Colu
     if rows is None or others:
         raise ModelFnError("Some predictions have no entry for each row. Choose others with --key.")
     return table
+
+
+def _warning_of_nan(tables: Iterable[Columns]) -> Iterator[Columns]:
+    """Passes `tables` on. A gap in the input reads as NaN, which would else go unnoticed."""
+    rows, count, first = 0, 0, 0
+    for table in tables:
+        spoiled = np.zeros(len(next(iter(table.values()))), bool)
+        for column in table.values():
+            if isinstance(column, np.ndarray) and column.dtype.kind == "f":
+                spoiled |= np.isnan(column).reshape(len(column), -1).any(1)
+        if spoiled.any() and not count:
+            first = rows + int(spoiled.argmax()) + 1
+        rows, count = rows + len(spoiled), count + int(spoiled.sum())
+        yield table
+    if count:
+        logger.warning(
+            "%d of %d rows have NaN in their output; the first is row %d. If numbers are missing "
+            "there, fill them in, or give --read 'defaults={COLUMN: VALUE}'.",
+            count,
+            rows,
+            first,
+        )
 
 
 def _write_json_lines(stream: IO[str], tables: Iterable[Columns]) -> None:
