@@ -77,3 +77,5 @@ train:
 
 eval:
   input_fn: torchest.examples.census:input_fn
+  exporters:  # serve it with:  torchest serve runs/census/export/best --name census
+    - {type: BestExporter, name: best, metric: auc, mode: max}

@@ -1,7 +1,7 @@
 """Seeded random faults on every role of a real cluster. Run it with `make chaos`.
 
 An operator, as in Kubernetes, starts a task again when it dies or exits with a retryable code. Each
-job must end with all tasks at 0, at the exact step, with every checkpoint readable at any time, and,
+job must end with all tasks at 0, at the exact step, with every checkpoint always readable, and,
 if it is synchronous, with the very weights of an undisturbed run.
 """
 

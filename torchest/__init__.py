@@ -1,6 +1,6 @@
 """TensorFlow's Estimator and tf.distribute, rebuilt on PyTorch."""
 
-from torchest import data, distribute, feature_column, metrics, optim, summary
+from torchest import data, distribute, export, feature_column, learn, metrics, optim, summary
 from torchest.canned import (
     BinaryClassHead,
     DNNClassifier,
@@ -42,10 +42,23 @@ from torchest.core.errors import (
     TorchestError,
 )
 from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.estimator.early_stopping import (
+    stop_if_higher_hook,
+    stop_if_lower_hook,
+    stop_if_no_decrease_hook,
+    stop_if_no_increase_hook,
+)
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Run
 from torchest.estimator.run_config import CoordinatorMode, DistributeConfig, RunConfig
+from torchest.estimator.stock_hooks import (
+    LoggingTensorHook,
+    ProfilerHook,
+    StepCounterHook,
+    StopAtStepHook,
+)
 from torchest.estimator.supervised import supervised
+from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 from torchest.training.coordinator import train_and_evaluate
 from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
@@ -81,6 +94,7 @@ __all__ = [
     "LinearClassifier",
     "LinearEstimator",
     "LinearRegressor",
+    "LoggingTensorHook",
     "LogisticRegressionHead",
     "ModeKeys",
     "ModelFnError",
@@ -91,22 +105,33 @@ __all__ = [
     "NotFoundError",
     "PeerLostError",
     "PoissonRegressionHead",
+    "ProfilerHook",
     "RegressionHead",
     "ReplicaError",
     "Run",
     "RunConfig",
+    "StepCounterHook",
+    "StopAtStepHook",
     "TorchestError",
     "TrainSpec",
+    "VocabInfo",
+    "WarmStartSettings",
     "__version__",
     "data",
     "distribute",
+    "export",
     "feature_column",
     "get_checkpoint_state",
     "latest_checkpoint",
+    "learn",
     "list_variables",
     "load_variable",
     "metrics",
     "optim",
+    "stop_if_higher_hook",
+    "stop_if_lower_hook",
+    "stop_if_no_decrease_hook",
+    "stop_if_no_increase_hook",
     "summary",
     "supervised",
     "train_and_evaluate",

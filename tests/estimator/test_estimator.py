@@ -311,3 +311,13 @@ def test_a_model_dir_may_be_a_url_or_hold_pattern_characters(tmp_path):
         toy.assert_same_bits(toy.weights(estimator), by_hand(2).state_dict())
         state = te.get_checkpoint_state(folder)
         assert state.all_model_checkpoint_paths == [f"{folder}/model.ckpt-10"]
+
+
+def test_lazy_layers_train_and_resume_from_before_their_first_batch(tmp_path):
+    def trained(folder, hooks=()):
+        estimator = toy.estimator(folder, model=lambda: nn.LazyLinear(3))
+        return toy.weights(estimator.train(toy.batches, hooks))
+
+    with pytest.raises(toy.Crash):
+        trained(tmp_path / "a", [toy.At(2, toy.crash)])
+    toy.assert_same_bits(trained(tmp_path / "a"), trained(tmp_path / "b"))

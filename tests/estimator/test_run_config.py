@@ -85,9 +85,12 @@ def test_answers_as_tensorflow_does(case, monkeypatch):
         assert value == (wanted.removeprefix("grpc://") if name == "master" else wanted), name
 
 
-def set_tf_config(monkeypatch, cluster, type=None, index=0, key="cluster"):
-    task = {"task": {"type": type, "index": index}} if type else {}
-    monkeypatch.setenv("TF_CONFIG", json.dumps({key: cluster, **task}))
+def tf_config(cluster, type=None, index=0, key="cluster"):
+    return json.dumps({key: cluster, **({"task": {"type": type, "index": index}} if type else {})})
+
+
+def set_tf_config(monkeypatch, *arguments):
+    monkeypatch.setenv("TF_CONFIG", tf_config(*arguments))
 
 
 def test_the_coordinator_needs_a_training_strategy_and_a_cluster_without_a_master(monkeypatch):
@@ -154,21 +157,15 @@ def test_kubeflows_dynamic_server_keeps_its_index(monkeypatch, key):
         ({"TF_CONFIG": '{"task": {"type": "worker", "index": 1}}'}, "no cluster"),
         ({"TF_CONFIG": '{"cluster": {"worker": ["a:1"]}}'}, "which task this is"),
         (
-            {
-                "TF_CONFIG": '{"cluster": {"worker": {}, "ps": null}, "task": {"type": "chief", "index": 0}}'
-            },
+            {"TF_CONFIG": tf_config({"worker": {}, "ps": None}, "chief")},
             "without addresses",
         ),
         (
-            {
-                "TF_CONFIG": '{"cluster": {"worker": {"1": "a:1"}}, "task": {"type": "worker", "index": 1}}'
-            },
+            {"TF_CONFIG": tf_config({"worker": {1: "a:1"}}, "worker", 1)},
             "no address for worker:0",
         ),
         (
-            {
-                "TF_CONFIG": '{"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 1}}'
-            },
+            {"TF_CONFIG": tf_config({"worker": ["a", "b"]}, "worker", 1)},
             "must be host:port",
         ),
         ({"PET_NNODES": "2"}, "Make torchrun the command"),
@@ -190,7 +187,8 @@ def test_what_cannot_run_builds_and_says_why_when_training_starts(
 ):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(socket, "socket", None)  # neither step may open one
+    monkeypatch.setattr(socket, "socket", None)  # so that no made-up host is ever dialled
+    monkeypatch.setattr("torchest.cluster.exits.hold_port", lambda task: None)
     estimator = te.Estimator(lambda features: None, tmp_path)
     with pytest.raises(te.ConfigError, match=message):
         estimator.train(list)

@@ -187,7 +187,11 @@ def test_a_long_step_on_one_replica_is_not_silence(tmp_path):
 
 
 def test_an_uncaught_lost_peer_exits_with_a_retryable_code(tmp_path, cluster):
-    script = "import torchest as te; te.Estimator(lambda features: 0, 'run', te.RunConfig(startup_timeout_secs=0.1)).train(list)"
+    script = (
+        "import torchest as te\n"
+        "config = te.RunConfig(startup_timeout_secs=0.1)\n"
+        "te.Estimator(lambda features: None, 'run', config).train(list)"
+    )
     environ = {**os.environ, "TF_CONFIG": cluster(worker=2).tf_config("worker:1")}
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=environ, capture_output=True, timeout=90

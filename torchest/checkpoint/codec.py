@@ -22,6 +22,18 @@ def encode(value: Any, tensors: dict[str, torch.Tensor] | None = None, path: str
     return _Encoder(tensors).encode(value, path, 0)
 
 
+def encode_lossily(value: Any) -> Any:
+    """Like `encode`, but an object that cannot be stored becomes its text. For results."""
+    try:
+        return encode(value)
+    except CheckpointError:
+        if isinstance(value, Mapping):
+            return {str(key): encode_lossily(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return _tagged("tuple", [encode_lossily(item) for item in value])
+        return str(value)
+
+
 class _Encoder:
     def __init__(self, tensors: dict[str, torch.Tensor] | None) -> None:
         self._tensors = tensors

@@ -12,13 +12,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest import distribute
-from torchest.cli.canned import build_canned
+from torchest.cli.canned import build_canned, build_warm_start
 from torchest.cli.document import Document, Path, escaped
+from torchest.cli.exporters import build_exporter, receiver_like_input
 from torchest.cli.importing import add_search_folders, import_name
-from torchest.cli.schema import JOB_VERSION, Call, Section, validate
+from torchest.cli.schema import JOB_VERSION, Call, ExporterSection, Section, validate
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.core.spec import ModeKeys
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import RunConfig
+from torchest.export.receivers import ReceiverFn
 from torchest.training.specs import EvalSpec, TrainSpec
 
 _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
@@ -52,6 +55,8 @@ class Job:
         if isinstance(self.file.estimator, dict):
             return build_canned(self._document, self.config, self.resolve)
         config, arguments = self.config, self._arguments("estimator", self.file.estimator)
+        if "warm_start_from" in arguments:
+            arguments["warm_start_from"] = build_warm_start(self._document, self.resolve)
         with self._blaming("estimator"):
             return Estimator(**arguments, config=config)
 
@@ -68,8 +73,19 @@ class Job:
         if self.file.eval is None:
             return None
         arguments = self._arguments("eval", self.file.eval)
+        given = enumerate(self.file.eval.exporters)
+        arguments["exporters"] = [self._exporter(e, ("eval", "exporters", i)) for i, e in given]
         with self._blaming("eval"):
             return EvalSpec(**arguments)
+
+    @functools.cached_property
+    def default_receiver_fn(self) -> ReceiverFn | None:
+        """What an export takes unless the file says: a ready-made estimator knows by itself."""
+        if isinstance(self.file.estimator, dict):
+            return None
+        name, mode = ("eval", ModeKeys.EVAL) if self.file.eval else ("train", ModeKeys.TRAIN)
+        input_fn = self.resolve((self.file.eval or self.file.train).input_fn, (name, "input_fn"))
+        return functools.partial(receiver_like_input, self.estimator, input_fn, mode)
 
     def resolved(self) -> str:
         """The job as YAML, with its overrides and variables filled in."""
@@ -98,6 +114,17 @@ class Job:
                 arguments[key] = [self.make(call, (name, key, i)) for i, call in enumerate(value)]
         return arguments
 
+    def _exporter(self, section: ExporterSection | Call, path: Path) -> Any:
+        if isinstance(section, Call):
+            return self.make(section, path)
+        arguments = {
+            key: self.resolve(value, (*path, key)) if isinstance(value, Call) else value
+            for key, value in section.given().items()
+        }
+        arguments.setdefault("serving_input_receiver_fn", self.default_receiver_fn)
+        with self._blaming(*path):
+            return build_exporter(**arguments)
+
     def resolve(self, call: Call, path: Path) -> Any:
         """What `call` names, with the arguments that the file gives it."""
         arguments = call.model_extra or {}
@@ -112,12 +139,14 @@ class Job:
         return functools.partial(found, **arguments) if arguments else found
 
     def make(self, call: Call, path: Path) -> Any:
-        """The result of calling what `call` names."""
+        """The result of calling what `call` names. If that takes an `estimator`, it gets ours."""
         factory = self.resolve(call, path)
         if not callable(factory):
             return factory
+        if "estimator" in _signature(factory).parameters:
+            factory = functools.partial(factory, estimator=self.estimator)
         try:
-            inspect.signature(factory).bind()
+            _signature(factory).bind()
         except TypeError as error:
             raise self._document.error(path, f"{call.call} is {error}.") from None
         with self._blaming(*path):
@@ -126,7 +155,7 @@ class Job:
     def _check_arguments(self, found: Any, arguments: dict[str, Any], path: Path) -> None:
         if not callable(found):
             raise self._document.error(path, "names something that takes no arguments.")
-        parameters = inspect.signature(found).parameters
+        parameters = _signature(found).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
             for name in arguments.keys() - parameters.keys():
                 hint = suggest(name, parameters)
@@ -140,6 +169,13 @@ class Job:
         except (ConfigError, ConfigTypeError) as error:
             origin = self._document.origin((*path, str(error).split()[0]))
             raise ConfigError(f"{origin}: {path[0]}: {error}") from None
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(fn)
+    except ValueError:  # built-ins such as torch.clamp have none
+        return inspect.signature(lambda **anything: None)
 
 
 def _optimizer_for(kind: Any, arguments: dict[str, Any], model: nn.Module) -> Optimizer:

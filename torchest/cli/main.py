@@ -1,32 +1,24 @@
-"""The `torchest` command, and how its errors reach the user."""
+"""The `torchest` command."""
 
 from typing import Any
 
 import click
 
+from torchest.cli.errors import reporting_errors
+from torchest.cli.evaluate import evaluate
+from torchest.cli.export import export
+from torchest.cli.inspect import inspect
+from torchest.cli.predict import predict
 from torchest.cli.run import run
-from torchest.core.errors import PeerLostError, TorchestError
-from torchest.core.tracebacks import user_traceback
+from torchest.cli.serve import serve
+from torchest.cli.server import server
 from torchest.version import __version__
-
-_INTERRUPTED = 130
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        try:
+        with reporting_errors():
             return super().invoke(context)
-        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
-            raise
-        except TorchestError as error:
-            click.echo(f"Error: {error}", err=True)
-            context.exit(PeerLostError.exit_code if isinstance(error, PeerLostError) else 1)
-        except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
-            context.exit(_INTERRUPTED)
-        except Exception as error:
-            click.echo(user_traceback(error), err=True)
-            context.exit(1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,3 +28,9 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(evaluate)
+main.add_command(predict)
+main.add_command(export)
+main.add_command(serve)
+main.add_command(inspect)
+main.add_command(server)

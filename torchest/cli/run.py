@@ -1,18 +1,22 @@
 """`torchest run`."""
 
 import contextlib
+import functools
 from typing import Any
 
 import click
 
 from torchest.checkpoint.writing import naming_write_errors
+from torchest.cli.errors import reporting_errors
 from torchest.cli.job import Job
 from torchest.cli.output import print_json
 from torchest.cli.progress import Progress, show_log
+from torchest.cli.rehearsal import parse_cluster, rehearse
 from torchest.cluster import processes
 from torchest.cluster.spec import EVALUATOR
 from torchest.cluster.task import Launcher
 from torchest.core import files
+from torchest.core.errors import ConfigError
 from torchest.estimator.hooks import Hook, Run
 from torchest.training.coordinator import train_and_evaluate
 
@@ -38,7 +42,12 @@ class _Bookkeeper(Hook):
 @click.command()
 @click.argument("job_file", metavar="JOB.yaml")
 @click.argument("overrides", metavar="[dotted.key=value]...", nargs=-1)
-def run(job_file: str, overrides: tuple[str, ...]) -> None:
+@click.option(
+    "--cluster",
+    metavar="ROLE=N,...",
+    help="Run as a TF_CONFIG cluster on this machine, such as chief=1,worker=2,ps=2,evaluator=1.",
+)
+def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
     """Train and evaluate the job in JOB.yaml, or go on with it.
 
     Run the same command alone, under torchrun, or on each task of a TF_CONFIG cluster. Progress
@@ -49,9 +58,29 @@ def run(job_file: str, overrides: tuple[str, ...]) -> None:
       torchest run job.yaml train.max_steps=500 run.model_dir=runs/b
     """
     job = Job(job_file, overrides)
+    if cluster is None:
+        _run(job)
+        return
+    counts = parse_cluster(cluster)
+    if job.config.model_dir is None:
+        raise ConfigError(
+            "The tasks of a cluster need a model_dir that they share. Set run.model_dir."
+        )
+    processes.warm_up()
+    _ = job.estimator, job.train_spec, job.eval_spec  # a mistake is reported once, and not by all
+    raise SystemExit(rehearse(counts, functools.partial(_run_task, job_file, overrides)))
+
+
+def _run_task(job_file: str, overrides: tuple[str, ...]) -> None:
+    with reporting_errors():
+        _run(Job(job_file, overrides))
+
+
+def _run(job: Job) -> None:
     config, task = job.config, job.config._task
     show_log(everything=config.is_chief or task.type == EVALUATOR)
-    if config.train_distribute is not None and len(config.train_distribute._tasks(task)) > 1:
+    strategy = config.train_distribute
+    if strategy is not None and task.is_trainer and len(strategy._tasks(task)) > 1:
         processes.warm_up()  # it imports torch while we import the job's code
     estimator, spec, eval_spec = job.estimator, job.train_spec, job.eval_spec
     progress, books = Progress(), _Bookkeeper(job.resolved())

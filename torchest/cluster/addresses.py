@@ -62,6 +62,14 @@ def listen(address: Address, owner: str) -> socket.socket:
         ) from None
 
 
+def reserve_port(near: Address) -> socket.socket:
+    """A socket that keeps a free port from being given out, while `listen` can still take it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK if is_loopback(near.host) else "", 0))
+    return holder
+
+
 def interface_towards(hosts: Iterable[str]) -> str | None:
     """The network interface that leads to the first of `hosts` that is another machine."""
     hosts = list(hosts)

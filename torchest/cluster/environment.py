@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 
 from torchest.cluster.addresses import Address
-from torchest.cluster.spec import WORKER
+from torchest.cluster.spec import EVALUATOR, WORKER
 from torchest.cluster.task import Launcher, Task
 from torchest.cluster.tf_config import TfConfig, parse_tf_config
 from torchest.core.errors import ConfigError
@@ -18,12 +18,15 @@ def read_environment(environ: Mapping[str, str] | None = None) -> TfConfig:
     environ = os.environ if environ is None else environ
     config = parse_tf_config(environ.get("TF_CONFIG"))
     task = config.task
+    under_torchrun = bool(environ.get("RANK") and environ.get("WORLD_SIZE"))
+    if task.type == EVALUATOR and under_torchrun:
+        config = dataclasses.replace(config, node=_torchrun_task(environ))
     if task.cluster or task.problem or not task.is_trainer:
         local_rank, local_size = _place(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         task = task.replace(
             local_rank=local_rank, local_size=local_size, launcher=Launcher.TF_CONFIG
         )
-    elif environ.get("RANK") and environ.get("WORLD_SIZE"):
+    elif under_torchrun:
         task = _torchrun_task(environ)
     elif any(environ.get(name, "1") != "1" for name in ("PET_NNODES", "PET_NPROC_PER_NODE")):
         task = task.replace(
@@ -54,7 +57,6 @@ def _torchrun_task(environ: Mapping[str, str]) -> Task:
         counts={WORKER: size},
         store=store,
         store_is_served=environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-        attempt=environ.get("TORCHELASTIC_RESTART_COUNT", ""),
         problem=problem,
     )
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,7 +23,7 @@ import torch
 
 from torchest.cluster import zygote
 from torchest.cluster.failures import Failure
-from torchest.core.errors import ClusterError, ConfigError
+from torchest.core.errors import ClusterError, ConfigError, PeerLostError
 
 # A launcher signals whole process groups. The zygote must sit that out, even while it imports.
 _ZYGOTE = """
@@ -88,6 +88,9 @@ class Process:
     It starts with this process's working folder, import path and default dtype, and with its
     environment unless `environ` is given. An exception ends it with code 1, and is kept for
     `failure`; it is printed only if `loud`.
+
+    Attributes:
+        reply: What `fn` returned, pickled, once `failure` has found that nothing failed.
     """
 
     def __init__(
@@ -113,6 +116,7 @@ class Process:
         start = functools.partial(_run, name, *setting, sys.argv, torch.get_default_dtype(), loud)
         messages = (pickle.dumps(start), packed, cloudpickle.dumps(args))
         self._failure: Failure | None = None
+        self.reply = b""
         # Sending blocks until the child exists, and the caller has better things to do.
         self._talker = threading.Thread(target=self._talk, args=messages, daemon=True)
         self._talker.start()
@@ -121,7 +125,9 @@ class Process:
         with self._channel, contextlib.suppress(OSError, EOFError):
             for message in messages:
                 self._channel.send_bytes(message)
-            self._failure = Failure.loads(self._channel.recv_bytes().decode())
+            failure = self._channel.recv_bytes().decode()
+            self._failure = Failure.loads(failure) if failure else None
+            self.reply = self._channel.recv_bytes()
 
     def _hear(self, count: int, timeout: float | None) -> bool:
         while len(self._numbers) < count:
@@ -153,10 +159,10 @@ class Process:
 
     def failure(self) -> Failure | None:
         """Why the process ended, if it has ended badly."""
-        code = self.wait(0)
+        if (code := self.wait(0)) is not None:
+            self._talker.join(5)
         if not code:
             return None
-        self._talker.join(1)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         return self._failure or Failure(f"{self.name} {how}.", lost=True)
 
@@ -188,9 +194,10 @@ def _run(
     np.random.seed()
     torch.default_generator.seed()
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     packed, args = channel.recv_bytes(), channel.recv_bytes()
     try:
-        pickle.loads(packed)(*pickle.loads(args))
+        reply = cloudpickle.dumps(pickle.loads(packed)(*pickle.loads(args)))
     except SystemExit as exit:
         return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
@@ -198,5 +205,31 @@ def _run(
             traceback.print_exc()
         with contextlib.suppress(OSError):
             channel.send_bytes(Failure.of(error, name).dumps().encode())
-        return 1
+        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else _exit_code(error)
+    with contextlib.suppress(OSError):
+        channel.send_bytes(b"")
+        channel.send_bytes(reply)
     return 0
+
+
+def _exit_code(error: BaseException) -> int:
+    return error.exit_code if isinstance(error, PeerLostError) else 1
+
+
+@contextlib.contextmanager
+def relay_lines(take: Callable[[str], None]) -> Iterator[int]:
+    """Yields a descriptor for a process's output. `take` gets each line, in another thread."""
+
+    def relay() -> None:
+        with open(reading, errors="replace") as lines:
+            for line in lines:
+                take(line.rstrip("\n"))
+
+    reading, writing = os.pipe()
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield writing
+    finally:
+        os.close(writing)
+        thread.join(2)  # a loader's worker may hold the pipe a little longer than its parent

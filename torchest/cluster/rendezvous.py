@@ -40,7 +40,7 @@ def meet(task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None
         address = store.near(store.serve(address, task.name))
     while poll(lambda: store.is_listening(address), deadline - time.monotonic(), check):
         try:
-            link = Link(address, owner, timeouts.silence, f"torchest/{task.attempt}/")
+            link = Link(address, owner, timeouts.silence, store.PREFIX)
             meeting = (_lead if task.is_chief else _follow)(link, task, deadline, timeouts, check)
             if meeting is not None:
                 return link.branch(meeting)
@@ -79,16 +79,13 @@ def _lead(
         for greeting in greetings.values():
             link.set(f"invited/{greeting['token']}", json.dumps(reply))
 
-    def dismiss(reply: dict[str, object]) -> None:
-        invite(reply)
-        poll(all_answered, _ANSWER_SECS)  # our store ends with us: let them read it first
-
     def all_answered() -> bool:
         return all(link.get_all([f"answered/{g['token']}" for g in greetings.values()]))
 
     if not poll(all_greeted, deadline - time.monotonic(), check):
         missing = [task.trainer_name(rank) for rank in others if rank not in greetings]
-        dismiss({"absent": missing})
+        invite({"absent": missing})
+        poll(all_answered, _ANSWER_SECS)  # our store ends with us: let them read that first
         raise absent(missing, task, timeouts)
     for greeting in greetings.values():
         if greeting["size"] != task.world_size:
@@ -96,7 +93,9 @@ def _lead(
                 f"{greeting['name']} counts {greeting['size']} trainers, but {task.name} counts "
                 f"{task.world_size}. Give all tasks the same cluster and number of processes."
             )
-            dismiss({"problem": problem})
+            invite({"problem": problem, "cause": greeting["token"]})
+            if not poll(all_answered, _ANSWER_SECS):
+                return None  # the greeting may be from before an elastic job changed its size
             raise ClusterError(problem)
     meeting = uuid.uuid4().hex
     invite({"meeting": meeting})
@@ -120,6 +119,10 @@ def _follow(
     if "absent" in reply:
         raise absent(reply["absent"], task, timeouts)
     if "problem" in reply:
+        if not poll(
+            lambda: reply["cause"] == token or link.get(f"answered/{reply['cause']}"), _ANSWER_SECS
+        ):
+            return None
         raise ClusterError(reply["problem"])
     meeting: str = reply["meeting"]
     poll(lambda: link.get(f"{meeting}/confirmed"), 3 * _ANSWER_SECS, check)

@@ -1,6 +1,7 @@
 """The key-value store at which tasks meet, with deadlines that hold."""
 
 import contextlib
+import os
 import socket
 import threading
 import time
@@ -13,6 +14,8 @@ from torchest.cluster import native_log, sockets
 from torchest.cluster.addresses import LOOPBACK, Address, is_loopback, listen
 from torchest.core.errors import PeerLostError
 
+PREFIX = "torchest/"  # torchrun keeps keys of its own in the store that it lends us
+
 # A served store lasts as long as the process: if each call had its own, a quick peer could reach
 # the last call's just before it closed.
 _served: dict[int, dist.TCPStore] = {}
@@ -21,8 +24,11 @@ _served: dict[int, dist.TCPStore] = {}
 def serve(address: Address, owner: str) -> Address:
     """Serves a store at `address`, unless this process does already. Port 0 picks a free one."""
     if address.port not in _served:
-        listener = listen(address, owner)
+        native_log.hide_warnings()
+        listener, lasting = listen(address, owner), address.port != 0
         address = Address(address.host, listener.getsockname()[1])
+        if lasting:  # this copy closes only with the process, and not when Python starts to end
+            os.dup(listener.fileno())
         _served[address.port] = dist.TCPStore(
             near(address).host,
             address.port,

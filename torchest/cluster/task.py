@@ -32,7 +32,6 @@ class Task:
         counts: The number of tasks of each role, for launchers that give no `cluster`.
         store: Where such tasks meet.
         store_is_served: Whether the launcher serves the store there, so that the chief need not.
-        attempt: Tells this start of the job from earlier ones that used the same store.
         problem: Why this task cannot train. It is raised when training starts.
     """
 
@@ -45,7 +44,6 @@ class Task:
     counts: dict[str, int] = field(default_factory=lambda: {WORKER: 1})
     store: Address | None = None
     store_is_served: bool = False
-    attempt: str = ""
     problem: str | None = None
 
     def replace(self, **changes: object) -> "Task":

@@ -23,7 +23,9 @@ def locate(path: PathLike) -> tuple[Any, str]:
     try:
         return fsspec.core.url_to_fs(path, use_listings_cache=False)
     except (ImportError, ValueError) as error:
-        raise ConfigError(f"Cannot open {path}: {error}. Install fsspec's package for it.") from error
+        raise ConfigError(
+            f"Cannot open {path}: {error}. Install fsspec's package for it."
+        ) from error
 
 
 def is_local(path: PathLike) -> bool:

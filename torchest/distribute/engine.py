@@ -92,6 +92,7 @@ class EngineInputs:
         checkpoint: The path of the checkpoint to restore, if any.
         state: That checkpoint's state.
         model_dir: Where checkpoints go.
+        identity: The name by which all tasks can check that they see it, if they must.
         job: What must be equal on all trainers of one job, by the names that users know.
         synchronous_hooks: The names of the hooks that cannot work without synchronous steps.
     """
@@ -104,6 +105,7 @@ class EngineInputs:
     checkpoint: str | None
     state: dict[str, Any]
     model_dir: str
+    identity: str | None
     job: dict[str, Any]
     synchronous_hooks: list[str]
 

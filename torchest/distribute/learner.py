@@ -101,7 +101,7 @@ class Learner:
             if not weight:
                 self._backward_of_nothing(loss)
                 continue
-            if optimize not in self._checked:
+            if optimize and optimize not in self._checked:
                 self._check_first(loss, rows, first_piece=not totals.weight)
                 self._checked.add(optimize)
             share = 1.0 if summed or nominal_weight is None else weight / nominal_weight

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from torchest.checkpoint.layout import MODEL
 from torchest.checkpoint.reading import Checkpoint
@@ -17,6 +18,8 @@ from torchest.distribute.variables import VariableAggregation, variables_of
 def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The model's live tensors, and the rest of its state. All of `group` call this together."""
     state = model.state_dict()
+    for key in [key for key, value in state.items() if is_lazy(value)]:
+        del state[key]  # it has no values until the first batch
     tensors = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and not v.is_sparse}
     variables = {k: v for k, v in variables_of(model).items() if not v.combines_writes}
     copies: dict[str, list[torch.Tensor]] = {}
@@ -42,7 +45,7 @@ def restore_model(
     elsewhere = elsewhere or {}
     saved, live = checkpoint.state("model"), model.state_dict()
     _check_fit(checkpoint, saved["extra"], live, elsewhere)
-    state: Any = OrderedDict(saved["extra"])
+    state: Any = OrderedDict({**{k: v for k, v in live.items() if is_lazy(v)}, **saved["extra"]})
     state._metadata = saved["metadata"]
     for key in checkpoint.entries(MODEL):
         state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
@@ -67,10 +70,10 @@ def _check_fit(
     shapes = {
         key: list(elsewhere.get(key, value.shape))
         for key, value in live.items()
-        if key in entries and not key.endswith("_extra_state") and not nn.parameter.is_lazy(value)
+        if key in entries and not key.endswith("_extra_state") and not is_lazy(value)
     }
     problems = {
-        "it lacks": [key for key in live if key not in entries and key not in extra],
+        "it lacks": [k for k in live if not (k in entries or k in extra or is_lazy(live[k]))],
         "the model lacks": [key for key in (*entries, *extra) if key not in live],
         "shapes differ:": [
             f"{key} is {entries[key]['shape']} there and {shape} in the model"

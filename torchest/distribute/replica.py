@@ -72,21 +72,26 @@ def pick_gpu(index: int, task: Task) -> torch.device:
     return torch.device("cuda", index)
 
 
-@contextlib.contextmanager
-def using_resources(settings: Settings, device: torch.device) -> Iterator[None]:
-    """Takes this process's share of the cores and of its GPU, for the duration of the block."""
-    before = torch.get_num_threads()
-    threads = settings.num_cores or max(1, before // _neighbours(settings.task))
+def take_resources(settings: Settings, device: torch.device) -> None:
+    """Takes this process's share of the cores and of its GPU."""
+    threads = settings.num_cores or max(1, torch.get_num_threads() // _neighbours(settings.task))
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if settings.gpu_memory_fraction < 1:
             torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_fraction, device)
-    if threads != before:
-        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def using_resources(settings: Settings, device: torch.device) -> Iterator[None]:
+    """`take_resources`, with the number of threads put back after the block."""
+    before = torch.get_num_threads()
+    take_resources(settings, device)
     try:
         yield
     finally:
-        if threads != before:
+        if torch.get_num_threads() != before:
             torch.set_num_threads(before)
 
 

@@ -1,6 +1,7 @@
 """Starting the other processes of a job from the first one."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def started(
             stack.callback(store.stop_serving, address)
             tasks = [task.replace(store=address) for task in tasks]
         if len(tasks) > 1:
-            packed = pack(run)
+            packed = pack(functools.partial(_without_result, run))
             for task in tasks[1:]:
                 children.append(Process(task.name, packed, (task,)))
                 stack.callback(children[-1].close)
@@ -49,3 +50,7 @@ def started(
             raise
         for child in children:
             child.wait(_EXIT_SECS)
+
+
+def _without_result(run: Callable[[Task], Any], task: Task) -> None:
+    run(task)  # the caller has its own copy of it

@@ -179,14 +179,23 @@ class Strategy:
         """The strategy that evaluates. `chosen` says that the user picked this one for that."""
         return self
 
-    def _execute(self, settings: Settings, job: Callable[[Replica], T]) -> T:
-        """Runs `job` on this process, and on any that the strategy has to start."""
+    def _execute(self, settings: Settings, job: Callable[[Replica], T], watch: Check = None) -> T:
+        """Runs `job` on this process, and on any that the strategy has to start.
+
+        `watch` is called while this process waits for others, and may raise to end the wait.
+        """
         if self._replica is not None:  # called from a function that is itself running on it
             with context.entered(self):
                 return job(self._replica)
         settings.task.check()
         run = functools.partial(self._run_task, settings, job)
-        with self_start.started(self._tasks(settings.task), run) as (task, check):
+        with self_start.started(self._tasks(settings.task), run) as (task, check_children):
+
+            def check() -> None:
+                check_children()
+                if watch is not None:
+                    watch()
+
             return run(task, check)
 
     def _run_task(

@@ -1,7 +1,7 @@
 """`Estimator`: the front door."""
 
 import copy
-import functools
+import dataclasses
 import logging
 import os
 import tempfile
@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import nn
 
 from torchest import checkpoint as checkpoints
-from torchest.checkpoint.folder import open_checkpoint, open_latest
+from torchest.checkpoint.folder import open_checkpoint
 from torchest.checkpoint.layout import MODEL, STATE
 from torchest.checkpoint.reading import Checkpoint
-from torchest.cluster.spec import PS
+from torchest.cluster.spec import EVALUATOR, PS
 from torchest.cluster.task import Launcher, Task
 from torchest.core import files, seeds
 from torchest.core.checks import instances
@@ -23,6 +24,7 @@ from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.model_fn import ModelFnModule
 from torchest.core.spec import EstimatorSpec, ModeKeys
 from torchest.distribute import context
+from torchest.distribute.embedding import tables_elsewhere
 from torchest.distribute.input_options import InputContext
 from torchest.distribute.mirrored import MirroredStrategy
 from torchest.distribute.model_state import restore_model
@@ -31,16 +33,24 @@ from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
 from torchest.estimator.evaluation import Evaluation, Subject, eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
-from torchest.estimator.loop import Review, TrainingJob, train_on
+from torchest.estimator.loop import Review, TrainingJob
 from torchest.estimator.opening import Limits, seed_of
 from torchest.estimator.prediction import predict_batches, single_examples
 from torchest.estimator.recipe import Factory, InputFn, Recipe
 from torchest.estimator.run_config import RunConfig
+from torchest.estimator.supervision import supervise
+from torchest.estimator.warm_start.settings import WarmStartSettings
+from torchest.estimator.warm_start.start import WarmStart
+from torchest.export.receivers import ReceiverFn
+from torchest.export.writing import Assets, rehearse_export, write_export
 
 logger = logging.getLogger(__name__)
 
+_CPU = torch.device("cpu")
+
 T = TypeVar("T")
 Input = Callable[..., Iterable[Any]] | Iterable[Any]
+Weights = Checkpoint | WarmStart
 
 
 class Estimator:
@@ -54,6 +64,8 @@ class Estimator:
         model_dir: Where checkpoints and events go. By default the config's, or a temporary folder.
         config: How and where the job runs.
         params: Hyperparameters, for the callables that ask for them.
+        warm_start_from: Where the weights come from while `model_dir` has no checkpoint: a path,
+            or `WarmStartSettings`.
         model: Builds the `nn.Module`. It may take `params` and `config`; a class will do.
         optimizer: Builds an optimizer, or a dict of them. It may take `model`, `params` and
             `config`.
@@ -68,6 +80,7 @@ class Estimator:
         model_dir: files.PathLike | None = None,
         config: RunConfig | None = None,
         params: Any = None,
+        warm_start_from: files.PathLike | WarmStartSettings | None = None,
         *,
         model: Factory | None = None,
         optimizer: Factory | None = None,
@@ -83,7 +96,10 @@ class Estimator:
         config = config or RunConfig()
         self._model_dir = _choose_model_dir(model_dir, config)
         self._config = config.replace(model_dir=self._model_dir)
-        self._loaded: tuple[Any, tuple[Checkpoint, ModelFnModule]] | None = None
+        self._loaded: tuple[Any, tuple[Weights, ModelFnModule]] | None = None
+        self._warm_start: WarmStart | None = None
+        if warm_start_from is not None:
+            self._warm_start = WarmStart(warm_start_from, self._other_names, config.random_seed)
 
     @property
     def model_dir(self) -> str:
@@ -132,9 +148,7 @@ class Estimator:
                 it does if the last call was interrupted, and starts a new pass if not.
         """
         limits = Limits(steps, max_steps, epochs, resume_input)
-        job = self._training_job(input_fn, limits, hooks, saving_listeners)
-        if not self._is_trained_to(max_steps):
-            self._train(job)
+        self._train(self._training_job(input_fn, limits, hooks, saving_listeners))
         return self
 
     def evaluate(
@@ -184,6 +198,35 @@ class Estimator:
         if not yield_single_examples:
             return batches
         return (row for batch in batches for row in single_examples(batch))
+
+    def export_saved_model(
+        self,
+        export_dir_base: files.PathLike,
+        serving_input_receiver_fn: ReceiverFn | None = None,
+        assets_extra: Assets | None = None,
+        *,
+        checkpoint_path: files.PathLike | None = None,
+    ) -> str | None:
+        """Exports a checkpoint, by default the newest, for `te.export.load`. Returns its folder.
+
+        In a cluster the chief writes it, and so may an evaluator. Other tasks return None.
+
+        Args:
+            export_dir_base: The export is a new folder in this one, named by the time.
+            serving_input_receiver_fn: From `te.export`; it says what the export takes. By default
+                that is the raw features which the model's feature columns read.
+            assets_extra: Files to copy into the export's `assets.extra`, by their names there.
+            checkpoint_path: The checkpoint to export.
+        """
+        task = self._config._task
+        if not (task.is_chief or (task.type == EVALUATOR and task.local_rank == 0)):
+            return None
+        checkpoint = self._open(checkpoint_path)
+        with context.entered(Strategy()):
+            module = self._recipe.wrap(self._restored(checkpoint, self._config), self._config, _CPU)
+            return write_export(
+                export_dir_base, module.eval(), checkpoint, serving_input_receiver_fn, assets_extra
+            )
 
     def load_model(self, checkpoint_path: files.PathLike | None = None) -> nn.Module:
         """A new, plain module with a checkpoint's weights, on the CPU and in eval mode."""
@@ -235,26 +278,11 @@ class Estimator:
             instances("hooks", hooks, Hook),
             instances("saving_listeners", listeners, CheckpointSaverListener),
             review,
+            self._warm_start,
         )
 
-    def _is_trained_to(self, max_steps: int | None) -> bool:
-        if max_steps is None:
-            return False
-        newest = open_latest(self._model_dir, verify=())
-        if newest is not None and newest.step >= max_steps:
-            newest = open_latest(self._model_dir)  # only an intact one counts
-        if newest is None or newest.step < max_steps:
-            return False
-        if self._config.is_chief:
-            logger.info("Nothing to train: %s has reached max_steps=%d.", newest.path, max_steps)
-        return True
-
     def _train(self, job: TrainingJob) -> Any:
-        settings = self._config._strategy_settings()
-        outcome = self._train_strategy()._execute(settings, functools.partial(train_on, job))
-        if outcome.interruption is not None:
-            raise outcome.interruption
-        return outcome.result
+        return supervise(job, self._train_strategy())
 
     def _evaluation(
         self, input_fn: Input, steps: int | None, hooks: Iterable[Hook] | None, name: str | None
@@ -264,43 +292,66 @@ class Estimator:
             InputFn(input_fn), self._recipe.params, steps, checked, self.eval_dir(name)
         )
 
-    def _with_subject(self, path: files.PathLike | None, use: Callable[[Subject], T]) -> T:
-        """Calls `use` with the model of a checkpoint, on every replica that evaluates."""
+    def _with_subject(
+        self, path: files.PathLike | None, use: Callable[[Subject], T], alone: bool = False
+    ) -> T:
+        """Calls `use` with the model of a checkpoint, on each replica that evaluates."""
 
         def job(replica: Replica) -> T:
-            config = self._config._as_task(replica.task)
-            checkpoint = Checkpoint(replica.from_chief(lambda: self._open(path).path))
+            config = self._config if alone else self._config._as_task(replica.task)
+            checkpoint = replica.from_chief(lambda: self._open(path))
             model = self._restored(checkpoint, config, replica)
             module = self._recipe.wrap(model, config, replica.device)
             step, seed = checkpoint.step, seed_of(checkpoint)
             return use(Subject(module, replica, config, step, seed, lambda: checkpoint.path))
 
-        chosen = self._config.eval_distribute
-        task = self._config._task
-        strategy = (chosen or self._train_strategy())._for_evaluation(task, chosen is not None)
-        return strategy._execute(self._config._strategy_settings(), job)
+        settings = self._config._strategy_settings()
+        alone = alone or not settings.task.is_trainer
+        if alone:
+            settings = dataclasses.replace(settings, task=Task())
+        chosen = None if alone else self._config.eval_distribute
+        strategy = chosen or self._train_strategy()
+        return strategy._for_evaluation(settings.task, chosen is not None)._execute(settings, job)
 
-    def _open(self, path: files.PathLike | None) -> Checkpoint:
-        return open_checkpoint(path or self._model_dir, verify=(MODEL, STATE))
+    def _rehearse_export(self, receiver_fn: ReceiverFn | None, assets: Assets | None) -> None:
+        with context.entered(Strategy()), seeds.preserved():
+            with tables_elsewhere():
+                model = self._recipe.build_model(self._config, seed=0)
+            rehearse_export(
+                self._recipe.wrap(model, self._config, _CPU).eval(), receiver_fn, assets
+            )
+
+    @staticmethod
+    def _other_names(name: str) -> Sequence[str]:
+        """What else a warm start may call the variable `name`."""
+        return ()
+
+    def _open(self, path: files.PathLike | None, verify: Sequence[str] = (MODEL, STATE)) -> Weights:
+        if not path and self._warm_start is not None and self.latest_checkpoint() is None:
+            return self._warm_start.whole_checkpoint() or self._warm_start
+        return open_checkpoint(path or self._model_dir, verify)
 
     def _restored(
-        self, checkpoint: Checkpoint, config: RunConfig, replica: Replica | None = None
+        self, checkpoint: Weights, config: RunConfig, replica: Replica | None = None
     ) -> nn.Module:
         with seeds.preserved():
             model = self._recipe.build_model(config, seed_of(checkpoint))
-        restore_model(model, checkpoint, replica.group if replica else None)
+        if isinstance(checkpoint, WarmStart):
+            checkpoint.apply(model, checkpoint.seed, replica.group.rank if replica else 0)
+        else:
+            restore_model(model, checkpoint, replica.group if replica else None)
         return model.eval()
 
-    def _load_for_prediction(self, path: files.PathLike | None) -> tuple[Checkpoint, ModelFnModule]:
-        newest = open_checkpoint(path or self._model_dir)
+    def _load_for_prediction(self, path: files.PathLike | None) -> tuple[Weights, ModelFnModule]:
+        newest = self._open(path, verify=())
         key = (newest.path, newest.weights_id)
         if self._loaded is None or self._loaded[0] != key:
             self._loaded = None
             checkpoint = self._open(path)
             strategy = self._train_strategy()._for_evaluation(Task(), chosen=False)
-            module = self._recipe.wrap(
-                self.load_model(checkpoint.path), self._config, strategy.device
-            )
+            with context.entered(Strategy()):
+                model = self._restored(checkpoint, self._config)
+            module = self._recipe.wrap(model, self._config, strategy.device)
             self._loaded = key, (checkpoint, module.eval())
         return self._loaded[1]
 

@@ -35,7 +35,7 @@ class Keeper:
             config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours, is_wanted
         )
         self._saver = Saver(model_dir, retention, opening.call["since"])
-        self._saved_step = opening.step if opening.checkpoint else None
+        self._saved_step = opening.step if opening.checkpoint and not opening.inherited else None
         self._saved_at = time.monotonic()
 
     @property

@@ -4,11 +4,13 @@ import contextlib
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torchest.checkpoint.folder import open_latest
+from torchest.checkpoint.identity import check_shared, identify
 from torchest.checkpoint.saver import Snapshot
+from torchest.cluster.task import Launcher
 from torchest.core import seeds
 from torchest.core.errors import NanLossDuringTrainingError
 from torchest.core.spec import ModeKeys
@@ -18,11 +20,15 @@ from torchest.distribute.replica import Replica
 from torchest.estimator.evaluation import Subject
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.keeper import Keeper
-from torchest.estimator.opening import Limits, Opening, marks_of, open_call
+from torchest.estimator.opening import Limits, Opening, marks_of, open_call, shortened
 from torchest.estimator.preemption import Preemption
+from torchest.estimator.presence import Presence
 from torchest.estimator.recipe import InputFn, Recipe
 from torchest.estimator.reporting import Reporter
 from torchest.estimator.run_config import RunConfig
+from torchest.estimator.warm_start.sources import COLUMNS
+from torchest.estimator.warm_start.start import WarmStart
+from torchest.estimator.warm_start.targets import column_rows
 from torchest.summary.recording import recording
 
 logger = logging.getLogger(__name__)
@@ -31,17 +37,31 @@ logger = logging.getLogger(__name__)
 class Review(Protocol):
     """What `train_and_evaluate` does with each checkpoint."""
 
-    def begin(self, subject: Subject) -> None:
+    def begin(self, subject: Subject, presence: Presence | None) -> None:
         """Called before the first step."""
 
-    def __call__(self, subject: Subject, final: bool) -> list[dict[str, Any]]:
-        """Returns the evaluations that the hooks should hear of."""
+    def __call__(self, subject: Subject, final: bool, heard: int) -> list[dict[str, Any]]:
+        """Sees to a checkpoint, and returns the evaluations of the steps after `heard`."""
+
+    def is_complete(self) -> bool:
+        """Whether the newest checkpoint has had its final call, in this process or another."""
+
+    def complete(self, presence: Presence | None) -> None:
+        """Makes that final call, outside any training."""
 
     def result(self) -> Any:
         """What the job returns, after the final call."""
 
     def is_wanted(self, step: int) -> bool:
         """Whether the checkpoint of `step` is still needed."""
+
+
+@dataclass
+class Memory:
+    """What a process remembers when it goes back to a checkpoint after losing a peer."""
+
+    call_id: str | None = None
+    has_stepped: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,12 +76,16 @@ class TrainingJob:
     hooks: Sequence[Hook] = ()
     listeners: Sequence[CheckpointSaverListener] = ()
     review: Review | None = None
+    warm_start: WarmStart | None = None
+    presence: Presence | None = None
+    memory: Memory = field(default_factory=Memory)
 
 
 class Outcome(NamedTuple):
     """How a call ended: with its review's result, or with an exception that is still to raise."""
 
-    result: Any = None
+    result: Any
+    token: str | None  # of the chief's presence
     interruption: BaseException | None = None
 
 
@@ -75,25 +99,27 @@ class _Loop:
     def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
         self._job, self._replica = job, replica
         recipe, config, device = job.recipe, job.config._as_task(replica.task), replica.device
-        self._opening = opening = replica.from_chief(
-            lambda: open_call(job.limits, config, recipe.params, open_latest(job.model_dir))
-        )
+        self._opening = opening = _open(job, config, replica)
         with replica.strategy._building():
             module = recipe.wrap(recipe.build_model(config, opening.seed), config, device)
+        if job.warm_start is not None and opening.checkpoint is None:
+            job.warm_start.apply(module.model, opening.seed, replica.task.rank)
         feed = job.input_fn.open(
             ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
         )
         last_step = _last_step(opening.plan, feed)
         self._learner = recipe.build_learner(module, config, last_step, job.review is not None)
+        plan = shortened(opening.plan, job.hooks)
         inputs = EngineInputs(
             self._learner,
             feed,
-            opening.plan,
+            plan,
             opening.step,
             opening.position,
             opening.checkpoint,
             opening.state,
             job.model_dir,
+            opening.identity,
             {**vars(job.limits), "params": marks_of(recipe.params)},
             [type(hook).__name__ for hook in job.hooks if hook.needs_synchronous_steps],
         )
@@ -103,10 +129,12 @@ class _Loop:
         self._run = Run(
             ModeKeys.TRAIN, config, module.model, opening.step, self._learner.optimizers
         )
-        self._run.epoch, self._run.last_step = self._engine.epoch, last_step
+        self._run.epoch, self._run.last_step = self._engine.epoch, _last_step(plan, feed)
         self._requests = self._run._requests
-        self._requests.stop = opening.call["stopping"]
+        is_past_end = plan.last_step is not None and plan.last_step <= opening.step
+        self._requests.stop = opening.call["stopping"] or is_past_end
         self._hooks = Hooks(job.hooks, self._run, config.is_chief)
+        stack.callback(self._hooks.close)
         if opening.checkpoint is not None:
             self._hooks.restore(opening.state["hooks"], replica.group)
         self._reporter = Reporter(config, job.model_dir, opening.step)
@@ -124,26 +152,43 @@ class _Loop:
         self._hooks.begin()
         if self._engine.saves_here:
             if self._job.review is not None:
-                self._job.review.begin(self._subject())
+                self._job.review.begin(self._subject(), self._job.presence)
             self._keeper.begin()
             if self._engine.step == self._opening.step:
                 self._review(final=False)  # one that a kill came before
         verdict = Verdict()
         while verdict.ending is None:
             verdict = self._round()
-            self._opening.call["finished"] = verdict.ending not in (None, Ending.PREEMPTED)
-            if verdict.save:
+            if verdict.save and verdict.ending is None:
                 self._keeper.save()
-                if verdict.ending is not Ending.PREEMPTED:
-                    self._review(final=verdict.ending is not None)
+                self._review(final=False)
+        if verdict.save:
+            self._wind_up(verdict.ending)
         self._keeper.end()
         self._announce_end(verdict.ending)
-        preempted = verdict.ending is Ending.PREEMPTED or self._requests.preempt
         if verdict.ending is not Ending.PREEMPTED:
             self._hooks.end()
-        review = self._job.review
-        preempted, result = self._engine.finish((preempted, review.result() if review else None))
-        return Outcome(result, self._preemption.exception() if preempted else None)
+        review, presence = self._job.review, self._job.presence
+        done, result, token = self._engine.finish(
+            (
+                self._opening.call["finished"],
+                review.result() if review else None,
+                presence.token if presence else None,
+            )
+        )
+        return Outcome(result, token, None if done else self._preemption.exception())
+
+    def _wind_up(self, ending: Ending) -> None:
+        """Saves the last checkpoint. The call is finished only when that has been reviewed too."""
+        call = self._opening.call
+        call["ended"] = ending is not Ending.PREEMPTED
+        call["finished"] = call["ended"] and self._job.review is None
+        self._keeper.save()
+        if call["ended"] and not call["finished"]:
+            self._review(final=True)
+            if not any(self._replica.group.all_gather(self._requests.preempt)):
+                call["finished"] = True
+                self._keeper.save()
 
     def _round(self) -> Verdict:
         engine, run, hooks, requests = self._engine, self._run, self._hooks, self._requests
@@ -169,7 +214,7 @@ class _Loop:
                 run.spec, run.loss = update.spec, update.loss
                 hooks.before_update()
                 engine.apply(update)
-                run.global_step = engine.step
+                run.global_step, self._job.memory.has_stepped = engine.step, True
                 hooks.after_step()
                 self._reporter.end_step(engine.step, update, summaries)
         verdict = engine.settle(requests)
@@ -181,20 +226,20 @@ class _Loop:
         stopping = any(group.all_gather(self._requests.stop))
         snapshot.state["call"] = {**self._opening.call, "stopping": stopping}
         snapshot.state["hooks"] = self._hooks.capture(group)
+        snapshot.state[COLUMNS] = column_rows(self._run.model)
         return snapshot
 
     def _review(self, final: bool) -> None:
-        call, run = self._opening.call, self._run
-        is_new = call["reviewed"] != run.global_step
-        if self._job.review is None or not (is_new or final):
+        call, review = self._opening.call, self._job.review
+        if review is None or not (final or call["reviewed"] < self._run.global_step):
             return
-        evaluations = self._job.review(self._subject(), final)
-        if is_new and evaluations:
-            for metrics in evaluations:
-                self._learner.schedules.after_evaluation(metrics["loss"])
-                self._hooks.after_evaluate(dict(metrics))
-            call["reviewed"] = run.global_step
-            self._keeper.save()  # what the hooks and schedulers made of it belongs to this step
+        evaluations = review(self._subject(), final, call["reviewed"])
+        for metrics in evaluations:
+            self._learner.schedules.after_evaluation(metrics["loss"])
+            self._hooks.after_evaluate(dict(metrics))
+            call["reviewed"] = metrics["global_step"]
+        if evaluations and not final:
+            self._keeper.save()  # what the hooks and schedulers made of them belongs to this step
 
     def _subject(self) -> Subject:
         return Subject(
@@ -227,6 +272,25 @@ class _Loop:
             self._log(logging.WARNING, message, step, max_steps)
         else:
             self._log(logging.INFO, "Training ended at step %d: %s.", step, ending.value)
+
+
+def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> Opening:
+    retried = replica.group.all_gather(job.memory.call_id)
+
+    def decide() -> Opening:
+        checkpoint = open_latest(job.model_dir)
+        opening = open_call(
+            job.limits, config, job.recipe.params, checkpoint, job.warm_start, retried
+        )
+        if config._saves and replica.task.launcher in (Launcher.TF_CONFIG, Launcher.TORCHRUN):
+            opening.identity = identify(job.model_dir)
+        return opening
+
+    opening = replica.from_chief(decide)
+    if opening.identity is not None:
+        check_shared(job.model_dir, opening.identity, replica.task.name)
+    job.memory.call_id = opening.call["id"]
+    return opening
 
 
 def _last_step(plan: Plan, feed: Feed) -> int | None:

@@ -3,9 +3,10 @@
 import json
 import logging
 import time
+import uuid
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchest.checkpoint import codec
@@ -15,7 +16,9 @@ from torchest.core.checks import check_int
 from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing
 from torchest.distribute.engine import Plan
 from torchest.distribute.feed import Position
+from torchest.estimator.hooks import Hook
 from torchest.estimator.run_config import RunConfig
+from torchest.estimator.warm_start.start import WarmStart
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,8 @@ class Opening:
         checkpoint: The path of the checkpoint to restore, if any.
         state: The state in that checkpoint.
         call: What checkpoints record of this call.
+        identity: The name of `model_dir`, for tasks that must check that they see the same one.
+        inherited: Whether the checkpoint is another job's, so that this step is not saved yet.
     """
 
     seed: int
@@ -61,24 +66,40 @@ class Opening:
     checkpoint: str | None = None
     state: dict[str, Any] = field(default_factory=dict)
     call: dict[str, Any] = field(default_factory=dict)
+    inherited: bool = False
+    identity: str | None = None
 
 
 def open_call(
-    limits: Limits, config: RunConfig, params: Any, checkpoint: Checkpoint | None
+    limits: Limits,
+    config: RunConfig,
+    params: Any,
+    checkpoint: Checkpoint | None,
+    warm_start: WarmStart | None = None,
+    retried: Collection[str | None] = (),
 ) -> Opening:
-    """Plans a call that goes on from `checkpoint`."""
+    """Plans a call that goes on from `checkpoint`, or else from the training state of another."""
+    source = warm_start.whole_checkpoint() if warm_start and not checkpoint else None
+    checkpoint = checkpoint or source
     keys = ("training", "input", "hooks", "call")
     state = {key: checkpoint.state(key) for key in keys} if checkpoint else {}
+    if source is not None:
+        _check_room(limits, source)
+        state["call"].update(finished=True, since=time.time())
+        state["hooks"] = [{}]
     before: dict[str, Any] = state.get("call", {})
     step = checkpoint.step if checkpoint else 0
     position = Position.from_state(state["input"]) if checkpoint else Position()
-    interrupted = bool(before) and not before["finished"]
-    if not (interrupted if limits.resume_input is None else limits.resume_input):
+    is_retry = bool(before) and before["id"] in retried
+    interrupted = is_retry or (bool(before) and not before["finished"])
+    if interrupted and before["ended"] and before["limits"] != vars(limits):
+        interrupted = False  # only its last evaluation was missing, and this is another call
+    if not is_retry and not (interrupted if limits.resume_input is None else limits.resume_input):
         interrupted = False
         position = Position(position.epoch + position.is_mid_pass)
 
     # An interrupted call is finished, unless another number of steps shows that this is a new one.
-    continued = interrupted and before["steps"] == limits.steps
+    continued = interrupted and before["limits"]["steps"] == limits.steps
     first_step = before["first_step"] if continued else step
     first_epoch = before["first_epoch"] if interrupted else position.epoch
     plan = Plan(
@@ -94,21 +115,39 @@ def open_call(
         "seed": seeds.new_seed() if seed is None else int(seed),
         "params": marks_of(params),
         "since": before.get("since", time.time()),
-        "steps": limits.steps,
+        "id": before["id"] if interrupted else uuid.uuid4().hex,
+        "limits": vars(limits),
         "first_step": first_step,
         "first_epoch": first_epoch,
+        "ended": False,
         "finished": False,
-        "stopping": interrupted and before["stopping"],
+        "stopping": interrupted and (before["stopping"] or before["ended"]),
         "reviewed": before["reviewed"] if interrupted else step,
     }
     if checkpoint is not None:
         _warn_of_changes(before["params"], call["params"], checkpoint.path)
     path = checkpoint.path if checkpoint else None
-    return Opening(call["seed"], step, position, plan, path, state, call)
+    return Opening(call["seed"], step, position, plan, path, state, call, source is not None)
 
 
-def seed_of(checkpoint: Checkpoint) -> int:
+def _check_room(limits: Limits, source: Checkpoint) -> None:
+    if limits.max_steps is not None and limits.max_steps <= source.step:
+        raise ConfigError(
+            f"max_steps is {limits.max_steps}, but it counts the {source.step} steps that come "
+            f"with the training state of {source.path}. Raise it, or give epochs instead."
+        )
+
+
+def shortened(plan: Plan, hooks: Iterable[Hook]) -> Plan:
+    """`plan`, ending at the first step at which one of `hooks` is going to stop it."""
+    ends = (plan.last_step, *(hook._stops_at(plan.first_step) for hook in hooks))
+    return replace(plan, last_step=min((end for end in ends if end is not None), default=None))
+
+
+def seed_of(checkpoint: Checkpoint | WarmStart) -> int:
     """The random seed of the job that saved `checkpoint`."""
+    if isinstance(checkpoint, WarmStart):
+        return checkpoint.seed
     return int(checkpoint.state("call")["seed"])
 
 

@@ -108,7 +108,7 @@ class Recipe:
         if self._optimizer is None:
             raise _missing("optimizer")
         built = self._optimizer(model=model, params=self.params, config=config)
-        optimizers = dict(built) if isinstance(built, Mapping) and built else {"optimizer": built}
+        optimizers = dict(built) if isinstance(built, Mapping) else {"optimizer": built}
         owned = {id(parameter) for parameter in model.parameters()}
         for name, optimizer in optimizers.items():
             if not isinstance(optimizer, Optimizer) or not isinstance(name, str) or "/" in name:

@@ -1,7 +1,6 @@
 """What a job has evaluated and exported, kept in `model_dir` so that a restart repeats nothing."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ from torchest.checkpoint import codec
 from torchest.checkpoint.documents import read_document, write_document
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
-from torchest.core.errors import CheckpointError, CorruptCheckpointError
+from torchest.core.errors import CorruptCheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -63,21 +62,8 @@ class Ledger:
     def write(self, record: Record) -> None:
         """Stores `record`."""
         with naming_write_errors(path := self._path(record.step)):
-            content = {**vars(record), "metrics": encode_metrics(record.metrics)}
+            content = {**vars(record), "metrics": codec.encode_lossily(record.metrics)}
             write_document(path, "evaluation", FORMAT_VERSION, content)
 
     def _path(self, step: int) -> str:
         return files.join(self.folder, f"{step}.json")
-
-
-def encode_metrics(metrics: Mapping[str, Any]) -> Any:
-    """`metrics` as JSON for `codec.decode`. A value that cannot be stored becomes its text."""
-    return codec.encode({name: _storable(value) for name, value in metrics.items()})
-
-
-def _storable(value: Any) -> Any:
-    try:
-        codec.encode(value)
-    except CheckpointError:  # `collect` may return anything
-        return str(value)
-    return value

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 
 from torchest.core.checks import check_int, check_number, instances
+from torchest.core.errors import ConfigError
 from torchest.estimator.estimator import Input
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.opening import Limits
 from torchest.estimator.recipe import InputFn
+from torchest.training.exporters import Exporter
 
 
 class TrainSpec:
@@ -43,9 +45,12 @@ class EvalSpec:
         steps: The batches to evaluate on. By default, all.
         name: Events go into `eval_<name>`.
         hooks: Run around each batch.
+        exporters: Are offered each evaluated checkpoint, and write into `export/<their name>`.
         start_delay_secs: No evaluation starts sooner than this after the job has.
         throttle_secs: No evaluation starts sooner than this after the last one did. The final
             checkpoint is evaluated whatever these two say.
+        every_checkpoint: Whether an evaluator task goes through every checkpoint, which is then
+            kept until it has. By default it takes the newest.
     """
 
     def __init__(
@@ -54,9 +59,11 @@ class EvalSpec:
         steps: int | None = None,
         name: str | None = None,
         hooks: Iterable[Hook] | None = None,
-        *,
+        exporters: Exporter | Iterable[Exporter] | None = None,
         start_delay_secs: float = 0,
         throttle_secs: float = 0,
+        *,
+        every_checkpoint: bool = False,
     ) -> None:
         check_int("steps", steps, optional=True)
         check_number("start_delay_secs", start_delay_secs, zero=True)
@@ -66,3 +73,8 @@ class EvalSpec:
         self.steps, self.name = steps, name
         self.hooks = instances("hooks", hooks, Hook)
         self.start_delay_secs, self.throttle_secs = start_delay_secs, throttle_secs
+        self.every_checkpoint = every_checkpoint
+        self.exporters = instances("exporters", exporters, Exporter)  # type: ignore[type-abstract]
+        names = [exporter.name for exporter in self.exporters]
+        if not all(isinstance(own, str) and own and names.count(own) == 1 for own in names):
+            raise ConfigError(f"exporters each need a name of their own, but have {names}.")

@@ -401,8 +401,8 @@ def test_a_worker_of_another_job_is_turned_away_and_the_job_goes_on(
     worker = tasks.start("worker:0", lambda: run(**stranger))
     assert worker.wait() == 1
     assert (
-        f"worker:0 (rank 1) does not match the job that the parameter servers are running: {message}"
-        in worker.stderr
+        f"worker:0 (rank 1) does not match the job that the parameter servers are running: "
+        f"{message}" in worker.stderr
     )
     go_on.touch()
     toy.assert_close(

@@ -72,7 +72,7 @@ def find_all(
 
 
 def _link(task: Task, address: Address, owner: str, timeouts: Timeouts) -> Link:
-    return Link(address, owner, timeouts.silence, f"torchest/{task.attempt}/")
+    return Link(address, owner, timeouts.silence, store.PREFIX)
 
 
 def _key(task: TaskId) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchest.checkpoint.identity import check_shared
 from torchest.cluster import wire
 from torchest.cluster.failures import Failure
 from torchest.core.errors import ClusterError, PeerLostError, TorchestError
@@ -140,6 +141,10 @@ class Host:
         if alone:
             self._job, self._shards, self._variables = None, {}, {}
         self._shards[key] = ParameterShard(placement, server, origin)
+
+    def check_model_dir(self, model_dir: str, identity: str) -> None:
+        """Refuses a `model_dir` that this server could not write its slices to."""
+        check_shared(model_dir, identity, self._name)
 
     def holds(self, key: str) -> tuple[bool, bool]:
         """Whether this server has that model, and whether it has been signalled to end."""

@@ -45,7 +45,7 @@ class Worker(Replica):
         if self.task.is_chief:
             self.opening = wire.dumps(value := make())
             return value
-        if not poll(self.find_job, self.timeouts.startup):
+        if not poll(self.find_job, self.timeouts.startup, self.check):
             raise absent([self.task.trainer_name(0)], self.task, self.timeouts)
         return wire.loads(self.opening)
 

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute.parameter_server import directory, transport
 from torchest.distribute.parameter_server.executor import WorkerHost
 from torchest.distribute.parameter_server.host import Host
-from torchest.distribute.replica import Settings, using_resources
+from torchest.distribute.replica import Settings, take_resources
 
 _INFORM_SECS = 1.0  # a failed job's servers stay this long: two heartbeats, to tell the workers why
 _SIGNALLED_SECS = 25.0  # within torchrun's 30
@@ -35,7 +35,9 @@ def open_endpoint(task: Task, timeouts: Timeouts) -> Host:
     return _host[0]
 
 
-def serve_one_job(task: Task, timeouts: Timeouts, idle_secs: float) -> Any:
+def serve_one_job(
+    task: Task, timeouts: Timeouts, idle_secs: float, check: Callable[[], None] | None = None
+) -> Any:
     """Serves until the chief ends its job, and returns what that job returned on the chief."""
     host = open_endpoint(task, timeouts)
     with host.taking_a_job() as ending, _outlasting_signals(host):
@@ -46,8 +48,12 @@ def serve_one_job(task: Task, timeouts: Timeouts, idle_secs: float) -> Any:
             unneeded = now - host.heard_at > _INFORM_SECS * 2
             if signalled_at and (unneeded or now - signalled_at > _SIGNALLED_SECS):
                 raise SystemExit(128 + signal.SIGTERM)
+            if unneeded and check is not None:
+                check()
             if now - host.heard_at > idle_secs:
-                raise absent(["the trainers"], task, timeouts)
+                raise absent(
+                    [task.trainer_name(0) if task.trainers else "a worker"], task, timeouts
+                )
         time.sleep(_INFORM_SECS if ending.exception() else 0.05)  # or for the last reply to leave
         return wire.loads(ending.result())
 
@@ -109,18 +115,18 @@ class Server:
             self._settings = Settings(
                 task, "auto", timeouts, config.num_cores, config.gpu_memory_fraction
             )
-        self._resources: contextlib.ExitStack | None = None
+        self._started = False
         if start:
             self.start()
 
     def start(self) -> None:
         """Takes the task's share of the machine, and listens on its port."""
-        if self._resources is None:
+        if not self._started:
             task, gpus = self._settings.task, torch.cuda.device_count()
             open_endpoint(task, self._settings.timeouts)
             device = torch.device("cuda:0" if gpus and task.is_trainer else "cpu")
-            self._resources = contextlib.ExitStack()
-            self._resources.enter_context(using_resources(self._settings, device))
+            take_resources(self._settings, device)
+            self._started = True
 
     def join(self) -> None:
         """Serves until the job ends, and raises if it fails. It waits for a job without limit."""

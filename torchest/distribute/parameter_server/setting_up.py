@@ -60,6 +60,10 @@ def _send_model(worker: Worker, inputs: EngineInputs, placement: Placement) -> N
         return first_values(inputs.learner.model, placement, server)
 
     servers = range(placement.servers)
+    if inputs.identity is not None:
+        run_long(
+            worker.servers, "check_model_dir", [(inputs.model_dir, inputs.identity)] * len(servers)
+        )
     calls: list[Any] = [(worker.key, placement, server, origin(server), True) for server in servers]
     run_long(worker.servers, "hold", calls)
 

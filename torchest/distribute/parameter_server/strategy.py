@@ -129,7 +129,7 @@ class ParameterServerStrategy(Strategy):
         settings = dataclasses.replace(settings, task=task)
         if task.type == PS:
             with using_resources(settings, torch.device("cpu")):
-                return serve_one_job(task, settings.timeouts, settings.timeouts.startup)
+                return serve_one_job(task, settings.timeouts, settings.timeouts.startup, check)
         with self._joined(settings, check) as worker, context.entered(self):
             assert isinstance(worker, Worker)
             result = job(worker)

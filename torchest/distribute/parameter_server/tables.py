@@ -28,8 +28,8 @@ class RemoteTable:
         self._placed, self._fetch = placed, fetch
         self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
         self._edges = torch.tensor(self._starts[1:], dtype=torch.int64)
-        self._weight: Any = modules[0].weight
-        self._weight.data = torch.empty(0, *placed.shape[1:]).to(self._weight)
+        self._weight = modules[0].get_parameter("weight")
+        self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
         self._lent: list[tuple[torch.Tensor, torch.Tensor, int | None]] = []
         self._own_settings: tuple[Any, Any] | None = None
         for module in modules:

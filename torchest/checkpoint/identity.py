@@ -1,0 +1,37 @@
+"""Telling whether two tasks see the same `model_dir`."""
+
+import time
+import uuid
+
+from torchest.checkpoint.writing import naming_write_errors
+from torchest.core import files
+from torchest.core.errors import ConfigError
+
+_CACHE_SECS = 3.0  # how long a network file system may take to show a new file
+
+
+def identify(model_dir: str) -> str:
+    """A random name for `model_dir`, which is made on first use and stays with it."""
+    if (known := _read_identity(model_dir)) is None:
+        with naming_write_errors(path := files.join(model_dir, "state", "id")):
+            files.publish(path, (known := uuid.uuid4().hex).encode())
+    return known
+
+
+def check_shared(model_dir: str, identity: str, name: str) -> None:
+    """Refuses a `model_dir` that is not the one that the chief knows as `identity`."""
+    deadline = time.monotonic() + _CACHE_SECS
+    while _read_identity(model_dir) != identity:
+        if time.monotonic() > deadline:
+            raise ConfigError(
+                f"The model_dir {model_dir} that {name} sees is not the chief's. All tasks need "
+                "the same one: use a network file system or an object store, and an absolute path."
+            )
+        time.sleep(0.1)
+
+
+def _read_identity(model_dir: str) -> str | None:
+    try:
+        return files.read(files.join(model_dir, "state", "id")).decode(errors="replace") or None
+    except (FileNotFoundError, NotADirectoryError):
+        return None

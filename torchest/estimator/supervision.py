@@ -1,0 +1,122 @@
+"""One task's way through a call of `train`: its role, and what it does when a peer is lost."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchest.checkpoint.folder import open_latest
+from torchest.cluster import exits
+from torchest.cluster.store import poll
+from torchest.cluster.task import Launcher
+from torchest.core import files
+from torchest.core.errors import AbsentPeerError, PeerLostError
+from torchest.distribute.strategy import Strategy
+from torchest.estimator.following import ChiefWatch, JobOver, describe_job, put_behind
+from torchest.estimator.loop import TrainingJob, train_on
+from torchest.estimator.ownership import owning
+from torchest.estimator.presence import CHIEF, FINISHED, Presence
+
+logger = logging.getLogger(__name__)
+
+
+def supervise(job: TrainingJob, strategy: Strategy) -> Any:
+    """Takes this task's part in `job`, and returns the job's result."""
+    task = job.config._task
+    task.check()
+    in_cluster = task.launcher is Launcher.TF_CONFIG
+    if not in_cluster and _is_trained(job) and (job.review is None or job.review.is_complete()):
+        return _conclude(job)  # which only reads, so it needs no claim on the folder
+    with exits.with_exit_code():
+        exits.hold_port(task)
+        result = _lead(job, strategy) if task.is_chief else _follow(job, strategy)
+    exits.leave_last(task)
+    return result
+
+
+def _lead(job: TrainingJob, strategy: Strategy) -> Any:
+    task = job.config._task
+    watched = task.launcher is Launcher.TF_CONFIG or not files.is_local(job.model_dir)
+    presence = Presence(job.model_dir, CHIEF, task.name, describe_job(task, job.limits), watched)
+    job = dataclasses.replace(job, presence=presence)
+    with owning(job.model_dir) if job.config._saves else contextlib.nullcontext(), presence:
+        result = _train(job, strategy, None, lambda: _conclude(job))
+        presence.update(state=FINISHED, outcome=result)
+    return result
+
+
+def _follow(job: TrainingJob, strategy: Strategy) -> Any:
+    task, timeouts = job.config._task, job.config._strategy_settings().timeouts
+    watch = ChiefWatch(job.model_dir, task, job.limits, timeouts)
+
+    def stand_by() -> None:
+        poll(lambda: False, float("inf"), watch.check_alive)
+
+    def await_result() -> Any:
+        if job.review is None:
+            return None
+        check = watch.check_alive if task.launcher is Launcher.TF_CONFIG else None
+        poll(job.review.is_complete, float("inf"), check)  # or torchrun ends us with the chief
+        return job.review.result()
+
+    try:
+        if not strategy._takes_part(task) and not _is_trained(job):
+            stand_by()
+        return _train(job, strategy, watch.check, await_result)
+    except JobOver as over:
+        return over.result
+
+
+def _train(
+    job: TrainingJob,
+    strategy: Strategy,
+    watch: Callable[[], None] | None,
+    when_trained: Callable[[], Any],
+) -> Any:
+    """Trains. Where only a failed task is started again, the others go back and wait for it."""
+    settings = job.config._strategy_settings()
+    stuck_since = None
+    while not _is_trained(job):
+        job.memory.has_stepped = False
+        try:
+            outcome = strategy._execute(settings, functools.partial(train_on, job), watch)
+        except PeerLostError as error:
+            now = time.monotonic()
+            stuck_since = now if stuck_since is None or job.memory.has_stepped else stuck_since
+            hopeless = (
+                isinstance(error, AbsentPeerError) or now - stuck_since > settings.timeouts.startup
+            )
+            if hopeless or settings.task.launcher is not Launcher.TF_CONFIG:
+                raise
+            logger.warning("%s %s waits for the job to form again.", error, settings.task.name)
+            continue
+        if outcome.interruption is not None:
+            raise outcome.interruption
+        put_behind(outcome.token)
+        return outcome.result
+    return when_trained()
+
+
+def _is_trained(job: TrainingJob) -> bool:
+    max_steps = job.limits.max_steps
+    if max_steps is None:
+        return False
+    newest = open_latest(job.model_dir, verify=())
+    if newest is not None and newest.step >= max_steps:
+        newest = open_latest(job.model_dir)  # only an intact one counts
+    return newest is not None and newest.step >= max_steps
+
+
+def _conclude(job: TrainingJob) -> Any:
+    if job.config.is_chief:
+        logger.info(
+            "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
+        )
+    if job.review is None:
+        return None
+    if not job.review.is_complete():  # a kill came between the last checkpoint and its evaluation
+        job.review.complete(job.presence)
+    return job.review.result()
