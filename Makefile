@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow chaos soak install
+.PHONY: demo test lint quick slow chaos soak bench wheel install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -30,6 +30,22 @@ chaos: install  ## Random kills, freezes and partitions of every role
 
 soak: install  ## 100,000 steps and 500 checkpoints, watching every role for leaks
 	$(BIN)/python -m tests.soak
+
+bench: install .venv-peers .venv-tensorflow  ## Against hand-written loops and other trainers
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.table
+
+.venv-peers:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet "$(TORCH)"
+	$@/bin/pip install --quiet lightning accelerate pytorch-ignite tensorboard
+
+.venv-tensorflow:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet tensorflow-cpu==2.15.1
+
+wheel: install  ## Build the sdist and the wheel, and try them outside the checkout
+	VENV=$(VENV) .ci/wheel
 
 install: $(INSTALLED)
 

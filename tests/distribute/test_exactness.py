@@ -264,5 +264,5 @@ def test_agreeing_on_stop_save_and_the_end_of_data_adds_no_collective(tmp_path):
         return toy.endless().take(10 + 10 * input_context.input_pipeline_id)
 
     count = Count()
-    toy.estimator(tmp_path, 2).train(input_fn, [count])
+    toy.estimator(tmp_path, 2, fast_paths=False).train(input_fn, [count])  # all through gloo
     assert [b - a for a, b in itertools.pairwise(count.totals)] == [1] * 19

@@ -76,14 +76,20 @@ class CopyEach(te.CheckpointSaverListener):
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.processes)])
-@pytest.mark.parametrize("input_fn", [dataset, loader, generator])
-def test_resuming_from_every_step_is_bit_identical(tmp_path, input_fn, replicas):
+@pytest.mark.parametrize(
+    ("input_fn", "fast"), [(dataset, True), (loader, False), (generator, True)]
+)
+def test_resuming_from_every_step_is_bit_identical(tmp_path, input_fn, fast, replicas):
     # No seed is given: the one that the first run makes up must come back from the checkpoint.
-    whole = hard_job(tmp_path / "whole", replicas, random_seed=None)
+    whole = hard_job(tmp_path / "whole", replicas, random_seed=None, fast_paths=fast)
     whole.train(input_fn, epochs=3, saving_listeners=[CopyEach(tmp_path)])
     for step in range(10):
         resumed = hard_job(
-            tmp_path / str(step), replicas, random_seed=None, save_checkpoints_steps=99
+            tmp_path / str(step),
+            replicas,
+            random_seed=None,
+            fast_paths=fast,
+            save_checkpoints_steps=99,
         )
         resumed.train(input_fn, epochs=3)
         assert resumed.get_variable_value("global_step") == 9

@@ -98,6 +98,7 @@ class RunSection(Section):
     compile: bool = False
     clip_grad_norm: Float | None = None
     micro_batch_size: Int | None = None
+    fast_paths: bool = True
     startup_timeout_secs: Float | None = None
     timeout_secs: Float | None = None
 

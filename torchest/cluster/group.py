@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torchest.cluster import addresses, sockets, wire
 from torchest.cluster.failures import Failure
 from torchest.cluster.rendezvous import Timeouts, meet
+from torchest.cluster.shared_memory import SharedMemory
 from torchest.cluster.task import Task
 from torchest.cluster.watchdog import Watchdog
 
@@ -49,20 +50,24 @@ class ProcessGroup(Group):
 
     Attributes:
         handle: The `torch.distributed` group.
+        memory: A quicker way for objects and CPU tensors, if all replicas are on one machine.
     """
 
     def __init__(self, task: Task, handle: dist.ProcessGroup) -> None:
         self.rank, self.size, self.handle = task.rank, task.world_size, handle
+        self.memory: SharedMemory | None = None
 
     def all_gather(self, value: T) -> list[T]:
         data = wire.dumps(value)
+        parts = self.memory.all_gather(data) if self.memory else self._gather_any_bytes(data)
+        return [value if rank == self.rank else wire.loads(p) for rank, p in enumerate(parts)]
+
+    def _gather_any_bytes(self, data: bytes) -> list[Any]:
         heads = self._gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
         longest = max(int.from_bytes(head[:8], "little") for head in heads)
         if longest <= _INLINE_BYTES:
-            parts = [head[8:] for head in heads]
-        else:
-            parts = self._gather_bytes(data, longest)
-        return [value if rank == self.rank else wire.loads(p) for rank, p in enumerate(parts)]
+            return [head[8:] for head in heads]
+        return self._gather_bytes(data, longest)
 
     def _gather_bytes(self, data: bytes, size: int) -> list[memoryview]:
         own = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
@@ -74,7 +79,10 @@ class ProcessGroup(Group):
         return self.all_gather(value if self.rank == source else None)[source]  # type: ignore[return-value]
 
     def all_reduce_(self, tensor: torch.Tensor) -> None:
-        dist.all_reduce(tensor, group=self.handle)
+        if self.memory and tensor.is_cpu and tensor.is_contiguous():
+            self.memory.all_reduce_(tensor)
+        else:
+            dist.all_reduce(tensor, group=self.handle)
 
     @torch.no_grad()
     def broadcast_(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
@@ -108,6 +116,7 @@ def join_group(
     backend: str,
     timeouts: Timeouts,
     check: Callable[[], None] | None = None,
+    share_memory: bool = True,
 ) -> Iterator[Group]:
     """Forms the group of all trainers for the duration of the block.
 
@@ -124,7 +133,12 @@ def join_group(
     try:
         connection.open(task, dist.PrefixStore(link.prefix, link.branch("group").raw))
         watchdog.check()
-        yield ProcessGroup(task, connection.handle)
+        group = ProcessGroup(task, connection.handle)
+        if all(group.all_gather(share_memory)):
+            group.memory = SharedMemory.connect(group.rank, group.size, group.all_gather)
+            connection.memory = group.memory
+            watchdog.check()  # a failure before now has not aborted it
+        yield group
         watchdog.finish()
     except BaseException as error:
         if _is_broken_connection(error):
@@ -152,6 +166,7 @@ class _Connection:
         self._backend = "cpu:gloo,cuda:nccl" if backend == "nccl" else backend
         self._sockets: set[sockets.Connection] = set()
         self.handle: Any = None
+        self.memory: SharedMemory | None = None
 
     def open(self, task: Task, store: dist.Store) -> None:
         before = sockets.connections()
@@ -167,18 +182,23 @@ class _Connection:
                     timeout=_CONNECT_TIMEOUT,
                 )
                 self.handle = dist.group.WORLD
-            port = task.meeting_point.port
-            self._sockets = {c for c in sockets.connections() - before if c.peer_port != port}
+            port, new = task.meeting_point.port, sockets.connections() - before
+            # Those to and from the store must outlast a failure: it is where all learn its cause.
+            self._sockets = {c for c in new if port not in (c.own_port, c.peer_port)}
             if "nccl" in self._backend:  # it connects, and so reads the interface, on first use
                 dist.all_reduce(torch.zeros(1, device="cuda"), group=self.handle)
         self.handle.set_timeout(_NO_TIMEOUT)
 
     def abort(self) -> None:
         sockets.sever(self._sockets)
+        if self.memory is not None:
+            self.memory.abort()
         if self.handle is not None and "nccl" in self._backend:
             self.handle.abort()
 
     def close(self) -> None:
+        if self.memory is not None:
+            self.memory.close()
         if self.handle is not None:
             dist.destroy_process_group(None if self.handle is dist.group.WORLD else self.handle)
         self.handle = None

@@ -17,6 +17,7 @@ class Connection(NamedTuple):
 
     descriptor: int
     inode: int
+    own_port: int
     peer_port: int
 
 
@@ -29,7 +30,8 @@ def connections() -> set[Connection]:
             if stat.S_ISSOCK(status.st_mode):
                 with _borrow(descriptor) as borrowed:
                     if borrowed.family in (socket.AF_INET, socket.AF_INET6):
-                        found.add(Connection(descriptor, status.st_ino, borrowed.getpeername()[1]))
+                        ports = borrowed.getsockname()[1], borrowed.getpeername()[1]
+                        found.add(Connection(descriptor, status.st_ino, *ports))
     return found
 
 

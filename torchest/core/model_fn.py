@@ -1,6 +1,5 @@
 """The one module that calls a `model_fn`. DDP, `torch.compile` and `torch.export` wrap it."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -49,11 +48,12 @@ class ModelFnModule(nn.Module):
     def forward(
         self, features: Any, labels: Any, mode: ModeKeys, global_step: int
     ) -> EstimatorSpec:
-        dtype = self._autocast_dtype
-        with torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext():
-            spec = self._model_fn(
-                features=features, labels=labels, mode=mode, global_step=global_step, **self._fixed
-            )
+        given = {"features": features, "labels": labels, "mode": mode, "global_step": global_step}
+        if self._autocast_dtype is None:
+            spec = self._model_fn(**given, **self._fixed)
+        else:
+            with torch.autocast(self.device.type, self._autocast_dtype):
+                spec = self._model_fn(**given, **self._fixed)
         if not isinstance(spec, EstimatorSpec):
             raise ModelFnError(
                 f"model_fn must return an EstimatorSpec, but in mode {mode.name} it returned "

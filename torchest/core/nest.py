@@ -13,15 +13,19 @@ import torch
 from torchest.core.errors import InputError, listing
 
 MAX_DEPTH = 32
+_Tensor = torch.Tensor
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
     """The same structure, with `fn` applied to each leaf."""
     if isinstance(tree, torch.Tensor) or not _is_structure(tree, _depth):
         return fn(tree)
+    _depth += 1
     if isinstance(tree, tuple):
-        return rebuild_tuple(tree, [map_leaves(fn, item, _depth + 1) for item in tree])
-    return {key: map_leaves(fn, item, _depth + 1) for key, item in tree.items()}
+        # Testing for a tensor here spares most leaves a call, and this runs on every step.
+        items = [fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for v in tree]
+        return tuple(items) if type(tree) is tuple else rebuild_tuple(tree, items)
+    return {k: fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for k, v in tree.items()}
 
 
 def named_leaves(tree: Any, path: str = "batch", _depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -50,12 +54,10 @@ def _is_structure(value: Any, depth: int) -> bool:
         raise InputError(f"A batch may be nested {MAX_DEPTH} levels deep. Flatten its structure.")
     if isinstance(value, tuple):
         # `zip(*rows)` and torch's collation deliver a column of strings as a tuple.
-        return hasattr(value, "_fields") or not _all_text(value)
-    return isinstance(value, Mapping)
-
-
-def _all_text(values: Sequence[Any]) -> bool:
-    return bool(values) and all(isinstance(value, (str, bytes)) for value in values)
+        if not value or not isinstance(value[0], (str, bytes)) or hasattr(value, "_fields"):
+            return True
+        return not all(isinstance(item, (str, bytes)) for item in value)
+    return type(value) is dict or isinstance(value, Mapping)
 
 
 def as_batch(batch: Any) -> Any:
@@ -130,10 +132,10 @@ def take_rows(batch: Any, indices: np.ndarray) -> Any:
     index = torch.from_numpy(indices)
 
     def take(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and leaf.ndim:
+            return leaf.index_select(0, index if leaf.is_cpu else index.to(leaf.device))
         if leaf_rows(leaf) is None:
             return leaf
-        if isinstance(leaf, torch.Tensor):
-            return leaf.index_select(0, index if leaf.is_cpu else index.to(leaf.device))
         return leaf[indices] if isinstance(leaf, np.ndarray) else [leaf[i] for i in indices]
 
     return map_leaves(take, batch)
@@ -148,12 +150,32 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
         if isinstance(leaf, torch.Tensor):
             if device is None or leaf.device == device:
                 return leaf
+            if device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
+                leaf = leaf.pin_memory()  # or the copy would wait for the GPU to be idle
             return leaf.to(device, non_blocking=device.type != "cpu")
         if isinstance(leaf, list) and leaf and isinstance(leaf[0], (torch.Tensor, Mapping)):
             return [map_leaves(move, row) for row in leaf]
         return leaf
 
     return map_leaves(move, batch)
+
+
+def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:
+    """The rows of a batch of only tensors, which agree and are on `device`. Otherwise None.
+
+    This is the usual batch, and one pass over it spares `count_rows` and `to_tensors`.
+    """
+    rows = None
+    for item in batch.values() if type(batch) is dict else batch if type(batch) is tuple else ():
+        if type(item) is _Tensor:
+            own = item.shape[0] if item.ndim and (device is None or item.device == device) else None
+        else:
+            is_features = type(item) is dict and type(batch) is tuple
+            own = rows_if_ready(item, device) if is_features else None
+        if own is None or rows not in (None, own):
+            return None
+        rows = own
+    return rows
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

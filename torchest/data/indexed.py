@@ -67,8 +67,8 @@ class IndexedPipeline(Chain):
             if not 0 <= position - start < len(planned):
                 ahead = max(1, min(2 * len(planned) + 8, _PLANNED_ROWS // batches.size))
                 start, stop = position, position + ahead
-                planned = batches.resolve(start, min(stop, length or stop), request)
-            yield position, planned[position - start] % self.size
+                planned = batches.resolve(start, min(stop, length or stop), request, self.size)
+            yield position, planned[position - start]
 
     def _gather(self, rows: np.ndarray) -> Any:
         if isinstance(self.columns, range):

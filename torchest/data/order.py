@@ -5,6 +5,7 @@ is in a later lap, which a `repeat` further down has asked for: index `lap * per
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -132,8 +133,8 @@ class Batches:
         count = rows.length // size if drop_remainder else -(-rows.length // size)
         return cls(rows, size, count, Order.of(count))
 
-    def resolve(self, start: int, stop: int, request: Request) -> list[np.ndarray]:
-        """The row indices, laps included, of each batch from position `start` to `stop`."""
+    def resolve(self, start: int, stop: int, request: Request, size: int) -> list[np.ndarray]:
+        """Which of the source's `size` rows are in each batch from position `start` to `stop`."""
         batches = self.order.resolve(np.arange(start, stop), request)
         if self.rows.length is None or self.count is None:
             firsts, sizes = batches * self.size, np.full(len(batches), self.size)
@@ -143,7 +144,5 @@ class Batches:
             sizes = np.minimum(self.size, self.rows.length - within * self.size)
         ends = np.cumsum(sizes)
         places = np.arange(ends[-1]) + np.repeat(firsts - (ends - sizes), sizes)
-        rows = self.rows.resolve(places, request)
-        return [
-            rows[end - size : end] for end, size in zip(ends.tolist(), sizes.tolist(), strict=True)
-        ]
+        rows = self.rows.resolve(places, request) % size
+        return [rows[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]

@@ -67,13 +67,14 @@ class Update(NamedTuple):
     """A step whose gradients are ready.
 
     Attributes:
-        loss: The loss of all the rows that the gradients come from.
+        loss: The loss of all the rows that the gradients come from. It is a tensor only if the
+            engine itself sees to it that a NaN is not applied.
         optimize: The optimizers that are to step.
         spec: This replica's last `EstimatorSpec`, or None if it had no rows.
         curves: Further numbers for TensorBoard.
     """
 
-    loss: float
+    loss: Any
     optimize: tuple[str, ...]
     spec: EstimatorSpec | None
     curves: dict[str, float]

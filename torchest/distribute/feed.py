@@ -107,11 +107,14 @@ class Feed:
 
     def read(self, request: Request) -> Iterator[Share]:
         """Yields this replica's share of each batch of `request`."""
+        is_whole = request.part.total == 1
         for position, value, whole_rows in self.source.read(request):
-            rows = 0 if value is None else nest.count_rows(value, strict=self._strict)
-            if request.part.total == 1:
+            if (rows := nest.rows_if_ready(value, self.device)) is None:
+                rows = 0 if value is None else nest.count_rows(value, strict=self._strict)
+                value = nest.to_tensors(value, self.device)
+            if is_whole:
                 whole_rows = None if self.sharded else rows
-            yield Share(position, nest.to_tensors(value, self.device), rows, whole_rows)
+            yield Share(position, value, rows, whole_rows)
 
     def place_in(self, position: Position, shard: int, shards: int) -> Place:
         """Where this reader goes on from `position`. Refuses one that is not of this input."""

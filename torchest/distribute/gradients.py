@@ -138,7 +138,8 @@ class GradientSum:
 
 def _sum_bucket(group: ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """DDP's own hook would take the mean. Each replica's loss has its right share already."""
-    if bucket.is_last():  # nothing is left to overlap with
+    on_one_machine = group.memory is not None and bucket.buffer().is_cpu
+    if on_one_machine or bucket.is_last():  # there is no wait for backward to fill
         group.all_reduce_(bucket.buffer())
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torchest.core.errors import ModelFnError, suggest
 from torchest.core.model_fn import ModelFnModule, check_ownership
 from torchest.core.spec import EstimatorSpec, ModeKeys, loss_weight
+from torchest.distribute.fused import quick_step
 from torchest.distribute.lockstep import Piece
 from torchest.distribute.schedules import Schedules
 
@@ -26,14 +27,14 @@ class Totals:
         spec: This replica's last `EstimatorSpec`.
     """
 
-    loss: float = 0.0
+    loss: Any = 0.0
     weight: float = 0.0
     summed: bool = False
     optimize: set[str] = field(default_factory=set)
     spec: EstimatorSpec | None = None
 
     @property
-    def batch_loss(self) -> float:
+    def batch_loss(self) -> Any:
         """The loss that one call on all the rows would have returned."""
         return self.loss / self.weight if self.weight and not self.summed else self.loss
 
@@ -47,6 +48,7 @@ class Learner:
         optimizers: The optimizers, by name.
         schedules: Their learning-rate schedules.
         micro_batch_size: The most rows for one call of `model_fn`.
+        fast_paths: See `RunConfig`.
         scaler: Scales the loss under fp16; otherwise None.
     """
 
@@ -56,6 +58,7 @@ class Learner:
         optimizers: dict[str, Optimizer],
         schedules: Schedules,
         *,
+        fast_paths: bool = False,
         compile: bool = False,
         scale_loss: bool = False,
         clip_grad_norm: float | None = None,
@@ -64,9 +67,10 @@ class Learner:
         self.module, self.model = module, module.model
         self.forward: Callable[..., EstimatorSpec] = torch.compile(module) if compile else module
         self.optimizers, self.schedules = optimizers, schedules
-        self.micro_batch_size = micro_batch_size
+        self.micro_batch_size, self.fast_paths = micro_batch_size, fast_paths
         self.parameters = list(module.model.parameters())
         self.scaler = torch.amp.GradScaler(module.device.type) if scale_loss else None
+        self._steps = {n: quick_step(o) if fast_paths else o.step for n, o in optimizers.items()}
         self._clip_grad_norm = clip_grad_norm
         self._checked: set[tuple[str, ...]] = set()
 
@@ -77,12 +81,14 @@ class Learner:
         nominal_weight: float | None,
         forward: Callable[..., EstimatorSpec] | None = None,
         on_empty: bool = False,
+        on_device: bool = False,
     ) -> Totals:
         """Runs forward and backward on each piece, and leaves the sum of the gradients.
 
         The total weight of a step is known only when all pieces on all replicas have run. So each
         loss counts as `weight / nominal_weight`, and `normalize` corrects for the guess. None
         says that there is just one piece. Pieces of no rows run backward only if `on_empty`.
+        The total loss is a float, or, if `on_device`, a tensor that nothing has waited for.
         """
         for parameter in self.parameters:
             parameter.grad = None
@@ -108,7 +114,8 @@ class Learner:
             scaled = loss if share == 1 else loss * share
             if loss.requires_grad:
                 (self.scaler.scale(scaled) if self.scaler else scaled).backward()
-            totals.loss += loss.item() * (1 if summed else weight)
+            value = loss.detach().float() if on_device else loss.item()
+            totals.loss += value * (1 if summed else weight)
             totals.weight += weight
         return totals
 
@@ -118,7 +125,7 @@ class Learner:
         """Makes the summed gradients those of one batch. Returns the optimizers that will step."""
         if nominal_weight is not None and not totals.summed and totals.weight:
             _scale([*_gradients(self.parameters), *further], nominal_weight / totals.weight)
-        names = tuple(name for name in self.optimizers if name in totals.optimize)
+        names = tuple([name for name in self.optimizers if name in totals.optimize])
         if self.scaler is not None:
             self.scaler.scale(torch.ones((), device=self.module.device))  # sets it up, if need be
             names = tuple(name for name in names if _gradients(self._parameters_of([name])))
@@ -142,7 +149,7 @@ class Learner:
         """Steps the optimizers `names`."""
         for name in names:
             if self.scaler is None:
-                self.optimizers[name].step()
+                self._steps[name]()
             else:
                 self.scaler.step(self.optimizers[name])
         if self.scaler is not None and names:

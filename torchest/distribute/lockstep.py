@@ -1,7 +1,5 @@
 """Deciding which rows each call of `model_fn` gets."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -36,37 +34,45 @@ class Lockstep:
     def __init__(self, replica: Replica, model: nn.Module, micro_batch_size: int | None) -> None:
         self._replica, self._size = replica, micro_batch_size
         self._context = ReplicaContext(replica.strategy, replica.group.rank)
-        self._first = True
+        self._first, self._meetings = True, replica.meetings
         self.backward_waits = any(isinstance(m, nn.SyncBatchNorm) for m in model.modules())
         waits = self.backward_waits or any(v.combines_writes for v in variables_of(model).values())
         self.needed = waits and replica.group.size > 1
 
-    @contextlib.contextmanager
-    def pieces(self, share: Share | None, template: Any) -> Iterator[list[Piece] | None]:
-        """Enters the replica context and yields the pieces; None if no replica has a batch left.
+    def pieces(self, share: Share | None, template: Any) -> list[Piece] | None:
+        """The pieces to run inside `with self`, or None if no replica has a batch left.
 
         That is known only when `needed`. Otherwise a replica without a batch gets no pieces.
         """
         replica, pieces = self._replica, self._cut(share)
-        if replica.group.size > 1 and (self.needed or self._first):
+        size = replica.group.size
+        if size == 1:
+            return pieces
+        if self.needed or self._first:
             counts = replica.group.all_gather(None if share is None else len(pieces))
         elif share is not None and share.whole_rows is not None:
-            size = replica.group.size
-            edges = (Part(0, size), Part(size - 1, size))
-            counts = [self._count(b - a) for a, b in (p.bounds(share.whole_rows) for p in edges)]
+            counts = [
+                self._count(rows)
+                for rows in (-(-share.whole_rows // size), share.whole_rows // size)
+            ]
         else:
             counts = [len(pieces)]
         most = max(count or 0 for count in counts)
         if self.needed:
             pieces += [Piece(*nest.features_and_labels(template), 0)] * (most - len(pieces))
-        self._first, meetings = False, replica.meetings
+        self._first, self._meetings = False, replica.meetings
         replica.apart = not self.needed and any((count or 0) != most for count in counts)
-        try:
-            with self._context:
-                yield None if all(count is None for count in counts) else pieces
-        finally:
+        return None if all(count is None for count in counts) else pieces
+
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._context.__exit__()
+        replica = self._replica
+        if replica.group.size > 1:
             replica.apart = False
-        self.needed = self.needed or (replica.meetings != meetings and replica.group.size > 1)
+            self.needed = self.needed or replica.meetings != self._meetings
 
     def _count(self, rows: int) -> int:
         return -(-rows // self._size) if self._size else min(rows, 1)

@@ -88,7 +88,7 @@ class MirroredStrategy(Strategy):
         if task.is_chief and self._num_replicas not in (None, task.world_size):
             message = "Running the %d replicas that %s describes, not num_replicas=%d."
             logger.warning(message, task.world_size, task.launcher.value, self._num_replicas)
-        with join_group(task, backend, settings.timeouts, check) as group:
+        with join_group(task, backend, settings.timeouts, check, settings.fast_paths) as group:
             yield Replica(self, task, device, group)
 
     def _for_evaluation(self, task: Task, chosen: bool) -> Strategy:

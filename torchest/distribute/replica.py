@@ -30,6 +30,7 @@ class Settings:
     timeouts: Timeouts = field(default_factory=Timeouts)
     num_cores: int = 0
     gpu_memory_fraction: float = 1.0
+    fast_paths: bool = True
 
 
 @dataclass

@@ -13,11 +13,14 @@ class Schedules:
 
     Attributes:
         schedulers: The schedulers, by the names of their optimizers.
+        needs_loss: Whether any of them goes by the training loss.
     """
 
     def __init__(self, schedulers: dict[str, Any], interval: str, evaluates: bool) -> None:
         self.schedulers = schedulers
-        self._interval, self._evaluates = interval, evaluates
+        self._interval = interval
+        plateaus = any(isinstance(s, ReduceLROnPlateau) for s in schedulers.values())
+        self.needs_loss = plateaus and not evaluates
         self._loss_sum, self._losses = 0.0, 0
         for scheduler in schedulers.values():
             # A schedule follows the global step, even on steps that this optimizer sits out.
@@ -29,7 +32,7 @@ class Schedules:
         """Counts a global step. `loss` is None if another worker took it."""
         if not self.schedulers:
             return
-        if loss is not None:
+        if loss is not None and self.needs_loss:
             self._loss_sum, self._losses = self._loss_sum + loss, self._losses + 1
         if self._interval == "step":
             self._step()
@@ -49,7 +52,7 @@ class Schedules:
         for scheduler in self.schedulers.values():
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
-            elif self._losses and not self._evaluates:
+            elif self._losses:
                 scheduler.step(self._loss_sum / self._losses)
         self._loss_sum, self._losses = 0.0, 0
 

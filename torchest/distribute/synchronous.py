@@ -15,6 +15,7 @@ from torchest.distribute.gradients import GradientSum
 from torchest.distribute.learner import Totals
 from torchest.distribute.lockstep import Lockstep
 from torchest.distribute.model_state import capture_model, restore_model
+from torchest.distribute.nan_guard import CHECK_STEPS, DeferredGuard
 from torchest.distribute.optimizer_state import OptimizerState
 from torchest.distribute.reader import Reader, different_lengths
 from torchest.distribute.replica import Replica
@@ -60,6 +61,15 @@ class SynchronousEngine(Engine):
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
+        self._guard: DeferredGuard | None = None
+        optimizers = learner.optimizers.values()
+        needs_loss = replica.group.size > 1 or learner.scaler or learner.schedules.needs_loss
+        if (
+            learner.fast_paths
+            and not needs_loss
+            and DeferredGuard.can_guard(optimizers, replica.device)
+        ):
+            self._guard = DeferredGuard(optimizers, replica.device, self.step)
         self._sum: GradientSum | None = None
         if isinstance(replica.group, ProcessGroup):
             self._mirror_model()
@@ -77,14 +87,16 @@ class SynchronousEngine(Engine):
 
     def compute(self, share: Share | None, requests: Requests) -> Update | None:
         learner = self._learner
-        with self._lockstep.pieces(share, self._reader.template) as found:
-            pieces = found or []
+        pieces = self._lockstep.pieces(share, self._reader.template) or []
+        with self._lockstep:
             nominal: float | None = None
             if self._sum is not None or len(pieces) > 1:
                 nominal = (share.whole_rows if share else None) or _UNKNOWN_WEIGHT
             forward = self._sum.forward if self._sum is not None and len(pieces) == 1 else None
             waits = self._lockstep.backward_waits
-            totals = learner.backward(pieces, self.step, nominal, forward, waits)
+            totals = learner.backward(
+                pieces, self.step, nominal, forward, waits, self._guard is not None
+            )
 
         self._votes = _Votes(
             has_batch=share is not None,
@@ -104,7 +116,10 @@ class SynchronousEngine(Engine):
             return None
         if not self._sharded and self._votes.has_batch != self._group.size:
             raise different_lengths()
-        return Update(totals.batch_loss, learner.normalize(totals, nominal), totals.spec, {})
+        loss = totals.batch_loss
+        if self._guard is not None:
+            self._guard.watch(torch.as_tensor(loss, device=learner.module.device))
+        return Update(loss, learner.normalize(totals, nominal), totals.spec, {})
 
     def apply(self, update: Update) -> None:
         self._learner.clip(update.optimize)
@@ -114,6 +129,24 @@ class SynchronousEngine(Engine):
         self.step += 1
 
     def settle(self, requests: Requests) -> Verdict:
+        verdict = self._decide(requests)
+        if self._guard is not None and (verdict.save or self.step % CHECK_STEPS == 0):
+            self._guard.check()
+        return verdict
+
+    def snapshot(self, tensors: bool = True) -> Snapshot:
+        model_tensors, model = capture_model(self._learner.model, self._group)
+        optimizer_tensors, training = self._optimizers.capture()
+        state = {"model": model, "training": training, "input": self._reader.position().to_state()}
+        return Snapshot(self.step, {MODEL: model_tensors, OPTIMIZER: optimizer_tensors}, state)
+
+    def finish(self, result: Any) -> Any:
+        return self._group.broadcast(result)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _decide(self, requests: Requests) -> Verdict:
         votes, plan = self._votes, self._plan
         stop, save, preempt = bool(votes.stop), bool(votes.checkpoint), bool(votes.preempt)
         if self._group.size == 1:  # with no one to agree with, the latest requests count at once
@@ -134,18 +167,6 @@ class SynchronousEngine(Engine):
         if stop or preempt:
             return Verdict(True, Ending.STOPPED if stop else Ending.PREEMPTED)
         return Verdict(save)
-
-    def snapshot(self, tensors: bool = True) -> Snapshot:
-        model_tensors, model = capture_model(self._learner.model, self._group)
-        optimizer_tensors, training = self._optimizers.capture()
-        state = {"model": model, "training": training, "input": self._reader.position().to_state()}
-        return Snapshot(self.step, {MODEL: model_tensors, OPTIMIZER: optimizer_tensors}, state)
-
-    def finish(self, result: Any) -> Any:
-        return self._group.broadcast(result)
-
-    def close(self) -> None:
-        self._reader.close()
 
     def _meet(self, gradients: GradientSum, totals: Totals, under_ddp: bool) -> None:
         names = list(self._learner.optimizers)

@@ -150,7 +150,8 @@ class Evaluation:
             if share is not None:
                 seeds.seed_all(seeds.derive(feed.seed, number, replica.group.rank))
                 hooks.before_step()
-            with lockstep.pieces(share, reader.template) as pieces:
+            pieces = lockstep.pieces(share, reader.template)
+            with lockstep:
                 if pieces is None or (share is None and not lockstep.needed):
                     break
                 run.spec = None

@@ -27,7 +27,6 @@ class Run:
         epoch: The passes over the training input that are complete.
         last_step: The step at which this call of `train` will end, if that is known.
         spec: What `model_fn` returned in this step, or None if this replica had no rows.
-        loss: The loss of this training step's whole batch.
     """
 
     def __init__(
@@ -44,8 +43,13 @@ class Run:
         self.epoch = 0
         self.last_step: int | None = None
         self.spec: EstimatorSpec | None = None
-        self.loss: float | None = None
+        self._loss: Any = None
         self._requests = Requests()
+
+    @property
+    def loss(self) -> float | None:
+        """The loss of this training step's whole batch. On a GPU, reading it waits for the step."""
+        return None if self._loss is None else float(self._loss)
 
     @property
     def is_chief(self) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -12,10 +11,10 @@ from torchest.checkpoint.identity import check_shared, identify
 from torchest.checkpoint.saver import Snapshot
 from torchest.cluster.task import Launcher
 from torchest.core import seeds
-from torchest.core.errors import NanLossDuringTrainingError
 from torchest.core.spec import ModeKeys
 from torchest.distribute.engine import Ending, EngineInputs, Plan, Verdict
 from torchest.distribute.feed import Feed
+from torchest.distribute.nan_guard import check_finite
 from torchest.distribute.replica import Replica
 from torchest.estimator.evaluation import Subject
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
@@ -97,7 +96,7 @@ def train_on(job: TrainingJob, replica: Replica) -> Outcome:
 
 class _Loop:
     def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
-        self._job, self._replica = job, replica
+        self._job, self._replica, self._rank = job, replica, replica.task.rank
         recipe, config, device = job.recipe, job.config._as_task(replica.task), replica.device
         self._opening = opening = _open(job, config, replica)
         with replica.strategy._building():
@@ -196,7 +195,7 @@ class _Loop:
             requests.checkpoint = True
         share = engine.next_share(requests)
         run.global_step, run.epoch = engine.step, engine.epoch
-        seeds.seed_all(seeds.derive(self._opening.seed, engine.step, self._replica.task.rank))
+        seeds.seed_all(seeds.derive(self._opening.seed, engine.step, self._rank))
         summaries = self._reporter.start_step(engine.step + 1, run.optimizers)
         with recording(summaries):
             if share is not None:
@@ -205,13 +204,9 @@ class _Loop:
             if update is not None:
                 if share is None:  # only now is it clear that other shards still have rows
                     hooks.before_step()
-                if not math.isfinite(update.loss):
-                    raise NanLossDuringTrainingError(
-                        f"The loss is {update.loss} in step {engine.step + 1}, so that step was "
-                        "neither applied nor saved. Lower the learning rate, set clip_grad_norm, "
-                        "or look for NaNs in the input."
-                    )
-                run.spec, run.loss = update.spec, update.loss
+                if isinstance(update.loss, float):  # a tensor is being watched on its device
+                    check_finite(update.loss, engine.step + 1)
+                run.spec, run._loss = update.spec, update.loss
                 hooks.before_update()
                 engine.apply(update)
                 run.global_step, self._job.memory.has_stepped = engine.step, True

@@ -15,6 +15,7 @@ from torchest.core.errors import ConfigTypeError, ModelFnError
 from torchest.core.model_fn import ModelFnModule, read_model_fn
 from torchest.core.spec import EstimatorSpec, ModeKeys
 from torchest.distribute.feed import Feed
+from torchest.distribute.fused import prefer_fused
 from torchest.distribute.input_options import InputContext
 from torchest.distribute.learner import Learner
 from torchest.distribute.schedules import Schedules
@@ -92,12 +93,15 @@ class Recipe:
     ) -> Learner:
         """`module` with new optimizers and schedulers."""
         optimizers = self._build_optimizers(module.model, config)
+        for optimizer in optimizers.values() if config.fast_paths else ():
+            prefer_fused(optimizer)
         built = {name: self._build_scheduler(o, total_steps) for name, o in optimizers.items()}
         schedulers = {name: scheduler for name, scheduler in built.items() if scheduler is not None}
         return Learner(
             module.train(),
             optimizers,
             Schedules(schedulers, self._interval, evaluates),
+            fast_paths=config.fast_paths,
             compile=config.compile,
             scale_loss=config.precision == "fp16",
             clip_grad_norm=config.clip_grad_norm,

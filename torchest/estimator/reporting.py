@@ -52,7 +52,7 @@ class Reporter:
                 rate = (step - self._last_log[0]) / (now - self._last_log[1])
                 self._writer.add_values(step, [values.scalar("global_step/sec", rate)])
                 speed = f", {rate:.1f} steps/s"
-            logger.info("Step %d: loss %.6g%s", step, update.loss, speed)
+            logger.info("Step %d: loss %.6g%s", step, float(update.loss), speed)
             self._last_log, self._next_log = (step, now), step + self._log_steps
 
     def flush(self) -> None:

@@ -76,6 +76,8 @@ class RunConfig:
         clip_grad_norm: The largest norm that a step's gradients may have together.
         micro_batch_size: The most rows for one call of `model_fn`. Larger batches accumulate
             their gradients within the step, so the result stays the same.
+        fast_paths: Whether to fuse Adam where the choice is open, and to reduce through shared
+            memory on one machine. The results differ only by float rounding.
         startup_timeout_secs: How long to wait for the other tasks to appear.
         timeout_secs: How long a task's heartbeat may be silent. Slow work is not silence.
     """
@@ -103,6 +105,7 @@ class RunConfig:
         compile: bool = False,
         clip_grad_norm: float | None = None,
         micro_batch_size: int | None = None,
+        fast_paths: bool = True,
         startup_timeout_secs: float = Timeouts.startup,
         timeout_secs: float = Timeouts.silence,
         **others: Any,
@@ -130,6 +133,7 @@ class RunConfig:
         self.compile = compile
         self.clip_grad_norm = clip_grad_norm
         self.micro_batch_size = micro_batch_size
+        self.fast_paths = fast_paths
         self.startup_timeout_secs = startup_timeout_secs
         self.timeout_secs = timeout_secs
         for name in others:
@@ -280,7 +284,12 @@ class RunConfig:
     def _strategy_settings(self) -> Settings:
         timeouts = Timeouts(self.startup_timeout_secs, self.timeout_secs)
         return Settings(
-            self._task, self.backend, timeouts, self.num_cores, self.gpu_memory_fraction
+            self._task,
+            self.backend,
+            timeouts,
+            self.num_cores,
+            self.gpu_memory_fraction,
+            self.fast_paths,
         )
 
     def _settings(self) -> list[str]:

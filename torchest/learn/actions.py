@@ -141,7 +141,8 @@ def evaluate(
     _check(model, output_dir)
     check_int("max_steps", max_steps, optional=True)
     feeds = itertools.islice(feeds_from(feed_fn), max_steps or (None if feed_fn else 1))
-    step, results = _restore(model, checkpoint_path), {}
+    step = _restore(model, checkpoint_path)
+    results: dict[str, Any] = {}
     for outputs in _run(model, eval_dict, "eval_dict", feeds, step):
         for name, value in outputs.items():
             merges = isinstance(value, Metric) and name in results

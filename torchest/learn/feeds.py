@@ -29,7 +29,8 @@ def feeds_from(feed_fn: Callable[[], Any] | None) -> Iterator[Fed]:
     """What `feed_fn` returns, until it raises `StopIteration`. Without one, empty feeds."""
     if not (feed_fn is None or callable(feed_fn)):
         raise ConfigTypeError(f"feed_fn must be a function, but is {feed_fn!r}.")
-    return (Fed.of(feed, "feed_fn") for feed in iter(feed_fn or dict, object()))
+    feeds: Iterator[Any] = iter(feed_fn or dict, object())
+    return (Fed.of(feed, "feed_fn") for feed in feeds)
 
 
 class FedFn:

@@ -27,12 +27,10 @@ def _operations(model: nn.Module) -> list[tuple[str, str, list[str]]]:
         return "/".join([*scope, node.name.lstrip("_")])
 
     def op(node: Any) -> str:
-        target = (
-            type(traced.get_submodule(node.target)) if node.op == "call_module" else node.target
-        )
-        return (
-            node.op if node.op in ("placeholder", "output") else getattr(target, "__name__", target)
-        )
+        if node.op == "call_module":
+            return type(traced.get_submodule(node.target)).__name__
+        is_call = node.op.startswith("call")
+        return str(getattr(node.target, "__name__", node.target) if is_call else node.op)
 
     return [(name(n), op(n), [name(i) for i in n.all_input_nodes]) for n in traced.graph.nodes]
 

@@ -1,8 +1,7 @@
 """Collecting the summaries that a user's code makes during one step."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,14 +16,17 @@ class _State(threading.local):
 _state = _State()
 
 
-@contextlib.contextmanager
-def recording(into: dict[str, Any] | None) -> Iterator[None]:
-    """Puts the summaries made inside `into` a dict by tag, or drops them if that is None."""
-    before, _state.recorded = _state.recorded, into
-    try:
-        yield
-    finally:
-        _state.recorded = before
+class recording:
+    """Puts the summaries of a `with` block `into` a dict by tag, or drops them if it is None."""
+
+    def __init__(self, into: dict[str, Any] | None) -> None:
+        self._into = into
+
+    def __enter__(self) -> None:
+        self._before, _state.recorded = _state.recorded, self._into
+
+    def __exit__(self, *exception: object) -> None:
+        _state.recorded = self._before
 
 
 def is_recording() -> bool:

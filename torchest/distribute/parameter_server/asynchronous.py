@@ -97,9 +97,10 @@ class AsynchronousEngine(Engine):
         if share is None:
             return None
         self._client.forget_rows()
-        with self._lockstep.pieces(share, None) as pieces:
-            nominal = share.rows if pieces and len(pieces) > 1 else None
-            totals = self._learner.backward(pieces or [], self.step, nominal)
+        pieces = self._lockstep.pieces(share, None) or []
+        nominal = share.rows if len(pieces) > 1 else None
+        with self._lockstep:
+            totals = self._learner.backward(pieces, self.step, nominal)
         self._rows = self._client.row_gradients()
         names = self._learner.normalize(totals, nominal, [g for _, g in self._rows.values()])
         return Update(totals.batch_loss, names, totals.spec, {})

@@ -10,6 +10,7 @@ from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import Shard, write_section
 from torchest.distribute.embedding import InitialRows
+from torchest.distribute.fused import quick_step
 from torchest.distribute.optimizer_state import Slots, slot_key, split_slots, stored_slots
 from torchest.distribute.parameter_server.placement import Flat, Placed, Placement
 
@@ -72,6 +73,7 @@ class ParameterShard:
         self._tensors |= {t.name: self._first(t, origin, checkpoint) for t in placement.tables}
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
+        self._steps = {name: quick_step(optimizer) for name, optimizer in self._optimizers.items()}
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
 
@@ -133,7 +135,7 @@ class ParameterShard:
             if (optimizer := self._optimizers.get(name)) is not None:
                 for group, settings in zip(optimizer.param_groups, groups, strict=True):
                     group.update(settings)
-                optimizer.step()
+                self._steps[name]()
         self._version += 1
 
     def _rows(self, placed: Placed) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""Benchmarks against hand-written loops and other trainers. Run them with `make bench`."""

@@ -1,0 +1,127 @@
+"""Runs the comparisons: all of them, or those that are named. The machine should be idle."""
+
+import argparse
+import contextlib
+import json
+import os
+import tempfile
+
+import torch
+
+from benchmarks.harness import Side, cold, compare, warm
+from benchmarks.sides.mlp import LARGE, SMALL
+from torchest.cluster.addresses import LOOPBACK, Address, reserve_port
+
+CORES = os.cpu_count()
+
+
+def loader(stack, rounds):
+    names = {"hand-written": "mlp.usual", "torchest": "ours.on_loader"}
+    names |= {peer.title(): f"peers.{peer}" for peer in ("ignite", "accelerate", "lightning")}
+    sides = {label: warm(stack, name) for label, name in names.items()}
+    compare("Small MLP on a DataLoader", "ms per step", sides, ("<=", 0.85), rounds)
+
+
+def dataset(stack, rounds):
+    sides = {"tuned by hand": warm(stack, "mlp.tuned"), "torchest": warm(stack, "ours.on_dataset")}
+    compare("Small MLP on a Dataset", "ms per step", sides, ("<=", 1.10), rounds)
+
+
+def replicas(stack, rounds):
+    for title, size, target in (("Small MLP", SMALL, 0.55), ("5M-parameter MLP", LARGE, 0.90)):
+        names = {"hand-written DDP": "ours.hand_written_ddp", "torchest": "ours.mirrored"}
+        sides = {label: warm(stack, name, size) for label, name in names.items()}
+        compare(f"{title} on 2 replicas", "ms per step", sides, ("<=", target), rounds)
+
+
+def _folders(stack):
+    return lambda: stack.enter_context(tempfile.TemporaryDirectory())
+
+
+def _census_sides(make):
+    return {"tf.estimator": make("tf_estimator.census"), "torchest": make("ours.census")}
+
+
+def census(stack, rounds):
+    for batch, epochs, target in ((40, 5, 1.5), (512, 30, 1.2)):
+        arguments = _folders(stack), batch, epochs
+        sides = _census_sides(lambda name, own=arguments: warm(stack, name, *own, threads=CORES))
+        compare(f"Census at batch {batch}", "examples/s", sides, (">=", target), rounds)
+
+
+def process(stack, rounds):
+    sides = _census_sides(lambda name: cold(name, _folders(stack), 40, 5, threads=CORES))
+    compare("Census, the whole process", "seconds", sides, ("<=", 0.65), rounds)
+
+
+def cluster(stack, rounds):
+    def run(name):
+        roles = "chief", "worker", "ps"
+        with contextlib.ExitStack() as running:
+            ports = [running.enter_context(reserve_port(Address(LOOPBACK, 0))) for _ in roles]
+            spec = {
+                r: [f"{LOOPBACK}:{p.getsockname()[1]}"] for r, p in zip(roles, ports, strict=True)
+            }
+            folder, tasks = _folders(running)(), []
+            for role in roles:
+                tf_config = json.dumps({"cluster": spec, "task": {"type": role, "index": 0}})
+                tasks.append(
+                    running.enter_context(
+                        contextlib.closing(Side(name, 1, {"TF_CONFIG": tf_config}))
+                    )
+                )
+                tasks[-1].start(folder, 40, 4)
+            return tasks[0].result()
+
+    sides = _census_sides(lambda name: lambda: run(name))
+    compare("Census on a chief, a worker and a server", "steps/s", sides, (">=", 3), rounds)
+
+
+def checkpoint(stack, rounds):
+    names = {
+        "torch.save and fsync": "ours.stall_of_torch_save",
+        "torchest": "ours.stall_of_a_checkpoint",
+    }
+    sides = {label: warm(stack, name, threads=CORES) for label, name in names.items()}
+    compare("Training stalled by a 400 MB checkpoint", "ms", sides, ("<=", 0.25), rounds)
+
+
+def start(stack, rounds):
+    sides = {
+        "one process": cold("mlp.first_step"),
+        "torchest, 6 tasks": cold("ours.first_step_of_six"),
+    }
+    compare("From a new interpreter to the first step", "seconds", sides, ("<=", 2), rounds)
+
+
+def memory(stack, rounds):
+    sides = {"hand-written": cold("mlp.usual"), "torchest": cold("ours.without_checkpoints")}
+    compare("Small MLP without checkpoints", "peak MB", sides, ("<=", 1.15), min(rounds, 3))
+
+
+def gpu(stack, rounds):
+    if not torch.cuda.is_available():
+        print("\nThere is no GPU, so that comparison is left out.")
+        return
+    for title, size in (("Small MLP", SMALL), ("5M-parameter MLP", {**LARGE, "epochs": 10})):
+        names = {"hand-written": "mlp.usual", "torchest": "ours.on_loader"}
+        sides = {label: warm(stack, name, size, "cuda") for label, name in names.items()}
+        compare(f"{title} on one GPU", "ms per step", sides, ("<=", 1), rounds)
+
+
+COMPARISONS = [loader, dataset, replicas, census, process, cluster, checkpoint, start, memory, gpu]
+
+if __name__ == "__main__":
+    by_name = {comparison.__name__: comparison for comparison in COMPARISONS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(by_name))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - by_name.keys():
+        parser.error(f"There is no comparison {unknown.pop()}. Choose from {', '.join(by_name)}.")
+    chosen = arguments.names or by_name
+    if {"census", "process", "cluster"} & set(chosen) and "TORCHEST_CENSUS_DIR" not in os.environ:
+        parser.error("Set TORCHEST_CENSUS_DIR to a folder that holds adult.data and adult.test.")
+    for name in chosen:
+        with contextlib.ExitStack() as stack:
+            by_name[name](stack, arguments.rounds)

@@ -1,0 +1,136 @@
+"""torchest, with its default checkpoints, summaries and logging unless a side says otherwise."""
+
+import os
+import tempfile
+import time
+
+import torch
+import torch.nn.functional as F
+
+import torchest as te
+from benchmarks.sides import mlp
+
+
+class Clock(te.Hook):
+    """Times a call from the moment that its processes are up until its last checkpoint is down."""
+
+    def begin(self, run):
+        self.began = time.perf_counter()
+
+    def end(self, run):
+        self.seconds, self.model, self.steps = (
+            time.perf_counter() - self.began,
+            run.model,
+            run.global_step,
+        )
+
+
+def _train(size, batches, hooks=(), **settings):
+    x, y, build = mlp.problem(**size)
+    with tempfile.TemporaryDirectory() as folder:
+        estimator = te.Estimator(
+            te.supervised(F.cross_entropy),
+            folder,
+            te.RunConfig(random_seed=0, **settings),
+            model=build,
+            optimizer=lambda model: torch.optim.Adam(model.parameters()),
+        )
+        estimator.train(batches(x, y), [clock := Clock(), *hooks], epochs=size["epochs"])
+    return mlp.figures(clock.seconds, clock.model, x, y, size["epochs"])
+
+
+def _dataset(x, y):
+    return te.data.Dataset.from_tensor_slices((x, y)).shuffle().batch(mlp.BATCH)
+
+
+def on_loader(size=mlp.SMALL, device="cpu"):
+    return _train(size, mlp.loader, train_distribute=te.distribute.OneDeviceStrategy(device))
+
+
+def on_dataset():
+    return _train(mlp.SMALL, _dataset, train_distribute=te.distribute.OneDeviceStrategy("cpu"))
+
+
+def without_checkpoints():
+    return _train(mlp.SMALL, mlp.loader, save_checkpoints_secs=None)
+
+
+def mirrored(size):
+    strategy = te.distribute.MirroredStrategy(2, num_gpus=0)
+    return _train(size, lambda x, y: mlp.loader(x, y, shuffle=False), train_distribute=strategy)
+
+
+def hand_written_ddp(size):
+    """`launch` only starts the two processes and their gloo group."""
+    return te.distribute.MirroredStrategy(2, num_gpus=0).launch(mlp.ddp_replica, (size,))[0]
+
+
+def first_step_of_six():
+    class First(te.Hook):
+        def after_step(self, run):
+            self.at = time.time()
+
+    strategy = te.distribute.ParameterServerStrategy(num_workers=4, num_ps=2)
+    size = {"width": 128, "rows": mlp.BATCH, "epochs": 1}
+    _train(size, _dataset, [first := First()], train_distribute=strategy)
+    return {"at": first.at}
+
+
+def _large_model():
+    return torch.nn.ParameterList([torch.ones(8), *(torch.ones(10**7) for _ in range(10))])
+
+
+def stall_of_a_checkpoint():
+    """What steps lose to one checkpoint of 400 MB, its writing in the background included."""
+
+    class Steps(te.Hook):
+        def __init__(self):
+            self.times = []
+
+        def before_step(self, run):
+            self.times.append(time.perf_counter())
+            time.sleep(0.002)  # as a step that waits for its GPU does
+            if run.global_step in (1000, 2000):
+                run.request_checkpoint()
+
+    with tempfile.TemporaryDirectory() as folder:
+        te.Estimator(
+            lambda features, mode, model: te.EstimatorSpec(mode, loss=model[0].sum()),
+            folder,
+            model=_large_model,
+            optimizer=lambda model: torch.optim.SGD([model[0]], 0.1),
+        ).train(te.data.Dataset.range(4000).batch(1), [steps := Steps()])
+        learned = float(te.load_variable(folder, "1").mean())
+    times = steps.times
+    with_it, without = times[2999] - times[2000], times[3999] - times[3000]
+    return {"ms": 1000 * (with_it - without), "learned": learned}
+
+
+def stall_of_torch_save():
+    state = _large_model().state_dict()
+    with tempfile.NamedTemporaryFile() as file:
+        began = time.perf_counter()
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+        return {"ms": 1000 * (time.perf_counter() - began), "learned": float(state["1"].mean())}
+
+
+def census(folder, batch_size, epochs):
+    """Under a TF_CONFIG too. Its seconds include reading and encoding the CSV file."""
+    from torchest.cli.job import Job
+
+    data = f"estimator.params.data_dir={os.environ['TORCHEST_CENSUS_DIR']}"
+    overrides = [data, f"estimator.params.batch_size={batch_size}", f"run.model_dir={folder}"]
+    job = Job("configs/census.yaml", overrides)
+    began = time.perf_counter()
+    job.estimator.train(job.train_spec.input_fn, [clock := Clock()], epochs=epochs)
+    seconds = time.perf_counter() - began
+    if not job.config.is_chief:
+        return {}
+    accuracy = job.estimator.evaluate(job.eval_spec.input_fn)["accuracy"]
+    return {
+        "examples/s": 32561 * epochs / seconds,
+        "steps/s": clock.steps / clock.seconds,
+        "learned": accuracy,
+    }

@@ -1,0 +1,75 @@
+"""Stepping Adam with one kernel for all parameters, where the user has left the choice open."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import optimizer as torch_optimizer
+
+
+def prefer_fused(optimizer: Optimizer) -> None:
+    """Turns on `fused` for each group of an Adam or AdamW that says nothing about it."""
+    if type(optimizer) not in (Adam, AdamW):  # which refuse sparse gradients anyway
+        return
+    for group in optimizer.param_groups:
+        is_open = group["fused"] is None and group["foreach"] is None
+        plain = not (group["differentiable"] or group["capturable"])
+        if is_open and plain and all(map(_can_fuse, group["params"])):
+            group["fused"] = True
+
+
+def _can_fuse(parameter: torch.Tensor) -> bool:
+    return (
+        type(parameter) is torch.nn.Parameter
+        and parameter.device.type in ("cpu", "cuda")
+        and parameter.dtype in (torch.float32, torch.float64)
+        and parameter.is_contiguous()
+    )
+
+
+def quick_step(optimizer: Optimizer) -> Callable[[], Any]:
+    """`optimizer.step`, or a function with the same effect that calls a fused Adam's kernel itself.
+
+    On a small model, the Python around that kernel takes several times as long as the kernel.
+    """
+    if type(optimizer) not in (Adam, AdamW):
+        return optimizer.step
+    hooks = (
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        torch_optimizer._global_optimizer_pre_hooks,
+        torch_optimizer._global_optimizer_post_hooks,
+    )
+
+    def step() -> None:
+        calls = [_fused_call(group, optimizer.state) for group in optimizer.param_groups]
+        watched = any(hooks) or torch.autograd._profiler_enabled() or "found_inf" in vars(optimizer)
+        if None in calls or watched:
+            optimizer.step()
+            return
+        with torch.no_grad():
+            for kernel, tensors, settings in filter(None, calls):
+                torch._foreach_add_(tensors[-1], 1)
+                kernel(*tensors, **settings)
+
+    return step
+
+
+def _fused_call(group: dict[str, Any], state: Any) -> tuple[Any, ...] | None:
+    """The kernel and its arguments for a group, or None for anything out of the ordinary."""
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in parameters]
+    slots = [state.get(parameter) for parameter in parameters]
+    beta1, beta2 = group["betas"]
+    ordinary = group["fused"] and not group["amsgrad"] and parameters and all(slots)
+    if not ordinary or not all(isinstance(number, float) for number in (group["lr"], beta1, beta2)):
+        return None
+    dtype, device = parameters[0].dtype, parameters[0].device
+    if any(g.is_sparse or g.dtype != dtype or g.device != device for g in gradients):
+        return None
+    tensors = [[own[name] for own in slots] for name in ("exp_avg", "exp_avg_sq", "step")]
+    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    arguments: Any = (parameters, gradients, tensors[0], tensors[1], [], tensors[2])
+    return kernel, arguments, {**settings, "beta1": beta1, "beta2": beta2}

@@ -1,0 +1,53 @@
+"""Refusing a NaN loss without making the host wait for the GPU on every step."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch.optim import Optimizer
+
+from torchest.core.errors import NanLossDuringTrainingError
+
+DEFERRING_DEVICES = ("cuda",)
+CHECK_STEPS = 100
+
+
+def check_finite(loss: float, step: int) -> None:
+    """Raises if the `loss` of the step numbered `step` is NaN or infinite."""
+    if not math.isfinite(loss):
+        raise NanLossDuringTrainingError(
+            f"The loss is {loss} in step {step}, so that step was neither applied nor saved. "
+            "Lower the learning rate, set clip_grad_norm, or look for NaNs in the input."
+        )
+
+
+class DeferredGuard:
+    """Keeps the verdict on the device. From the first bad loss on, no update has any effect.
+
+    A fused optimizer skips its kernel while its `found_inf` is set, which is how loss scaling
+    works too. The host asks with `check`: before anything is saved, and now and then.
+    """
+
+    def __init__(self, optimizers: Collection[Optimizer], device: torch.device, step: int) -> None:
+        self._failed = torch.zeros((), device=device)
+        self._good_steps = torch.full((), step, dtype=torch.float64, device=device)
+        self._first_bad_loss = torch.zeros((), device=device)
+        for optimizer in optimizers:
+            optimizer.found_inf = self._failed  # type: ignore[attr-defined]
+
+    @staticmethod
+    def can_guard(optimizers: Collection[Optimizer], device: torch.device) -> bool:
+        """Whether waiting costs anything on `device`, and all `optimizers` can skip a step."""
+        stock = all(type(o).__module__.startswith("torch.optim") for o in optimizers)
+        fused = all(group.get("fused") for o in optimizers for group in o.param_groups)
+        return device.type in DEFERRING_DEVICES and bool(optimizers) and stock and fused
+
+    def watch(self, loss: torch.Tensor) -> None:
+        """Takes in a step's loss, before that step's update."""
+        self._first_bad_loss = torch.where(self._failed.bool(), self._first_bad_loss, loss)
+        self._failed.copy_(~self._first_bad_loss.isfinite())
+        self._good_steps += 1 - self._failed
+
+    def check(self) -> None:
+        """Waits for the device, and raises if any loss so far was bad."""
+        check_finite(self._first_bad_loss.item(), int(self._good_steps) + 1)
