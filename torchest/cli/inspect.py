@@ -25,6 +25,10 @@ def inspect(model_dir: str, as_json: bool) -> None:
     """Show the checkpoints, variables, evaluations and exports in MODEL_DIR.
 
     The variables are those of the newest checkpoint. No weights are read, and no code is run.
+
+    \b
+    Example:
+      torchest inspect runs/a
     """
     report = {
         "checkpoints": list(_checkpoints(model_dir)),

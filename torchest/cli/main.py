@@ -4,10 +4,13 @@ from typing import Any
 
 import click
 
+from torchest.cli.check import check
 from torchest.cli.errors import reporting_errors
 from torchest.cli.evaluate import evaluate
 from torchest.cli.export import export
+from torchest.cli.init import init
 from torchest.cli.inspect import inspect
+from torchest.cli.json_schema import schema
 from torchest.cli.predict import predict
 from torchest.cli.run import run
 from torchest.cli.serve import serve
@@ -27,10 +30,13 @@ def main() -> None:
     """Train PyTorch models with the Estimator API, in one process or on a cluster."""
 
 
+main.add_command(init)
+main.add_command(check)
 main.add_command(run)
 main.add_command(evaluate)
 main.add_command(predict)
 main.add_command(export)
 main.add_command(serve)
 main.add_command(inspect)
+main.add_command(schema)
 main.add_command(server)
