@@ -10,9 +10,16 @@ from torch.optim import Optimizer
 
 from torchest.cluster import wire
 from torchest.cluster.group import Group
+from torchest.core.errors import ConfigTypeError
 from torchest.core.spec import EstimatorSpec, ModeKeys
 from torchest.distribute.engine import Requests
 from torchest.estimator.run_config import RunConfig
+
+_SESSION_RUN_HOOK = {
+    "after_create_session": "begin",
+    "before_run": "before_step",
+    "after_run": "after_step",
+}
 
 
 class Run:
@@ -83,6 +90,15 @@ class Hook:
 
     run_on_all_workers: bool = True
     needs_synchronous_steps: bool = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for theirs, ours in _SESSION_RUN_HOOK.items():
+            if theirs in vars(cls) and getattr(cls, ours) is getattr(Hook, ours):
+                raise ConfigTypeError(
+                    f"{cls.__name__}.{theirs} is a method of TensorFlow's hooks, and would never "
+                    f"be called. Write {ours}(self, run)."
+                )
 
     def begin(self, run: Run) -> None:
         """Called once, when the model is built and restored."""

@@ -33,9 +33,11 @@ _EXAMPLES = {
 def _factory(role: str, given: Factory | None, *offered: str) -> UserFn | None:
     if given is None:
         return None
-    unbound_class = role == "optimizer" and isinstance(given, type) and issubclass(given, Optimizer)
+    # An optimizer's own first argument is named `params`, so it would get the hyperparameters.
+    inner = given.func if isinstance(given, functools.partial) and not given.args else given
+    unbound_class = role == "optimizer" and isinstance(inner, type) and issubclass(inner, Optimizer)
     if isinstance(given, nn.Module) or unbound_class or not callable(given):
-        what = given.__name__ if unbound_class else f"a {type(given).__name__}"
+        what = inner.__name__ if unbound_class else f"a {type(given).__name__}"
         raise ConfigTypeError(
             f"{role} must be a function that builds one, so that every process can have its own, "
             f"but is {what}. Write {_EXAMPLES[role]}."
@@ -111,7 +113,15 @@ class Recipe:
     def _build_optimizers(self, model: nn.Module, config: RunConfig) -> dict[str, Optimizer]:
         if self._optimizer is None:
             raise _missing("optimizer")
-        built = self._optimizer(model=model, params=self.params, config=config)
+        try:
+            built = self._optimizer(model=model, params=self.params, config=config)
+        except (TypeError, ValueError) as error:
+            if self._optimizer.names != ("params",):
+                raise
+            raise ModelFnError(
+                f"The optimizer factory failed: {error}. Its `params` are the Estimator's "
+                f"hyperparameters, and not the weights. Write {_EXAMPLES['optimizer']}."
+            ) from error
         optimizers = dict(built) if isinstance(built, Mapping) else {"optimizer": built}
         owned = {id(parameter) for parameter in model.parameters()}
         for name, optimizer in optimizers.items():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.errors import ConfigTypeError, ModelFnError
@@ -11,6 +12,8 @@ from torchest.core.spec import EstimatorSpec, ModeKeys
 from torchest.metrics import Metric, accuracy
 
 MetricFn = Callable[[Any, Any], Metric]
+
+_IGNORED = -100  # torch's default ignore_index
 
 
 def supervised(
@@ -33,6 +36,9 @@ def supervised(
             f'metrics must be a dict such as {{"accuracy": te.metrics.accuracy}}, not {metrics!r}.'
         )
     reduction = "sum" if getattr(loss, "reduction", None) == "sum" else "mean"
+    over_classes = reduction == "mean" and (
+        isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss in (F.cross_entropy, F.nll_loss)
+    )
 
     def model_fn(features: Any, labels: Any, mode: ModeKeys, model: nn.Module) -> EstimatorSpec:
         outputs = model(features)
@@ -44,10 +50,24 @@ def supervised(
         if mode is ModeKeys.EVAL:
             measured = {name: _measure(fn, labels, outputs) for name, fn in (metrics or {}).items()}
         return EstimatorSpec(
-            mode, outputs, loss(outputs, labels), eval_metric_ops=measured, loss_reduction=reduction
+            mode,
+            outputs,
+            loss(outputs, labels),
+            eval_metric_ops=measured,
+            loss_weight=_divisor(loss, labels) if over_classes else None,
+            loss_reduction=reduction,
         )
 
     return model_fn
+
+
+def _divisor(loss: Any, labels: torch.Tensor) -> torch.Tensor | None:
+    """What a mean cross-entropy has divided by, where that may not be the number of rows."""
+    weight, ignored = getattr(loss, "weight", None), getattr(loss, "ignore_index", _IGNORED)
+    if labels.is_floating_point() or (weight is None and ignored == _IGNORED and labels.ndim == 1):
+        return None
+    counted = labels != ignored
+    return counted.sum() if weight is None else weight[labels[counted].long()].sum()
 
 
 def _measure(fn: MetricFn, labels: Any, outputs: Any) -> Metric:

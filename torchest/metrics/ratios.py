@@ -26,6 +26,12 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
         labels = ids[:count].reshape(np.shape(labels))
         predictions = ids[count:].reshape(np.shape(predictions))
     wanted, predicted = paired(labels, predictions)
+    scores = predicted.is_floating_point() and not wanted.is_floating_point()
+    if scores and (predicted.frac().abs() > 0).any():
+        raise ModelFnError(
+            "accuracy compares classes, but got predictions that are not whole numbers. Decide "
+            "first: pass probabilities > 0.5, or logits.argmax(-1)."
+        )
     return _mean(wanted == predicted, weights)
 
 
