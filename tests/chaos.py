@@ -115,7 +115,15 @@ class Job:
         return set(codes.values()) == {0}
 
     def until(self, condition, what):
-        wait_for(lambda: self.operate() or condition(), f"{what} in {self.folder}")
+        """A job hangs if it takes no step for as long as `wait_for` waits."""
+        while not (self.operate() or condition()):
+            last = marked_at(self.folder, "step")
+            wait_for(
+                lambda last=last: (
+                    self.operate() or condition() or marked_at(self.folder, "step") > last
+                ),
+                f"{what} in {self.folder}",
+            )
 
     def wait(self, seconds):
         end = time.time() + seconds
@@ -187,7 +195,7 @@ def strike(job, chance, tally):
 def run_job(folder, strategy, seed, rounds, partitions=False, tally=None):
     """Runs one job through `rounds` strikes. Returns the seconds that each recovery took."""
     chance, tally, recoveries = random.Random(seed), Counter() if tally is None else tally, []
-    steps = 60 * rounds + 5
+    steps = 30 * rounds + 35
     folder.mkdir(parents=True)
     with contextlib.closing(Job(folder, strategy, steps, 0.05, partitions)) as job:
         for _ in range(rounds):

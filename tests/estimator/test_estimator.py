@@ -184,6 +184,9 @@ def test_ending_below_max_steps_warns_and_being_there_already_is_logged(tmp_path
     estimator.train(toy.batches, max_steps=12, epochs=None).train(toy.batches, max_steps=12)
     assert "Nothing to train" in caplog.text
     assert estimator.get_variable_value("global_step") == 12
+    estimator.train(toy.batches, steps=9).train([])
+    assert "ended at step 17, below step 21" in caplog.text
+    assert "The input has no batch" in caplog.text
 
 
 @pytest.mark.parametrize(

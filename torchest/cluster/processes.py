@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import io
 import os
 import pickle
 import random
@@ -70,10 +71,20 @@ def _stop_zygote() -> None:
             process.wait()
 
 
-def pack(fn: Any) -> bytes:
-    """`fn` with all that it refers to, as bytes for `Process`."""
+def pack(fn: Any, inspect: Callable[[object], None] | None = None) -> bytes:
+    """`fn` with all that it refers to, as bytes for `Process`. `inspect` may refuse any part."""
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if inspect is not None:
+                inspect(value)
+            return super().reducer_override(value)
+
     try:
-        return cloudpickle.dumps(fn)
+        Pickler(stream := io.BytesIO()).dump(fn)
+        return stream.getvalue()
+    except ConfigError:
+        raise
     except Exception as error:
         raise ConfigError(
             f"The job cannot be copied to other processes: {error}. Something that its functions "

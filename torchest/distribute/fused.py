@@ -1,4 +1,4 @@
-"""Stepping Adam with one kernel for all parameters, where the user has left the choice open."""
+"""Quicker optimizer steps: one kernel for all of Adam's parameters, and less Python around it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,24 +29,32 @@ def _can_fuse(parameter: torch.Tensor) -> bool:
 
 
 def quick_step(optimizer: Optimizer) -> Callable[[], Any]:
-    """`optimizer.step`, or a function with the same effect that calls a fused Adam's kernel itself.
+    """A function with the effect of `optimizer.step`, less the Python that nothing is using.
 
-    On a small model, the Python around that kernel takes several times as long as the kernel.
+    torch wraps each step for its hooks and its profiler, and on a small model the code around a
+    fused Adam's kernel takes several times as long as the kernel.
     """
-    if type(optimizer) not in (Adam, AdamW):
-        return optimizer.step
     hooks = (
         optimizer._optimizer_step_pre_hooks,
         optimizer._optimizer_step_post_hooks,
         torch_optimizer._global_optimizer_pre_hooks,
         torch_optimizer._global_optimizer_post_hooks,
     )
+    wrapped: Any = type(optimizer).step
+    own = vars(optimizer).get("step")  # a scheduler's only checks the order of calls
+    if not getattr(wrapped, "hooked", False) or (own and not hasattr(own, "_wrapped_by_lr_sched")):
+        return optimizer.step
+    is_adam = type(optimizer) in (Adam, AdamW)
 
     def step() -> None:
-        calls = [_fused_call(group, optimizer.state) for group in optimizer.param_groups]
-        watched = any(hooks) or torch.autograd._profiler_enabled() or "found_inf" in vars(optimizer)
-        if None in calls or watched:
+        if any(hooks) or torch.autograd._profiler_enabled():
             optimizer.step()
+            return
+        calls = (
+            [_fused_call(g, optimizer.state) for g in optimizer.param_groups] if is_adam else [None]
+        )
+        if None in calls or "found_inf" in vars(optimizer):
+            wrapped.__wrapped__(optimizer)
             return
         with torch.no_grad():
             for kernel, tensors, settings in filter(None, calls):

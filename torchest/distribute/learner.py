@@ -102,13 +102,13 @@ class Learner:
                 continue
             optimize = self._optimizers_for(spec)
             weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
-            totals.spec, totals.summed = spec, summed
+            is_first, totals.spec, totals.summed = totals.spec is None, spec, summed
             totals.optimize.update(optimize)
             if not weight:
                 self._backward_of_nothing(loss)
                 continue
             if optimize and optimize not in self._checked:
-                self._check_first(loss, rows, first_piece=not totals.weight)
+                self._check_first(loss, rows, is_first)
                 self._checked.add(optimize)
             share = 1.0 if summed or nominal_weight is None else weight / nominal_weight
             scaled = loss if share == 1 else loss * share

@@ -37,7 +37,7 @@ from torchest.estimator.loop import Review, TrainingJob
 from torchest.estimator.opening import Limits, seed_of
 from torchest.estimator.prediction import predict_batches, single_examples
 from torchest.estimator.recipe import Factory, InputFn, Recipe
-from torchest.estimator.run_config import RunConfig
+from torchest.estimator.run_config import CoordinatorMode, RunConfig
 from torchest.estimator.supervision import supervise
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart
@@ -148,6 +148,8 @@ class Estimator:
                 it does if the last call was interrupted, and starts a new pass if not.
         """
         limits = Limits(steps, max_steps, epochs, resume_input)
+        if self._config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
+            logger.warning("train() runs here. Only train_and_evaluate goes to the remote_cluster.")
         self._train(self._training_job(input_fn, limits, hooks, saving_listeners))
         return self
 

@@ -254,17 +254,21 @@ class _Loop:
     def _announce(self, opening: Opening) -> None:
         origin = f"from {opening.checkpoint}" if opening.checkpoint else f"in {self._job.model_dir}"
         trainers = self._replica.task.world_size
-        where = f"{trainers} trainers" if trainers > 1 else "one process"
+        where = f"{trainers} trainers" if trainers > 1 else "1 trainer"
         self._log(logging.INFO, "Training %s, on %s (%s)", origin, where, self._replica.device.type)
 
     def _announce_end(self, ending: Ending) -> None:
-        step, max_steps = self._run.global_step, self._job.limits.max_steps
-        if ending is Ending.INPUT and max_steps is not None and step < max_steps:
+        step, opening, limits = self._run.global_step, self._opening, self._job.limits
+        wanted = opening.plan.last_step
+        if ending is Ending.INPUT and step == opening.plan.first_step:
+            self._log(logging.WARNING, "The input has no batch, so nothing was trained.")
+        elif ending is Ending.INPUT and wanted is not None and step < wanted:
+            limit = f"max_steps={wanted}" if limits.steps is None else f"step {wanted}"
             message = (
-                "The input ended at step %d, below max_steps=%d. To go on, repeat the input or "
-                "pass epochs=None."
+                "The input ended at step %d, below %s. To go on, repeat the input or pass "
+                "epochs=None."
             )
-            self._log(logging.WARNING, message, step, max_steps)
+            self._log(logging.WARNING, message, step, limit)
         else:
             self._log(logging.INFO, "Training ended at step %d: %s.", step, ending.value)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from torchest.core.errors import ConfigTypeError, ModelFnError
 from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.distribute.context import get_strategy
 from torchest.metrics import Metric, accuracy
 
 MetricFn = Callable[[Any, Any], Metric]
@@ -40,7 +41,9 @@ def supervised(
         isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss in (F.cross_entropy, F.nll_loss)
     )
 
-    def model_fn(features: Any, labels: Any, mode: ModeKeys, model: nn.Module) -> EstimatorSpec:
+    def model_fn(
+        features: Any, labels: Any, mode: ModeKeys, model: nn.Module, config: Any
+    ) -> EstimatorSpec:
         outputs = model(features)
         if mode is ModeKeys.PREDICT:
             return EstimatorSpec(mode, predictions=outputs)
@@ -49,12 +52,18 @@ def supervised(
         measured = {}
         if mode is ModeKeys.EVAL:
             measured = {name: _measure(fn, labels, outputs) for name, fn in (metrics or {}).items()}
+        # The divisor matters only where losses are combined, and counting makes a GPU wait.
+        combined = (
+            mode is ModeKeys.EVAL
+            or config.micro_batch_size
+            or get_strategy().num_replicas_in_sync > 1
+        )
         return EstimatorSpec(
             mode,
             outputs,
             loss(outputs, labels),
             eval_metric_ops=measured,
-            loss_weight=_divisor(loss, labels) if over_classes else None,
+            loss_weight=_divisor(loss, labels) if over_classes and combined else None,
             loss_reduction=reduction,
         )
 
@@ -64,7 +73,7 @@ def supervised(
 def _divisor(loss: Any, labels: torch.Tensor) -> torch.Tensor | None:
     """What a mean cross-entropy has divided by, where that may not be the number of rows."""
     weight, ignored = getattr(loss, "weight", None), getattr(loss, "ignore_index", _IGNORED)
-    if labels.is_floating_point() or (weight is None and ignored == _IGNORED and labels.ndim == 1):
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
         return None
     counted = labels != ignored
     return counted.sum() if weight is None else weight[labels[counted].long()].sum()

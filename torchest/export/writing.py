@@ -132,6 +132,8 @@ def _compare(found: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> None
 
 def _serialized(program: torch.export.ExportedProgram) -> memoryview:
     buffer = io.BytesIO()
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # the paths and the source lines of this machine
     with tracing.naming_the_line():
         torch.export.save(program, buffer)
     return buffer.getbuffer()

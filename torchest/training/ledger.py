@@ -1,6 +1,7 @@
 """What a job has evaluated and exported, kept in `model_dir` so that a restart repeats nothing."""
 
 import logging
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchest.core.errors import CorruptCheckpointError
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_INSIDE = "{model_dir}/"
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Ledger:
     def __init__(self, eval_dir: str) -> None:
         model_dir, name = files.split(eval_dir)
         self.folder = files.join(model_dir, "state", name)
+        self._root = files.join(model_dir, "")  # exports are stored without it, so that it can move
 
     def steps(self) -> list[int]:
         """The steps that have a record, in rising order."""
@@ -56,14 +59,27 @@ class Ledger:
             logger.warning("%s That step counts as not evaluated.", error)
             return None
         metrics = codec.decode(saved["metrics"])
-        record = Record(step, saved["weights"], metrics, saved["exports"], saved["final"])
+        exports = {name: path and self._whole(path) for name, path in saved["exports"].items()}
+        record = Record(step, saved["weights"], metrics, exports, saved["final"])
         return record if weights in (None, record.weights) else None
 
     def write(self, record: Record) -> None:
         """Stores `record`."""
         with naming_write_errors(path := self._path(record.step)):
-            content = {**vars(record), "metrics": codec.encode_lossily(record.metrics)}
+            exports = {name: made and self._relative(made) for name, made in record.exports.items()}
+            content = {
+                **vars(record),
+                "exports": exports,
+                "metrics": codec.encode_lossily(record.metrics),
+            }
             write_document(path, "evaluation", FORMAT_VERSION, content)
 
     def _path(self, step: int) -> str:
         return files.join(self.folder, f"{step}.json")
+
+    def _relative(self, path: files.PathLike) -> str:
+        path = os.fspath(path)
+        return _INSIDE + path.removeprefix(self._root) if path.startswith(self._root) else path
+
+    def _whole(self, path: str) -> str:
+        return self._root + path.removeprefix(_INSIDE) if path.startswith(_INSIDE) else path

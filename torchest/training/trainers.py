@@ -30,8 +30,10 @@ class TrainerReview:
         self._began = time.monotonic()
         self._evaluator: Observer | None = None
         task = self._config._task
+        self._expects_evaluator = False
         if task.is_chief and task.launcher is Launcher.TF_CONFIG and self._config._saves:
             self._evaluator = Observer(estimator.model_dir, EVALUATOR)
+            self._expects_evaluator = task.count(roles.EVALUATOR) > 0
 
     def begin(self, subject: Subject, presence: Presence | None) -> None:
         """Finds mistakes before training starts."""
@@ -81,7 +83,7 @@ class TrainerReview:
     def _falls_to_us(self, subject: Subject, final: bool) -> bool:
         self._raise_evaluators_error()
         if not final:
-            return not self._has_evaluator() and self._reviewer.is_due()
+            return not self._notice_evaluator() and self._reviewer.is_due()
         if self._evaluator is None or self._presence is None:
             return True
         subject.checkpoint()  # it must be there before anyone is told of it
@@ -93,10 +95,16 @@ class TrainerReview:
         )
         if self.is_complete() or subject.abandoned():
             return False
-        if self._evaluator.is_new or self._config._task.count(roles.EVALUATOR):
-            logger.warning("evaluator:0 is not there, so the trainers do the final evaluation.")
+        self._notice_evaluator()
         self._presence.update(takes_over=True)
         return True
+
+    def _notice_evaluator(self) -> bool:
+        """`_has_evaluator`, with a warning when one that was expected turns out to be missing."""
+        was_expected, self._expects_evaluator = self._expects_evaluator, self._has_evaluator()
+        if was_expected and not self._expects_evaluator:
+            logger.warning("evaluator:0 is not there, so the trainers evaluate.")
+        return self._expects_evaluator
 
     def _has_evaluator(self, fresh: bool = False) -> bool:
         if (evaluator := self._evaluator) is None:

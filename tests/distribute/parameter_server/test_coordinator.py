@@ -26,7 +26,11 @@ def test_functions_run_on_the_workers_with_their_own_input_and_shared_variables(
         return {"pid": os.getpid(), "first": int(batch[0])}
 
     def dataset_fn():
-        return strategy.experimental_distribute_dataset(te.data.Dataset.range(1000).batch(2))
+        return strategy.distribute_datasets_from_function(shard)
+
+    def shard(context):
+        batches = te.data.Dataset.range(1000).batch(2)
+        return batches.shard(context.num_input_pipelines, context.input_pipeline_id)
 
     with ClusterCoordinator(strategy) as coordinator:
         iterator = iter(coordinator.create_per_worker_dataset(dataset_fn))
@@ -39,9 +43,9 @@ def test_functions_run_on_the_workers_with_their_own_input_and_shared_variables(
             next(iterator)
     pids = {result["pid"] for result in results}
     assert len(pids - {os.getpid()}) == 2
-    for pid in pids:
-        firsts = [result["first"] for result in results if result["pid"] == pid]
-        assert firsts == list(range(0, 20 * len(firsts), 20))
+    firsts = [[result["first"] for result in results if result["pid"] == pid] for pid in pids]
+    for start, own in zip((0, 20), sorted(firsts), strict=True):
+        assert own == list(range(start, start + 40 * len(own), 40))
     assert total.item() == sum(2 * result["first"] + 10 for result in results)
 
 
@@ -62,6 +66,8 @@ def test_one_worker_trains_a_shared_model_as_a_plain_loop_does():
     with ClusterCoordinator(strategy) as coordinator:
         with strategy.scope():
             shared = coordinator.share(*build())
+        with pytest.raises(te.ConfigError, match=r"coordinator\.share"):
+            coordinator.schedule(step, build())
         iterator = iter(coordinator.create_per_worker_dataset(toy.batches))
         for _ in range(5):
             coordinator.schedule(step, (shared, iterator))

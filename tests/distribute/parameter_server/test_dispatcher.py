@@ -7,11 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import torchest as te
 from torchest.cluster.rendezvous import Timeouts
 from torchest.distribute.engine import Ending, Plan
-from torchest.distribute.feed import Place, Position
+from torchest.distribute.feed import Feed, Place, Position
 from torchest.distribute.parameter_server.client import first_values
 from torchest.distribute.parameter_server.dispatcher import Claim, Dispatcher
+from torchest.distribute.parameter_server.leases import LeasedReader
 from torchest.distribute.parameter_server.placement import place
 from torchest.distribute.parameter_server.shard import ParameterShard, Push
 
@@ -105,3 +107,17 @@ def test_dense_parameters_are_balanced_by_bytes():
     model = torch.nn.ParameterList(torch.zeros(size) for size in (10, 60, 30, 20))
     placement = place(model, {"sgd": torch.optim.SGD(model.parameters(), 1.0)}, 2)
     assert [sum(p.shape[0] for p in placement.dense_on(server)) for server in (0, 1)] == [60, 60]
+
+
+def test_a_worker_that_had_run_out_takes_up_every_batch_that_a_dead_one_left():
+    left = []
+    feed = Feed(lambda: te.data.Dataset.range(3).batch(1), 0, None)
+    reader = LeasedReader(feed, lambda epoch: left.pop() if left else None)
+    reader.fill()
+    assert reader.batch is None
+    left.append(1)
+    reader.fill(leases_are_waiting=True)
+    reader.add_lease(2)
+    first, _ = reader.take()
+    reader.fill()
+    assert (first.position, reader.batch.position) == (1, 2)

@@ -102,7 +102,10 @@ class ClusterCoordinator:
         if self._closed:
             raise ConfigError("This ClusterCoordinator is closed. Make a new one.")
         self._raise_error()
-        function, value = pack((self.strategy, fn, args, kwargs or {})), RemoteValue()
+        function, value = (
+            pack((self.strategy, fn, args, kwargs or {}), _refuse_optimizer),
+            RemoteValue(),
+        )
         with self._changed:
             serial = next(self._serials)
             self._unfinished.add(serial)
@@ -235,6 +238,14 @@ class ClusterCoordinator:
                 self._unfinished.discard(serial)
                 value._future.set_result(result)
             self._changed.notify_all()
+
+
+def _refuse_optimizer(value: object) -> None:
+    if isinstance(value, Optimizer):
+        raise ConfigError(
+            "A scheduled function holds an optimizer, so each call would train a copy and drop it. "
+            "Use shared = coordinator.share(model, optimizer), and `with shared.step() as model:`."
+        )
 
 
 def _tasks(strategy: ParameterServerStrategy) -> list[Task]:

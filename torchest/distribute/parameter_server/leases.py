@@ -42,7 +42,8 @@ class LeasedReader:
 
     def fill(self, leases_are_waiting: bool = False) -> None:
         """Gets a batch in hand, unless there is none left for this worker."""
-        if self.batch is not None or (self.end is not None and not leases_are_waiting):
+        may_have_more = self.end is None or leases_are_waiting or self._spare
+        if self.batch is not None or not may_have_more:
             return
         if self._shares is None:
             state = self._place.state if self._feed.sharded else None

@@ -14,8 +14,10 @@ from torchest.cluster.task import Launcher, Task
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, PeerLostError, TorchestError
 from torchest.distribute import context
+from torchest.distribute.dataset import DistributedDataset
 from torchest.distribute.embedding import tables_elsewhere
 from torchest.distribute.engine import Engine, EngineInputs
+from torchest.distribute.input_options import InputContext, InputOptions
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.asynchronous import AsynchronousEngine
 from torchest.distribute.parameter_server.host import MismatchError
@@ -70,6 +72,14 @@ class ParameterServerStrategy(Strategy):
     def scope(self) -> Iterator[Strategy]:
         with super().scope(), tables_elsewhere():
             yield self
+
+    def distribute_datasets_from_function(
+        self, dataset_fn: Callable[[InputContext], Any], options: InputOptions | None = None
+    ) -> DistributedDataset:
+        """On a worker of a `ClusterCoordinator`: each is an input pipeline of its own."""
+        task = self._current().task
+        shard = InputContext(max(1, task.world_size - 1), max(0, task.rank - 1))  # less the chief
+        return super().distribute_datasets_from_function(lambda _: dataset_fn(shard), options)
 
     def __repr__(self) -> str:
         return f"ParameterServerStrategy(num_workers={self._num_workers}, num_ps={self._num_ps})"
