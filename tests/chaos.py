@@ -217,7 +217,7 @@ def run_job(folder, strategy, seed, rounds, partitions=False, tally=None):
     assert te.export.load(export)({"x": toy.X})["logits"].shape == (toy.ROWS, 3)
     if strategy == "mirrored":
         (calm := folder / "undisturbed").mkdir()
-        with contextlib.closing(Job(calm, strategy, steps, 0, False)) as job:
+        with contextlib.closing(Job(calm, strategy, steps, 0, partitions)) as job:
             job.until(lambda: False, "the undisturbed run")
         toy.assert_same_bits(
             *(toy.weights(toy.estimator(f / "run", model=Model)) for f in (folder, calm))

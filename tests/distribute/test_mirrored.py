@@ -134,6 +134,17 @@ def test_a_child_that_is_killed_is_named(tmp_path):
         toy.estimator(tmp_path, 3).train(toy.endless, [kill])
 
 
+def test_a_replica_that_waits_for_one_that_has_finished_is_told_so(cluster):
+    def script():
+        strategy = te.distribute.MirroredStrategy()
+        for _ in range(1 + te.RunConfig().task_id):
+            strategy.reduce("SUM", 1.0)
+
+    task = cluster(worker=2).start_all(script)["worker:1"]
+    assert task.wait() == 1
+    assert "worker:0 (rank 0) has finished, but worker:1" in task.stderr
+
+
 def test_what_cannot_be_copied_to_the_children_is_explained(tmp_path):
     hook = te.Hook()
     hook.lock = threading.Lock()

@@ -1,5 +1,6 @@
 """Signals, kills, freezes and restarts of the tasks of a job."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchest as te
 from tests import chaos
@@ -54,6 +57,30 @@ def test_a_signal_to_one_replica_saves_all_at_one_step_and_the_resume_is_exact(
         tasks.run(lambda name=name: run(tmp_path / name))["worker:0"] for name in "ab"
     )
     toy.assert_same_bits(resumed, whole)
+
+
+class Forever(IterableDataset):
+    def __iter__(self):
+        return itertools.cycle(zip(toy.X, toy.Y, strict=True))
+
+
+@pytest.mark.parametrize(
+    "rows", [TensorDataset(toy.X, toy.Y), Forever()], ids=["indexed", "iterable"]
+)
+def test_a_signal_to_the_whole_process_group_does_not_take_the_loaders_workers(
+    tmp_path, cluster, rows
+):
+    def signal_all(run):
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(0.3)  # for a worker's death to be noticed, if there is one
+
+    def run():
+        os.setpgid(0, 0)
+        estimator = job(tmp_path / "run", model_fn=te.supervised(torch.nn.CrossEntropyLoss()))
+        estimator.train(DataLoader(rows, 2, num_workers=1), [toy.At(3, signal_all)])
+
+    assert cluster().spawn("job", run).wait() == 143
+    assert toy.saved_steps(tmp_path / "run") == [0, 3]
 
 
 def test_ctrl_c_saves_a_second_one_does_not_wait_and_handlers_are_put_back(tmp_path):

@@ -139,6 +139,8 @@ def join_group(
             connection.memory = group.memory
             watchdog.check()  # a failure before now has not aborted it
         yield group
+        if group.memory is not None:
+            group.memory.abort()  # all that we wrote stays readable, but no one can wait for more
         watchdog.finish()
     except BaseException as error:
         if _is_broken_connection(error):

@@ -212,6 +212,7 @@ def _run(
     except SystemExit as exit:
         return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
+        sys.last_value = error  # as the interpreter would, for functions that run at exit
         if loud:
             traceback.print_exc()
         with contextlib.suppress(OSError):

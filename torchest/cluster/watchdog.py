@@ -16,6 +16,7 @@ from torchest.core.errors import PeerLostError, listing
 
 _BEAT_SECS = 0.2
 _ROLL_CALL_SECS = 4.0
+_SAME = "All replicas must make the same collective calls."
 
 
 class Watchdog:
@@ -53,8 +54,13 @@ class Watchdog:
                 time.sleep(_BEAT_SECS / 4)
                 beats = zip(silent, self._beats(silent), strict=True)
                 silent = [rank for rank, beat in beats if beat == first[rank]]
+            finished = [rank for rank in self._others if self._link.get(f"finished/{rank}")]
         except PeerLostError as error:
             return self.report(Failure(str(error), lost=True))
+        if finished and not silent:
+            name = self._task.trainer_name(finished[0])
+            message = f"{name} has finished, but {self._task.name} still waits for it. {_SAME}"
+            return self.report(Failure(message, lost=False))
         names = listing(map(self._task.trainer_name, silent))
         message = f"{names} is gone." if silent else f"{self._task.name} lost a connection."
         return self.report(Failure(message, lost=True))

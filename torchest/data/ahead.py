@@ -33,7 +33,8 @@ class _Jobs:
         return self.jobs
 
 
-def _start_worker(init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+def start_worker(init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """Starts a loader's worker, and then calls the user's `init_fn`."""
     # A launcher preempts a job by signalling its process group. The trainer still needs batches
     # until it has saved, and a worker ends by itself once its parent has.
     os.setpgid(0, 0)
@@ -56,7 +57,7 @@ class Workers:
             sampler=self._jobs,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or starting a pass would draw from the global one
-            worker_init_fn=functools.partial(_start_worker, options.pop("worker_init_fn", None)),
+            worker_init_fn=functools.partial(start_worker, options.pop("worker_init_fn", None)),
             **options,
         )
 

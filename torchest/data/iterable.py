@@ -1,6 +1,7 @@
 """Reading any iterable of batches. Every replica reads all of it, and keeps its own rows."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
 from torchest.data import loader
+from torchest.data.ahead import start_worker
 from torchest.data.rows import collate
 from torchest.data.source import Batch, Request, Source
 
@@ -20,9 +22,11 @@ class IterableSource(Source):
     """An iterable. `again` makes a new one, for the passes after a one-shot iterator's first."""
 
     def __init__(self, iterable: Iterable[Any], again: Callable[[], Any] | None) -> None:
-        if type(iterable) is DataLoader and iterable.collate_fn is default_collate:
+        if type(iterable) is DataLoader:
             iterable = copy.copy(iterable)
-            iterable.collate_fn = collate
+            iterable.worker_init_fn = functools.partial(start_worker, iterable.worker_init_fn)
+            if iterable.collate_fn is default_collate:
+                iterable.collate_fn = collate
         self._iterable = iterable
         self._again = again
         self._used = False

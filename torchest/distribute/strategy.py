@@ -13,7 +13,7 @@ import torch
 from torchest.cluster.environment import read_environment
 from torchest.cluster.group import Group
 from torchest.cluster.task import Task
-from torchest.core.errors import ConfigError, ModelFnError
+from torchest.core.errors import ClusterError, ConfigError, ModelFnError
 from torchest.distribute import context, reduction, self_start
 from torchest.distribute.context import ReplicaContext
 from torchest.distribute.dataset import DistributedDataset
@@ -247,8 +247,10 @@ class Strategy:
 def _leave(joined: contextlib.AbstractContextManager[Replica]) -> None:
     # If the script has ended with an error, the others must hear of it, and not wait for us.
     error = getattr(sys, "last_value", None)
-    with contextlib.suppress(Exception):
+    try:
         joined.__exit__(type(error) if error else None, error, None)
+    except ClusterError as cause:  # the script has seen only a broken connection
+        print(cause, file=sys.stderr)
 
 
 class OneDeviceStrategy(Strategy):

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchest as te
-from torchest.core.errors import import_extra
 
 
 def model(params: dict[str, Any]) -> nn.Module:
@@ -38,7 +37,13 @@ def model_fn(features: Any, labels: Any, mode: te.ModeKeys, model: nn.Module) ->
 
 def input_fn(mode: te.ModeKeys, params: dict[str, Any]) -> te.data.Dataset:
     """Four images in five to train on, and the fifth to evaluate on."""
-    pixels, digits = import_extra("sklearn.datasets", "examples").load_digits(return_X_y=True)
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise te.ConfigError(
+            "The digits come with scikit-learn: pip install scikit-learn"
+        ) from None
+    pixels, digits = load_digits(return_X_y=True)
     pixels, digits = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
     training = mode == te.ModeKeys.TRAIN
     chosen = (torch.arange(len(digits)) % 5 != 0) == training
