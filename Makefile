@@ -34,6 +34,7 @@ soak: install  ## 100,000 steps and 500 checkpoints, watching every role for lea
 bench: install .venv-peers .venv-tensorflow  ## Against hand-written loops and other trainers
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.table
+	$(BIN)/python -m benchmarks.traffic
 
 .venv-peers:
 	$(PYTHON) -m venv $@
