@@ -331,7 +331,8 @@ def test_torchrun_restarts_a_crashed_job(tmp_path, cluster, network):
 
 
 @pytest.mark.slow
-def test_torchrun_adds_a_node_to_a_running_job(tmp_path, cluster, network):
+def test_torchrun_adds_a_node_to_a_running_job(tmp_path, cluster, network, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as launch/elastic.sh does
     net, sizes = network("node"), toy.Notes(tmp_path / "sizes")
     options = [
         "--nnodes=1:2",
