@@ -127,6 +127,7 @@ def census(folder, batch_size, epochs):
     estimator = _estimator(folder)
     config = estimator.config
     if config.cluster_spec:
+        tf1.disable_control_flow_v2()  # or the model's own summaries cannot be placed on a server
         server = tf.distribute.Server(
             config.cluster_spec, config.task_type, config.task_id, config=config.session_config
         )
