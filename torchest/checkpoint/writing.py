@@ -1,6 +1,8 @@
 """Writing tensors into a checkpoint's files, in bounded memory."""
 
 import contextlib
+import functools
+import json
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +16,7 @@ from torchest.checkpoint.layout import Entry, Index
 from torchest.core import files
 from torchest.core.errors import CheckpointError
 
-FILE_BYTES = 32 * 2**20  # reading or writing needs about twice this, whatever the model's size
+FILE_BYTES = 32 * 2**20  # reading needs about twice this, whatever the model's size
 
 
 class Shard(NamedTuple):
@@ -94,16 +96,36 @@ class _Packer:
         return entry
 
     def _hold(self, key: str, piece: torch.Tensor) -> None:
-        piece = piece.cpu().contiguous()
-        if piece.nbytes < piece.untyped_storage().nbytes():  # overlapping views would be refused
-            piece = piece.clone()
-        self._held[key] = torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece
+        piece = piece.cpu().resolve_conj().resolve_neg().contiguous()
+        self._held[key] = torch.view_as_real(piece) if piece.is_complex() else piece
         self._bytes += piece.nbytes
 
     def flush(self) -> None:
         if not self._held:
             return
-        data = safetensors.torch.save(self._held)
-        files.write(files.join(self._path, self._file), data)
-        self.files[self._file] = {"bytes": len(data), "crc32": zlib.crc32(data)}
+        chunks = _as_safetensors(self._held)
+        files.write(files.join(self._path, self._file), *chunks)
+        crc32 = functools.reduce(lambda so_far, chunk: zlib.crc32(chunk, so_far), chunks, 0)
+        self.files[self._file] = {"bytes": sum(map(len, chunks)), "crc32": crc32}
         self._held, self._bytes = {}, 0
+
+
+def _as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryview]:
+    """The pieces of a safetensors file, which share the memory of `tensors`.
+
+    `safetensors.torch.save` would copy them while it holds the GIL, and so hold training up.
+    """
+    header, bodies, offset = {}, [], 0
+    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # to align
+        span = [offset, offset := offset + tensor.nbytes]
+        header[key] = {"dtype": _name_of(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+        bodies.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *bodies]
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    empty = safetensors.torch.save({"": torch.empty(0, dtype=dtype)})
+    return str(json.loads(empty[8:])[""]["dtype"])
