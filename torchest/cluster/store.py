@@ -117,11 +117,13 @@ class Link:
 
     @contextlib.contextmanager
     def _deadline(self) -> Iterator[None]:
-        expired = threading.Event()
+        expired, returned = threading.Event(), threading.Event()
 
         def cut() -> None:
             expired.set()
-            sockets.sever(c for c in sockets.connections() if c.peer_port == self.address.port)
+            while not returned.is_set():  # a store that is still connecting dials again
+                sockets.sever(c for c in sockets.connections() if c.peer_port == self.address.port)
+                returned.wait(0.1)
 
         timer = threading.Timer(self.patience, cut)
         timer.daemon = True
@@ -132,4 +134,5 @@ class Link:
             what = f"has been silent for {self.patience:g} s" if expired.is_set() else "is gone"
             raise PeerLostError(f"{self.owner}, at {self.address}, {what}.") from error
         finally:
+            returned.set()
             timer.cancel()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,8 @@ class FeatureLayer(nn.Module):
         if isinstance(features, Mapping) and features.keys() >= self._keys:
             found = [{leaf: features[key] for leaf, key in names.items()} for names in self._names]
         else:
-            compiling = torch.compiler.is_dynamo_compiling()
+            # Even where torch.compile has given up on this function, it tries those that it calls.
+            compiling = "torch._dynamo" in sys.modules
             found = (torch.compiler.disable(self._encode) if compiling else self._encode)(features)
         return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
 
