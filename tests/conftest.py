@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -21,6 +22,15 @@ def _no_launcher(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     yield
     clear_writers()
+
+
+@pytest.fixture(autouse=True)
+def _default_logging():
+    """Commands set logging up for their process, which here goes on to other tests."""
+    yield
+    for name in ("torchest", "torchest.estimator.reporting"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
+        logging.getLogger(name).handlers.clear()
 
 
 @pytest.fixture

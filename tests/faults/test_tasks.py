@@ -100,13 +100,18 @@ def test_ctrl_c_saves_a_second_one_does_not_wait_and_handlers_are_put_back(tmp_p
     "signalled", [["chief:0"], ["ps:1"], ["chief:0", "worker:0", "ps:0", "ps:1"]]
 )
 def test_preempting_the_chief_or_a_server_saves_and_ends_all_with_143(tmp_path, cluster, signalled):
-    started = toy.At(1, lambda run: (tmp_path / "started").touch())
+    class Started(te.Hook):
+        def after_step(self, run):
+            (tmp_path / f"{run.config.task_type}.started").touch()
+
     tasks = cluster(chief=1, worker=1, ps=2).start_all(
-        lambda: job(tmp_path / "run").train(toy.endless, [started])
+        lambda: job(tmp_path / "run").train(toy.endless, [Started()])
     )
-    wait_for((tmp_path / "started").exists, "the first step")
-    for name in signalled:
-        tasks[name].signal(signal.SIGTERM)
+    # Outside training there is nothing to save, and the signal itself ends a task.
+    wait_for(lambda: len(list(tmp_path.glob("*.started"))) == 2, "a step on each trainer")
+    for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):  # so that all get it at once
+        for name in signalled:
+            tasks[name].signal(number)
     assert [task.wait(25) for task in tasks.values()] == [143] * 4
     assert toy.saved_steps(tmp_path / "run")[-1] > 0
 
