@@ -29,8 +29,9 @@ def _default_logging():
     """Commands set logging up for their process, which here goes on to other tests."""
     yield
     for name in ("torchest", "torchest.estimator.reporting"):
-        logging.getLogger(name).setLevel(logging.NOTSET)
-        logging.getLogger(name).handlers.clear()
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.NOTSET)
+        logger.handlers, logger.propagate = [], True
 
 
 @pytest.fixture
