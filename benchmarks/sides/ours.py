@@ -81,7 +81,11 @@ def _large_model():
 
 
 def stall_of_a_checkpoint():
-    """What steps lose to one checkpoint of 400 MB, its writing in the background included."""
+    """What steps lose to one checkpoint of 400 MB, its writing in the background included.
+
+    Stretches of steps with a checkpoint and without take turns. The first pair only warms up.
+    """
+    stretch, pairs = 500, 7
 
     class Steps(te.Hook):
         def __init__(self):
@@ -90,7 +94,7 @@ def stall_of_a_checkpoint():
         def before_step(self, run):
             self.times.append(time.perf_counter())
             time.sleep(0.002)  # as a step that waits for its GPU does
-            if run.global_step in (1000, 2000):
+            if run.global_step % (2 * stretch) == 0:
                 run.request_checkpoint()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -99,10 +103,10 @@ def stall_of_a_checkpoint():
             folder,
             model=_large_model,
             optimizer=lambda model: torch.optim.SGD([model[0]], 0.1),
-        ).train(te.data.Dataset.range(4000).batch(1), [steps := Steps()])
+        ).train(te.data.Dataset.range(2 * stretch * pairs + 1).batch(1), [steps := Steps()])
         learned = float(te.load_variable(folder, "1").mean())
-    times = steps.times
-    with_it, without = times[2999] - times[2000], times[3999] - times[3000]
+    seconds = torch.tensor(steps.times[::stretch], dtype=torch.float64).diff().view(pairs, 2)
+    with_it, without = seconds[1:].mean(0).tolist()
     return {"ms": 1000 * (with_it - without), "learned": learned}
 
 

@@ -14,6 +14,7 @@ import torchest as te
 from tests.support import toy
 from tests.support.cluster import listening_addresses, wait_for
 from torchest.distribute import ParameterServerStrategy
+from torchest.distribute.parameter_server.tables import RemoteTable
 
 pytestmark = pytest.mark.processes
 
@@ -96,6 +97,31 @@ def test_one_worker_reproduces_one_process(tmp_path, optimizer, servers):
     expected_weights, expected_result, expected_saved = run("alone", None)
     toy.assert_close(weights, expected_weights)
     assert (result, saved) == (pytest.approx(expected_result), expected_saved)
+
+
+class EditsItsIds(Tables):
+    def forward(self, features):
+        features["id"] += 1
+        return super().forward(features)
+
+
+@pytest.mark.parametrize(("model", "spared"), [(Tables, 1), (EditsItsIds, 0)])
+def test_rows_that_come_with_the_push_are_those_of_a_lookup(tmp_path, monkeypatch, model, spared):
+    calls, read = [], RemoteTable.read
+    monkeypatch.setattr(RemoteTable, "read", lambda *call: calls.append(1) or read(*call))
+
+    def trained(name, **settings):
+        settings["train_distribute"] = ParameterServerStrategy(1, 2)
+        estimator = toy.estimator(
+            tmp_path / name, None, model_fn, model, OPTIMIZERS["Adagrad"], **settings
+        )
+        calls.clear()
+        return toy.weights(estimator.train(toy.endless, steps=12)), len(calls)
+
+    (fast, few), (plain, many) = trained("fast"), trained("plain", fast_paths=False)
+    toy.assert_same_bits(fast, plain)
+    # Of the four lookups in a step, one is of a leaf as it is. The first step shows that.
+    assert (many, few) == (4 * 12, 4 * 12 - spared * 11)
 
 
 def test_clipping_and_micro_batches_are_those_of_one_process(tmp_path):

@@ -96,7 +96,7 @@ class AsynchronousEngine(Engine):
     def compute(self, share: Share | None, requests: Requests) -> Update | None:
         if share is None:
             return None
-        self._client.forget_rows()
+        self._client.begin_step(share.value if self._learner.fast_paths else None)
         pieces = self._lockstep.pieces(share, None) or []
         nominal = share.rows if len(pieces) > 1 else None
         with self._lockstep:
@@ -109,11 +109,14 @@ class AsynchronousEngine(Engine):
         ticket, self._ticket = self._ticket, None
         assert ticket is not None  # `compute` gave an update
         self._learner.clip(update.optimize, self._row_values(update.optimize))
-        rider = None
+        rider = coming = None
         if not self._bounded:  # a bound holds only for values that are read after the claim
             self._reader.fill()
             rider = self._member.claim_call(self._claim(), waits=False)
-        answer = self._client.push(ticket.serial, ticket.floor, update.optimize, self._rows, rider)
+            coming = self._reader.batch and self._reader.batch.value
+        answer = self._client.push(
+            ticket.serial, ticket.floor, update.optimize, self._rows, rider, coming
+        )
         update.curves["staleness"] = self._client.staleness
         self._unconfirmed = (ticket.serial, *self._current)
         self.step = ticket.step + 1

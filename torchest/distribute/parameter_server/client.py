@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from torchest.cluster import wire
+from torchest.core import nest
 from torchest.core.errors import ModelFnError
 from torchest.distribute.embedding import Table
 from torchest.distribute.optimizer_state import hyperparameters
@@ -16,7 +18,7 @@ from torchest.distribute.parameter_server.shard import Origin, Push, Values
 from torchest.distribute.parameter_server.tables import RemoteTable
 from torchest.distribute.parameter_server.transport import Peer
 
-RowGradients = dict[str, tuple[torch.Tensor, torch.Tensor]]
+RowGradients = dict[str, tuple[np.ndarray, torch.Tensor]]
 
 
 def run_long(
@@ -87,22 +89,32 @@ class ParameterClient:
     def pull(self) -> None:
         """Fetches the dense values."""
         self._receive([reply() for reply in [s.send("pull", self._key) for s in self._servers]])
-
-    def forget_rows(self) -> None:
-        """Starts a step."""
         for table in self.tables:
-            table.forget()
+            table.lookahead.drop()
+
+    def begin_step(self, batch: Any = None) -> None:
+        """Starts a step. Given its `batch`, the tables learn which leaves they are called on."""
+        leaves = nest.leaves(batch) if self.tables else []
+        for table in self.tables:
+            table.begin_step(leaves)
 
     def row_gradients(self) -> RowGradients:
         """The gradients of the rows that this step has used, by table."""
         return {table.name: found for table in self.tables if (found := table.gradient())}
 
     def push(
-        self, serial: int, floor: int, names: Sequence[str], rows: RowGradients, rider: Any = None
+        self,
+        serial: int,
+        floor: int,
+        names: Sequence[str],
+        rows: RowGradients,
+        rider: Any = None,
+        next_batch: Any = None,
     ) -> Any:
         """Sends each server one message, with the gradients, and takes the fresh values back.
 
-        `rider` is a further call for the first server, in the same message. Returns its result.
+        They include the rows that `next_batch` is expected to look up. `rider` is a further call
+        for the first server, in the same message. Returns its result.
         """
         if self._count_edits() != self._edits:
             raise ModelFnError(
@@ -110,27 +122,35 @@ class ParameterClient:
                 "servers, where only the optimizer changes them. Use MirroredStrategy for this."
             )
         settings = {name: hyperparameters(self._optimizers[name]) for name in names}
-        stretches = {t.name: t.by_server(rows[t.name][0]) for t in self.tables if t.name in rows}
+        split = {t.name: t.by_server(*rows[t.name]) for t in self.tables if t.name in rows}
+        leaves = nest.leaves(next_batch) if self.tables else []
+        ahead = [(t, lookup) for t in self.tables for lookup in t.lookahead.expect(leaves)]
+        wanted = [(table.name, table.own_numbers(lookup.ids)) for table, lookup in ahead]
         replies = []
         for number, server in enumerate(self._servers):
-            parameters = self._dense[number]
-            untouched = [i for i, parameter in enumerate(parameters) if parameter.grad is None]
-            dense = [
-                torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters
-            ]
-            own = {
-                name: (parts[number][1], rows[name][1][parts[number][0]].clone())
-                for name, parts in stretches.items()
-            }
-            push = Push(serial, floor, settings, self._flats[number].join(dense), untouched, own)
-            replies.append(server.send("push", self._key, push, None if number else rider))
-        values, results = zip(*[reply() for reply in replies], strict=True)
+            own = {name: parts[number] for name, parts in split.items()}
+            push = Push(serial, floor, settings, *self._dense_gradients(number), own)
+            lookups = [(name, parts[number]) for name, parts in wanted]
+            replies.append(server.send("push", self._key, push, lookups, None if number else rider))
+        values, found, results = zip(*[reply() for reply in replies], strict=True)
         ages = (new.version - old - 1 for new, old in zip(values, self._versions, strict=True))
         self.staleness = max(0, *ages)
         self._receive(values)
+        for (_, lookup), *parts in zip(ahead, *found, strict=True):
+            lookup.rows = parts[0] if len(parts) == 1 else torch.cat(parts)
         return results[0]
 
-    def _fetch(self, server: int, table: str, rows: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def _dense_gradients(self, server: int) -> tuple[list[torch.Tensor], list[int]]:
+        """The flat gradients for one server, and the numbers of the parameters that have none."""
+        gradients, untouched = [], []
+        for number, parameter in enumerate(self._dense[server]):
+            if (gradient := parameter.grad) is None:
+                gradient = torch.zeros_like(parameter)
+                untouched.append(number)
+            gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+        return self._flats[server].join(gradients), untouched
+
+    def _fetch(self, server: int, table: str, rows: np.ndarray) -> Callable[[], torch.Tensor]:
         return self._servers[server].send("lookup", self._key, table, rows)
 
     @torch.no_grad()

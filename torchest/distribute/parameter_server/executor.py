@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -118,7 +119,7 @@ class SharedModel:
         (serial, floor), process.serial = process.serial, None
         model, optimizers, client = self._local()
         model.zero_grad()
-        client.forget_rows()
+        client.begin_step()
         yield self.pull()
         client.push(serial, floor, list(optimizers), client.row_gradients())
 
@@ -126,7 +127,7 @@ class SharedModel:
         """The model's state, with its tables fetched whole."""
         state = {key: value.clone() for key, value in self.pull().state_dict().items()}
         for placed, table in zip(self._placement.tables, self._local()[2].tables, strict=True):
-            state.update(dict.fromkeys(placed.keys, table.read(torch.arange(placed.shape[0]))))
+            state.update(dict.fromkeys(placed.keys, table.read(np.arange(placed.shape[0]))))
         return state
 
     def _local(self) -> tuple[nn.Module, dict[str, Optimizer], ParameterClient]:

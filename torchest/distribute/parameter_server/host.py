@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchest.checkpoint.identity import check_shared
@@ -154,14 +155,17 @@ class Host:
         """See `ParameterShard.pull`."""
         return self._shard(key).pull()
 
-    def lookup(self, key: str, table: str, rows: torch.Tensor) -> torch.Tensor:
+    def lookup(self, key: str, table: str, rows: np.ndarray) -> torch.Tensor:
         """See `ParameterShard.lookup`."""
         return self._shard(key).lookup(table, rows)
 
-    def push(self, key: str, push: Push, rider: tuple[Any, ...] | None) -> tuple[Values, Any]:
-        """See `ParameterShard.push`. `rider` is a call to answer after it."""
-        values = self._shard(key).push(push)
-        return values, rider and self(*rider)
+    def push(
+        self, key: str, push: Push, lookups: list[tuple[str, np.ndarray]], rider: Any
+    ) -> tuple[Values, list[torch.Tensor], Any]:
+        """See `ParameterShard.push`. The `lookups` and the call `rider` are answered after it."""
+        shard = self._shard(key)
+        values = shard.push(push)
+        return values, [shard.lookup(*lookup) for lookup in lookups], rider and self(*rider)
 
     def save(self, key: str, path: str) -> Any:
         """See `ParameterShard.save`."""

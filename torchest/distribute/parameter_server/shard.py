@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index
@@ -43,7 +44,7 @@ class Push(NamedTuple):
     settings: dict[str, list[dict[str, Any]]]
     dense: list[torch.Tensor]
     untouched: list[int]
-    rows: dict[str, tuple[torch.Tensor, torch.Tensor]]
+    rows: dict[str, tuple[np.ndarray, torch.Tensor]]
 
 
 class Values(NamedTuple):
@@ -82,10 +83,10 @@ class ParameterShard:
         with self._lock:
             return Values(self._version, [flat.clone() for flat in self._dense])
 
-    def lookup(self, table: str, rows: torch.Tensor) -> torch.Tensor:
+    def lookup(self, table: str, rows: np.ndarray) -> torch.Tensor:
         """Some rows of a table, by their numbers on this server."""
         with self._lock:
-            return self._tensors[table].index_select(0, rows)
+            return self._tensors[table].index_select(0, torch.from_numpy(rows))
 
     def push(self, push: Push) -> Values:
         """Applies an update unless it has been applied already, and returns the fresh values."""
@@ -128,8 +129,9 @@ class ParameterShard:
             weight.grad = None
             if table.name in push.rows:  # even with no rows here: step counts must stay equal
                 rows, values = push.rows[table.name]
+                indices = torch.from_numpy(rows[None])
                 weight.grad = torch.sparse_coo_tensor(
-                    rows[None], values, weight.shape, check_invariants=False, is_coalesced=True
+                    indices, values, weight.shape, check_invariants=False, is_coalesced=True
                 )
         for name, groups in push.settings.items():
             if (optimizer := self._optimizers.get(name)) is not None:

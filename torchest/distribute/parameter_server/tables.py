@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
 from torchest.distribute.embedding import check_ids
+from torchest.distribute.parameter_server.lookahead import Lookahead, Lookup
 from torchest.distribute.parameter_server.placement import Placed, Placement
 
-Fetch = Callable[[int, str, torch.Tensor], Callable[[], torch.Tensor]]
+Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
 
 
 class RemoteTable:
@@ -24,24 +26,24 @@ class RemoteTable:
     def __init__(
         self, placed: Placed, placement: Placement, modules: Sequence[nn.Module], fetch: Fetch
     ) -> None:
-        self.name = placed.name
+        self.name, self.lookahead = placed.name, Lookahead(placed.shape[0])
         self._placed, self._fetch = placed, fetch
         self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
-        self._edges = torch.tensor(self._starts[1:], dtype=torch.int64)
         self._weight = modules[0].get_parameter("weight")
         self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
-        self._lent: list[tuple[torch.Tensor, torch.Tensor, int | None]] = []
+        self._leaves: Sequence[Any] = ()
+        self._lent: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
         self._own_settings: tuple[Any, Any] | None = None
         for module in modules:
             module.register_forward_pre_hook(self._lend, with_kwargs=True)
             module.register_forward_hook(self._take_back, always_call=True)
 
-    def forget(self) -> None:
-        """Drops the rows of earlier calls."""
-        self._lent = []
+    def begin_step(self, leaves: Sequence[Any]) -> None:
+        """Drops the rows of earlier calls. `leaves` are the batch's, for the lookahead."""
+        self._lent, self._leaves = [], leaves
 
-    def gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The sorted, distinct ids that were used since `forget`, and their gradients."""
+    def gradient(self) -> tuple[np.ndarray, torch.Tensor] | None:
+        """The sorted, distinct ids that this step has used, and their gradients."""
         if self._weight.grad is not None:
             raise ModelFnError(
                 f"The loss uses {self.name} directly, but its rows are on the parameter servers. "
@@ -49,44 +51,66 @@ class RemoteTable:
             )
         parts = []
         for ids, rows, padding in self._lent:
-            if rows.grad is not None:
-                kept = slice(None) if padding is None else ids != padding
-                parts.append((ids[kept], rows.grad.cpu()[kept]))
+            if rows.grad is not None and padding is None:
+                parts.append((ids, rows.grad.cpu()))
+            elif rows.grad is not None:
+                kept = np.arange(len(ids)) != padding
+                parts.append((ids[kept], rows.grad.cpu()[torch.from_numpy(kept)]))
         if len(parts) < 2:
             return parts[0] if parts else None
-        ids, places = torch.cat([ids for ids, _ in parts]).unique(return_inverse=True)
+        merged = Lookup.of(np.concatenate([ids for ids, _ in parts]))
         values = torch.cat([values for _, values in parts])
-        return ids, values.new_zeros(len(ids), *values.shape[1:]).index_add_(0, places, values)
+        sums = values.new_zeros(len(merged.ids), *values.shape[1:])
+        return merged.ids, sums.index_add_(0, torch.from_numpy(merged.places), values)
 
-    def by_server(self, ids: torch.Tensor) -> list[tuple[slice, torch.Tensor]]:
-        """Each server's stretch of the sorted `ids`, and its own numbers for those rows."""
-        cuts = torch.searchsorted(ids, self._edges).tolist() if len(self._starts) > 1 else []
-        stretches = map(slice, [0, *cuts], [*cuts, len(ids)])
-        return [(s, ids[s] - start) for s, start in zip(stretches, self._starts, strict=True)]
+    def own_numbers(self, ids: np.ndarray) -> list[np.ndarray]:
+        """Each server's own numbers for its stretch of the sorted `ids`."""
+        if len(self._starts) == 1:
+            return [ids]
+        stretches = np.split(ids, ids.searchsorted(self._starts[1:]))
+        return [own - start for own, start in zip(stretches, self._starts, strict=True)]
 
-    def read(self, ids: torch.Tensor) -> torch.Tensor:
+    def by_server(
+        self, ids: np.ndarray, values: torch.Tensor
+    ) -> list[tuple[np.ndarray, torch.Tensor]]:
+        """Each server's `own_numbers`, with its rows of `values`."""
+        numbers = self.own_numbers(ids)
+        if len(numbers) == 1:
+            return [(ids, values)]
+        parts = values.split([len(own) for own in numbers])
+        return [(own, part.clone()) for own, part in zip(numbers, parts, strict=True)]
+
+    def read(self, ids: np.ndarray) -> torch.Tensor:
         """The rows of the sorted `ids`."""
-        wanted = enumerate(self.by_server(ids))
-        replies = [self._fetch(server, self.name, own) for server, (_, own) in wanted if len(own)]
+        wanted = enumerate(self.own_numbers(ids))
+        replies = [self._fetch(server, self.name, own) for server, own in wanted if len(own)]
         parts = [reply() for reply in replies] or [self._weight.detach().cpu()]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def _look_up(self, given: np.ndarray) -> Lookup:
+        if (lookup := self.lookahead.take(given)) is None:
+            lookup, size = Lookup.of(given), self._placed.shape[0]
+            if not lookup.fits(size):
+                check_ids(torch.from_numpy(lookup.ids), size, f"the table {self.name}")
+            lookup.rows = self.read(lookup.ids)
+            self.lookahead.learn(given, self._leaves)
+        return lookup
+
     def _lend(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs["input"]
-        ids, places = given.unique(return_inverse=True)
-        ids = ids.to("cpu", torch.int64)
-        if len(ids) and not 0 <= ids[0] <= ids[-1] < self._placed.shape[0]:
-            check_ids(ids, self._placed.shape[0], f"the table {self.name}")
-        rows = self.read(ids).to(self._weight.device)
-        padding = module.padding_idx
+        values = given.numpy(force=True)
+        lookup = self._look_up(values.ravel())
+        assert lookup.rows is not None
+        ids, rows, padding = lookup.ids, lookup.rows.to(self._weight.device), None
+        if module.padding_idx is not None and (found := (ids == module.padding_idx)).any():
+            padding = int(found.argmax())
         if torch.is_grad_enabled() and self._weight.requires_grad:
             setattr(rows.requires_grad_(), FETCHED, True)
             self._lent.append((ids, rows, padding))
         self._own_settings = module.padding_idx, module.sparse
-        found = [] if padding is None else (ids == padding).nonzero().flatten().tolist()
-        vars(module).update(padding_idx=found[0] if found else None, sparse=False)
+        vars(module).update(padding_idx=padding, sparse=False)
         module._parameters["weight"] = rows
-        places = places.to(given.dtype)
+        places = torch.from_numpy(lookup.places.reshape(values.shape)).to(given)
         return ((places, *args[1:]), kwargs) if args else (args, {**kwargs, "input": places})
 
     def _take_back(self, module: Any, args: Any, output: Any) -> None:

@@ -1,0 +1,87 @@
+"""Knowing which rows the next step will look up, so that they can come with the reply to a push.
+
+Most models call a table on a leaf of the batch, perhaps reshaped. That shows in one step, and the
+worker has its next batch in hand before it pushes. A guess is checked against the real call.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass
+class Lookup:
+    """One call of a table.
+
+    Attributes:
+        ids: The distinct ids, sorted.
+        places: Where in `ids` each of the given ones is.
+        rows: The rows of `ids`, once they have been fetched.
+    """
+
+    ids: np.ndarray
+    places: np.ndarray
+    rows: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, given: np.ndarray) -> "Lookup":
+        """The lookup of the flat ids `given`."""
+        ids, places = torch.from_numpy(given).unique(return_inverse=True)  # faster than NumPy's
+        return cls(ids.numpy().astype(np.int64, copy=False), places.numpy())
+
+    def fits(self, rows: int) -> bool:
+        """Whether a table of `rows` rows has all the ids."""
+        return not len(self.ids) or (self.ids[0] >= 0 and self.ids[-1] < rows)
+
+    def is_of(self, given: np.ndarray) -> bool:
+        """Whether `given` are the ids that this was made from."""
+        return np.array_equal(self.ids[self.places], given)
+
+
+def flat_ids(leaf: Any) -> np.ndarray | None:
+    """The values of a tensor of integers, in one axis. None for any other leaf."""
+    if not isinstance(leaf, torch.Tensor) or leaf.dtype not in (torch.int64, torch.int32):
+        return None
+    return None if leaf.is_sparse else leaf.numpy(force=True).ravel()
+
+
+class Lookahead:
+    """What is known of the coming calls of one table, which has `rows` rows."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._sources: set[int] = set()  # the numbers of the leaves that it is called on
+        self._misleading: set[int] = set()  # those whose rows were once fetched in vain
+        self._expected: dict[int, Lookup] = {}
+
+    def expect(self, leaves: Sequence[Any]) -> list[Lookup]:
+        """The lookups that the batch with `leaves` will need. The caller fills in their rows."""
+        self._misleading.update(self._expected)
+        self.drop()
+        for number in self._sources - self._misleading:
+            given = flat_ids(leaves[number]) if number < len(leaves) else None
+            if given is not None and (lookup := Lookup.of(given)).fits(self._rows):
+                self._expected[number] = lookup
+        return list(self._expected.values())
+
+    def drop(self) -> None:
+        """Forgets the rows that were fetched, since newer ones are to be had."""
+        self._expected = {}
+
+    def take(self, given: np.ndarray) -> Lookup | None:
+        """The lookup of `given`, if it was expected."""
+        for number, lookup in self._expected.items():
+            if lookup.is_of(given):
+                return self._expected.pop(number)
+        return None
+
+    def learn(self, given: np.ndarray, leaves: Sequence[Any]) -> None:
+        """Notes which of a batch's `leaves` has the ids `given`, if any has."""
+        for number, leaf in enumerate(leaves):
+            is_as_long = isinstance(leaf, torch.Tensor) and leaf.numel() == len(given) > 0
+            if is_as_long and np.array_equal(flat_ids(leaf), given):  # type: ignore[arg-type]
+                self._sources.add(number)
+                return
