@@ -54,4 +54,5 @@ $(INSTALLED): setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[data,serve,s3,examples,dev]"
+	$(BIN)/python -m compileall -q torchest
 	touch $@

@@ -1,6 +1,7 @@
 """Runs the comparisons: all of them, or those that are named. The machine should be idle."""
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -122,6 +123,7 @@ if __name__ == "__main__":
     chosen = arguments.names or by_name
     if {"census", "process", "cluster"} & set(chosen) and "TORCHEST_CENSUS_DIR" not in os.environ:
         parser.error("Set TORCHEST_CENSUS_DIR to a folder that holds adult.data and adult.test.")
+    compileall.compile_dir("torchest", quiet=1)  # as pip has done for every other side
     for name in chosen:
         with contextlib.ExitStack() as stack:
             by_name[name](stack, arguments.rounds)

@@ -120,3 +120,17 @@ def test_importing_loads_no_extra():
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "torchest" in loaded
     assert {*loaded} & {*EXTRAS, "tensorflow"} == set()
+
+
+@pytest.mark.processes
+def test_a_ready_made_estimator_trains_and_resumes_without_importing_the_compiler(tmp_path):
+    script = """
+import sys, torch, torchest as te
+rows = te.data.Dataset.from_tensor_slices(({"x": torch.ones(4)}, torch.ones(4))).batch(2)
+estimator = te.LinearRegressor([te.feature_column.numeric_column("x")], sys.argv[1])
+print(estimator.train(rows).train(rows).get_variable_value("global_step"), *sys.modules)
+"""
+    command = [sys.executable, "-c", script, tmp_path]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert printed[0] == "4"
+    assert "torch._dynamo" not in printed

@@ -1,5 +1,6 @@
 """Optimizers that TensorFlow has and torch lacks."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,18 @@ __all__ = ["Ftrl"]
 Tensors = list[torch.Tensor]
 
 
-class RowwiseOptimizer(torch.optim.Optimizer):
+class EagerOptimizer(torch.optim.Optimizer):
+    """An optimizer that can be built, saved and restored without importing torch's compiler.
+
+    torch shields these methods from `torch.compile`, at the cost of an import of over a second.
+    """
+
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+class RowwiseOptimizer(EagerOptimizer):
     """An optimizer that updates each value alone, so a sparse gradient touches only its rows.
 
     A subclass gives one rule for dense tensors. For a sparse gradient, the rule sees copies of the

@@ -14,7 +14,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, ModelFnError, suggest
 from torchest.distribute.embedding import Table
-from torchest.optim import Ftrl, RowwiseOptimizer, Tensors
+from torchest.optim import EagerOptimizer, Ftrl, RowwiseOptimizer, Tensors
 
 OptimizerSpec = str | Mapping[str, Any] | Callable[..., torch.optim.Optimizer]
 
@@ -57,7 +57,7 @@ class Adagrad(RowwiseOptimizer):
         torch._foreach_addcdiv_(weights, grads, roots, -lr)
 
 
-class Adam(torch.optim.Optimizer):
+class Adam(EagerOptimizer):
     """TensorFlow's Adam, which adds `epsilon` before it corrects the bias and not after."""
 
     def __init__(
