@@ -80,7 +80,7 @@ def compare(title, figure, sides, target, rounds, tolerance=0.02):
         values, ratio = [run[figure] for run in own], medians[number] / baseline
         met = ratio <= target[1] if target[0] == "<=" else ratio >= target[1]
         verdict = f"target {target[0]} {target[1]}: {'met' if met else 'MISSED'}" * (number == 1)
-        spread = f"{medians[number]:.4g} ({min(values):.4g} to {max(values):.4g})"
+        spread = f"{medians[number]:.6g} ({min(values):.6g} to {max(values):.6g})"
         print(
             f"  {label:22}{spread:34}x {ratio:<6.2f}learned {learned[number]:<7.3f}{verdict}",
             flush=True,

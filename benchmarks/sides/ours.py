@@ -18,11 +18,20 @@ class Clock(te.Hook):
         self.began = time.perf_counter()
 
     def end(self, run):
-        self.seconds, self.model, self.steps = (
-            time.perf_counter() - self.began,
-            run.model,
-            run.global_step,
-        )
+        self.seconds, self.model = time.perf_counter() - self.began, run.model
+
+
+class Rate(te.Hook):
+    """Global steps per second, from the end of the first step to that of the last, as in TF."""
+
+    first = None
+
+    def after_step(self, run):
+        self.last = run.global_step, time.perf_counter()
+        self.first = self.first or self.last
+
+    def end(self, run):
+        self.steps_per_second = (self.last[0] - self.first[0]) / (self.last[1] - self.first[1])
 
 
 def _train(size, batches, hooks=(), **settings):
@@ -128,13 +137,13 @@ def census(folder, batch_size, epochs):
     overrides = [data, f"estimator.params.batch_size={batch_size}", f"run.model_dir={folder}"]
     job = Job("configs/census.yaml", overrides)
     began = time.perf_counter()
-    job.estimator.train(job.train_spec.input_fn, [clock := Clock()], epochs=epochs)
+    job.estimator.train(job.train_spec.input_fn, [rate := Rate()], epochs=epochs)
     seconds = time.perf_counter() - began
     if not job.config.is_chief:
         return {}
     accuracy = job.estimator.evaluate(job.eval_spec.input_fn)["accuracy"]
     return {
         "examples/s": 32561 * epochs / seconds,
-        "steps/s": clock.steps / clock.seconds,
+        "steps/s": rate.steps_per_second,
         "learned": accuracy,
     }

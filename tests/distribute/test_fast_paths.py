@@ -136,3 +136,27 @@ def test_a_nan_that_is_found_late_was_never_applied_and_names_its_step(
         train("bad", 20, [toy.At(6, lambda run: live.update(run.model.state_dict()))])
     toy.assert_same_bits({name: value.cpu() for name, value in live.items()}, expected)
     assert toy.saved_steps(tmp_path / "bad") == [0, 3]
+
+
+def test_only_small_steps_of_a_ready_made_estimator_are_taken_on_one_thread(tmp_path):
+    def trained(name, units, **settings):
+        seen = []
+
+        class Look(te.Hook):
+            def after_step(self, run):
+                seen.append(torch.get_num_threads())
+
+        config = te.RunConfig(random_seed=0, num_cores=2, save_checkpoints_steps=2, **settings)
+        columns = [te.feature_column.numeric_column("x", shape=4)]
+        estimator = te.DNNClassifier(units, columns, tmp_path / name, n_classes=3, config=config)
+        te.train_and_evaluate(
+            estimator,
+            te.TrainSpec(toy.batches, hooks=[Look()]),
+            te.EvalSpec(toy.batches, steps=1, hooks=[Look()]),
+        )
+        return toy.weights(estimator), seen
+
+    (fast, threads), (plain, always) = trained("a", [8]), trained("b", [8], fast_paths=False)
+    assert threads == [1, 1, 2, 1, 1, 2, 1, 2]  # with an evaluation after steps 2, 4 and 5
+    assert set(always) == set(trained("c", [700, 700])[1]) == {2}
+    toy.assert_close(fast, plain)

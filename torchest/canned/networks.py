@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from torchest.distribute.embedding import Table
 from torchest.feature_column import DenseFeatures
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -15,6 +16,15 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 
 class SumOfLogits(nn.ModuleDict):
     """The sum of what its parts, `linear` and `dnn`, make of the same features."""
+
+    @property
+    def _multiply_adds_per_row(self) -> int:
+        """An estimate, from which the loop chooses its number of threads."""
+        return sum(
+            module.embedding_dim if isinstance(module, Table) else parameter.numel()
+            for module in self.modules()
+            for parameter in module.parameters(recurse=False)
+        )
 
     def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
         first, *others = (part(features) for part in self.values())

@@ -14,6 +14,7 @@ from torchest.cluster.rendezvous import Timeouts
 from torchest.cluster.task import Launcher, Task
 from torchest.core.errors import ConfigError
 from torchest.distribute.input_options import InputContext
+from torchest.distribute.threads import using_threads
 
 if TYPE_CHECKING:
     from torchest.distribute.strategy import Strategy
@@ -87,13 +88,9 @@ def take_resources(settings: Settings, device: torch.device) -> None:
 @contextlib.contextmanager
 def using_resources(settings: Settings, device: torch.device) -> Iterator[None]:
     """`take_resources`, with the number of threads put back after the block."""
-    before = torch.get_num_threads()
-    take_resources(settings, device)
-    try:
+    with using_threads(None):
+        take_resources(settings, device)
         yield
-    finally:
-        if torch.get_num_threads() != before:
-            torch.set_num_threads(before)
 
 
 def _neighbours(task: Task) -> int:

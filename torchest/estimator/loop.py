@@ -16,6 +16,7 @@ from torchest.distribute.engine import Ending, EngineInputs, Plan, Verdict
 from torchest.distribute.feed import Feed
 from torchest.distribute.nan_guard import check_finite
 from torchest.distribute.replica import Replica
+from torchest.distribute.threads import has_small_steps, using_threads
 from torchest.estimator.evaluation import Subject
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.keeper import Keeper
@@ -108,6 +109,7 @@ class _Loop:
         )
         last_step = _last_step(opening.plan, feed)
         self._learner = recipe.build_learner(module, config, last_step, job.review is not None)
+        self._one_thread = config.fast_paths and has_small_steps(module.model, feed)
         plan = shortened(opening.plan, job.hooks)
         inputs = EngineInputs(
             self._learner,
@@ -155,12 +157,9 @@ class _Loop:
             self._keeper.begin()
             if self._engine.step == self._opening.step:
                 self._review(final=False)  # one that a kill came before
-        verdict = Verdict()
-        while verdict.ending is None:
-            verdict = self._round()
-            if verdict.save and verdict.ending is None:
-                self._keeper.save()
-                self._review(final=False)
+        while (verdict := self._rounds()).ending is None:
+            self._keeper.save()
+            self._review(final=False)
         if verdict.save:
             self._wind_up(verdict.ending)
         self._keeper.end()
@@ -188,6 +187,14 @@ class _Loop:
             if not any(self._replica.group.all_gather(self._requests.preempt)):
                 call["finished"] = True
                 self._keeper.save()
+
+    def _rounds(self) -> Verdict:
+        """Trains until there is a checkpoint to save, or the call ends."""
+        verdict = Verdict()
+        with using_threads(1) if self._one_thread else contextlib.nullcontext():
+            while not verdict.save and verdict.ending is None:
+                verdict = self._round()
+        return verdict
 
     def _round(self) -> Verdict:
         engine, run, hooks, requests = self._engine, self._run, self._hooks, self._requests

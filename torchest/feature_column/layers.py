@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
+from torchest.core.compiling import uncompiled
 from torchest.core.errors import ConfigError
 from torchest.distribute.embedding import Embedding, EmbeddingBag
 from torchest.feature_column.blocks import Bags, Block, Leaves, Numbers
@@ -48,8 +48,7 @@ class FeatureLayer(nn.Module):
             found = [{leaf: features[key] for leaf, key in names.items()} for names in self._names]
         else:
             # Even where torch.compile has given up on this function, it tries those that it calls.
-            compiling = "torch._dynamo" in sys.modules
-            found = (torch.compiler.disable(self._encode) if compiling else self._encode)(features)
+            found = uncompiled(self._encode)(features)
         return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
 
     def _encode(self, features: Mapping[str, Any]) -> list[Leaves]:

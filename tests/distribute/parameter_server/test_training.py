@@ -1,5 +1,6 @@
 """The Estimator on parameter servers, with real processes."""
 
+import functools
 import itertools
 import os
 import socket
@@ -122,6 +123,13 @@ def test_rows_that_come_with_the_push_are_those_of_a_lookup(tmp_path, monkeypatc
     toy.assert_same_bits(fast, plain)
     # Of the four lookups in a step, one is of a leaf as it is. The first step shows that.
     assert (many, few) == (4 * 12, 4 * 12 - spared * 11)
+
+
+def test_a_compiled_model_looks_its_rows_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    compiled = job(tmp_path / "a", ParameterServerStrategy(1, 2), "Adagrad", compile=True)
+    plain = job(tmp_path / "b", None, "Adagrad")
+    toy.assert_close(*(toy.weights(each.train(shuffled, steps=4)) for each in (compiled, plain)))
 
 
 def test_clipping_and_micro_batches_are_those_of_one_process(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchest.core.compiling import uncompiled
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
 from torchest.distribute.embedding import check_ids
@@ -35,8 +36,8 @@ class RemoteTable:
         self._lent: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
         self._own_settings: tuple[Any, Any] | None = None
         for module in modules:
-            module.register_forward_pre_hook(self._lend, with_kwargs=True)
-            module.register_forward_hook(self._take_back, always_call=True)
+            module.register_forward_pre_hook(uncompiled(self._lend), with_kwargs=True)
+            module.register_forward_hook(uncompiled(self._take_back), always_call=True)
 
     def begin_step(self, leaves: Sequence[Any]) -> None:
         """Drops the rows of earlier calls. `leaves` are the batch's, for the lookahead."""
