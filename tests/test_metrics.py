@@ -53,7 +53,7 @@ CASES = {
         part(metrics.auc, num_thresholds=None, curve="PR"),
         sk.average_precision_score,
         TRUTH,
-        CHANCES,
+        CHANCES.astype("float64"),  # from 1.10, scikit-learn computes in the scores' type
     ),
     "MAE": (metrics.mean_absolute_error, sk.mean_absolute_error, TARGETS, GUESSES),
     "MSE": (metrics.mean_squared_error, sk.mean_squared_error, TARGETS, GUESSES),
