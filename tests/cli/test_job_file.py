@@ -101,6 +101,13 @@ def test_overrides_set_add_and_clear_values_and_the_last_wins():
     assert found == {"a": 0.02, "c": None, 7: "new", "new": {"deep": [1, "x"]}, "b": "a=b #c: d"}
 
 
+def test_a_new_param_that_is_nearly_an_old_one_gets_a_warning(caplog):
+    params("hidden: 1", *(f"estimator.params.{key}=2" for key in ("hidden", "depth", "hiden")))
+    assert caplog.messages == [
+        "Override estimator.params.hiden=2 adds a new key. Did you mean 'hidden'?"
+    ]
+
+
 def test_an_override_reaches_into_a_short_form():
     job = load("strategy=mirrored", "strategy.num_replicas=3", "estimator.model.dropout=0.25")
     assert job.config.train_distribute.num_replicas_in_sync == 3

@@ -106,6 +106,7 @@ def test_evaluate_and_inspect_show_what_the_job_did(job):
     assert [(row["name"], row["step"]) for row in report["exports"]] == [("latest", 4)]
     assert report["exports"][0]["path"] in torchest("inspect", model_dir)
     assert "holds no checkpoint" in refusal("inspect", model_dir / "nothing")
+    assert "its parent" in refusal("inspect", model_dir / "model.ckpt-4")
 
 
 def test_predict_reads_csv_in_the_models_types_and_keeps_ids(job, expected, tmp_path):

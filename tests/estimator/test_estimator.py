@@ -324,3 +324,10 @@ def test_lazy_layers_train_and_resume_from_before_their_first_batch(tmp_path):
     with pytest.raises(toy.Crash):
         trained(tmp_path / "a", [toy.At(2, toy.crash)])
     toy.assert_same_bits(trained(tmp_path / "a"), trained(tmp_path / "b"))
+
+
+def test_a_finished_job_says_that_its_result_is_of_other_params(tmp_path, caplog):
+    for width in (1, 1, 2):
+        toy.estimator(tmp_path, params={"width": width, "rate": 1}).train(toy.batches, max_steps=2)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warnings == [f"These params differ from those of {tmp_path}/model.ckpt-2: width."]

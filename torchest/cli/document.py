@@ -1,6 +1,8 @@
 """Reading YAML into plain values that remember where they came from. No tag builds an object."""
 
 import codecs
+import difflib
+import logging
 import os
 import re
 import warnings
@@ -12,6 +14,8 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -79,6 +83,8 @@ class Document:
             place: Any = int(name) if numbered else name
             path = (*path, place)
             if depth == len(names):
+                if "params" in path[:-1] and not numbered:
+                    _warn_of_a_slip(override, name, container)
                 container[place] = self._override_value(text, path, f"Override {override}")
             elif not listed and container.get(place) is None:
                 container[place] = {}
@@ -205,6 +211,13 @@ def escaped(value: Any) -> Any:
     if isinstance(value, list):
         return [escaped(item) for item in value]
     return _VARIABLE.sub(lambda match: "$" + match[0], value) if isinstance(value, str) else value
+
+
+def _warn_of_a_slip(override: str, name: str, params: dict[Any, Any]) -> None:
+    """Any name may be among `params`, so a mistyped one cannot be refused."""
+    near = difflib.get_close_matches(name, list(map(str, params)), n=1, cutoff=0.8)
+    if near and name not in params:
+        logger.warning("Override %s adds a new key. Did you mean %r?", override, near[0])
 
 
 def _long_form(key: str, text: str) -> dict[str, str]:

@@ -37,7 +37,9 @@ def inspect(model_dir: str, as_json: bool) -> None:
         "exports": list(_exports(model_dir)),
     }
     if not any(report.values()):
-        raise ConfigError(f"{model_dir} holds no checkpoint or export. Give a job's model_dir.")
+        is_one = layout.is_complete(model_dir)
+        what = "is one checkpoint" if is_one else "holds no checkpoint or export"
+        raise ConfigError(f"{model_dir} {what}. Give a job's model_dir{', its parent' * is_one}.")
     if as_json:
         print_json(report)
     else:

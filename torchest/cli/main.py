@@ -30,13 +30,17 @@ def main() -> None:
     """Train PyTorch models with the Estimator API, in one process or on a cluster."""
 
 
-main.add_command(init)
-main.add_command(check)
-main.add_command(run)
-main.add_command(evaluate)
-main.add_command(predict)
-main.add_command(export)
-main.add_command(serve)
-main.add_command(inspect)
-main.add_command(schema)
-main.add_command(server)
+for command, summary in (
+    (init, "Write a job to start from."),
+    (check, "Look for mistakes in a job, and show this task's role."),
+    (run, "Train and evaluate a job, or go on with it."),
+    (evaluate, "Evaluate a job's checkpoint."),
+    (predict, "Write predictions for the rows of a file."),
+    (export, "Export a job's checkpoint."),
+    (serve, "Serve an export over TensorFlow Serving's REST API."),
+    (inspect, "Show what a model_dir holds."),
+    (schema, "Print the JSON Schema of job files."),
+    (server, "Wait for jobs, as one task of a standing cluster."),
+):
+    command.short_help = summary
+    main.add_command(command)

@@ -260,6 +260,8 @@ class _Loop:
 
     def _announce(self, opening: Opening) -> None:
         origin = f"from {opening.checkpoint}" if opening.checkpoint else f"in {self._job.model_dir}"
+        if self._engine.step != opening.step:
+            origin = f"from step {self._engine.step}, which the running job has reached"
         trainers = self._replica.task.world_size
         where = f"{trainers} trainers" if trainers > 1 else "1 trainer"
         self._log(logging.INFO, "Training %s, on %s (%s)", origin, where, self._replica.device.type)

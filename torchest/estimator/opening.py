@@ -125,7 +125,7 @@ def open_call(
         "reviewed": before["reviewed"] if interrupted else step,
     }
     if checkpoint is not None:
-        _warn_of_changes(before["params"], call["params"], checkpoint.path)
+        warn_of_changes(checkpoint, params)
     path = checkpoint.path if checkpoint else None
     return Opening(call["seed"], step, position, plan, path, state, call, source is not None)
 
@@ -166,6 +166,8 @@ def _canonical(value: Any) -> str:
         return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _warn_of_changes(before: dict[str, int], now: dict[str, int], path: str) -> None:
+def warn_of_changes(checkpoint: Checkpoint, params: Any) -> None:
+    """Names those of `params` that are not as they were when `checkpoint` was trained."""
+    before, now, path = checkpoint.state("call")["params"], marks_of(params), checkpoint.path
     if changed := sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
         logger.warning("These params differ from those of %s: %s.", path, listing(changed, 20))

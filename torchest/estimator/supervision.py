@@ -17,6 +17,7 @@ from torchest.core.errors import AbsentPeerError, PeerLostError
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.following import ChiefWatch, JobOver, describe_job, put_behind
 from torchest.estimator.loop import TrainingJob, train_on
+from torchest.estimator.opening import warn_of_changes
 from torchest.estimator.ownership import owning
 from torchest.estimator.presence import CHIEF, FINISHED, Presence
 
@@ -91,9 +92,11 @@ def _train(
             )
             if hopeless or settings.task.launcher is not Launcher.TF_CONFIG:
                 raise
-            logger.warning("%s %s waits for the job to form again.", error, settings.task.name)
+            if not _is_trained(job):  # or this task came as the others were leaving
+                logger.warning("%s %s waits for the job to form again.", error, settings.task.name)
             continue
         if outcome.interruption is not None:
+            logger.info("%s exits, since the job was signalled.", settings.task.name)
             raise outcome.interruption
         put_behind(outcome.token)
         return outcome.result
@@ -115,6 +118,8 @@ def _conclude(job: TrainingJob) -> Any:
         logger.info(
             "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
         )
+        if (newest := open_latest(job.model_dir, verify=())) is not None:
+            warn_of_changes(newest, job.recipe.params)
     if job.review is None:
         return None
     if not job.review.is_complete():  # a kill came between the last checkpoint and its evaluation

@@ -1,5 +1,6 @@
 """Evaluating and exporting a checkpoint, once, whoever does it."""
 
+import logging
 import math
 import time
 from typing import Any
@@ -13,6 +14,8 @@ from torchest.estimator.estimator import Estimator
 from torchest.estimator.evaluation import Subject
 from torchest.training.ledger import Ledger, Record
 from torchest.training.specs import EvalSpec
+
+logger = logging.getLogger(__name__)
 
 Result = tuple[dict[str, Any], list[str | None]]
 
@@ -100,6 +103,8 @@ class Reviewer:
             if exporter.name not in record.exports or (final and not record.final):
                 folder = files.join(self._estimator.model_dir, "export", exporter.name)
                 made = exporter.export(self._estimator, folder, path, dict(record.metrics), final)
+                if made:
+                    logger.info("Exported step %d to %s", record.step, made)
                 record.exports[exporter.name] = made or record.exports.get(exporter.name)
                 self.ledger.write(record)
         if final and not record.final:
