@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.cluster import wait_for
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import Dataset
 from torchest.data.formats import csv_reader, storage
@@ -304,3 +306,22 @@ def test_reads_the_census_files_as_pandas_does(name, rows, junk):
     expected = pd.read_csv(path, names=names, skiprows=junk, skipinitialspace=True, na_values="?")
     assert len(expected) == rows
     assert found == expected.fillna("").to_dict("list")
+
+
+@pytest.mark.processes
+def test_a_signal_that_is_handled_does_not_cancel_a_read(tmp_path, cluster):
+    """Arrow's `read_csv` takes SIGTERM over, so a preemption would end the job without a save."""
+    (tmp_path / "rows.csv").write_text("a,b\n" + "1,two\n" * 300_000)
+
+    def read():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        (tmp_path / "listening").touch()
+        rows = sum(len(b["a"]) for b in Dataset.from_csv(tmp_path / "rows.csv").batch(10_000))
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return rows
+
+    reader = cluster().spawn("reader", read)
+    wait_for((tmp_path / "listening").exists, "the handler")
+    while reader.process.wait(0.002) is None:
+        reader.signal(signal.SIGTERM)
+    assert reader.result() == 300_000

@@ -99,14 +99,15 @@ class Syntax:
             text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         names = [str(number) for number in range(width)]
         try:
-            table = pyarrow.csv.read_csv(
+            # `read_csv` would take SIGTERM over meanwhile, and fail at a preemption.
+            table = pyarrow.csv.open_csv(
                 pa.BufferReader(text),
                 pyarrow.csv.ReadOptions(
                     column_names=names, use_threads=False, block_size=len(text) + 1
                 ),
                 pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
+            ).read_all()
         except pa.ArrowInvalid:
             return None
         columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
