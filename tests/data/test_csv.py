@@ -223,7 +223,7 @@ def test_a_record_above_the_limit_is_refused(save, small_chunks, monkeypatch):
         ("", "is empty"),
         ("\n,,\n", "is empty"),
         (b"PK\x03\x04...", "Excel workbook"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("a,a\nx,y\n", "columns 1, 2 are all called 'a'"),
         ('"a,b\nx,y\n', "line 1: a quote is opened"),
     ],
