@@ -1,4 +1,5 @@
 import functools
+import gc
 import gzip
 import itertools
 import json
@@ -186,7 +187,17 @@ def test_a_file_that_changes_is_noticed(tmp_path, write, open_files):
     )
 
 
+@pytest.fixture
+def full_free_lists():
+    """Python keeps 2,000 dead tuples of each size until a collection, and they count as memory."""
+    gc.disable()
+    [(None,) * size for size in range(1, 21) for _ in range(2000)]
+    yield
+    gc.enable()
+
+
 @formats
+@pytest.mark.usefixtures("full_free_lists")
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, write, open_files):
     monkeypatch.setattr(storage, "BLOCK_BYTES", 2048)
     monkeypatch.setattr("torchest.data.formats.csv_reader._SAMPLE_BYTES", 2048)
