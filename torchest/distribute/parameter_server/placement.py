@@ -1,13 +1,13 @@
 """Which server holds which parameter, as plain values that both sides can read."""
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
@@ -170,21 +170,16 @@ class Flat:
         self._groups = [
             [i for i, p in enumerate(parameters) if p.dtype == dtype] for dtype in dtypes
         ]
-        blanks = [torch.empty(placed.shape, device="meta") for placed in parameters]
-        self._shapes = [[blanks[i] for i in group] for group in self._groups]
+        self._sizes = [[math.prod(parameters[i].shape) for i in group] for group in self._groups]
 
     def join(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Copies `tensors`, one for each parameter, into new flat ones on the CPU."""
-        groups = ([tensors[i] for i in group] for group in self._groups)
-        # Of one tensor, torch would return a view.
-        flats = (
-            _flatten_dense_tensors(g) if len(g) > 1 else g[0].flatten().clone() for g in groups
-        )
-        return [flat.cpu() for flat in flats]
+        return [torch.cat([tensors[i].reshape(-1) for i in group]).cpu() for group in self._groups]
 
     def split(self, flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A view into `flats` for each parameter."""
         views: dict[int, torch.Tensor] = {}
-        for group, shapes, flat in zip(self._groups, self._shapes, flats, strict=True):
-            views.update(zip(group, _unflatten_dense_tensors(flat, shapes), strict=True))
+        for group, sizes, flat in zip(self._groups, self._sizes, flats, strict=True):
+            for i, piece in zip(group, flat.split_with_sizes(sizes), strict=True):
+                views[i] = piece.view(self.parameters[i].shape)
         return [views[i] for i in range(len(views))]
