@@ -187,6 +187,21 @@ def test_a_file_that_changes_is_noticed(tmp_path, write, open_files):
     )
 
 
+def test_the_identity_follows_names_and_content_but_not_the_folder(tmp_path):
+    def identity(folder, **contents):
+        (tmp_path / folder).mkdir()
+        for name, text in contents.items():
+            (tmp_path / folder / name).write_text(text)
+        return pipeline_of(Dataset.from_csv(tmp_path / folder).batch(2)).identity()
+
+    long = "id\n" + "1\n" * 100_000
+    original = identity("original", a="id\n1\n", b=long)
+    assert identity("copy", a="id\n1\n", b=long) == original
+    assert identity("renamed", a="id\n1\n", c=long) != original
+    assert identity("other start", a="id\n2\n", b=long) != original
+    assert identity("other end", a="id\n1\n", b=long[:-2] + "2\n") != original
+
+
 @pytest.fixture
 def full_free_lists():
     """Python keeps 2,000 dead tuples of each size until a collection, and they count as memory."""

@@ -54,6 +54,10 @@ class StreamingPipeline(Chain):
         sizes = [file.size for file in self.reader.files]
         return {"files": len(sizes), "bytes": sum(sizes), "batch_size": self._batch_size}
 
+    def identity(self) -> str:
+        """A short checksum of the files' names, sizes and a sample of their content."""
+        return self.reader.identity
+
     def _arranged(self, stage: Arrangement) -> "StreamingPipeline":
         if isinstance(stage, Shuffle) and stage.buffer_size is None:
             raise InputError(

@@ -1,6 +1,7 @@
 """What a file format has to provide, so that a `Dataset` can stream it."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from torchest.core import seeds
-from torchest.data.formats.storage import File
+from torchest.data.formats.storage import File, checksum
 
 
 class Mark(NamedTuple):
@@ -54,6 +55,11 @@ class Reader(abc.ABC):
     def as_batch(self, block: np.ndarray) -> Any:
         """A copy of a block's rows, as the user sees them."""
         return batch_of({name: block[name].copy() for name in block.dtype.names or ()}, self.label)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A checksum that tells these files from others, wherever they are kept."""
+        return checksum(self.files)
 
     def stamp(self) -> int:
         """A number that changes when marks may no longer hold."""

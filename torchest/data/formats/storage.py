@@ -1,9 +1,11 @@
 """Finding input files, and reading their bytes a block at a time."""
 
 import glob
+import hashlib
 import os
+import posixpath
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from torchest.core import files
@@ -15,6 +17,8 @@ BLOCK_BYTES = 1 << 20
 GZIP_MAGIC = b"\x1f\x8b"
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
+_SAMPLED_FILES = 32
+_SAMPLED_BYTES = 64 << 10
 _VERSION_KEYS = ("mtime", "ETag", "generation", "LastModified", "last_modified", "created")
 
 
@@ -77,6 +81,25 @@ def skip(blocks: Iterable[bytes], size: int) -> Iterator[bytes]:
         if size < len(block):
             yield block[size:]
         size = max(0, size - len(block))
+
+
+def checksum(found: Sequence[File]) -> str:
+    """A checksum of the files' names below their common folder, their sizes and some content.
+
+    A copy of the files in another folder has the same. The content is the first and the last
+    64 KiB of up to 32 files, spread evenly over the list.
+    """
+    paths = ["/" + files.locate(file.path)[1] for file in found]
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+    listed = [(posixpath.relpath(p, folder), f.size) for p, f in zip(paths, found, strict=True)]
+    digest = hashlib.blake2b(ascii(listed).encode(), digest_size=8)
+    last = len(found) - 1
+    for number in sorted({last * step // (_SAMPLED_FILES - 1) for step in range(_SAMPLED_FILES)}):
+        with found[number].open() as stream:
+            digest.update(stream.read(_SAMPLED_BYTES))
+            stream.seek(max(stream.tell(), found[number].size - _SAMPLED_BYTES))
+            digest.update(stream.read(_SAMPLED_BYTES))
+    return digest.hexdigest()
 
 
 def find(patterns: Patterns) -> list[File]:
