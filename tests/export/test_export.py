@@ -210,3 +210,20 @@ def test_only_the_chief_or_an_evaluator_writes(trained, tmp_path, monkeypatch, t
     )
     path = toy.estimator(trained.model_dir).export_saved_model(tmp_path, TOY_RECEIVER)
     assert [str(made) for made in tmp_path.iterdir()] == ([path] if writes else [])
+
+
+@pytest.mark.parametrize("name", ["program.pt2", "signature.json", "assets.extra/docs/notes.txt"])
+def test_a_changed_or_missing_file_is_noticed_even_among_the_assets(trained, tmp_path, name):
+    (source := tmp_path / "notes.txt").write_text("hello")
+    path = Path(
+        trained.export_saved_model(tmp_path / "e", TOY_RECEIVER, {"docs/notes.txt": source})
+    )
+    assert folder.is_intact(path)
+    data = (path / name).read_bytes()
+    (path / name).write_bytes(data[:2] + b"?" + data[3:])
+    assert not folder.is_intact(path)
+    with pytest.raises(te.ExportError, match="damaged"):
+        te.export.load(path)
+    (path / name).unlink()
+    assert not folder.is_intact(path)
+    assert not folder.is_intact(tmp_path / "nowhere")

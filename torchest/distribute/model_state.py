@@ -1,7 +1,7 @@
 """A model into and out of a checkpoint, under its own `state_dict` keys."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torchest.checkpoint.layout import MODEL
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.group import Group
 from torchest.core.errors import CheckpointError, listing
+from torchest.distribute.embedding import Table
 from torchest.distribute.variables import VariableAggregation, variables_of
 
 
@@ -43,8 +44,8 @@ def restore_model(
 ) -> None:
     """Loads `checkpoint` into `model`, but for the tensors of the shapes in `elsewhere`."""
     elsewhere = elsewhere or {}
+    check_fit(model, checkpoint, elsewhere)
     saved, live = checkpoint.state("model"), model.state_dict()
-    _check_fit(checkpoint, saved["extra"], live, elsewhere)
     state: Any = OrderedDict({**{k: v for k, v in live.items() if is_lazy(v)}, **saved["extra"]})
     state._metadata = saved["metadata"]
     for key in checkpoint.entries(MODEL):
@@ -60,13 +61,21 @@ def restore_model(
             variable.local.zero_()  # the first replica carries the whole sum
 
 
-def _check_fit(
-    checkpoint: Checkpoint,
-    extra: Collection[str],
-    live: Mapping[str, Any],
-    elsewhere: Mapping[str, Sequence[int]],
+def check_fit(
+    model: nn.Module, checkpoint: Checkpoint, elsewhere: Mapping[str, Sequence[int]] | None = None
 ) -> None:
-    entries = checkpoint.entries(MODEL)
+    """Raises `CheckpointError` unless `checkpoint` belongs to `model`. It reads no weights.
+
+    `elsewhere` gives the shapes of tensors that the model does not hold itself. Tables that were
+    built under `tables_elsewhere` need not be listed.
+    """
+    entries, extra = checkpoint.entries(MODEL), checkpoint.state("model")["extra"]
+    live = model.state_dict()
+    elsewhere = {
+        f"{path}.weight".removeprefix("."): (table.num_embeddings, table.embedding_dim)
+        for path, table in model.named_modules(remove_duplicate=False)
+        if isinstance(table, Table) and not len(table.weight)
+    } | dict(elsewhere or {})
     shapes = {
         key: list(elsewhere.get(key, value.shape))
         for key, value in live.items()

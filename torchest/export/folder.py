@@ -4,21 +4,44 @@ import contextlib
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from torchest.checkpoint.documents import read_document
 from torchest.core import files
-from torchest.core.errors import CheckpointError, ExportError
+from torchest.core.errors import CheckpointError, CorruptCheckpointError, ExportError
 
 FORMAT_VERSION = 1
 SIGNATURE = "signature.json"
 _DRAFT = ".draft-"
+_CHUNK_BYTES = 2**24
 
 
 def is_export(path: files.PathLike) -> bool:
     """Whether an export was completed at `path`."""
     return files.exists(files.join(path, SIGNATURE))
+
+
+def is_intact(path: files.PathLike) -> bool:
+    """Whether there is an export at `path`, and each of its files matches its checksum.
+
+    A failure to read a file that is there is raised, because it says nothing about the file.
+    """
+    try:
+        saved = read_document(files.join(path, SIGNATURE), "export", FORMAT_VERSION)
+        return all(checksum(files.join(path, name)) == own for name, own in saved["files"].items())
+    except (CorruptCheckpointError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False
+
+
+def checksum(path: str) -> dict[str, int]:
+    """What a signature records of a file."""
+    size = crc = 0
+    with files.open_file(path) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return {"bytes": size, "crc32": crc}
 
 
 def list_exports(base: files.PathLike) -> list[str]:

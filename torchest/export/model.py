@@ -1,7 +1,6 @@
 """Loading an export, and predicting with it."""
 
 import io
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -97,10 +96,10 @@ def load(path: files.PathLike) -> ExportedModel:
     """
     path = folder.find_export(path)
     saved = folder.read_signature(path)
-    # All are read, so that all are checked.
-    data = {name: _read(path, name, expected) for name, expected in saved["files"].items()}
+    for name, expected in saved["files"].items():
+        _verify(path, name, expected)
     try:
-        program = torch.export.load(io.BytesIO(data.pop(PROGRAM))).module()
+        program = torch.export.load(io.BytesIO(files.read(files.join(path, PROGRAM)))).module()
     except Exception as error:
         raise ExportError(
             f"torch {torch.__version__} cannot load {path}, which torch {saved['torch']} wrote: "
@@ -110,16 +109,10 @@ def load(path: files.PathLike) -> ExportedModel:
     return ExportedModel(program, encoder, Signature.from_json(saved), path, saved["global_step"])
 
 
-def fingerprint(data: bytes | memoryview) -> dict[str, int]:
-    """What a signature records of a file."""
-    return {"bytes": len(data), "crc32": zlib.crc32(data)}
-
-
-def _read(path: str, name: str, expected: dict[str, int]) -> bytes:
+def _verify(path: str, name: str, expected: dict[str, int]) -> None:
     try:
-        data = files.read(files.join(path, name))
-        if fingerprint(data) == expected:
-            return data
+        if folder.checksum(files.join(path, name)) == expected:
+            return
         problem = "is not the file that was written"
     except OSError as error:
         problem = f"cannot be read ({error.strerror or error})"

@@ -16,7 +16,7 @@ from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.embedding import Table
 from torchest.export import folder, tracing
-from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel, fingerprint
+from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel
 from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, receive
 
 Assets = Mapping[str, files.PathLike]
@@ -47,19 +47,17 @@ def write_export(
     program = _serialized(traced.program)
     with folder.new_export(base) as draft:
         files.write(files.join(draft.path, PROGRAM), program)
-        written = {PROGRAM: fingerprint(program)}
-        traced.encoder.save(files.join(draft.path, ENCODER))
-        for name in files.list_names(files.join(draft.path, ENCODER)):
-            data = files.read(files.join(draft.path, ENCODER, name))
-            written[files.join(ENCODER, name)] = fingerprint(data)
+        traced.encoder.save(encoder := files.join(draft.path, ENCODER))
+        written = [PROGRAM, *(files.join(ENCODER, name) for name in files.list_names(encoder))]
         for name, source in (assets or {}).items():
-            _copy(source, files.join(draft.path, ASSETS, name))
+            written.append(files.join(ASSETS, posixpath.normpath(name)))
+            _copy(source, files.join(draft.path, written[-1]))
         content = {
             "global_step": checkpoint.step,
             "weights": checkpoint.weights_id,
             "torch": torch.__version__,
             **traced.signature.to_json(),
-            "files": written,
+            "files": {name: folder.checksum(files.join(draft.path, name)) for name in written},
         }
         path = files.join(draft.path, folder.SIGNATURE)
         write_document(path, "export", folder.FORMAT_VERSION, content)
