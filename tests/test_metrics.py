@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import torchest as te
 from torchest import metrics
+from torchest.core.logs import warn_once
 
 ROWS = 60
 _random = np.random.default_rng(0)
@@ -49,6 +50,7 @@ CASES = {
     "recall": (part(metrics.recall, threshold=0.3), above(0.3, sk.recall_score), TRUTH, CHANCES),
     "binned ROC": (metrics.auc, sk.roc_auc_score, TRUTH, CHANCES),
     "exact ROC": (part(metrics.auc, num_thresholds=None), sk.roc_auc_score, TRUTH, SCORES[:, 0]),
+    "logit ROC": (part(metrics.auc, bins="logit"), sk.roc_auc_score, TRUTH, CHANCES),
     "exact PR": (
         part(metrics.auc, num_thresholds=None, curve="PR"),
         sk.average_precision_score,
@@ -113,10 +115,67 @@ def test_a_weight_of_zero_masks_whatever_stands_there():
     assert metrics.auc([1, 0, -100], [0.9, 0.1, math.nan], [1, 1, 0]).result() == 1
 
 
-def test_with_nothing_to_count_a_metric_is_zero():
-    assert metrics.mean([]).result() == 0
-    assert metrics.precision([1, 0], [0.1, 0.2]).result() == 0
-    assert metrics.auc([1, 1], [0.1, 0.2]).result() == 0
+@pytest.mark.parametrize("name", CASES)
+def test_with_no_rows_or_no_weight_a_metric_is_nan(name):
+    ours, _, *values = CASES[name]
+    assert math.isnan(ours(*(torch.tensor(v[:0]) for v in values)).result())
+    for weight in 0, math.nan:
+        assert math.isnan(ours(*map(torch.tensor, values), weights=weight).result())
+
+
+@pytest.mark.parametrize("bins", ["uniform", "logit", "exact"])
+@pytest.mark.parametrize("curve", ["ROC", "PR"])
+def test_an_area_over_one_class_is_nan(curve, bins):
+    for labels, weights in ([1, 1], None), ([0, 0], None), ([0, 1], [0, 1]):
+        area = metrics.auc(labels, [0.1, 0.2], weights, curve=curve, bins=bins)
+        assert math.isnan(area.result())
+
+
+def test_a_share_of_nothing_or_of_nan_is_nan():
+    assert math.isnan(metrics.precision([1, 0], [0.1, 0.2]).result())
+    assert math.isnan(metrics.recall([0, 0], [0.1, 0.9]).result())
+    assert math.isnan(metrics.precision([1, 0], [0.9, math.nan]).result())
+    assert math.isnan(metrics.recall([1, 1], [0.9, math.nan]).result())
+    assert math.isnan(metrics.accuracy([1.0, math.nan], [1, 0]).result())
+    assert math.isnan(metrics.accuracy([1, 0], [1.0, math.nan]).result())
+
+
+def test_equal_scores_do_no_better_than_chance():
+    assert metrics.top_k_accuracy(CLASSES, np.zeros((ROWS, 5)), 2).result() == pytest.approx(2 / 5)
+    assert metrics.top_k_accuracy([1, 0], [[3.0, 2, 2, 1]] * 2, 2).result() == (1 / 2 + 1) / 2
+
+
+def clicks(center, spread, rows=100_000):
+    random = np.random.default_rng(1)
+    chances = 1 / (1 + np.exp(-random.normal(center, spread, rows)))
+    return random.random(rows) < chances, chances
+
+
+def in_batches(labels, chances, **options):
+    pieces = np.array_split(np.arange(len(labels)), 70)
+    parts = (metrics.auc(labels[i], chances[i], **options) for i in pieces)
+    return functools.reduce(lambda total, part: total.merge(part), parts).result()
+
+
+@pytest.mark.parametrize(("center", "spread"), [(-10, 1), (-7, 0.7), (0, 0.003), (0, 3), (9, 1)])
+def test_logit_bins_are_within_a_thousandth_of_scikit_learn_at_any_rate(center, spread):
+    rows = clicks(center, spread)
+    for curve, theirs in ("ROC", sk.roc_auc_score), ("PR", sk.average_precision_score):
+        assert in_batches(*rows, curve=curve, bins="logit") == pytest.approx(
+            theirs(*rows), abs=1e-3
+        )
+
+
+def test_uniform_bins_warn_once_and_only_where_they_hide_the_scores(caplog):
+    warn_once.cache_clear()
+    labels, common = clicks(-1, 1, 20_000)
+    for chances in common, np.full_like(common, 0.001):  # the second are real ties
+        in_batches(labels, chances)
+    assert not caplog.messages
+    for curve in "ROC", "PR", "ROC":
+        in_batches(labels, common / 1000, curve=curve)
+    (message,) = caplog.messages
+    assert 'auc_bins="logit"' in message
 
 
 def test_predictions_of_nan_never_score():
@@ -158,6 +217,7 @@ def test_collect_hands_all_rows_to_any_function():
         (lambda: metrics.auc(TRUTH, SCORES[:, 0]), "Apply a sigmoid"),
         (lambda: metrics.auc(TRUTH, CHANCES, curve="ROCK"), "Did you mean 'ROC'"),
         (lambda: metrics.top_k_accuracy(CLASSES + 1, SCORES), "label 5.* 0 to 4"),
+        (lambda: metrics.top_k_accuracy(CLASSES / 2, SCORES), r"label \d\.5"),
         (lambda: metrics.collect(len, torch.tensor(1.0)), "list of rows"),
     ],
 )

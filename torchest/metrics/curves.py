@@ -1,6 +1,9 @@
 """Areas under the ROC and precision-recall curves."""
 
 import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,8 +11,15 @@ import torch
 
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ModelFnError
+from torchest.core.logs import warn_once
 from torchest.metrics.base import Metric, Sums, collect, paired, weights_like
+from torchest.metrics.histogram import LogitHistogram
 from torchest.metrics.ratios import binary_labels
+
+BINS = ("uniform", "logit", "exact")
+_TOLERATED_ERROR = 0.005
+
+_Area = Callable[[torch.Tensor], float]
 
 
 def auc(
@@ -18,14 +28,22 @@ def auc(
     weights: Any = None,
     num_thresholds: int | None = 200,
     curve: str = "ROC",
+    *,
+    bins: str = "uniform",
 ) -> Metric:
     """The area under the `"ROC"` curve, or under the precision-recall curve, `"PR"`.
 
-    As in TensorFlow, `predictions` are probabilities, counted between `num_thresholds` even
-    thresholds in constant memory. With `num_thresholds=None` any scores will do: all are kept, and
-    the result is scikit-learn's `roc_auc_score` or `average_precision_score`.
+    It is NaN unless there are rows of both classes. `bins` says how scores are counted:
+
+    - `"uniform"`, as in TensorFlow: probabilities, between `num_thresholds` even thresholds. If
+      that changes the area by more than 0.005, as it does for rare events, there is a warning.
+    - `"logit"`: probabilities, in bins that are 2**-14 wide in log-odds. The result is within 0.001
+      of scikit-learn's `roc_auc_score` or `average_precision_score` at any rate of positives.
+    - `"exact"`, or `num_thresholds=None`: any scores. All are kept, and the result is
+      scikit-learn's.
     """
     check_choice("curve", curve, ("ROC", "PR"))
+    check_choice("bins", bins, BINS)
     check_int("num_thresholds", num_thresholds, 2, optional=True)
     wanted, scores = paired(labels, predictions)
     weight = weights_like(scores, weights).flatten()
@@ -33,48 +51,85 @@ def auc(
     scores = scores.flatten().masked_fill(weight == 0, 0)
     if scores.isnan().any():
         raise ModelFnError("auc got predictions that are NaN. Look for NaNs in the input.")
-    if num_thresholds is None:
-        return collect(functools.partial(_exact_area, curve), true, scores, weight)
+    finest = _roc if curve == "ROC" else _average_precision
+    if num_thresholds is None or bins == "exact":
+        return collect(functools.partial(_exact_area, finest), true, scores, weight)
     if not ((scores >= 0) & (scores <= 1)).all():
         raise ModelFnError(
             f"auc takes probabilities, but got values from {scores.min():.3g} to "
-            f"{scores.max():.3g}. Apply a sigmoid, or pass num_thresholds=None for raw scores."
+            f"{scores.max():.3g}. Apply a sigmoid, or pass bins='exact' for raw scores."
         )
-    bins = num_thresholds - 1
-    edges = (torch.arange(1, bins, dtype=torch.float64) / bins).to(scores.device, torch.float32)
-    cells = torch.bucketize(scores.float(), edges) + bins * true
-    counts = weight.new_zeros(2 * bins).index_add_(0, cells, weight)
-    return Sums(counts.reshape(2, bins), _binned_roc if curve == "ROC" else _binned_pr)
+    if bins == "logit":
+        return LogitHistogram.of(true, scores, weight, finest)
+    count, area = num_thresholds - 1, _roc if curve == "ROC" else _interpolated_pr
+    edges = (torch.arange(1, count, dtype=torch.float64) / count).to(scores.device, torch.float32)
+    cells = torch.bucketize(scores.float(), edges) + count * true
+    counts = weight.new_zeros(2 * count).index_add_(0, cells, weight).reshape(2, count)
+    return _CheckedArea(Sums(counts, area), LogitHistogram.of(true, scores, weight, area))
 
 
-def _exact_area(curve: str, true: np.ndarray, scores: np.ndarray, weight: np.ndarray) -> float:
+@dataclass(frozen=True, eq=False)
+class _CheckedArea(Metric):
+    """The area by uniform bins, and the same area by fine ones to check it against."""
+
+    uniform: Sums
+    fine: LogitHistogram
+
+    def merge(self, other: "_CheckedArea") -> "_CheckedArea":
+        return _CheckedArea(self.uniform.merge(other.uniform), self.fine.merge(other.fine))
+
+    def result(self) -> float:
+        area = self.uniform.result()
+        if abs(area - self.fine.result()) > _TOLERATED_ERROR:
+            warn_once(
+                __name__,
+                f"An auc is off by more than {_TOLERATED_ERROR}, because its evenly spaced "
+                "thresholds cannot tell the scores apart, as happens with rare events. Give a "
+                'head or a ready-made estimator auc_bins="logit", or te.metrics.auc bins="logit".',
+            )
+        return area
+
+
+def _exact_area(area: _Area, true: np.ndarray, scores: np.ndarray, weight: np.ndarray) -> float:
     distinct, bins = np.unique(scores, return_inverse=True)
     counts = [np.bincount(bins, weight * (true == side), len(distinct)) for side in (False, True)]
-    if curve == "ROC":
-        return _binned_roc(torch.from_numpy(np.stack(counts)))
-    negatives, positives = counts[0][::-1], counts[1][::-1]
-    precision = _divide(positives.cumsum(), (positives + negatives).cumsum())
-    return float(_divide((precision * positives).sum(), positives.sum()))
+    return area(torch.from_numpy(np.stack(counts)))
 
 
-def _binned_roc(counts: torch.Tensor) -> float:
+def _of_both_classes(counts: torch.Tensor) -> bool:
+    return bool((counts.sum(1) > 0).all())
+
+
+def _roc(counts: torch.Tensor) -> float:
+    if not _of_both_classes(counts):
+        return math.nan
     negatives, positives = counts.numpy()
     outranked = negatives.cumsum() - negatives / 2  # a tie counts half
-    return float(_divide((positives * outranked).sum(), positives.sum() * negatives.sum()))
+    return float((positives * outranked).sum() / (positives.sum() * negatives.sum()))
 
 
-def _binned_pr(counts: torch.Tensor) -> float:
+def _average_precision(counts: torch.Tensor) -> float:
+    if not _of_both_classes(counts):
+        return math.nan
+    negatives, positives = counts.flip(1).numpy()
+    precision = _divide(positives.cumsum(), (positives + negatives).cumsum())
+    return float((precision * positives).sum() / positives.sum())
+
+
+def _interpolated_pr(counts: torch.Tensor) -> float:
     """Integrates precision over recall, with hits rising evenly through each bin.
 
     Precision itself is not linear between two thresholds (Davis and Goadrich, 2006).
     """
+    if not _of_both_classes(counts):
+        return math.nan
     negatives, positives = counts.flip(1).numpy()
     size = negatives + positives
     taken_before, hits_before = size.cumsum() - size, positives.cumsum() - positives
     rate = _divide(positives, size)
     growth = np.log1p(_divide(size, taken_before))
     area = rate * (positives + (hits_before - rate * taken_before) * growth)
-    return float(_divide(area.sum(), positives.sum()))
+    return float(area.sum() / positives.sum())
 
 
 def _divide(top: Any, bottom: Any) -> Any:

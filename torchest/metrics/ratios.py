@@ -1,4 +1,4 @@
-"""Metrics that are one weighted sum over another. With nothing to count, each is 0."""
+"""Metrics that are one weighted sum over another. With nothing to count, each is NaN."""
 
 import math
 from collections.abc import Callable
@@ -32,23 +32,28 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
             "accuracy compares classes, but got predictions that are not whole numbers. Decide "
             "first: pass probabilities > 0.5, or logits.argmax(-1)."
         )
-    return _mean(wanted == predicted, weights)
+    return _mean(_nan_where(wanted.isnan() | predicted.isnan(), wanted == predicted), weights)
 
 
 def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = None) -> Metric:
-    """The share of labels among the `k` classes that score highest. A tie counts as a hit."""
+    """The share of labels among the `k` classes that score highest.
+
+    Classes that tie share the places that are left, so equal scores do no better than chance.
+    """
     check_int("k", k)
     scores = as_values(predictions)
     wanted, _ = paired(labels, scores[..., 0])
     weight = weights_like(wanted, weights)
     classes = wanted.long().masked_fill(weight == 0, 0)
-    if len(outside := classes[(classes < 0) | (classes >= scores.shape[-1])]):
+    odd = (classes < 0) | (classes >= scores.shape[-1]) | (classes != wanted)
+    if len(outside := wanted[odd & (weight != 0)]):
         raise ModelFnError(
             f"top_k_accuracy got the label {outside[0]}, but has scores for the classes 0 to "
             f"{scores.shape[-1] - 1}. Fix the labels, or give padding a weight of 0."
         )
     own = scores.gather(-1, classes.unsqueeze(-1))
-    return _mean(((scores > own).sum(-1) < k) & ~scores.isnan().any(-1), weight)
+    hits = ((k - (scores > own).sum(-1)).double() / (scores == own).sum(-1)).clamp(0, 1)
+    return _mean(hits.masked_fill(scores.isnan().any(-1), 0), weight)
 
 
 def precision(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
@@ -93,7 +98,12 @@ def _decisions(
 ) -> tuple[torch.Tensor, ...]:
     wanted, predicted = paired(labels, predictions)
     weight = weights_like(wanted, weights)
-    return binary_labels(wanted, weight), predicted > threshold, weight
+    true = binary_labels(wanted, weight)
+    return true, predicted > threshold, _nan_where(predicted.isnan() & (weight != 0), weight)
+
+
+def _nan_where(unknown: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return values.double().masked_fill(unknown, math.nan)
 
 
 def _errors(labels: Any, predictions: Any) -> torch.Tensor:
@@ -103,7 +113,7 @@ def _errors(labels: Any, predictions: Any) -> torch.Tensor:
 
 def _ratio(totals: torch.Tensor) -> float:
     total, weight = totals.tolist()
-    return total / weight if weight else 0.0
+    return total / weight if weight > 0 else math.nan
 
 
 def _root_of_ratio(totals: torch.Tensor) -> float:

@@ -1,0 +1,10 @@
+"""Warnings about what recurs with every batch or every evaluation."""
+
+import functools
+import logging
+
+
+@functools.cache
+def warn_once(logger: str, message: str) -> None:
+    """Logs `message` as a warning, unless this process has done so already."""
+    logging.getLogger(logger).warning("%s", message)
