@@ -2,6 +2,7 @@
 
 One thing differs on purpose in every case: `loss` in an evaluation is the mean over all rows, and
 not the mean of the batches' losses. `expected_metrics` works it out from the other answers.
+And where a metric has nothing to measure, TensorFlow gives 0 or 1, and torchest gives NaN.
 """
 
 import numpy as np
@@ -21,6 +22,15 @@ from torchest.estimator.hooks import Hook
 
 REFERENCE = reference.load("canned.json")
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
+
+_AREAS = ("auc", "auc_precision_recall")
+_MEANS = ("accuracy", "accuracy_baseline", "average_loss", "label/mean", "prediction/mean")
+UNDEFINED = {
+    "head_binary_all_negative": (*_AREAS, "recall"),
+    "head_binary_all_positive": _AREAS,
+    "head_binary_soft_labels": _AREAS,  # each counts as positive
+    "head_binary_zero_weights": (*_AREAS, *_MEANS, "precision", "recall"),
+}
 
 
 def cases(kind):
@@ -160,7 +170,8 @@ def test_heads_give_tensorflows_metrics_and_predictions(case):
         for spec in others:
             metric = metric.merge(spec.eval_metric_ops[name])
         found[name] = metric.result()
-    assert found == pytest.approx(case["expect"]["evaluate"], abs=1e-5)
+    expected = case["expect"]["evaluate"] | dict.fromkeys(UNDEFINED.get(case["id"], ()), np.nan)
+    assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
     predictions = [spec.predictions for spec in specs(ModeKeys.PREDICT)]
     check_predictions(predictions, case["expect"]["predict"])
 

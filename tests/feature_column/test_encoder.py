@@ -97,10 +97,41 @@ def test_features_encoded_for_other_columns_are_refused():
         fc.LinearModel([large])(fc.FeatureEncoder(linear=[small])({"s": ["a"]}))
 
 
-def test_layers_that_differ_only_in_a_function_are_not_confused():
-    columns = [fc.numeric_column("x", normalizer_fn=fn) for fn in (torch.exp, torch.log)]
+@pytest.mark.parametrize(
+    "functions", [(torch.sqrt, torch.log), (lambda x: x / 10, lambda x: x / 11)]
+)
+def test_layers_that_differ_only_in_a_function_are_not_confused(functions):
+    first, second = ([fc.numeric_column("x", normalizer_fn=fn)] for fn in functions)
+    raw = {"x": torch.tensor([[100.0]])}
+    with pytest.raises(InputError, match="encoded for other columns"):
+        fc.DenseFeatures(first)(fc.FeatureEncoder(dense=second)(raw))
+    both = fc.FeatureEncoder(dense=first, linear=second)(raw)
+    for columns, fn in zip((first, second), functions, strict=True):
+        assert fc.DenseFeatures(columns)(both) == fn(raw["x"])
+
+
+def test_two_random_functions_cannot_be_told_apart_and_are_refused():
+    noisy = (lambda x: x + torch.rand_like(x), lambda x: x - torch.rand_like(x))
+    first, second = ([fc.numeric_column("x", normalizer_fn=fn)] for fn in noisy)
     with pytest.raises(ConfigError, match="differ only in their normalizer_fn"):
-        fc.FeatureEncoder(dense=columns[:1], linear=columns[1:])
+        fc.FeatureEncoder(dense=first, linear=second)
+
+
+def test_looking_at_a_normalizer_changes_no_state_and_draws_nothing():
+    state, norm = torch.get_rng_state(), torch.nn.BatchNorm1d(1)
+    functions = {"a": norm, "b": lambda x: x + torch.rand_like(x)}
+    fc.DenseFeatures([fc.numeric_column(key, normalizer_fn=fn) for key, fn in functions.items()])
+    assert torch.equal(state, torch.get_rng_state())
+    assert norm.training
+    assert norm.num_batches_tracked == 0
+
+
+def test_a_normalizer_that_looks_at_other_rows_draws_one_warning(caplog):
+    column = fc.numeric_column("by_batch", normalizer_fn=lambda x: (x - x.mean()) / x.std())
+    fc.DenseFeatures([column, fc.numeric_column("by_row", normalizer_fn=torch.log)])
+    fc.LinearModel([column])
+    (message,) = caplog.messages
+    assert "'by_batch' depends on the other rows" in message
 
 
 def test_a_saved_encoder_and_an_exported_model_need_none_of_the_code(tmp_path):
@@ -132,8 +163,8 @@ def test_a_newer_or_damaged_encoder_file_is_refused(tmp_path):
     fc.FeatureEncoder(dense=[fc.numeric_column("x")]).save(tmp_path)
     path = tmp_path / "encoder.json"
     text = path.read_text()
-    path.write_text(json.dumps({**json.loads(text), "version": 2}))
-    with pytest.raises(ConfigError, match=r"version 2.*Upgrade torchest"):
+    path.write_text(json.dumps({**json.loads(text), "version": 3}))
+    with pytest.raises(ConfigError, match=r"version 3.*Upgrade torchest"):
         fc.FeatureEncoder.load(tmp_path)
     for damaged in text[:-9], text.replace('"shape"', '"shaep"'):
         path.write_text(damaged)

@@ -1,6 +1,7 @@
 """Heads that choose among classes."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,15 @@ from torchest.canned.head import (
     check_thresholds,
     numeric_labels,
 )
-from torchest.core.checks import check_int
+from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError, suggest
+from torchest.distribute.records import Description
 from torchest.feature_column.decoding import decode
+from torchest.feature_column.description import summarize
 from torchest.feature_column.raw import read_cells
 from torchest.feature_column.vocabulary import check_vocabulary
 from torchest.metrics.base import Sums
+from torchest.metrics.curves import BINS
 
 _USE_VOCABULARY = "Give label_vocabulary, the list of the classes' names."
 
@@ -44,6 +48,10 @@ class _Classes:
         self.names = np.array(list(map(str, given or range(count))), object)
         self._ids = {name: number for number, name in enumerate(self.names)}
 
+    def describe(self) -> Description:
+        """The description of a head with these classes. Unnamed ones may be named later."""
+        return {"": {"label_vocabulary": summarize(self.names.tolist())} if self.named else {}}
+
     def look_up(self, names: np.ndarray) -> np.ndarray:
         """The id of each name."""
         items = names.ravel().tolist()
@@ -55,7 +63,7 @@ class _Classes:
             )
         return ids.reshape(names.shape)
 
-    def one_each(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
+    def to_class_ids(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         """Labels that name one class for each row, as numbers."""
         if self.named:
             ids = self.look_up(read_cells(labels, "The labels").values)
@@ -82,19 +90,21 @@ class _Classes:
         }
 
 
-def _curve_metrics(true: torch.Tensor, chances: torch.Tensor, weights: Any) -> Metrics:
+def _curve_metrics(true: torch.Tensor, logits: torch.Tensor, weights: Any, bins: str) -> Metrics:
+    # float32 has only a few probabilities near 1, and would tie the most confident rows.
+    scores = logits if bins == "exact" else logits.double().sigmoid()
     return {
-        "auc": metrics.auc(true, chances, weights),
-        "auc_precision_recall": metrics.auc(true, chances, weights, curve="PR"),
+        "auc": metrics.auc(true, scores, weights, bins=bins),
+        "auc_precision_recall": metrics.auc(true, scores, weights, curve="PR", bins=bins),
     }
 
 
 def _threshold_metrics(
-    true: torch.Tensor, chances: torch.Tensor, weights: Any, thresholds: Sequence[float]
+    true: torch.Tensor, probabilities: torch.Tensor, weights: Any, thresholds: Sequence[float]
 ) -> Metrics:
     found = {}
     for threshold in thresholds:
-        at, positive = f"positive_threshold_{threshold:g}", chances > threshold
+        at, positive = f"positive_threshold_{threshold:g}", probabilities > threshold
         found[f"accuracy/{at}"] = metrics.accuracy(true, positive, weights)
         found[f"precision/{at}"] = metrics.precision(true, positive, weights)
         found[f"recall/{at}"] = metrics.recall(true, positive, weights)
@@ -103,7 +113,7 @@ def _threshold_metrics(
 
 def _share_of_majority(totals: torch.Tensor) -> float:
     positives, total = totals.tolist()
-    return max(positives, total - positives) / total if total else 0.0
+    return max(positives, total - positives) / total if total > 0 else math.nan
 
 
 class BinaryClassHead(SingleHead):
@@ -119,6 +129,8 @@ class BinaryClassHead(SingleHead):
         loss_fn: Replaces the loss. It may name `labels`, `logits` and `features`, and returns a
             loss for each row.
         name: Ends the name of each metric. `MultiHead` needs it.
+        auc_bins: How `auc` and `auc_precision_recall` count scores; see `metrics.auc`. Choose
+            `"logit"` for rare events.
     """
 
     def __init__(
@@ -129,13 +141,20 @@ class BinaryClassHead(SingleHead):
         loss_reduction: str = MEAN,
         loss_fn: LossFn | None = None,
         name: str | None = None,
+        *,
+        auc_bins: str = "uniform",
     ) -> None:
         super().__init__(1, weight_column, loss_reduction, loss_fn, name)
+        check_choice("auc_bins", auc_bins, BINS)
+        self._auc_bins = auc_bins
         self._classes = _Classes(2, label_vocabulary)
         self._thresholds = check_thresholds(thresholds)
 
+    def describe(self) -> Description:
+        return self._classes.describe()
+
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
-        targets = self._classes.one_each(labels, logits)
+        targets = self._classes.to_class_ids(labels, logits)
         if not self._classes.named:
             check_range(targets, 1, "For more than two classes, set n_classes.")
         return targets.to(logits.dtype)
@@ -144,7 +163,7 @@ class BinaryClassHead(SingleHead):
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
-        true, chances, positive = targets != 0, logits.sigmoid(), logits > 0
+        true, probabilities, positive = targets != 0, logits.sigmoid(), logits > 0
         label_mean = metrics.mean(targets, weights)
         assert isinstance(label_mean, Sums)
         return {
@@ -153,9 +172,9 @@ class BinaryClassHead(SingleHead):
             "precision": metrics.precision(true, positive, weights),
             "recall": metrics.recall(true, positive, weights),
             "label/mean": label_mean,
-            "prediction/mean": metrics.mean(chances, weights),
-            **_curve_metrics(true, chances, weights),
-            **_threshold_metrics(true, chances, weights, self._thresholds),
+            "prediction/mean": metrics.mean(probabilities, weights),
+            **_curve_metrics(true, logits, weights, self._auc_bins),
+            **_threshold_metrics(true, probabilities, weights, self._thresholds),
         }
 
     def _predictions(self, logits: torch.Tensor) -> dict[str, Any]:
@@ -186,8 +205,11 @@ class MultiClassHead(SingleHead):
         super().__init__(n_classes, weight_column, loss_reduction, loss_fn, name)
         self._classes = _Classes(n_classes, label_vocabulary)
 
+    def describe(self) -> Description:
+        return self._classes.describe()
+
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
-        targets = self._classes.one_each(labels, logits)
+        targets = self._classes.to_class_ids(labels, logits)
         if targets.is_floating_point():
             raise InputError(f"The labels must be integers, but are {targets.dtype}. Convert them.")
         if not self._classes.named:
@@ -198,7 +220,9 @@ class MultiClassHead(SingleHead):
         return -logits.log_softmax(-1).gather(-1, targets)
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
-        return {"accuracy": metrics.accuracy(targets, logits.argmax(-1, keepdim=True), weights)}
+        best, chosen = logits.max(-1, keepdim=True)
+        chosen = chosen.double().masked_fill(best.isnan(), math.nan)  # and not the place of a NaN
+        return {"accuracy": metrics.accuracy(targets, chosen, weights)}
 
     def _predictions(self, logits: torch.Tensor) -> dict[str, Any]:
         chosen = self._classes.predictions(logits.argmax(-1, keepdim=True))
@@ -223,8 +247,12 @@ class MultiLabelHead(SingleHead):
         loss_fn: LossFn | None = None,
         classes_for_class_based_metrics: Sequence[int | str] | None = None,
         name: str | None = None,
+        *,
+        auc_bins: str = "uniform",
     ) -> None:
         super().__init__(n_classes, weight_column, loss_reduction, loss_fn, name)
+        check_choice("auc_bins", auc_bins, BINS)
+        self._auc_bins = auc_bins
         self._classes = _Classes(n_classes, label_vocabulary)
         self._thresholds = check_thresholds(thresholds)
         self._watched: list[int] = []
@@ -236,6 +264,9 @@ class MultiLabelHead(SingleHead):
                     f"{suggest(watched, names)}"
                 )
             self._watched.append(names.index(watched) if isinstance(watched, str) else watched)
+
+    def describe(self) -> Description:
+        return self._classes.describe()
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         numeric_array = isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf"
@@ -270,12 +301,14 @@ class MultiLabelHead(SingleHead):
         return each.mean(-1, keepdim=True)
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
-        true, chances = targets != 0, logits.sigmoid()
-        found = _curve_metrics(true, chances, weights)
-        found |= _threshold_metrics(true, chances, weights, self._thresholds)
+        true, probabilities = targets != 0, logits.sigmoid()
+        found = _curve_metrics(true, logits, weights, self._auc_bins)
+        found |= _threshold_metrics(true, probabilities, weights, self._thresholds)
         for number in self._watched:
-            own = _curve_metrics(true[..., [number]], chances[..., [number]], weights)
-            own["probability_mean"] = metrics.mean(chances[..., [number]], weights)
+            own = _curve_metrics(
+                true[..., [number]], logits[..., [number]], weights, self._auc_bins
+            )
+            own["probability_mean"] = metrics.mean(probabilities[..., [number]], weights)
             label = self._classes.names[number] if self._classes.named else f"class{number}"
             found |= {f"{name}/{label}": metric for name, metric in own.items()}
         return found

@@ -39,9 +39,10 @@ class DNNLinearCombinedClassifier(CannedEstimator):
         loss_reduction: str = MEAN,
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
+        auc_bins: str = "uniform",
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction, auc_bins)
         layers = dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
         linear = _wide(linear_feature_columns, linear_optimizer, linear_sparse_combiner)
         dnn = _deep(dnn_feature_columns, dnn_optimizer, *layers)

@@ -42,9 +42,10 @@ class DNNClassifier(CannedEstimator):
         *,
         loss_reduction: str = MEAN,
         batch_norm: bool = False,
+        auc_bins: str = "uniform",
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction, auc_bins)
         factory = OptimizerFactory("optimizer", optimizer)
         dnn = DNNPart(feature_columns, factory, hidden_units, activation_fn, dropout, batch_norm)
         super().__init__(head, None, dnn, model_dir, config, **options)

@@ -47,6 +47,8 @@ def _encoded(batches: Any, encoder: FeatureEncoder, keep: Collection[str] | None
     if not all(_is_one_per_row(features.get(key)) for key in encoder.feature_spec):
         return batches
     encoded = encoder({key: features[key] for key in encoder.feature_spec})
+    if not all(leaf.isfinite().all() for leaf in encoded.values() if torch.is_tensor(leaf)):
+        return batches  # the layer names the column, once such a row is read
     encoded |= {key: leaf for key, leaf in features.items() if keep is None or key in keep}
     return Dataset(dataclasses.replace(pipeline, columns=(encoded, labels)))
 

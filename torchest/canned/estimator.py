@@ -8,10 +8,9 @@ import torch
 
 from torchest.canned.classification import BinaryClassHead, MultiClassHead
 from torchest.canned.encoding import encoding_once
-from torchest.canned.head import Head, SingleHead, WeightColumn
+from torchest.canned.head import Head, WeightColumn
 from torchest.canned.networks import SumOfLogits
 from torchest.canned.parts import DNNPart, LinearPart, Part
-from torchest.canned.regression import RegressionHead
 from torchest.canned.tensorflow_names import tensorflow_names
 from torchest.core import files
 from torchest.core.checks import check_int
@@ -49,32 +48,37 @@ class CannedEstimator(Estimator):
             functools.partial(_model_fn, head),
             model_dir,
             config,
-            model=functools.partial(_build_model, parts, head.logits_dimension),
+            model=functools.partial(_build_model, parts, head),
             optimizer=functools.partial(_build_optimizers, parts),
             **options,
         )
         self._encode_once = encode_once
-        self._kept = _features_read_by(head)
-        self._encoder = FeatureEncoder(
+        self._kept = head.features_read()
+        self._make_encoder = functools.partial(
+            FeatureEncoder,
             dense=dnn.columns if dnn else (),
             linear=linear.columns if linear else (),
             sparse_combiner=linear.combiner if linear else "sum",
             keep=self._kept or (),
         )
+        self._make_encoder()  # refuses columns that clash now, and not when training starts
 
     @property
     def feature_encoder(self) -> FeatureEncoder:
         """Encodes features ahead of this estimator's model, as in `dataset.map(encoder)`."""
-        return self._encoder
+        return self._make_encoder()
 
     def _training_job(self, input_fn: Any, *others: Any, **named: Any) -> Any:
-        return super()._training_job(self._prepared(input_fn), *others, **named)
+        return super()._training_job(self._prepared(input_fn, self._kept), *others, **named)
 
     def _evaluation(self, input_fn: Any, *others: Any, **named: Any) -> Any:
-        return super()._evaluation(self._prepared(input_fn), *others, **named)
+        # With the raw features at hand, a layer can convert those of another type than in training.
+        return super()._evaluation(self._prepared(input_fn, None), *others, **named)
 
-    def _prepared(self, input_fn: Any) -> Any:
-        return encoding_once(input_fn, self._encoder, self._kept) if self._encode_once else input_fn
+    def _prepared(self, input_fn: Any, keep: list[str] | None) -> Any:
+        return (
+            encoding_once(input_fn, self.feature_encoder, keep) if self._encode_once else input_fn
+        )
 
 
 def classifier_head(
@@ -82,22 +86,17 @@ def classifier_head(
     weight_column: WeightColumn,
     label_vocabulary: Sequence[str] | None,
     loss_reduction: str,
+    auc_bins: str,
 ) -> Head:
     """The head of a classifier: one logit for two classes, and otherwise one for each."""
     check_int("n_classes", n_classes, 2)
     if n_classes == 2:
-        return BinaryClassHead(weight_column, None, label_vocabulary, loss_reduction)
+        return BinaryClassHead(
+            weight_column, None, label_vocabulary, loss_reduction, auc_bins=auc_bins
+        )
+    if auc_bins != "uniform":
+        raise ConfigError(f"auc_bins is for two classes, but n_classes is {n_classes}. Remove it.")
     return MultiClassHead(n_classes, weight_column, label_vocabulary, loss_reduction)
-
-
-def _features_read_by(head: Head) -> list[str] | None:
-    """The raw features that `head` reads, or None if the user's code in it might read any."""
-    if type(head) not in (BinaryClassHead, MultiClassHead, RegressionHead):
-        return None
-    assert isinstance(head, SingleHead)
-    if head._loss_fn is not None:
-        return None
-    return [head.weight_column.key] if head.weight_column else []
 
 
 def _model_fn(
@@ -106,8 +105,10 @@ def _model_fn(
     return head.create_estimator_spec(features, mode, model(features), labels)
 
 
-def _build_model(parts: Mapping[str, Part], units: int, params: Any, config: Any) -> SumOfLogits:
-    return SumOfLogits({name: part.build(units, params, config) for name, part in parts.items()})
+def _build_model(parts: Mapping[str, Part], head: Head, params: Any, config: Any) -> SumOfLogits:
+    units = head.logits_dimension
+    built = {name: part.build(units, params, config) for name, part in parts.items()}
+    return SumOfLogits(built, head.describe())
 
 
 def _build_optimizers(

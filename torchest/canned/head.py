@@ -12,6 +12,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.distribute.records import Described, Description
 from torchest.feature_column.builders import numeric_column
 from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers
@@ -23,8 +24,10 @@ Metrics = dict[str, metrics.Metric]
 WeightColumn = str | NumericColumn | None
 
 
-class Head(abc.ABC):
+class Head(abc.ABC, Described):
     """Turns logits into a loss, metrics and predictions. It holds no weights.
+
+    If it is an attribute of the model, checkpoints are checked against its label vocabulary.
 
     Attributes:
         logits_dimension: How many logits a row needs.
@@ -35,6 +38,15 @@ class Head(abc.ABC):
     logits_dimension: int
     loss_reduction: str = MEAN
     name: str | None = None
+    noun = "head"
+
+    def describe(self) -> Description:
+        """What the logits stand for."""
+        return {"": {}}
+
+    def features_read(self) -> list[str] | None:
+        """The raw features that it reads, or None if a user's code in it might read any."""
+        return None
 
     @abc.abstractmethod
     def loss(self, labels: Any, logits: Any, features: Features | None = None) -> torch.Tensor:
@@ -118,6 +130,11 @@ class SingleHead(Head):
     @abc.abstractmethod
     def _predictions(self, logits: torch.Tensor) -> dict[str, Any]: ...
 
+    def features_read(self) -> list[str] | None:
+        if self._loss_fn is not None or not type(self).__module__.startswith("torchest."):
+            return None
+        return [self.weight_column.key] if self.weight_column else []
+
     def loss(self, labels: Any, logits: Any, features: Features | None = None) -> torch.Tensor:
         logits = self._checked(logits)
         losses = self._chosen_losses(self._targets(labels, logits), logits, features)
@@ -168,6 +185,7 @@ class SingleHead(Head):
             return None
         raw = RawBatch({} if features is None else features)
         weights = column.values(raw) if column.normalizer_fn else raw.numbers(column.key)
+        check_finite(weights, f"The weights in {column.key!r}")
         given = list(weights.shape)
         weights = weights.reshape(*given, *[1] * (losses.ndim - weights.ndim))
         sizes = zip(weights.shape[1:], losses.shape[1:], strict=False)
@@ -192,6 +210,15 @@ def numeric_labels(labels: Any, logits: torch.Tensor, width: int) -> torch.Tenso
             )
         values = values.unsqueeze(-1)
     return values.to(logits.device)
+
+
+def check_finite(values: torch.Tensor, what: str) -> None:
+    """Refuses NaN and infinity. It skips a GPU, where looking would make each step wait."""
+    looks = values.is_cpu and values.is_floating_point() and not torch.compiler.is_compiling()
+    if looks and not math.isfinite(values.detach().sum()) and not values.isfinite().all():
+        raise InputError(
+            f"{what} hold NaN or infinity, as an empty cell gives. Fill those in, or drop the rows."
+        )
 
 
 def check_range(labels: torch.Tensor, high: float, fix: str) -> None:

@@ -26,6 +26,7 @@ class LinearClassifier(CannedEstimator):
         config: As for `Estimator`.
         loss_reduction: `"sum_over_batch_size"` or `"sum"`.
         sparse_combiner: How to combine a row's ids within a column; see `embedding_column`.
+        auc_bins: For two classes: as for `BinaryClassHead`. Choose `"logit"` for rare events.
         options: Further arguments of `Estimator`, such as `params` and `lr_scheduler`. Also
             `encode_once=False`, to encode even a `Dataset` in memory batch by batch.
     """
@@ -42,9 +43,10 @@ class LinearClassifier(CannedEstimator):
         *,
         loss_reduction: str = MEAN,
         sparse_combiner: str = "sum",
+        auc_bins: str = "uniform",
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction, auc_bins)
         linear = _part(feature_columns, optimizer, sparse_combiner)
         super().__init__(head, linear, None, model_dir, config, **options)
 

@@ -1,5 +1,6 @@
 """Several tasks on one model."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from torchest import metrics
 from torchest.canned.head import Features, Head, Metrics
 from torchest.core.checks import check_number, instances
 from torchest.core.errors import ConfigError, InputError, ModelFnError, listing
+from torchest.distribute.records import Description
+from torchest.metrics.base import Sums
 
 
 class MultiHead(Head):
@@ -33,6 +36,12 @@ class MultiHead(Head):
         self.logits_dimension = sum(head.logits_dimension for head in self.heads)
         self.loss_reduction = self.heads[0].loss_reduction
 
+    def describe(self) -> Description:
+        return {
+            str(head.name): {"position": place, **head.describe().get("", {})}
+            for place, head in enumerate(self.heads)
+        }
+
     def loss(self, labels: Any, logits: Any, features: Features | None = None) -> torch.Tensor:
         losses = [head.loss(y, own, features) for head, y, own in self._tasks(labels, logits)]
         pairs = zip(self._weights, losses, strict=True)
@@ -43,8 +52,11 @@ class MultiHead(Head):
         for head, own_labels, own_logits in self._tasks(labels, logits):
             loss, rows = head.loss(own_labels, own_logits, features), len(own_logits)
             per_row = loss / rows if self.loss_reduction == "sum" else loss
-            found[f"loss/{head.name}"] = metrics.mean(per_row, rows)
-            found |= head.metrics(own_labels, own_logits, features)
+            own = head.metrics(own_labels, own_logits, features)
+            mean, weighted = metrics.mean(per_row, rows), own.get(f"average_loss/{head.name}")
+            if isinstance(mean, Sums) and isinstance(weighted, Sums):
+                mean = Sums(torch.cat([mean.totals, weighted.totals[1:]]), _loss_unless_unweighted)
+            found |= {f"loss/{head.name}": mean, **own}
         return found
 
     def predictions(self, logits: Any) -> dict[Any, Any]:
@@ -76,3 +88,9 @@ class MultiHead(Head):
     @property
     def _names(self) -> str:
         return listing(repr(head.name) for head in self.heads)
+
+
+def _loss_unless_unweighted(totals: torch.Tensor) -> float:
+    """A task whose rows all have a weight of 0 has a loss of 0, which would look perfect."""
+    loss, rows, weight = totals.tolist()
+    return loss / rows if rows and weight else math.nan

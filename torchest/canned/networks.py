@@ -9,13 +9,23 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.distribute.embedding import Table
+from torchest.distribute.records import Described, Description
 from torchest.feature_column import DenseFeatures
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
-class SumOfLogits(nn.ModuleDict):
+class SumOfLogits(nn.ModuleDict, Described):
     """The sum of what its parts, `linear` and `dnn`, make of the same features."""
+
+    noun = "head"
+
+    def __init__(self, parts: Mapping[str, nn.Module], heads: Description) -> None:
+        super().__init__(parts)
+        self._heads = heads
+
+    def describe(self) -> Description:
+        return self._heads
 
     @property
     def _multiply_adds_per_row(self) -> int:
@@ -46,6 +56,7 @@ class DNN(nn.Module):
         super().__init__()
         widths = [inputs.out_features, *hidden_units]
         self.inputs = inputs
+        inputs.refuses_non_finite = True
         self.hidden = nn.ModuleList(itertools.starmap(_layer, itertools.pairwise(widths)))
         self.batch_norm = nn.ModuleList(map(BatchNorm, hidden_units if batch_norm else ()))
         self.logits = _layer(widths[-1], units)

@@ -14,6 +14,7 @@ from torchest.canned.head import (
     Metrics,
     SingleHead,
     WeightColumn,
+    check_finite,
     check_range,
     numeric_labels,
 )
@@ -41,7 +42,10 @@ class RegressionHead(SingleHead):
         self._inverse_link_fn = inverse_link_fn
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
-        return numeric_labels(labels, logits, self.logits_dimension).to(logits.dtype)
+        targets = numeric_labels(labels, logits, self.logits_dimension).to(logits.dtype)
+        if self._loss_fn is None:  # a user's loss may take NaN for a label that is unknown
+            check_finite(targets, "The labels")
+        return targets
 
     def _losses(self, targets: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return F.mse_loss(logits, targets, reduction="none")

@@ -117,6 +117,11 @@ class TensorFlowCheckpoint:
         """The shape of a variable, without reading it."""
         return self._entry(name).shape
 
+    def partitions(self, name: str) -> list[int]:
+        """The number of rows in each part of a variable's first axis. A whole one has no parts."""
+        runs = sorted({extents[0] for extents in self._entry(name).slices if extents})
+        return [length for _, length in runs if length != _WHOLE_AXIS]
+
     def read(self, name: str) -> torch.Tensor:
         """The whole of a variable, laid out as TensorFlow has it: kernels are `[in, out]`."""
         entry = self._entry(name)
@@ -180,7 +185,8 @@ def _find_prefix(path: files.PathLike) -> str | None:
         return None
     named = state.model_checkpoint_path
     # TensorFlow 1 writes an absolute path, which is wrong once the folder is copied or moved.
-    prefixes = (files.join(path, files.split(named)[1]), named)
+    # On Windows it has backslashes.
+    prefixes = (files.join(path, re.split(r"[/\\]", named)[-1]), named)
     return next((prefix for prefix in prefixes if files.exists(f"{prefix}.index")), None)
 
 

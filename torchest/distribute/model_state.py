@@ -12,6 +12,7 @@ from torchest.checkpoint.layout import MODEL
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.group import Group
 from torchest.core.errors import CheckpointError, listing
+from torchest.distribute import records
 from torchest.distribute.embedding import Table
 from torchest.distribute.variables import VariableAggregation, variables_of
 
@@ -29,10 +30,16 @@ def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tenso
         copies = {key: [own[key] for own in everyone] for key in variables}
         tensors.update({key: variables[key].combine(copies[key]) for key in variables})
     extra = {key: value for key, value in state.items() if key not in tensors}
+    parts = records.described_in(model)
+    for part in parts.values():
+        for types in group.all_gather(part.input_types()):  # a replica may have seen no value yet
+            part.adopt_input_types(types)
     return tensors, {
         "extra": extra,
         "metadata": getattr(state, "_metadata", None),
         "copies": copies,
+        "descriptions": {path: part.describe() for path, part in parts.items()},
+        "input_types": {path: part.input_types() for path, part in parts.items()},
     }
 
 
@@ -51,6 +58,8 @@ def restore_model(
     for key in checkpoint.entries(MODEL):
         state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
     model.load_state_dict(state)
+    for path, part in records.described_in(model).items():
+        part.adopt_input_types(saved.get("input_types", {}).get(path, {}))
     if group is None:
         return
     for key, variable in variables_of(model).items():
@@ -69,8 +78,9 @@ def check_fit(
     `elsewhere` gives the shapes of tensors that the model does not hold itself. Tables that were
     built under `tables_elsewhere` need not be listed.
     """
-    entries, extra = checkpoint.entries(MODEL), checkpoint.state("model")["extra"]
-    live = model.state_dict()
+    saved = checkpoint.state("model")
+    _check_columns(model, checkpoint, saved.get("descriptions", {}))
+    entries, extra, live = checkpoint.entries(MODEL), saved["extra"], model.state_dict()
     elsewhere = {
         f"{path}.weight".removeprefix("."): (table.num_embeddings, table.embedding_dim)
         for path, table in model.named_modules(remove_duplicate=False)
@@ -95,3 +105,29 @@ def check_fit(
             f"The checkpoint {checkpoint.path} does not fit the model: {'; '.join(found)}. Build "
             "the model as it was, or use a new model_dir, with warm_start_from for what still fits."
         )
+
+
+def _check_columns(
+    model: nn.Module, checkpoint: Checkpoint, descriptions: Mapping[str, records.Description]
+) -> None:
+    found = records.summary(list(records.changes(model, descriptions)))
+    if not found and (stored := checkpoint.state(records.COLUMNS)):
+        # This is all that a checkpoint without descriptions can tell.
+        live = records.column_rows(model)
+        moved = [name for name in stored | live if stored.get(name) != live.get(name)]
+        found = listing(
+            f"the column {name!r} has {_rows(stored.get(name))} in the checkpoint and "
+            f"{_rows(live.get(name))} in the model"
+            for name in moved
+        )
+    if found:
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.path} does not fit the model: {found}. Its weights would "
+            "be read for other values than they were trained on. Undo the change, or use a new "
+            "model_dir and warm start from this one with warm_start_from; a te.VocabInfo carries "
+            "weights over to a changed vocabulary."
+        )
+
+
+def _rows(rows: records.RowRange | None) -> str:
+    return "no weights" if rows is None else f"rows {rows[1]} to {rows[2] - 1} of {rows[0]}"

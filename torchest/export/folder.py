@@ -11,8 +11,9 @@ from typing import Any
 from torchest.checkpoint.documents import read_document
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError, ExportError
+from torchest.core.logs import warn_once
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SIGNATURE = "signature.json"
 _DRAFT = ".draft-"
 _CHUNK_BYTES = 2**24
@@ -54,6 +55,7 @@ def find_export(path: files.PathLike) -> str:
     if is_export(path):
         return os.fspath(path)
     if exports := list_exports(path):
+        warn_of_unfinished(path, exports[-1])
         return exports[-1]
     below = (path, files.join(path, "export"))
     near = (files.join(folder, name) for folder in below for name in files.list_names(folder))
@@ -62,6 +64,19 @@ def find_export(path: files.PathLike) -> str:
         f"There is no export in {os.fspath(path)}. "
         + (hint or "Give a folder that an exporter or export_saved_model has written into.")
     )
+
+
+def warn_of_unfinished(base: files.PathLike, newest: str) -> None:
+    """Warns of each numbered folder in `base` that is newer than the export `newest`."""
+    for name in _numbered(base):
+        if int(name) > int(files.split(newest)[1]) and not is_export(
+            path := files.join(base, name)
+        ):
+            warn_once(
+                __name__,
+                f"{path} has no {SIGNATURE}, so it is skipped and an older export is used. Unless "
+                "it is still being written or copied, export the model again.",
+            )
 
 
 def read_signature(path: str) -> dict[str, Any]:

@@ -10,14 +10,12 @@ from torchest.core import nest
 from torchest.core.errors import InputError, listing
 from torchest.export.signature import TEXT, Input
 from torchest.feature_column.hashing import as_bytes, as_text
-from torchest.feature_column.raw import read_numbers
-
-_ROW_TYPES = (list, tuple, np.ndarray, torch.Tensor)
+from torchest.feature_column.raw import ROW_TYPES, as_column, exact_below, read_numbers
 
 
 def conform(features: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, Any]:
     """Each of `inputs`, from `features`: numbers as tensors, and text as arrays of objects."""
-    given = {name: as_column(features[name]) for name in inputs if name in features}
+    given = {name: _column(features[name], inputs[name]) for name in inputs if name in features}
     if lacking := [n for n, spec in inputs.items() if n not in given and spec.default is None]:
         raise InputError(
             f"The model needs the features {listing(lacking, 12)}, but got only "
@@ -30,9 +28,9 @@ def conform(features: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[st
     }
 
 
-def as_column(value: Any) -> Any:
-    """`value`, or its array if it is a pandas or an Arrow column."""
-    return np.asarray(value) if hasattr(value, "to_numpy") else value
+def _column(value: Any, spec: Input) -> Any:
+    floats = "float" in spec.dtype and not spec.ragged and hasattr(value, "to_numpy")
+    return np.asarray(value) if floats else as_column(value)  # where a gap is NaN
 
 
 def count_rows(columns: Mapping[str, Any]) -> int:
@@ -81,9 +79,22 @@ def _row_shape(found: tuple[int, ...], spec: Input, what: str) -> tuple[int, ...
 def _numbers(value: Any, spec: Input, what: str) -> torch.Tensor:
     given = read_numbers(value, what).detach().cpu()
     tensor = given.to(getattr(torch, spec.dtype))
-    exact = tensor.is_floating_point() or tensor.dtype == given.dtype
-    if not exact and (changed := tensor.to(given.dtype) != given).any():
-        raise InputError(f"{what} is {spec.dtype}, which cannot hold {given[changed][0].item()}.")
+    if tensor.dtype == given.dtype or tensor.is_complex():
+        return tensor
+    if tensor.is_floating_point():
+        changed = tensor.isinf() & given.double().isfinite()
+    else:  # a cast there and back can hide a wrapped sign
+        changed = (tensor.to(given.dtype) != given) | (
+            (tensor.double() < 0) != (given.double() < 0)
+        )
+        if given.is_floating_point() and (given.abs() >= exact_below(given.dtype)).any():
+            raise InputError(
+                f"{what} is {spec.dtype}, but holds floats too large to be exact, such as "
+                f"{given.abs().max().item():.0f}. Give all of its values as integers."
+            )
+    if changed.any():
+        odd = given.flatten()[int(changed.flatten().nonzero()[0])].item()
+        raise InputError(f"{what} is {spec.dtype}, which cannot hold {odd}.")
     return tensor
 
 
@@ -91,11 +102,11 @@ def _text(value: Any, dtype: str, what: str) -> np.ndarray:
     array = np.array(value.tolist() if hasattr(value, "tolist") else value, object)
     items = array.ravel()
     for place, item in enumerate(items):
-        if isinstance(item, _ROW_TYPES):
+        if isinstance(item, ROW_TYPES):
             raise InputError(f"{what} must have equally many values in each row. Pad them.")
         if not isinstance(item, str | bytes | None):
             raise InputError(f"{what} must hold text, but holds {item!r:.40}.")
-        if not isinstance(item, bytes if dtype == "bytes" else str):
-            text = as_text(item or "")
+        if item is not None and not isinstance(item, bytes if dtype == "bytes" else str):
+            text = as_text(item)
             items[place] = as_bytes(text) if dtype == "bytes" else text
     return items.reshape(array.shape)

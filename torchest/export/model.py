@@ -1,6 +1,7 @@
 """Loading an export, and predicting with it."""
 
 import io
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 import torch
 
 from torchest.core import files, nest
-from torchest.core.errors import ExportError, InputError
+from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.data.formats.example import parse_example
 from torchest.export import folder
 from torchest.export.inputs import conform, count_rows
 from torchest.export.signature import EXAMPLES, Output, Signature
 from torchest.feature_column import FeatureEncoder
 
+logger = logging.getLogger(__name__)
+
 PROGRAM, ENCODER, ASSETS = "program.pt2", "encoder", "assets.extra"
+# Beyond this, torch's plainer check of the arguments' shapes is used: building guards is quadratic.
+_MOST_GUARDED_ARGUMENTS = 100
 
 
 class ExportedModel:
@@ -43,6 +48,11 @@ class ExportedModel:
         }
 
     @property
+    def signature(self) -> Signature:
+        """The types and shapes of what it takes and returns."""
+        return self._signature
+
+    @property
     def input_names(self) -> list[str]:
         """The raw features that it takes. Any others are ignored."""
         return list(self._signature.inputs)
@@ -60,11 +70,7 @@ class ExportedModel:
         """
         raw = conform(self._raw(features), self._signature.inputs)
         encoded = self._encoder(raw)
-        try:
-            with torch.no_grad():
-                results = iter(self._program(*(encoded[n] for n in self._signature.arguments)))
-        except (AssertionError, IndexError, RuntimeError) as error:
-            raise InputError(f"The model cannot compute on these features: {error}") from error
+        results = iter(self._compute([encoded[name] for name in self._signature.arguments]))
         return {
             name: _passed_on(raw, output) if output.feature else self._decoded(name, next(results))
             for name, output in self._signature.outputs.items()
@@ -72,6 +78,27 @@ class ExportedModel:
 
     def __repr__(self) -> str:
         return f"ExportedModel({self.path!r}, global_step={self.global_step})"
+
+    @torch.no_grad()
+    def _compute(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        try:
+            return self._program(*arguments)
+        except (AssertionError, IndexError) as error:  # a shape or an id that it does not take
+            raise InputError(f"The model cannot compute on these features: {error}") from error
+        except RuntimeError as error:
+            # torch raises this for a bad id too. If zeros of the same shapes also fail, as they do
+            # when memory has run out, the caller's values are not the cause.
+            if not self._takes([torch.zeros_like(argument) for argument in arguments]):
+                raise
+            logger.warning("The export %s failed on a caller's values: %s", self.path, error)
+            raise InputError(f"The model cannot compute on these features: {error}") from error
+
+    def _takes(self, arguments: list[torch.Tensor]) -> bool:
+        try:
+            self._program(*arguments)
+        except (AssertionError, IndexError, RuntimeError):
+            return False
+        return True
 
     def _raw(self, features: Any) -> Mapping[str, Any]:
         spec, names = self._signature.parse_spec, self.input_names
@@ -99,14 +126,23 @@ def load(path: files.PathLike) -> ExportedModel:
     for name, expected in saved["files"].items():
         _verify(path, name, expected)
     try:
-        program = torch.export.load(io.BytesIO(files.read(files.join(path, PROGRAM)))).module()
+        program = as_function(torch.export.load(io.BytesIO(files.read(files.join(path, PROGRAM)))))
     except Exception as error:
         raise ExportError(
             f"torch {torch.__version__} cannot load {path}, which torch {saved['torch']} wrote: "
             f"{error} Install that version, or export the model again."
         ) from error
-    encoder = FeatureEncoder.load(files.join(path, ENCODER))
+    try:
+        encoder = FeatureEncoder.load(files.join(path, ENCODER))
+    except ConfigError as error:
+        raise ExportError(f"The export {path} cannot be loaded. {error}") from error
     return ExportedModel(program, encoder, Signature.from_json(saved), path, saved["global_step"])
+
+
+def as_function(program: torch.export.ExportedProgram) -> Callable[..., Sequence[torch.Tensor]]:
+    """`program`, ready to be called."""
+    arguments = len(program.graph_signature.user_inputs)
+    return program.module(check_guards=arguments <= _MOST_GUARDED_ARGUMENTS)
 
 
 def _verify(path: str, name: str, expected: dict[str, int]) -> None:

@@ -13,10 +13,10 @@ from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, suggest
 from torchest.data.features import FixedLenFeature, VarLenFeature, dtype_name
 from torchest.data.formats.example import Spec, check_spec
-from torchest.export.inputs import as_column, conform, count_rows
+from torchest.export.inputs import conform, count_rows
 from torchest.export.signature import BARE_INPUT, TEXT, Input
 from torchest.feature_column import FeatureEncoder
-from torchest.feature_column.raw import read_cells
+from torchest.feature_column.raw import as_column, read_cells
 
 EXAMPLE_ROWS = 3  # torch.export takes an axis of size 1 to be fixed
 _EXAMPLE_LENGTH = 5
@@ -135,4 +135,4 @@ def _made_up(spec: Input) -> list[Any]:
     values = np.arange(math.prod(shape)).reshape(shape) % 2
     if spec.dtype in TEXT:
         return values.astype(str).tolist()
-    return (values + 1.5 if "float" in spec.dtype else values).tolist()
+    return (values + (1.0 if spec.ragged else 1.5) if "float" in spec.dtype else values).tolist()

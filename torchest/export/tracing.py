@@ -4,7 +4,7 @@ import contextlib
 import io
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ from torchest.data.features import dtype_name
 from torchest.export.receivers import Receiver
 from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
 from torchest.feature_column import FeatureEncoder
+from torchest.feature_column.blocks import TYPES
 from torchest.feature_column.decoding import Undecoded
 
 _ADVICE = (
@@ -36,18 +37,35 @@ class Traced:
     signature: Signature
 
 
-def trace(module: ModelFnModule, receiver: Receiver, step: int) -> Traced:
-    """Traces `module` for any number of rows. It reads no weight, and keeps no example value."""
-    encoder = FeatureEncoder.of(module.model, keep=receiver.inputs)
-    if lacking := sorted(encoder.feature_spec.keys() - receiver.inputs.keys()):
-        raise ExportError(
-            f"The model's feature columns read {', '.join(lacking)}, which the receiver lacks. "
-            "Add that to it. A feature that model_fn derives must be derived by the input instead."
-        )
+def features_read(module: ModelFnModule, receiver: Receiver, step: int) -> set[str]:
+    """The raw features that `model_fn` may read, once those for its columns have been encoded."""
+    encoder = _encoder(module, receiver)
+    if not encoder.feature_spec:
+        return set(receiver.inputs)
+    features = _Watched(encoder(receiver.example))
+    with naming_the_line():
+        module(features, None, ModeKeys.PREDICT, step)
+    return features.read | (receiver.inputs.keys() - encoder.feature_spec.keys())
+
+
+def trace(
+    module: ModelFnModule, receiver: Receiver, step: int, read: Collection[str] | None = None
+) -> Traced:
+    """Traces `module` for any number of rows. It reads no weight, and keeps no example value.
+
+    The program takes only the raw features in `read`, if given. Each costs time at every load.
+    """
+    encoder = _encoder(module, receiver)
+
+    def is_argument(name: str) -> bool:
+        if name not in receiver.inputs:
+            return not name.endswith(f"/{TYPES}")
+        return receiver.inputs[name].is_tensor and (read is None or name in read)
+
     tensors = {
         name: torch.zeros(value.shape, dtype=value.dtype)
         for name, value in encoder(receiver.example).items()
-        if name not in receiver.inputs or receiver.inputs[name].is_tensor
+        if is_argument(name)
     }
     axes = tuple(_dynamic_axes(name, tensor, receiver) for name, tensor in tensors.items())
     dynamic = torch.export.Dim.DYNAMIC
@@ -104,6 +122,36 @@ def naming_the_line() -> Iterator[None]:
             raise ExportError(f"{error}{line}") from error
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise ExportError(f"The model cannot be exported. {cause}{line}\n{_ADVICE}") from error
+
+
+def _encoder(module: ModelFnModule, receiver: Receiver) -> FeatureEncoder:
+    encoder = FeatureEncoder.of(module.model, keep=receiver.inputs)
+    if lacking := sorted(encoder.feature_spec.keys() - receiver.inputs.keys()):
+        raise ExportError(
+            f"The model's feature columns read {', '.join(lacking)}, which the receiver lacks. "
+            "Add that to it. A feature that model_fn derives must be derived by the input instead."
+        )
+    return encoder
+
+
+class _Watched(dict[str, Any]):
+    """Features that note which of them are read. Going through them or copying them reads all."""
+
+    def __init__(self, features: Mapping[str, Any]) -> None:
+        super().__init__(features)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:  # with this defined, `{**features}` calls __getitem__
+        return super().__iter__()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("read", "keys", "__class__"):
+            self.read.update(self.keys())
+        return super().__getattribute__(name)
 
 
 class _Opaque:

@@ -1,6 +1,5 @@
 """Writing an export, and the trial that shows beforehand whether that will work."""
 
-import io
 import posixpath
 import shutil
 from collections.abc import Mapping
@@ -16,8 +15,10 @@ from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.embedding import Table
 from torchest.export import folder, tracing
-from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel
+from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel, as_function
 from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, receive
+from torchest.feature_column import FeatureEncoder
+from torchest.feature_column.normalizers import serialize_program
 
 Assets = Mapping[str, files.PathLike]
 
@@ -43,12 +44,17 @@ def write_export(
 ) -> str:
     """Exports `module`, which has the weights of `checkpoint`, into a new folder in `base`."""
     _check_assets(assets or {})
-    traced = _checked_trace(module, receive(receiver_fn, module.model), checkpoint.step)
+    _check_finite(module.model)
+    receiver = receive(receiver_fn, module.model)
+    traced, encoder_files = _checked_trace(module, receiver, checkpoint.step)
     program = _serialized(traced.program)
     with folder.new_export(base) as draft:
         files.write(files.join(draft.path, PROGRAM), program)
-        traced.encoder.save(encoder := files.join(draft.path, ENCODER))
-        written = [PROGRAM, *(files.join(ENCODER, name) for name in files.list_names(encoder))]
+        written = [PROGRAM]
+        files.make_folder(files.join(draft.path, ENCODER))
+        for name, data in encoder_files.items():
+            written.append(files.join(ENCODER, name))
+            files.write(files.join(draft.path, written[-1]), data)
         for name, source in (assets or {}).items():
             written.append(files.join(ASSETS, posixpath.normpath(name)))
             _copy(source, files.join(draft.path, written[-1]))
@@ -78,16 +84,28 @@ def rehearse_export(
         rows = table.initial_rows.make(0, table.num_embeddings) if small else one_row
         table.weight = nn.Parameter(rows, table.weight.requires_grad)
     if small:
-        traced = _checked_trace(module, receiver, 0)
-        _serialized(traced.program)
+        _serialized(_checked_trace(module, receiver, 0)[0].program)
     else:
-        traced = tracing.trace(module, receiver, 0)
-    traced.encoder.save(scratch := f"memory://torchest-trial-{id(traced)}")
-    files.remove(scratch)
+        tracing.trace(module, receiver, 0).encoder.to_files()
 
 
-def _checked_trace(module: ModelFnModule, receiver: Receiver, step: int) -> tracing.Traced:
-    """Traces `module`, and makes sure that the trace answers as `module` does."""
+def _check_finite(model: nn.Module) -> None:
+    """Infinity is left to what is not trained, where it is how a mask is written."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_sparse or not tensor.is_floating_point():
+            continue
+        values = tensor.detach().float() if tensor.itemsize < 2 else tensor.detach()
+        if values.isnan().any() or (tensor.requires_grad and values.isinf().any()):
+            raise ExportError(
+                f"The model is not exported, because {name!r} holds NaN or infinity. Export an "
+                "earlier checkpoint, or train again from one."
+            )
+
+
+def _checked_trace(
+    module: ModelFnModule, receiver: Receiver, step: int
+) -> tuple[tracing.Traced, dict[str, bytes]]:
+    """A trace of `module` and its encoder's files, which together answer as `module` does."""
     batches = [nest.take_rows(receiver.example, np.arange(n)) for n in (EXAMPLE_ROWS, 1)]
     with seeds.preserved(), torch.no_grad():
         expected = []
@@ -95,18 +113,22 @@ def _checked_trace(module: ModelFnModule, receiver: Receiver, step: int) -> trac
             seeds.seed_all(0)
             with tracing.naming_the_line():
                 expected.append(tracing.predict(module, batch, receiver, step))
-        traced = tracing.trace(module, receiver, step)
-        model = ExportedModel(traced.program.module(), traced.encoder, traced.signature, "", step)
+        traced = tracing.trace(
+            module, receiver, step, tracing.features_read(module, receiver, step)
+        )
+        encoder_files = traced.encoder.to_files()
+        encoder = FeatureEncoder.from_files(encoder_files.__getitem__)
+        model = ExportedModel(as_function(traced.program), encoder, traced.signature, "", step)
         for batch, wanted in zip(batches, expected, strict=True):
             seeds.seed_all(0)
             try:
                 _compare(model(batch), wanted)
-            except InputError as error:
+            except (InputError, RuntimeError) as error:
                 raise ExportError(
                     f"The model cannot be exported for {nest.count_rows(batch)} row(s). {error} "
                     "Let no step of model_fn depend on the number of rows."
                 ) from error
-    return traced
+    return traced, encoder_files
 
 
 def _compare(found: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> None:
@@ -128,13 +150,9 @@ def _compare(found: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> None
             )
 
 
-def _serialized(program: torch.export.ExportedProgram) -> memoryview:
-    buffer = io.BytesIO()
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # the paths and the source lines of this machine
+def _serialized(program: torch.export.ExportedProgram) -> bytes:
     with tracing.naming_the_line():
-        torch.export.save(program, buffer)
-    return buffer.getbuffer()
+        return serialize_program(program)
 
 
 def _check_assets(assets: Assets) -> None:

@@ -3,16 +3,27 @@
 A step costs about as much per tensor as per thousand values, so a layer's columns travel together.
 """
 
+import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from torchest.core.errors import InputError
-from torchest.feature_column.columns import CategoricalColumn, NumericColumn, WeightedColumn
+from torchest.core.logs import warn_once
+from torchest.feature_column.columns import (
+    CategoricalColumn,
+    CrossedColumn,
+    NumericColumn,
+    WeightedColumn,
+)
+from torchest.feature_column.feature_types import TYPE_CODES
 from torchest.feature_column.raw import RawBatch
 
 Leaves = dict[str, torch.Tensor]
+
+TYPES = "types"  # the leaf that says in which type each plain key of a cross was hashed
 
 # torch.export takes an axis of size 1 to be fixed, which the number of ids in a row is not.
 _MIN_WIDTH = 2
@@ -23,6 +34,7 @@ class Numbers:
     """Numeric columns, side by side."""
 
     columns: tuple[NumericColumn, ...]
+    plain_keys = ()
 
     @property
     def leaves(self) -> tuple[str, ...]:
@@ -33,6 +45,25 @@ class Numbers:
         """The normalized `values`, as float32."""
         values = [column.values(raw) for column in self.columns]
         return {"values": torch.cat([part.to(values[0].device) for part in values], 1)}
+
+    def check_finite(self, values: torch.Tensor, *, refuse: bool) -> None:
+        """Names the columns whose `values` hold NaN or infinity, in an error or in a warning."""
+        if math.isfinite(values.detach().sum()):
+            return
+        parts = values.split([column.width for column in self.columns], 1)
+        for column, part in zip(self.columns, parts, strict=True):
+            if part.isfinite().all():
+                continue
+            found = "missing values (NaN)" if part.isnan().any() else "infinite values"
+            where = " after its normalizer_fn" if column.normalizer_fn else ""
+            message = (
+                f"Feature {column.key!r} has {found}{where}, which would spread through the model. "
+                f"Fill a file's empty cells with the reader's defaults={{{column.key!r}: 0}}, or "
+                "give the column a normalizer_fn that replaces them, such as torch.nan_to_num."
+            )
+            if refuse:
+                raise InputError(message)
+            warn_once(__name__, message)
 
 
 @dataclass(frozen=True)
@@ -70,14 +101,28 @@ class Bags:
         """The column of each bag."""
         return tuple(bag.column for bag in self.bags)
 
+    @functools.cached_property
+    def crosses(self) -> tuple[CrossedColumn, ...]:
+        """The crosses that the columns are, or are made of."""
+        parts = (part for column in self.columns for part in column.walk())
+        return tuple(part for part in parts if isinstance(part, CrossedColumn))
+
+    @functools.cached_property
+    def plain_keys(self) -> tuple[str, ...]:
+        """The features that those cross as they are, with no column to declare their type."""
+        return tuple(sorted({k for c in self.crosses for k in c.keys if isinstance(k, str)}))
+
     @property
     def leaves(self) -> tuple[str, ...]:
-        """The names of the tensors that `encode` returns."""
+        """The names of the tensors that a layer computes on."""
         weighted = any(bag.weighted for bag in self.bags)
         return ("ids", *["weights"] * weighted, *["starts"] * self.apart)
 
     def encode(self, raw: RawBatch) -> Leaves:
-        """The padded `ids`, the `weights` that combine them, and where each column `starts`."""
+        """The padded `ids`, the `weights` that combine them, and where each column `starts`.
+
+        If there are plain keys, the leaf `TYPES` comes with them.
+        """
         found = [self._rows_and_weights(bag, raw) for bag in self.bags]
         ids = [rows for rows, _ in found]
         arrays = {"ids": _side_by_side(ids, self.padding, np.int64)}
@@ -86,6 +131,9 @@ class Bags:
         if self.apart:
             starts = np.cumsum([0, *(part.shape[1] for part in ids[:-1])])
             arrays["starts"] = np.tile(starts, (len(ids[0]), 1))
+        if self.plain_keys:
+            codes = [TYPE_CODES.index(raw.types.get(key)) for key in self.plain_keys]
+            arrays[TYPES] = np.full((len(ids[0]), len(codes)), codes, np.int8)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _rows_and_weights(self, bag: Bag, raw: RawBatch) -> tuple[np.ndarray, np.ndarray]:

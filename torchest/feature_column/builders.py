@@ -14,6 +14,7 @@ from torchest.core.errors import ConfigError, ConfigTypeError, listing
 from torchest.data.features import FixedLenFeature, as_dtype
 from torchest.feature_column import columns, hashing
 from torchest.feature_column.columns import CategoricalColumn, FeatureColumn
+from torchest.feature_column.feature_types import kind_of
 from torchest.feature_column.vocabulary import check_vocabulary, read_vocabulary
 
 COMBINERS = ("mean", "sqrtn", "sum")
@@ -32,7 +33,8 @@ def numeric_column(
     Args:
         key: The feature's name.
         shape: The shape of one row's numbers.
-        default_value: Stands in when a parsed `tf.Example` lacks the feature.
+        default_value: Stands in where a `tf.Example` or a request lacks the feature. It does not
+            replace NaN.
         dtype: The type to parse.
         normalizer_fn: A function of a `[rows, *shape]` tensor that treats each row alone.
     """
@@ -40,7 +42,7 @@ def numeric_column(
     name = _dtype(key, dtype, "integers", "floats")
     if normalizer_fn is not None and not callable(normalizer_fn):
         raise ConfigTypeError(f"normalizer_fn must be a function, but is {normalizer_fn!r}.")
-    if isinstance(default_value, float) and _kind(name) == "integers":
+    if isinstance(default_value, float) and kind_of(name) == "integers":
         raise ConfigTypeError(
             f"The default_value of {key!r} is {default_value}, which does not fit dtype {name}."
         )
@@ -115,7 +117,7 @@ def categorical_column_with_vocabulary_list(
     _check_key(key)
     vocabulary = check_vocabulary(f"The vocabulary of {key!r}", vocabulary_list)
     own = "string" if isinstance(vocabulary[0], str) else "int64"
-    name = own if dtype is None else _dtype(key, dtype, _kind(own))
+    name = own if dtype is None else _dtype(key, dtype, kind_of(own))
     check_int("default_value", default_value, None)
     check_int("num_oov_buckets", num_oov_buckets, 0)
     if num_oov_buckets and default_value != -1:
@@ -137,7 +139,7 @@ def categorical_column_with_vocabulary_file(
     `categorical_column_with_vocabulary_list`.
     """
     check_int("vocabulary_size", vocabulary_size, optional=True)
-    integers = _kind(_dtype(key, dtype, "text", "integers")) == "integers"
+    integers = kind_of(_dtype(key, dtype, "text", "integers")) == "integers"
     vocabulary = read_vocabulary(vocabulary_file, vocabulary_size, integers=integers)
     default = -1 if default_value is None else default_value
     return categorical_column_with_vocabulary_list(key, vocabulary, dtype, default, num_oov_buckets)
@@ -288,16 +290,10 @@ def _check_categorical(function: str, column: object) -> None:
         )
 
 
-def _kind(dtype: str) -> str:
-    if dtype in ("string", "bytes"):
-        return "text"
-    return "floats" if dtype.startswith("float") else "integers"
-
-
 def _dtype(key: str, dtype: Any, *kinds: str) -> str:
     known = as_dtype(dtype)
     name = "string" if known is str else "bytes" if known is bytes else str(known).split(".")[-1]
-    if _kind(name) not in kinds:
+    if kind_of(name) not in kinds:
         raise ConfigError(
             f"The column for {key!r} takes {' or '.join(kinds)}, so its dtype cannot be {name}."
         )

@@ -8,7 +8,7 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,8 +16,10 @@ import numpy as np
 import torch
 
 from torchest.core.errors import InputError
+from torchest.core.logs import warn_once
 from torchest.data.features import Feature, FixedLenFeature, VarLenFeature
-from torchest.feature_column import hashing
+from torchest.feature_column import crossing, hashing
+from torchest.feature_column.feature_types import FeatureType, kind_of
 from torchest.feature_column.raw import RawBatch
 
 Needs = Iterator[tuple[str, Feature]]
@@ -42,6 +44,14 @@ class FeatureColumn(abc.ABC):
     @abc.abstractmethod
     def needs(self) -> Needs:
         """Each raw feature that the column reads, and how to parse it from a `tf.Example`."""
+
+    def walk(self) -> Iterator["FeatureColumn"]:
+        """This column, and each that it is made of."""
+        yield self
+        inner = (getattr(self, name, None) for name in ("categorical_column", "source_column"))
+        for part in (*inner, *getattr(self, "keys", ())):
+            if isinstance(part, FeatureColumn):
+                yield from part.walk()
 
 
 class CategoricalColumn(FeatureColumn):
@@ -127,6 +137,13 @@ class BucketizedColumn(CategoricalColumn):
 
     def _find_ids(self, raw: RawBatch) -> Ids:
         values = self.source_column.values(raw).numpy(force=True)
+        if np.isnan(values).any():
+            warn_once(
+                __name__,
+                f"Feature {self.source_column.key!r} has missing values (NaN), which "
+                f"{self.name!r} counts into its highest bucket. To choose their bucket, fill "
+                "them in with a reader's defaults= or with a normalizer_fn.",
+            )
         ids = np.array(self.boundaries, np.float32).searchsorted(values, side="right")
         ids += np.arange(0, self.num_buckets, len(self.boundaries) + 1)
         return Ids(ids, np.ones(ids.shape, bool))
@@ -147,8 +164,7 @@ class _KeyedColumn(CategoricalColumn):
         yield self.key, VarLenFeature(self.dtype)
 
     def _find_ids(self, raw: RawBatch) -> Ids:
-        kind = "text" if self.dtype in ("string", "bytes") else "integers"
-        values, present, _ = raw.categories(self.key, kind)
+        values, present, *_ = raw.categories(self.key, kind_of(self.dtype))
         ids = np.zeros(values.shape, np.int64)
         ids[present] = self._look_up(values[present])
         return Ids(ids, present)
@@ -221,24 +237,21 @@ class CrossedColumn(CategoricalColumn):
         for key in self.keys:
             yield from [(key, VarLenFeature(str))] if isinstance(key, str) else key.needs()
 
+    def order(self, types: Mapping[str, FeatureType]) -> list[int]:
+        """The places of the keys as they are hashed. TensorFlow takes dense plain keys last."""
+        dense = [isinstance(k, str) and k in types and not types[k].ragged for k in self.keys]
+        return sorted(range(len(dense)), key=dense.__getitem__)
+
     def _find_ids(self, raw: RawBatch) -> Ids:
-        # TensorFlow's kernel takes its sparse inputs first and its dense ones after them.
-        keys = sorted(self.keys, key=lambda key: isinstance(key, str) and not raw.cells(key).ragged)
-        parts = [_raw_ids(raw, key) if isinstance(key, str) else key.ids(raw) for key in keys]
+        parts = [_raw_ids(raw, key) if isinstance(key, str) else key.ids(raw) for key in self.keys]
+        parts = [parts[place] for place in self.order(raw.types)]
         hashes = hashing.cross([part.ids.view(np.uint64) for part in parts], self.hash_key)
         present = functools.reduce(_both_present, [part.present for part in parts])
         return Ids(hashing.bucket(hashes, self.num_buckets), present)
 
 
 def _raw_ids(raw: RawBatch, key: str) -> Ids:
-    def compute(raw: RawBatch) -> Ids:
-        values, present, _ = raw.cells(key)
-        if values.dtype == object:
-            return Ids(hashing.fingerprints(values), present)
-        present = present & np.isfinite(values)
-        return Ids(np.where(present, values, 0).astype(np.int64), present)
-
-    return raw.once(("crossed", key), compute)
+    return raw.once(("crossed", key), lambda _: Ids(*crossing.read_key(raw, key)))
 
 
 def _both_present(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -271,7 +284,7 @@ class WeightedColumn(CategoricalColumn):
         if not present.any():
             return Ids(ids, present, np.zeros(ids.shape, np.float32))
         key, weights = self.weight_feature_key, raw.cells(self.weight_feature_key)
-        kind = "floats" if self.dtype.startswith("float") else "integers"
+        kind = kind_of(self.dtype)
         if weights.kind != kind and not (weights.ragged and weights.kind == "integers"):
             raise InputError(
                 f"Feature {key!r} holds {weights.kind}, but the weights of {self.name!r} must be "
@@ -281,6 +294,10 @@ class WeightedColumn(CategoricalColumn):
             raise InputError(
                 f"Feature {key!r} must hold one weight for each value of "
                 f"{self.categorical_column.name!r}, in the same place, but their rows differ."
+            )
+        if not np.isfinite(weights.values[present]).all():
+            raise InputError(
+                f"Feature {key!r} holds NaN or infinity as a weight of {self.name!r}. Fill it in."
             )
         return Ids(ids, present, weights.values.astype(np.float32))
 

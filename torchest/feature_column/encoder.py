@@ -1,25 +1,29 @@
 """`FeatureEncoder`: the step from raw features to tensors, apart from any model."""
 
+import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
-from torchest.data.features import Feature
+from torchest.data.features import DType, Feature, VarLenFeature
 from torchest.feature_column import stored
-from torchest.feature_column.blocks import Block
+from torchest.feature_column.blocks import TYPES, Block, Numbers
 from torchest.feature_column.columns import FeatureColumn, NumericColumn
-from torchest.feature_column.layers import FeatureLayer
+from torchest.feature_column.feature_layer import FeatureLayer
+from torchest.feature_column.feature_types import FeatureType
 from torchest.feature_column.layout import DenseLayout, LinearLayout, as_columns
 from torchest.feature_column.normalizers import TracedNormalizer
 from torchest.feature_column.raw import RawBatch
 
 FILE_NAME = "encoder.json"
 FORMAT = "torchest.feature_encoder"
-VERSION = 1
+VERSION = 2
+_DTYPES: dict[str, DType] = {"text": str, "integers": torch.int64, "floats": torch.float64}
 
 
 class FeatureEncoder:
@@ -48,6 +52,8 @@ class FeatureEncoder:
         self._blocks: dict[str, Block] = {}
         self._specs: dict[str, Feature] = {}
         self._typed: set[str] = set()  # the features whose type matters to a column
+        self._types: dict[str, FeatureType] = {}  # those that training saw for plain keys
+        self._version = VERSION
         dense, linear = as_columns(dense), as_columns(linear)
         blocks = DenseLayout(dense).blocks if dense else []
         blocks += LinearLayout(linear, sparse_combiner).blocks if linear else []
@@ -56,23 +62,39 @@ class FeatureEncoder:
 
     @classmethod
     def of(cls, model: nn.Module, *, keep: Iterable[str] = ()) -> "FeatureEncoder":
-        """The encoder for every `DenseFeatures` and `LinearModel` in `model`."""
+        """The encoder for every `DenseFeatures` and `LinearModel` in `model`.
+
+        It holds the plain keys of crosses to the types that the model has been trained on.
+        """
         encoder = cls(keep=keep)
         for module in model.modules():
-            for key, block in module.blocks if isinstance(module, FeatureLayer) else ():
-                encoder._add(key, block)
+            if isinstance(module, FeatureLayer):
+                for key, block in module.blocks:
+                    encoder._add(key, block)
+                encoder._add_types(module.input_types())
         return encoder
+
+    def _add_types(self, types: Mapping[str, Any]) -> None:
+        for name, given in types.items():
+            known = self._types.setdefault(name, FeatureType(*given))
+            if name not in self._typed:
+                self._specs[name] = VarLenFeature(_DTYPES[known.kind])
+            if known.kind == "text":  # a reader that guessed numbers would lose zeros and signs
+                self._typed.add(name)
 
     def _add(self, key: str, block: Block) -> None:
         if self._blocks.setdefault(key, block) != block:
             raise ConfigError(
-                "Two layers have columns that differ only in their normalizer_fn, so their encoded "
-                "features cannot be told apart. Give both the same function, or other keys."
+                "Two layers have columns that differ only in their normalizer_fn, and the "
+                "functions cannot be told apart. Give both the same function, or other keys."
             )
         for column in block.columns:
+            plain = {
+                k for part in column.walk() for k in getattr(part, "keys", ()) if type(k) is str
+            }
             for name, spec in column.needs():
                 # A cross takes a plain key of any type, so another column's word on it is better.
-                if name not in getattr(column, "keys", ()):
+                if name not in plain:
                     self._typed.add(name)
                     self._specs[name] = spec
                 self._specs.setdefault(name, spec)
@@ -82,33 +104,51 @@ class FeatureEncoder:
         """The raw features that are read, each with its type."""
         return dict(self._specs)
 
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        """The type in which to read each raw feature from a file, where that matters."""
+        return {name: spec.dtype for name, spec in self._specs.items() if name in self._typed}
+
     def __call__(self, features: Mapping[str, Any], labels: Any = None) -> Any:
         """`features`, with those that columns read replaced by encoded ones.
 
         Given `labels`, it returns them too, as a pair, so that `Dataset.map` can take an encoder.
         Encoding a second time changes nothing.
         """
-        raw = RawBatch(features)
+        raw = RawBatch(features, self._types)
         encoded = {k: v for k, v in features.items() if k not in self._specs or k in self._keep}
         for key, block in self._blocks.items():
             if f"{key}/{block.leaves[0]}" not in features:
-                encoded.update({f"{key}/{name}": leaf for name, leaf in block.encode(raw).items()})
+                leaves = block.encode(raw)
+                if isinstance(block, Numbers) and not torch.compiler.is_exporting():
+                    block.check_finite(leaves["values"], refuse=False)
+                if self._version == 1:  # programs that were traced on its output take no more
+                    leaves.pop(TYPES, None)
+                encoded.update({f"{key}/{name}": leaf for name, leaf in leaves.items()})
         return encoded if labels is None else (encoded, labels)
 
     def save(self, folder: files.PathLike) -> None:
         """Writes `encoder.json` into `folder`, and a traced program for each `normalizer_fn`."""
-        assets: dict[NumericColumn, str] = {}
+        contents = self.to_files()
+        files.make_folder(folder)
+        for name, data in contents.items():
+            files.publish(files.join(folder, name), data)
+
+    def to_files(self) -> dict[str, bytes]:
+        """What `save` writes, by file name and in order."""
+        contents: dict[str, bytes] = {}
+        names: dict[tuple[Any, ...], str] = {}
 
         def store(column: NumericColumn) -> str:
-            if column not in assets:
-                assets[column] = f"normalizer_{len(assets)}.pt2"
-                files.write(files.join(folder, assets[column]), TracedNormalizer.of(column).program)
-            return assets[column]
+            traced = id(column.normalizer_fn), column.shape, column.normalizer_dtype
+            if traced not in names:
+                names[traced] = f"normalizer_{len(names)}.pt2"
+                contents[names[traced]] = TracedNormalizer.of(column).program
+            return names[traced]
 
-        files.make_folder(folder)
         blocks = {key: stored.to_json(block, store) for key, block in self._blocks.items()}
-        data = {"format": FORMAT, "version": VERSION, "keep": self._keep, "blocks": blocks}
-        files.publish(files.join(folder, FILE_NAME), json.dumps(data).encode())
+        data = {"format": FORMAT, "version": self._version, "keep": self._keep, "blocks": blocks}
+        return {**contents, FILE_NAME: json.dumps({**data, "types": self._types}).encode()}
 
     @classmethod
     def load(cls, folder: files.PathLike) -> "FeatureEncoder":
@@ -117,24 +157,33 @@ class FeatureEncoder:
         A traced `normalizer_fn` is a `torch.export` file, so load only folders that you trust.
         """
         path = files.join(folder, FILE_NAME)
+        return cls.from_files(lambda name: files.read(files.join(folder, name)), path)
 
-        def fetch(asset: str) -> bytes:
-            return files.read(files.join(folder, files.split(asset)[1]))
+    @classmethod
+    def from_files(cls, read: Callable[[str], bytes], path: str = FILE_NAME) -> "FeatureEncoder":
+        """The reverse of `to_files`. `read` returns a file's content, and `path` is for errors."""
+
+        @functools.cache
+        def fetch(asset: str) -> TracedNormalizer:
+            return TracedNormalizer(read(files.split(asset)[1]))
 
         try:
-            data = json.loads(files.read(path))
-            if (data["format"], data["version"]) != (FORMAT, VERSION):
+            data = json.loads(read(FILE_NAME))
+            if data["format"] != FORMAT or data["version"] > VERSION:
                 raise ConfigError(
                     f"{path} is {data['format']} version {data['version']}, but this torchest "
-                    f"reads {FORMAT} version {VERSION}. Upgrade torchest, or save it again."
+                    f"reads {FORMAT} up to version {VERSION}. Upgrade torchest, or save it again."
                 )
             encoder = cls(keep=data["keep"])
+            encoder._version = data["version"]
             for key, block in data["blocks"].items():
                 encoder._add(key, stored.from_json(block, fetch))
+            encoder._add_types(data.get("types", {}))
         except ConfigError:
             raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except Exception as error:  # torch.export.load raises errors of many kinds
             raise ConfigError(
-                f"{path} is missing or damaged ({error!r}). Save the encoder again."
+                f"{path} or a file beside it is missing or damaged ({error!r}). Save the encoder "
+                "again."
             ) from error
         return encoder

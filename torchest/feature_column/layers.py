@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
-from torchest.core.compiling import uncompiled
-from torchest.core.errors import ConfigError
 from torchest.distribute.embedding import Embedding, EmbeddingBag
-from torchest.feature_column.blocks import Bags, Block, Leaves, Numbers
-from torchest.feature_column.columns import FeatureColumn
+from torchest.distribute.records import RowRange
+from torchest.feature_column.blocks import Bags, Numbers
+from torchest.feature_column.columns import EmbeddingColumn, FeatureColumn
+from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.layout import DenseLayout, LinearLayout, Source
-from torchest.feature_column.raw import RawBatch
-from torchest.feature_column.stored import key_of
 
 
 class Rows(NamedTuple):
@@ -26,48 +24,9 @@ class Rows(NamedTuple):
     parameter: str
     rows: slice
 
-
-class FeatureLayer(nn.Module):
-    """A module that takes raw features, or those that a `FeatureEncoder` made of them."""
-
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        super().__init__()
-        self.blocks = [(key_of(block), block) for block in blocks]
-        self._names = [{leaf: f"{key}/{leaf}" for leaf in b.leaves} for key, b in self.blocks]
-        self._keys = {key for names in self._names for key in names.values()}
-        # Follows `to()`. It is no buffer, because replicas would broadcast one on every step.
-        self._like = torch.empty(0)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._like = fn(self._like)
-        return super()._apply(fn, recurse)
-
-    def _encoded(self, features: Mapping[str, Any]) -> list[Leaves]:
-        """The leaves of each block, on the layer's device."""
-        if isinstance(features, Mapping) and features.keys() >= self._keys:
-            found = [{leaf: features[key] for leaf, key in names.items()} for names in self._names]
-        else:
-            # Even where torch.compile has given up on this function, it tries those that it calls.
-            found = uncompiled(self._encode)(features)
-        return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
-
-    def _encode(self, features: Mapping[str, Any]) -> list[Leaves]:
-        if torch.compiler.is_exporting() and any(isinstance(b, Bags) for _, b in self.blocks):
-            raise ConfigError(
-                "Categorical columns cannot be traced from raw features. Give torch.export the "
-                "encoded ones: te.feature_column.FeatureEncoder.of(model)(features)."
-            )
-        raw = RawBatch(features)
-        return [block.encode(raw) for _, block in self.blocks]
-
-    def _place(self, leaf: torch.Tensor) -> torch.Tensor:
-        like = self._like
-        dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
-        return (
-            leaf
-            if leaf.device == like.device and leaf.dtype == dtype
-            else leaf.to(like.device, dtype)
-        )
+    def as_range(self) -> RowRange:
+        """The same, as a checkpoint stores it."""
+        return self.parameter, self.rows.start, self.rows.stop
 
 
 class DenseFeatures(FeatureLayer):
@@ -80,12 +39,13 @@ class DenseFeatures(FeatureLayer):
 
     Attributes:
         out_features: The width of the output.
+        spans: Where each column is in the output, by name.
     """
 
     def __init__(self, feature_columns: Iterable[FeatureColumn], *, sparse: bool = True) -> None:
         layout = DenseLayout(feature_columns)
-        super().__init__(layout.blocks)
-        self._layout = layout
+        super().__init__(layout.columns, layout.blocks)
+        self._layout, self.spans = layout, layout.spans
         self.out_features = sum(sum(source.widths.values()) for source in layout.sources)
         self.tables = nn.ModuleDict()
         for source in layout.sources:
@@ -111,8 +71,8 @@ class DenseFeatures(FeatureLayer):
             pieces.append(values.split_with_sizes(sizes, 1) if len(sizes) > 1 else (values,))
         output = torch.cat([pieces[source][run] for source, run in self._order], 1)
         if cols_to_output_tensors is not None:
-            for column in self._layout.columns:
-                cols_to_output_tensors[column] = output[:, self._layout.spans[column.name]]
+            for column in self.columns:
+                cols_to_output_tensors[column] = output[:, self.spans[column.name]]
         return output
 
     def _count(
@@ -131,8 +91,12 @@ class DenseFeatures(FeatureLayer):
                 found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
         return found
 
+    def named_rows(self) -> dict[str, RowRange]:
+        names = {c.name: c.vectors.name for c in self.columns if isinstance(c, EmbeddingColumn)}
+        return {names[name]: rows.as_range() for name, rows in self.weight_rows().items()}
+
     def extra_repr(self) -> str:
-        return ", ".join(self._layout.spans)
+        return ", ".join(self.spans)
 
 
 def _runs(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[int]]]:
@@ -223,7 +187,9 @@ class LinearModel(FeatureLayer):
     ) -> None:
         check_int("units", units)
         layout = LinearLayout(feature_columns, sparse_combiner)
-        super().__init__([layout.bags] if layout.bags else [])
+        blocks = [layout.bags] if layout.bags else []
+        columns = layout.bags.columns if layout.bags else ()
+        super().__init__(columns, blocks, sparse_combiner=sparse_combiner)
         self._bags = layout.bags
         self.bias = nn.Parameter(torch.zeros(units))
         self.table = self.dense = None
@@ -238,6 +204,7 @@ class LinearModel(FeatureLayer):
             )
         if layout.dense:
             self.dense = DenseFeatures(layout.dense, sparse=sparse)
+            self.dense.refuses_non_finite = True
             self.kernel = nn.Parameter(torch.zeros(self.dense.out_features, units))
 
     def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
@@ -252,9 +219,12 @@ class LinearModel(FeatureLayer):
 
     def weight_rows(self) -> dict[str, Rows]:
         """Where the `[ids or width, units]` weights of each column are, by the column's name."""
-        spans = self.dense._layout.spans if self.dense is not None else {}
+        spans = self.dense.spans if self.dense is not None else {}
         found = {name: Rows("kernel", span) for name, span in spans.items()}
         if self._bags is not None:
             names = (column.name for column in self._bags.columns)
             found.update(zip(names, _rows("table.weight", self._bags), strict=True))
         return dict(sorted(found.items()))
+
+    def named_rows(self) -> dict[str, RowRange]:
+        return {name: rows.as_range() for name, rows in self.weight_rows().items()}

@@ -99,6 +99,7 @@ class DenseLayout:
                     f"The column {column.name!r} is categorical, and a dense layer needs numbers. "
                     "Wrap it in embedding_column or indicator_column."
                 )
+        _check_names({column.vectors for columns in tables.values() for column in columns})
         self.sources = [_embedded(columns) for columns in tables.values()]
         if numeric:
             self.sources.append(Source(Numbers(tuple(numeric)), {c.name: c.width for c in numeric}))
@@ -108,6 +109,16 @@ class DenseLayout:
         widths = dict(sorted(item for source in self.sources for item in source.widths.items()))
         self.spans = dict(zip(widths, _stacked(widths.values()), strict=True))
         self.blocks = [source.block for source in self.sources]
+
+
+def _check_names(tables: set[Vectors]) -> None:
+    for name, count in collections.Counter(vectors.name for vectors in tables).items():
+        if count > 1:
+            raise ConfigError(
+                f"{count} groups of embeddings are named {name!r}. Give each its own "
+                "shared_embedding_collection_name, or make all their columns in one call of "
+                "shared_embeddings, so that they share their vectors."
+            )
 
 
 def _table_kind(vectors: Vectors) -> object:

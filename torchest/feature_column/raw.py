@@ -9,10 +9,11 @@ import torch
 
 from torchest.core import nest
 from torchest.core.errors import InputError, suggest
+from torchest.feature_column.feature_types import FeatureType
 from torchest.feature_column.hashing import as_text
 
 T = TypeVar("T")
-_ROW_TYPES = (list, tuple, np.ndarray, torch.Tensor)
+ROW_TYPES = (list, tuple, np.ndarray, torch.Tensor)
 _KINDS = {"O": "text", "i": "integers", "f": "floats"}
 
 
@@ -23,11 +24,15 @@ class Cells(NamedTuple):
         values: `[rows, width]`, of int64, float64 or `str` objects.
         present: Which of them are values, and not padding.
         ragged: Whether each row came as a list, which is what a sparse tensor is to TensorFlow.
+        listed: For a ragged feature, which rows came as lists, as `[rows, 1]`.
+        exact_below: For floats, the size from which the type that they came in skips integers.
     """
 
     values: np.ndarray
     present: np.ndarray
     ragged: bool
+    listed: np.ndarray | bool = False
+    exact_below: float = 2.0**53
 
     @property
     def kind(self) -> str:
@@ -36,14 +41,26 @@ class Cells(NamedTuple):
 
 
 class RawBatch:
-    """One batch of raw features. What several columns need of it is worked out once."""
+    """One batch of raw features. What several columns need of it is worked out once.
 
-    def __init__(self, features: Mapping[str, Any]) -> None:
+    Attributes:
+        types: The type in which each plain key of a cross is hashed. A key that the given types
+            lack is added as it is read.
+        training: Whether a key of another type is refused, and not converted.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, Any],
+        types: Mapping[str, FeatureType] | None = None,
+        training: bool = False,
+    ) -> None:
         if not isinstance(features, Mapping):
             raise InputError(
                 f"Feature columns read a dict of features, but got a {type(features).__name__}. "
                 'Give batches such as ({"age": ages, "city": cities}, labels).'
             )
+        self.types, self.training = dict(types or {}), training
         self._features = features
         self._results: dict[object, Any] = {}
         self._first: tuple[str, int] | None = None
@@ -55,15 +72,21 @@ class RawBatch:
         return self._results[name]
 
     def numbers(self, key: str) -> torch.Tensor:
-        """A feature that has equally many numbers in each row."""
-        return read_numbers(self._get(key), f"Feature {key!r}")
+        """A feature that has equally many numbers in each row.
+
+        A gap in a pandas or an Arrow column reads as NaN.
+        """
+        value = self._get(key)
+        if hasattr(self._features[key], "to_numpy") and _holds_objects(value):
+            value = [np.nan if _is_missing(row) else row for row in value]
+        return read_numbers(value, f"Feature {key!r}")
 
     def cells(self, key: str) -> Cells:
         """A feature that has any number of values in each row."""
         return self.once(key, lambda _: read_cells(self._get(key), f"Feature {key!r}"))
 
     def categories(self, key: str, kind: str) -> Cells:
-        """A feature of text or of integers. Unless it is ragged, `""` and -1 are no values."""
+        """A feature of text or of integers. Outside a list, `""` and -1 are missing values."""
         cells = self.cells(key)
         if cells.kind != kind:
             if cells.present.any():
@@ -74,10 +97,8 @@ class RawBatch:
                 )
             dtype = object if kind == "text" else np.int64
             return cells._replace(values=_padding(cells.values.shape, dtype))
-        if cells.ragged:
-            return cells
         given = cells.values != ("" if kind == "text" else -1)
-        return Cells(cells.values, cells.present & given, False)
+        return cells._replace(present=cells.present & (given | cells.listed))
 
     def _get(self, key: str) -> Any:
         if key not in self._features:
@@ -87,9 +108,7 @@ class RawBatch:
             else:
                 hint = suggest(key, names)
             raise InputError(f"A column needs the feature {key!r}, which the batch lacks. {hint}")
-        value = self._features[key]
-        if hasattr(value, "to_numpy"):  # a pandas or an Arrow column
-            value = np.asarray(value)
+        value = as_column(self._features[key])
         rows = nest.leaf_rows(value)
         if rows is None:
             raise InputError(
@@ -103,6 +122,26 @@ class RawBatch:
                 f"{first_rows} and {key!r} has {rows}."
             )
         return value
+
+
+def as_column(value: Any) -> Any:
+    """`value`, or its array if it is a pandas or an Arrow column."""
+    if not hasattr(value, "to_numpy"):
+        return value
+    array = np.asarray(value)
+    declared = str(getattr(value, "dtype", None) or getattr(value, "type", "")).lower()
+    # NumPy makes floats of integers that have gaps, in a list too.
+    if not (array.dtype.kind in "fO" and ("int" in declared or declared == "category")):
+        return array
+    items = value.to_pylist() if hasattr(value, "to_pylist") else list(value)
+    return np.fromiter(items, object, len(items))
+
+
+def exact_below(dtype: torch.dtype | np.dtype) -> float:
+    """The size from which a floating-point type skips integers."""
+    return 2 / float(
+        torch.finfo(dtype).eps if isinstance(dtype, torch.dtype) else np.finfo(dtype).eps
+    )
 
 
 def read_numbers(value: Any, what: str) -> torch.Tensor:
@@ -122,25 +161,42 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
         odd = next((item for item in items if not isinstance(item, (int, float))), array.dtype)
         raise InputError(f"{what} must hold numbers, but holds {odd!r}. Convert or fill it first.")
     # NumPy gives Python's integers from 2**63 on a type that torch lacks.
-    return nest.to_tensors(array.astype(np.float64) if array.dtype.char == "Q" else array)
+    return nest.to_tensors(array.astype(np.uint64) if array.dtype.char == "Q" else array)
 
 
 def read_cells(value: Any, what: str) -> Cells:
     """`value` as padded rows. None, and NaN among Python objects, stand for no value."""
+    cells = _read_rows(value, what)
+    if cells.kind != "floats":
+        return cells
+    # The values are float64 by now, but may have come in a narrower type.
+    parts = value if _holds_objects(value) else [value]
+    dtypes = {part.dtype for part in parts if hasattr(part, "dtype")}
+    limits = [exact_below(dtype) for dtype in dtypes if "float" in str(dtype)]
+    return cells._replace(exact_below=min([cells.exact_below, *limits]))
+
+
+def _read_rows(value: Any, what: str) -> Cells:
     if isinstance(value, torch.Tensor):
         value = _sparse_rows(value) if value.is_sparse else nest.to_numpy(value)
     shape = (len(value), 1)
     if isinstance(value, np.ndarray):
         shape = (len(value), int(np.prod(value.shape[1:])) if value.ndim > 1 else 1)
+        if value.dtype == np.uint64 and (value >= 2**63).any():
+            raise _too_large(what)
         if value.dtype.kind in "biuf":
             dtype = np.float64 if value.dtype.kind == "f" else np.int64
             return Cells(value.astype(dtype).reshape(shape), np.ones(shape, bool), False)
         value = value.ravel().tolist()
     types = set(map(type, value))
-    if shape[1] == 1 and any(issubclass(kind, _ROW_TYPES) for kind in types):
+    if shape[1] == 1 and any(issubclass(kind, ROW_TYPES) for kind in types):
         return _read_ragged(value, what)
     values, present = _read_items(value, types, what)
     return Cells(values.reshape(shape), present.reshape(shape), False)
+
+
+def _holds_objects(value: Any) -> bool:
+    return value.dtype == object if isinstance(value, np.ndarray) else not torch.is_tensor(value)
 
 
 def _sparse_rows(tensor: torch.Tensor) -> list[Any]:
@@ -150,6 +206,7 @@ def _sparse_rows(tensor: torch.Tensor) -> list[Any]:
 
 
 def _read_ragged(rows: Any, what: str) -> Cells:
+    listed = np.fromiter((isinstance(row, ROW_TYPES) for row in rows), bool, len(rows))
     rows = [row if type(row) is list else _as_list(row) for row in rows]
     items = list(itertools.chain.from_iterable(rows))
     flat, given = _read_items(items, set(map(type, items)), what)
@@ -158,7 +215,7 @@ def _read_ragged(rows: Any, what: str) -> Cells:
     values = _padding(present.shape, flat.dtype)
     values[present] = flat
     present[present] = given
-    return Cells(values, present, True)
+    return Cells(values, present, True, listed[:, None])
 
 
 def _padding(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -174,7 +231,7 @@ def _as_list(row: Any) -> list[Any]:
 
 
 def _is_missing(item: Any) -> bool:
-    if isinstance(item, float):
+    if isinstance(item, (float, np.floating)):
         return item != item
     return item is None or type(item).__name__ == "NAType"  # pandas.NA, without importing pandas
 
@@ -197,11 +254,16 @@ def _read_items(items: Any, types: set[type], what: str) -> tuple[np.ndarray, np
     elif all_are(int, float, np.number, np.bool_):
         whole = all_are(int, np.integer, np.bool_)
         values = _padding(present.shape, np.int64 if whole else np.float64)
+        items = list(map(int, items)) if whole and types != {int} else items  # uint64 would wrap
     else:
         found = " and ".join(sorted(kind.__name__ for kind in types))
         raise InputError(f"{what} must hold text or numbers, and not both, but holds {found}.")
     try:
         values[present] = items
     except OverflowError:
-        raise InputError(f"{what} holds an integer beyond 64 bits. Give it as text.") from None
+        raise _too_large(what) from None
     return values, present
+
+
+def _too_large(what: str) -> InputError:
+    return InputError(f"{what} holds an integer beyond 64 bits with a sign. Give it as text.")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchest.feature_column import blocks, columns
-from torchest.feature_column.normalizers import Standardize, TracedNormalizer
+from torchest.feature_column.normalizers import Standardize, TracedNormalizer, sample_normalizer
 
 # These names and the fields of these classes are the stored format.
 _TYPES: dict[str, type] = {
@@ -42,23 +42,29 @@ def to_json(value: Any, store: Callable[[columns.NumericColumn], str]) -> Any:
     return data
 
 
-def from_json(data: Any, fetch: Callable[[str], bytes]) -> Any:
+def from_json(data: Any, fetch: Callable[[str], TracedNormalizer]) -> Any:
     """What `to_json` was given. `fetch` reads a traced function."""
     if isinstance(data, list):
         return tuple(from_json(item, fetch) for item in data)
     if not isinstance(data, dict):
         return data
     if data["type"] == "function":
-        return TracedNormalizer(fetch(data["asset"]))
+        return fetch(data["asset"])
     fields = {name: from_json(item, fetch) for name, item in data.items() if name != "type"}
     return _TYPES[data["type"]](**fields)
 
 
-def key_of(block: blocks.Block) -> str:
+def key_of(block: blocks.Block, version: int = 2) -> str:
     """A name that depends on what a block computes, as far as data can tell.
 
     An encoder and a layer that were built apart, from equal columns, thus agree on where the
     encoded features are, and features that were encoded for other columns are never taken.
+    Encoders of version 1 left a `normalizer_fn` out of the name.
     """
-    text = json.dumps(to_json(block, store=lambda column: ""))
+
+    def identify(column: columns.NumericColumn) -> str:
+        answers = sample_normalizer(column) if version > 1 else None
+        return " ".join(f"{answer:.6g}" for answer in answers or ())
+
+    text = json.dumps(to_json(block, identify))
     return f"encoded/{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"

@@ -23,6 +23,7 @@ class Copy:
         old_ids: For a changed vocabulary: each entry's place in the stored variable, or -1.
         axis: The axis that `old_ids` is for.
         backup: Makes the values of the entries that have no such place.
+        interleaved: The number of stored partitions, if id `i` is in partition `i % interleaved`.
     """
 
     source: Source
@@ -32,6 +33,7 @@ class Copy:
     old_ids: torch.Tensor | None = None
     axis: int = 0
     backup: InitialRows | None = None
+    interleaved: int = 1
 
     @torch.no_grad()
     def fill(self, values: torch.Tensor, offset: int = 0) -> None:
@@ -61,10 +63,19 @@ class Copy:
                 into[:, kept] = chunk[:, self.old_ids[kept]].to(into)
 
     def _read(self, start: int, stop: int) -> torch.Tensor:
-        key, shape, first_row = self.stored
+        _, shape, first_row = self.stored
         if self.axes is not None:
-            return self.source.read(key, 0, shape[0]).permute(self.axes)[start:stop]
-        return self.source.read(key, first_row + start, first_row + stop)
+            return self._rows(0, shape[0]).permute(self.axes)[start:stop]
+        return self._rows(first_row + start, first_row + stop)
+
+    def _rows(self, start: int, stop: int) -> torch.Tensor:
+        if self.interleaved == 1:
+            return self.source.read(self.stored.key, start, stop)
+        total, ids = self.stored.shape[0], torch.arange(start, stop)
+        size, longer = divmod(total, self.interleaved)  # the first `longer` have one row more
+        partition = ids % self.interleaved
+        places = partition * size + partition.clamp(max=longer) + ids // self.interleaved
+        return self.source.read(self.stored.key, 0, total)[places]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchest.core import files
-from torchest.core.checks import check_int
+from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.feature_column.vocabulary import check_vocabulary, read_vocabulary
 
@@ -87,6 +87,9 @@ class WarmStartSettings:
         var_name_to_prev_var_name: The name in the checkpoint, for each that is different there.
         training_state: Whether to take over the optimizer, the schedule and the global step too.
             It needs a torchest checkpoint of the same model and optimizer.
+        partition_strategy: How TensorFlow spread ids over the partitions of a table: `"div"` in
+            runs, or `"mod"` in turn, as `tf.compat.v1.nn.embedding_lookup` does by default. One
+            value is for every table. A dict gives it for the variables that it names.
     """
 
     ckpt_to_initialize_from: files.PathLike
@@ -95,6 +98,7 @@ class WarmStartSettings:
     var_name_to_prev_var_name: Mapping[str, str] | None = None
     _: KW_ONLY
     training_state: bool = False
+    partition_strategy: str | Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         path = self.ckpt_to_initialize_from
@@ -102,6 +106,9 @@ class WarmStartSettings:
             raise ConfigTypeError(f"ckpt_to_initialize_from must be a path, but is {path!r}.")
         _check_mapping("var_name_to_vocab_info", self.var_name_to_vocab_info, VocabInfo)
         _check_mapping("var_name_to_prev_var_name", self.var_name_to_prev_var_name, str)
+        given = self.partition_strategy
+        for strategy in given.values() if isinstance(given, Mapping) else filter(None, [given]):
+            check_choice("partition_strategy", strategy, ("div", "mod"))
         if not (self._patterns() or self.var_name_to_vocab_info):
             raise ConfigError("vars_to_warm_start is empty, so nothing would be loaded. Name some.")
         if not isinstance(self.training_state, bool):

@@ -13,8 +13,7 @@ from torchest.checkpoint.folder import latest_checkpoint, open_checkpoint
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint, is_tensorflow_checkpoint
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
-
-COLUMNS = "columns"  # the part of a checkpoint's state that says where each column's rows are
+from torchest.distribute.records import COLUMNS
 
 
 class Stored(NamedTuple):
@@ -74,6 +73,10 @@ class TensorFlowSource(Source):
             self._last[key] = torch.atleast_1d(self._checkpoint.read(key))
         return self._last[key][start:stop]
 
+    def partitions(self, key: str) -> list[int]:
+        """The number of rows in each of a variable's partitions."""
+        return self._checkpoint.partitions(key)
+
 
 class SafetensorsSource(Source):
     """A safetensors file. A local one is mapped, and any other is read whole."""
@@ -102,13 +105,12 @@ def open_source(given: files.PathLike) -> Source:
     """Whatever kind of source is at `given`."""
     system, inner = files.locate(given)
     path = inner if files.is_local(given) else os.fspath(given)
-    if system.isfile(inner):
-        is_tensorflows = is_tensorflow_checkpoint(path)
-        return TensorFlowSource(path) if is_tensorflows else SafetensorsSource(path)
-    if layout.is_complete(path) or latest_checkpoint(path) is not None:
-        return TorchestSource(path)
     if is_tensorflow_checkpoint(path):
         return TensorFlowSource(path)
+    if system.isfile(inner):
+        return SafetensorsSource(path)
+    if layout.is_complete(path) or latest_checkpoint(path) is not None:
+        return TorchestSource(path)
     raise CheckpointError(
         f"There is nothing to warm-start from at {os.fspath(given)}. Give a torchest or TensorFlow "
         "checkpoint, the model_dir that holds one, or a safetensors file."

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch import nn
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files, seeds
 from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing, suggest
+from torchest.core.logs import warn_once
 from torchest.distribute.embedding import InitialRows
 from torchest.distribute.variables import Variable, VariableAggregation
+from torchest.estimator.warm_start import meaning
 from torchest.estimator.warm_start.copying import Copy, WarmRows
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 from torchest.estimator.warm_start.sources import (
@@ -27,6 +30,9 @@ from torchest.estimator.warm_start.sources import (
 from torchest.estimator.warm_start.targets import OtherNames, Target, targets_of
 
 logger = logging.getLogger(__name__)
+
+# TensorFlow's names for the weights of feature columns, which it always looks up by "div".
+_FEATURE_COLUMN = re.compile(r"/embedding_weights$|(^|/)linear_model/.+/weights$")
 
 
 class WarmStart:
@@ -84,6 +90,15 @@ class WarmStart:
             for target in targets
             if target in wanted
         }
+        warnings = []
+        if isinstance(source, TorchestSource):
+            explained = vocabularies.keys() | renames.keys()
+            warnings = [meaning.check_descriptions(model, source, targets, wanted, explained)]
+            meaning.adopt_input_types(model, source, targets, wanted)
+        elif isinstance(source, TensorFlowSource):
+            warnings = [meaning.trimming_warning(model), self._partition(copies, source, targets)]
+        for warning in filter(None, warnings if rank == 0 else ()):
+            warn_once(__name__, warning)
         for target, copy in copies.items():
             if (table := target.remote_table) is not None:
                 table.initial_rows = WarmRows.of(table.initial_rows, copy)
@@ -94,6 +109,37 @@ class WarmStart:
         if rank == 0:
             message = "Warm-started %d of %d variables from %s"
             logger.info(message, len(copies), len(targets), source.path)
+
+    def _partition(
+        self, copies: dict[Target, Copy], source: TensorFlowSource, targets: Sequence[Target]
+    ) -> str | None:
+        """Applies `partition_strategy` to `copies`. Returns a warning if one of them needs it."""
+        given, unsaid = self._settings.partition_strategy, []
+        if isinstance(given, Mapping):
+            strategies = self._by_target("partition_strategy", targets)
+        else:
+            strategies = {target: given for target in copies if target.is_table}
+        for target, copy in copies.items():
+            key = copy.stored.key
+            if len(sizes := source.partitions(key)) < 2:
+                continue
+            if (strategy := strategies.get(target)) == "mod":
+                if sizes != [len(range(p, sum(sizes), len(sizes))) for p in range(len(sizes))]:
+                    raise CheckpointError(
+                        f"{key!r} in {source.path} has partitions of {listing(sizes)} rows, which "
+                        'no lookup by "mod" can have read. Give it the partition_strategy "div".'
+                    )
+                copies[target] = dataclasses.replace(copy, interleaved=len(sizes))
+            elif strategy is None and target.is_table and not _FEATURE_COLUMN.search(key):
+                unsaid.append(repr(key))
+        if not unsaid:
+            return None
+        return (
+            f"{listing(unsaid)} in {source.path} is partitioned, and its rows are loaded in the "
+            "order of the partitions. If TensorFlow 1's embedding_lookup read it, which defaults "
+            'to "mod", each id gets the row of another. Give WarmStartSettings a '
+            'partition_strategy: "mod" or "div".'
+        )
 
     def _matching(self, targets: Sequence[Target]) -> set[Target]:
         found: set[Target] = set()

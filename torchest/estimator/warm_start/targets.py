@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from torchest.distribute.embedding import Table
-from torchest.feature_column.columns import EmbeddingColumn
-from torchest.feature_column.layers import DenseFeatures, LinearModel
+from torchest.distribute.records import column_rows
 
 OtherNames = Callable[[str], Sequence[str]]
 
@@ -50,6 +49,16 @@ class Target:
         return self.whole_shape if self.rows is None else (len(self.rows), *self.whole_shape[1:])
 
     @property
+    def is_table(self) -> bool:
+        """Whether it is an embedding, or a bare parameter that may be used as one."""
+        if self.rows is not None:
+            return isinstance(self.owner, Table)
+        tables = (Table, nn.Embedding, nn.EmbeddingBag)
+        containers = (nn.ParameterDict, nn.ParameterList)
+        is_layer = type(self.owner).__module__.startswith(("torch.", "torchest."))
+        return isinstance(self.owner, (*tables, *containers)) or not is_layer
+
+    @property
     def is_kernel(self) -> bool:
         """Whether TensorFlow would have its axes in another order."""
         layers = (nn.Linear, nn.modules.conv._ConvNd)
@@ -60,7 +69,9 @@ def targets_of(model: nn.Module, other_names: OtherNames) -> Iterator[Target]:
     """Each dense tensor of `model` once. One that feature columns share comes column by column."""
     state = model.state_dict(keep_vars=True)
     modules = dict(model.named_modules(remove_duplicate=False))
-    columns = column_rows(model)
+    columns: dict[str, dict[str, range]] = {}
+    for name, (key, start, stop) in column_rows(model).items():
+        columns.setdefault(key, {})[name] = range(start, stop)
     tied: dict[int, list[str]] = {}
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and not (value.is_sparse or "_extra_state" in key):
@@ -68,22 +79,8 @@ def targets_of(model: nn.Module, other_names: OtherNames) -> Iterator[Target]:
     for keys in tied.values():
         key = keys[0]
         tensor, owner = state[key], modules.get(key.rpartition(".")[0])
-        parts = {name: range(*rows) for name, (own, *rows) in columns.items() if own == key}
+        parts = columns.get(key, {})
         for name, rows in parts.items():
             yield Target((name, *other_names(name)), key, tensor, owner, rows)
         if not parts:
             yield Target((*keys, *other_names(key)), key, tensor, owner)
-
-
-def column_rows(model: nn.Module) -> dict[str, tuple[str, int, int]]:
-    """For each `<layer>/<column>`: the key of its tensor, and where its rows start and stop."""
-    found = {}
-    for path, layer in model.named_modules():
-        if not isinstance(layer, (DenseFeatures, LinearModel)):
-            continue
-        columns = layer._layout.columns if isinstance(layer, DenseFeatures) else ()
-        shared = {c.name: c.vectors.name for c in columns if isinstance(c, EmbeddingColumn)}
-        for column, (parameter, rows) in layer.weight_rows().items():
-            name = f"{path}/{shared.get(column, column)}".removeprefix("/")
-            found[name] = f"{path}.{parameter}".removeprefix("."), rows.start, rows.stop
-    return found

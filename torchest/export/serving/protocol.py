@@ -96,7 +96,7 @@ def metadata(model: ExportedModel, name: str, version: int) -> Json:
         key: _tensor_info(key, spec, (None, None) if spec.ragged else (None, *spec.shape))
         for key, spec in _inputs(model).items()
     }
-    outputs = {key: _tensor_info(key, v, v.shape) for key, v in model._signature.outputs.items()}
+    outputs = {key: _tensor_info(key, v, v.shape) for key, v in model.signature.outputs.items()}
     signature = {"inputs": inputs, "outputs": outputs, "method_name": "tensorflow/serving/predict"}
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
@@ -105,7 +105,7 @@ def metadata(model: ExportedModel, name: str, version: int) -> Json:
 
 
 def _inputs(model: ExportedModel) -> dict[str, Input]:
-    signature = model._signature
+    signature = model.signature
     return {EXAMPLES: Input("bytes")} if signature.parse_spec else signature.inputs
 
 
@@ -156,7 +156,7 @@ def _examples(model: ExportedModel, request: Json) -> dict[str, list[Any]]:
         raise InputError('"context" must be an object of the features that all examples share.')
     if both := sorted(context.keys() & columns.keys()):
         raise InputError(f'{listing(both)} is in both "context" and "examples". Give it once.')
-    signature = model._signature
+    signature = model.signature
     for name, spec in signature.inputs.items():
         if name not in columns and (name in context or spec.ragged or spec.default is not None):
             columns[name] = [context.get(name)] * len(rows)

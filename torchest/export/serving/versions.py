@@ -67,7 +67,10 @@ class Versions:
                 logger.warning("Could not look for new exports in %s: %s", self._base, error)
 
     def _on_disk(self) -> dict[int, str]:
-        paths = [self._base] if folder.is_export(self._base) else folder.list_exports(self._base)
+        if folder.is_export(self._base):
+            paths = [self._base]
+        elif paths := folder.list_exports(self._base):
+            folder.warn_of_unfinished(self._base, paths[-1])
         names = {files.split(path)[1]: path for path in paths}
         return {int(name) if name.isdecimal() else 1: path for name, path in names.items()}
 

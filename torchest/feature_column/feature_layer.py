@@ -1,0 +1,164 @@
+"""What `DenseFeatures` and `LinearModel` share: getting a batch's encoded features, checked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchest.core.compiling import uncompiled
+from torchest.core.errors import ConfigError, InputError
+from torchest.distribute.records import Described, Description
+from torchest.feature_column.blocks import TYPES, Bags, Block, Leaves, Numbers
+from torchest.feature_column.columns import FeatureColumn
+from torchest.feature_column.description import describe
+from torchest.feature_column.feature_types import TYPE_CODES, FeatureType, type_changed
+from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.stored import key_of
+
+
+class FeatureLayer(nn.Module, Described):
+    """A module that takes raw features, or those that a `FeatureEncoder` made of them.
+
+    Attributes:
+        columns: The columns that it encodes itself, sorted by name.
+        blocks: What is encoded for it, each under its key.
+        refuses_non_finite: Whether NaN or infinity in a numeric column is an error in training.
+            Otherwise it draws a warning, since the layers that follow may expect it.
+    """
+
+    def __init__(
+        self, columns: Sequence[FeatureColumn], blocks: Sequence[Block], **settings: Any
+    ) -> None:
+        super().__init__()
+        self.columns = columns
+        self.blocks = [(key_of(block), block) for block in blocks]
+        self.refuses_non_finite = False
+        self._description = {column.name: describe(column) | settings for column in columns}
+        self._namings = [_naming(self.blocks)]
+        if (first := _naming([(key_of(b, version=1), b) for b in blocks])) not in self._namings:
+            self._namings.append(first)  # for the output of an encoder that was saved then
+        self._crossing = [(f"{key}/{TYPES}", b) for key, b in self.blocks if b.plain_keys]
+        self._plain_keys = {key for block in blocks for key in block.plain_keys}
+        self._types: dict[str, FeatureType] = {}
+        self._accepted: set[tuple[Any, ...]] = set()
+        self._types_settled = False
+        # Follows `to()`. It is no buffer, because replicas would broadcast one on every step.
+        self._like = torch.empty(0)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def input_types(self) -> dict[str, Any]:
+        return dict(self._types)
+
+    def adopt_input_types(self, types: Mapping[str, Any]) -> None:
+        for key in self._plain_keys & types.keys():
+            found = FeatureType(*types[key])
+            if not (known := self._types.setdefault(key, found)).hashes_like(found):
+                raise type_changed(key, known, found)
+        self._accepted.clear()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self._like = fn(self._like)
+        return super()._apply(fn, recurse)
+
+    @property
+    def _is_training(self) -> bool:
+        return self.training or torch.is_grad_enabled()  # a frozen layer may be in eval mode
+
+    def _encoded(self, features: Mapping[str, Any]) -> list[Leaves]:
+        """The leaves of each block, on the layer's device."""
+        given = features.keys() if isinstance(features, Mapping) else set()
+        naming = None
+        for keys, names in self._namings:
+            if given >= keys:
+                naming = names
+                break
+        if (
+            naming
+            and self._must_check_types()
+            and not uncompiled(self._has_trained_types)(features)
+        ):
+            naming = None
+        if naming is not None:
+            found = [{leaf: features[key] for leaf, key in names.items()} for names in naming]
+        else:
+            # Even where torch.compile has given up on this function, it tries those that it calls.
+            found = uncompiled(self._encode)(features)
+        return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
+
+    def _must_check_types(self) -> bool:
+        if not self._crossing or torch.compiler.is_exporting():
+            return False
+        # Reading values breaks a compiled graph, and makes a training step wait for a GPU.
+        costly = torch.compiler.is_compiling() or (self.training and not self._like.is_cpu)
+        return not (costly and self._types_settled)
+
+    def _has_trained_types(self, features: Mapping[str, Any]) -> bool:
+        """Whether encoded features will do. If not, they must come with their raw ones."""
+        for name, block in self._crossing:
+            if name not in features or not len(features[name]):
+                continue
+            codes = features[name][0].tolist()
+            if (name, *codes) in self._accepted:
+                continue
+            assert isinstance(block, Bags)
+            pairs = zip(block.plain_keys, (TYPE_CODES[code] for code in codes), strict=True)
+            used = {key: found for key, found in pairs if found is not None}
+            if error := self._mismatch(block, used):
+                needed = (key for column in self.columns for key, _ in column.needs())
+                if not all(key in features for key in needed):
+                    raise error
+                return False
+            self._learn(used)
+            if used.keys() <= self._types.keys():
+                self._accepted.add((name, *codes))
+        self._types_settled = not self._is_training or len(self._types) == len(self._plain_keys)
+        return True
+
+    def _mismatch(self, block: Bags, used: dict[str, FeatureType]) -> InputError | None:
+        trained = used | {key: own for key, own in self._types.items() if key in used}
+        moved = (c for c in block.crosses if c.order(used) != c.order(trained))
+        reordered = {key for cross in moved for key in cross.keys if isinstance(key, str)}
+        for key, found in used.items():
+            known = trained[key]
+            if not known.hashes_like(found) or (key in reordered and known.ragged != found.ragged):
+                return type_changed(key, known, found)
+        return None
+
+    def _learn(self, types: Mapping[str, FeatureType]) -> None:
+        if self._is_training and len(self._types) < len(self._plain_keys):
+            self.adopt_input_types(types)
+
+    def _encode(self, features: Mapping[str, Any]) -> list[Leaves]:
+        exporting = torch.compiler.is_exporting()
+        if exporting and any(isinstance(block, Bags) for _, block in self.blocks):
+            raise ConfigError(
+                "Categorical columns cannot be traced from raw features. Give torch.export the "
+                "encoded ones: te.feature_column.FeatureEncoder.of(model)(features)."
+            )
+        raw = RawBatch(features, self._types, self.training)
+        found = [block.encode(raw) for _, block in self.blocks]
+        self._learn(raw.types)
+        for (_, block), leaves in zip(self.blocks, found, strict=True):
+            leaves.pop(TYPES, None)
+            if isinstance(block, Numbers) and leaves["values"].is_cpu and not exporting:
+                refuse = self.refuses_non_finite and self.training
+                block.check_finite(leaves["values"], refuse=refuse)
+        return found
+
+    def _place(self, leaf: torch.Tensor) -> torch.Tensor:
+        like = self._like
+        dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
+        return (
+            leaf
+            if leaf.device == like.device and leaf.dtype == dtype
+            else leaf.to(like.device, dtype)
+        )
+
+
+def _naming(blocks: Sequence[tuple[str, Block]]) -> tuple[set[str], list[dict[str, str]]]:
+    """The keys of all encoded features, and for each block those keys by leaf."""
+    names = [{leaf: f"{key}/{leaf}" for leaf in block.leaves} for key, block in blocks]
+    return {key for own in names for key in own.values()}, names
