@@ -237,9 +237,9 @@ def test_a_name_is_not_read_as_a_pattern_and_markers_in_a_folder_are_passed_over
 
 
 def test_files_that_are_not_there_are_explained(tmp_path):
-    write_csv(f"{tmp_path}/year=1/train.csv", [1])
+    write_csv(f"{tmp_path}/old/train.csv", [1])
     for name, message in [
-        ("year=1/trian.csv", "Did you mean 'train.csv'"),
+        ("old/trian.csv", "Did you mean 'train.csv'"),
         ("*.csv", "No file matches"),
         ("", "holds the folder"),
     ]:

@@ -4,6 +4,7 @@ import builtins
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from torchest.core import nest, seeds
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, import_extra, listing
 from torchest.data import stages
-from torchest.data.formats import storage, tfrecord
+from torchest.data.formats import rounding, storage, tfrecord
 from torchest.data.formats.example import Spec
 from torchest.data.formats.labels import Vocabulary
+from torchest.data.formats.once import warn_once
 from torchest.data.formats.storage import Patterns
 from torchest.data.indexed import IndexedPipeline, StoredBatches
 from torchest.data.source import Request
@@ -33,6 +35,7 @@ class Dataset:
 
     def __init__(self, pipeline: stages.Pipeline) -> None:
         self._pipeline = pipeline
+        self._reshuffle: str | None = None  # describes a shuffle that a split here would undo
         self._passes = 0
 
     @staticmethod
@@ -45,8 +48,8 @@ class Dataset:
     def from_tensor_slices(tensors: Any) -> "Dataset":
         """The rows of a tensor, an array or a list, or of tuples and dicts of them.
 
-        Tensors and arrays are not copied. Lists of numbers become tensors; lists of strings, and
-        lists of lists of unequal lengths, stay lists.
+        Tensors and arrays are not copied. Lists of numbers become tensors, of float64 if float32
+        would round ids. Lists of strings, and lists of lists of unequal lengths, stay lists.
         """
         if isinstance(tensors, list) and tensors and isinstance(tensors[0], (dict, torch.Tensor)):
             tensors = tuple(tensors) if len(tensors) == 2 and np.ndim(tensors[1]) else tensors
@@ -81,38 +84,46 @@ class Dataset:
         thousands: str | None = None,
         na_values: Iterable[str] = (),
         encoding: str | None = None,
+        quote: str | None = "auto",
+        trim: bool = True,
+        skip_blank_rows: bool = True,
     ) -> "Dataset":
         """The rows of CSV files, plain or with gzip, as dicts by column name.
 
         What the options leave open is worked out from the start of the files. Where that is
-        ambiguous, the error names the option that settles it. Cells are trimmed of spaces.
+        ambiguous, a warning or an error names the option that settles it.
 
         Args:
             files: A path, a URL, a folder or a glob pattern, or a list of them.
-            columns: The columns to read; all by default. Case and spacing need not match.
+            columns: The columns to read; all by default. Folders such as `day=1` are columns too.
             label: A column to deliver apart, so that elements are `(features, label)`.
             label_vocabulary: The possible labels, which are then delivered as their int64 index.
                 A dict from label to class id lets a class have several spellings.
             dtypes: A torch dtype, `str` or `bytes` for some columns. The others are int64,
-                float32, bool or text.
+                float32, bool or text, or float64 where float32 would round ids.
             defaults: A value for the missing cells of some columns. Without one, missing text is
                 "", a missing float is NaN, and anything else that is missing is an error.
+                A default also fills a column that some of the files lack.
             column_names: The names of all columns, for files without a header.
             header: Whether there is a header. By default, unless `column_names` is given.
             skip_lines: The number of lines above the header, or above the rows if there is none.
             comment: Lines that start with this are not rows.
-            delimiter: The character between cells.
+            delimiter: What stands between cells: one character, or several such as "::".
             decimal: The decimal mark, "." or ",".
             thousands: The mark between groups of digits, if there is one.
             na_values: Cells that mean a missing value, besides empty ones.
             encoding: The encoding of files without a byte-order mark, if it is not UTF-8.
+            quote: The character that may enclose a cell, or None if there is none. "auto" is the
+                double quote, with a check for stray ones that would join rows.
+            trim: Whether to remove the spaces around text. TensorFlow's readers keep them.
+            skip_blank_rows: Whether to leave out rows whose cells are all empty.
         """
         import_extra("pyarrow", "data")
-        from torchest.data.formats.columns import Selection, names_in
+        from torchest.data.formats.columns import ColumnOptions, names_in
         from torchest.data.formats.csv_layout import CsvOptions
         from torchest.data.formats.csv_reader import CsvReader
 
-        selection = Selection(columns, label, label_vocabulary, dtypes, defaults)
+        selection = ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         options = CsvOptions(
             column_names=None if column_names is None else names_in("column_names", column_names),
             header=header,
@@ -123,6 +134,9 @@ class Dataset:
             thousands=thousands,
             na_values=names_in("na_values", na_values),
             encoding=encoding,
+            quote=quote,
+            trim=trim,
+            skip_blank_rows=skip_blank_rows,
         )
         return Dataset(StreamingPipeline.of(CsvReader(storage.find(files), selection, options)))
 
@@ -140,7 +154,7 @@ class Dataset:
         import_extra("pyarrow", "data")
         from torchest.data.formats import tables
 
-        selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
+        selection = tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         return Dataset(StreamingPipeline.of(tables.ParquetReader(storage.find(files), selection)))
 
     @staticmethod
@@ -180,7 +194,7 @@ class Dataset:
         import_extra("pyarrow", "data")
         from torchest.data.formats import tables
 
-        selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
+        selection = tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         return _in_memory(tables.read_table(table, selection))
 
     @staticmethod
@@ -197,8 +211,8 @@ class Dataset:
         import_extra("pyarrow", "data")
         from torchest.data.formats import tables
 
-        selection = tables.Selection(columns, label, label_vocabulary, dtypes, defaults)
-        return _in_memory(tables.read_table(tables.frame_to_table(frame, selection), selection))
+        selection = tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
+        return _in_memory(tables.read_frame(frame, selection))
 
     def shuffle(
         self,
@@ -252,6 +266,13 @@ class Dataset:
     def skip(self, count: int) -> "Dataset":
         """All but the first `count` elements."""
         check_int("count", count, 0)
+        if count and self._reshuffle:
+            warn_once(
+                self._reshuffle,
+                f"skip({count}) follows a shuffle that draws a new order for each pass, so it "
+                "skips other rows each time, and rows that take() holds out are trained on. To "
+                "split data, call shuffle(seed=..., reshuffle_each_iteration=False) first.",
+            )
         return self._then(stages.Select(start=count))
 
     def prefetch(self, buffer_size: int = 2) -> "Dataset":
@@ -286,7 +307,12 @@ class Dataset:
         return _in_memory(values[0]) if values else Dataset.range(0)
 
     def _then(self, stage: stages.Stage) -> "Dataset":
-        return Dataset(self._pipeline.then(stage))
+        dataset = Dataset(self._pipeline.then(stage))
+        if isinstance(stage, stages.Shuffle) and stage.reshuffle and not self._pipeline.endless:
+            dataset._reshuffle = repr((stage, self._pipeline.fingerprint()))
+        elif not isinstance(stage, stages.Repeat) or stage.count == 1:
+            dataset._reshuffle = self._reshuffle
+        return dataset
 
     def __iter__(self) -> Iterator[Any]:
         seed = int(torch.randint(2**62, ()))
@@ -314,18 +340,35 @@ def _in_memory(batch: Any) -> Dataset:
 
 
 def _as_column(leaf: Any) -> Any:
-    if hasattr(leaf, "to_numpy"):  # a pandas or an Arrow column
-        leaf = np.asarray(leaf)
+    if hasattr(leaf, "to_numpy"):  # a pandas or an Arrow column, whose gaps make floats of integers
+        array = np.asarray(leaf)
+        if array.dtype == np.float64 and (np.abs(array) >= rounding.FLOAT64_EXACT).any():
+            items = leaf.to_pylist() if hasattr(leaf, "to_pylist") else leaf.astype(object)
+            return np.asarray(items, object) if _rounded(items, array) else array
+        return array
     if isinstance(leaf, range):
         leaf = list(leaf)
-    if isinstance(leaf, list):
-        try:
-            return (
-                torch.tensor(leaf) if not leaf or np.asarray(leaf[0]).dtype.kind in "biuf" else leaf
-            )
-        except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
+    if not isinstance(leaf, list):
+        return leaf
+    try:
+        if leaf and np.asarray(leaf[0]).dtype.kind not in "biuf":
             return leaf
-    return leaf
+        tensor = torch.tensor(leaf)
+    except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
+        return leaf
+    if not tensor.is_floating_point() or not (tensor.abs() >= rounding.FLOAT32_EXACT).any():
+        return tensor
+    wide = torch.tensor(leaf, dtype=torch.float64)
+    if rounding.all_whole(wide.numpy()) and _rounded(leaf, wide.numpy()):
+        return leaf
+    return wide if rounding.needs_float64(wide.numpy()) else tensor
+
+
+def _rounded(items: Any, floats: np.ndarray) -> bool:
+    """Whether `floats` has lost digits of an integer in `items`."""
+    large = np.abs(floats) >= rounding.FLOAT64_EXACT
+    pairs = zip(np.asarray(items, object)[large], floats[large].tolist(), strict=True)
+    return any(isinstance(item, Integral) and int(item) != value for item, value in pairs)
 
 
 def _takes_several(fn: Callable[..., Any]) -> bool:

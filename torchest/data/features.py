@@ -51,6 +51,14 @@ def numpy_dtype(dtype: DType) -> np.dtype:
     return np.dtype(dtype_name(dtype) if isinstance(dtype, torch.dtype) else object)
 
 
+def _in_range(value: Any, dtype: DType) -> bool:
+    if not isinstance(dtype, torch.dtype) or dtype.is_floating_point:
+        return True
+    if dtype == torch.bool:
+        return value in (0, 1)
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
 @dataclass(frozen=True, init=False)
 class FixedLenFeature:
     """A feature with the same number of values in every example.
@@ -85,7 +93,7 @@ class FixedLenFeature:
         if isinstance(self.dtype, torch.dtype):
             kinds = (int, np.integer, *((float, np.floating) * self.dtype.is_floating_point))
         fits = array.ndim == 0 or len(values) == math.prod(self.shape)
-        if not fits or not all(isinstance(value, kinds) for value in values):
+        if not fits or not all(isinstance(v, kinds) and _in_range(v, self.dtype) for v in values):
             raise ConfigError(
                 f"The default_value {default!r} does not fit a feature of shape {self.shape} and "
                 f"dtype {dtype_name(self.dtype)}. Give one such value, or one for each place."

@@ -1,22 +1,23 @@
 """Which columns of a table to deliver, and turning Arrow's values into arrays of a fixed type."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from torchest.core.errors import ConfigError, ConfigTypeError, InputError, listing, suggest
+from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data.features import DType, FixedLenFeature, as_dtype, dtype_name, numpy_dtype
+from torchest.data.formats import rounding
+from torchest.data.formats.header import Header
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
 from torchest.data.formats.reader import objects
 
-Where = Callable[[int], str]  # names the place of a row, for an error message
+RowLocator = Callable[[int], str]  # names the place of a row, for an error message
 
 
 def first_true(mask: pa.Array) -> int | None:
@@ -32,6 +33,7 @@ class Column:
         shape: `()` for single values, sizes for lists of a fixed length, None for other lists.
         default: Stands in for a missing value. None makes that an error.
         classes: The id of each label, if the column holds labels that have a vocabulary.
+        may_hold_ids: Whether nobody asked for its float type, and its first values were whole.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Column:
     shape: tuple[int, ...] | None
     default: Any
     classes: Mapping[Any, int] | None
+    may_hold_ids: bool = False
 
     @property
     def arrow_type(self) -> pa.DataType:
@@ -47,7 +50,7 @@ class Column:
             return pa.from_numpy_dtype(numpy_dtype(self.dtype))
         return pa.large_string() if self.dtype is str else pa.large_binary()
 
-    def to_numpy(self, values: pa.Array, where: Where) -> np.ndarray:
+    def to_numpy(self, values: pa.Array, where: RowLocator) -> np.ndarray:
         """`values` as an array that owns its memory."""
         if self.shape is None:
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -67,7 +70,15 @@ class Column:
         flat = self._flat(values, lambda i: where(i // size)).reshape(rows, *self.shape)
         return flat if self.classes is None else encode_labels(flat, self.classes, where)
 
-    def _flat(self, values: pa.Array, where: Where) -> np.ndarray:
+    def constant(self, text: str | None, rows: int, where: RowLocator) -> np.ndarray:
+        """The column for a file that lacks it: `text` from a folder's name, or the default."""
+        if self.shape is None:
+            return objects([[] for _ in range(rows)])
+        flat = self._flat(pa.array([text], pa.string()), where)
+        one = flat if self.classes is None else encode_labels(flat, self.classes, where)
+        return np.broadcast_to(one, (rows, *self.shape))
+
+    def _flat(self, values: pa.Array, where: RowLocator) -> np.ndarray:
         values = self.cast(values, where)
         if values.null_count:
             if self.default is None:
@@ -81,8 +92,32 @@ class Column:
         encoded = values.dictionary_encode()  # so that equal cells share one Python object
         return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
 
-    def cast(self, values: pa.Array, where: Where) -> pa.Array:
-        """`values` in this column's type. Only a float may be rounded."""
+    def cast(self, values: pa.Array, where: RowLocator) -> pa.Array:
+        """`values` in this column's type. Only a measurement may be rounded."""
+        target = self.arrow_type
+        if values.type == target:
+            return values
+        if pa.types.is_decimal(values.type) and target == pa.float64():
+            values = values.cast(pa.string())  # Arrow's own way can miss the nearest float
+        result = self._converted(values, where)
+        if pa.types.is_floating(target):
+            self._check_rounding(values, result.to_numpy(zero_copy_only=False), where)
+        return result
+
+    def _check_rounding(self, values: pa.Array, rounded: np.ndarray, where: RowLocator) -> None:
+        at = _first_changed(values, rounded, np.isinf(rounded))
+        if at is not None:
+            raise self.bad_cell(where(at), values[at].as_py(), "It is too large. Correct it")
+        at = _first_rounded(values, rounded) if self.may_hold_ids else None
+        if at is not None and rounding.all_whole(_as_float64(values)):
+            raise InputError(
+                f"{where(at)}: column {self.name!r} is read as {dtype_name(self.dtype)}, which "
+                f"would turn {values[at].as_py()} into {rounded[at]:.0f}. If it holds ids, pass "
+                f"dtypes={{{self.name!r}: 'int64'}} or 'str'. If rounding does no harm, pass "
+                f"dtypes={{{self.name!r}: '{dtype_name(self.dtype)}'}}."
+            )
+
+    def _converted(self, values: pa.Array, where: RowLocator) -> pa.Array:
         exact = not pa.types.is_floating(self.arrow_type)
         try:
             return values.cast(self.arrow_type, safe=exact)
@@ -107,7 +142,46 @@ class Column:
         )
 
 
-class Selection:
+def _as_float64(values: pa.Array) -> np.ndarray:
+    values = values.cast(pa.string()) if pa.types.is_decimal(values.type) else values
+    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _first_changed(values: pa.Array, rounded: np.ndarray, among: np.ndarray) -> int | None:
+    """The first of the values in the mask `among` that differs from its float in `rounded`."""
+    if not among.any():
+        return None
+    places = np.flatnonzero(among)
+    for at, value in zip(places.tolist(), values.take(places).to_pylist(), strict=True):
+        if isinstance(value, str):  # with an exponent, it was a float before it was written
+            value = float(value) if "e" in value.lower() else Decimal(value)
+        if value != float(rounded[at]):
+            return at
+    return None
+
+
+def _first_rounded(values: pa.Array, rounded: np.ndarray) -> int | None:
+    """The first value that is too large for the floats in `rounded` to keep its last digit."""
+    exact = rounding.FLOAT32_EXACT if rounded.dtype == np.float32 else rounding.FLOAT64_EXACT
+    return _first_changed(values, rounded, np.abs(rounded) >= exact)
+
+
+def _lossless_type(dtype: DType, sample: pa.Array, filled: bool) -> DType:
+    """The float type `dtype`, or the type that the ids in `sample` need.
+
+    `filled` says that an integer stands in for missing values.
+    """
+    wide = _as_float64(sample)
+    too_long = rounding.all_whole(wide) and _first_rounded(sample, wide) is not None
+    if not too_long and not rounding.needs_float64(wide):
+        return dtype
+    integers = pa.types.is_decimal(sample.type) and sample.type.scale <= 0
+    if integers and (filled or not sample.null_count) and np.nanmax(np.abs(wide)) < 2**63:
+        return torch.int64
+    return str if too_long else torch.float64
+
+
+class ColumnOptions:
     """The options that all tables share. `Dataset.from_csv` describes them."""
 
     def __init__(
@@ -129,10 +203,14 @@ class Selection:
         if self.classes is not None and isinstance(next(iter(self.classes)), str):
             self.dtypes.setdefault(str(label), str)
 
-    def names(self, header: "Header") -> list[str]:
+    def named(self) -> list[str]:
+        """Every column that an option names."""
+        return [*self.defaults, *self.dtypes, *(self.columns or ()), *filter(None, [self.label])]
+
+    def names(self, header: Header) -> list[str]:
         """The columns to deliver: spelled as the options spell them, or else as `header` does."""
         wanted = [*(self.columns or ()), *filter(None, [self.label])]
-        spelling = {header.find(name): name for name in (*self.defaults, *self.dtypes, *wanted)}
+        spelling = {header.find(name): name for name in self.named()}
         if self.columns is None:
             wanted = [spelling.get(at, name) for at, name in enumerate(header.names) if name]
         if not wanted:
@@ -142,12 +220,29 @@ class Selection:
                 raise ConfigError(f"The options call one column {name!r} and {other!r}. Pick one.")
         return list(dict.fromkeys(wanted))
 
-    def column(self, name: str, dtype: DType, shape: tuple[int, ...] | None = ()) -> Column:
-        """The column `name`, given the type that it appears to have."""
-        default = self.defaults.get(name)
-        if dtype == torch.int64 and isinstance(default, float):
-            dtype = torch.float32
-        dtype = self.dtypes.get(name, dtype)
+    def dtype(self, name: str, apparent: DType) -> DType:
+        """The type of the column `name`, before its values are looked at."""
+        if apparent == torch.int64 and isinstance(self.defaults.get(name), float):
+            apparent = torch.float32
+        return self.dtypes.get(name, apparent)
+
+    def needs_sample(self, name: str, apparent: DType) -> bool:
+        """Whether the column would get a float type that nobody asked for."""
+        return name not in self.dtypes and self.dtype(name, apparent) in _FLOATS
+
+    def column(
+        self,
+        name: str,
+        apparent: DType,
+        sample: pa.Array | None = None,
+        shape: tuple[int, ...] | None = (),
+    ) -> Column:
+        """The column `name`, given the type that it appears to have and its first numbers."""
+        dtype, default = self.dtype(name, apparent), self.defaults.get(name)
+        may_hold_ids = self.needs_sample(name, apparent)
+        if may_hold_ids and sample is not None:
+            dtype = _lossless_type(dtype, sample, isinstance(default, int))
+            may_hold_ids = rounding.all_whole(_as_float64(sample))
         if default is not None:
             try:
                 default = FixedLenFeature((), dtype, default).default_value
@@ -157,11 +252,13 @@ class Selection:
                     f"{default!r}. Change defaults or dtypes."
                 ) from None
         elif name != self.label:
-            default = _NOTHING.get(dtype)
-        return Column(name, dtype, shape, default, self.classes if name == self.label else None)
+            default = _MISSING_VALUE.get(dtype)
+        classes = self.classes if name == self.label else None
+        return Column(name, dtype, shape, default, classes, may_hold_ids)
 
 
-_NOTHING: dict[DType, Any] = {str: "", bytes: b"", torch.float32: np.nan, torch.float64: np.nan}
+_FLOATS = (torch.float32, torch.float64)
+_MISSING_VALUE: dict[DType, Any] = {str: "", bytes: b"", **dict.fromkeys(_FLOATS, np.nan)}
 
 
 def names_in(option: str, names: Iterable[str]) -> tuple[str, ...]:
@@ -172,30 +269,3 @@ def names_in(option: str, names: Iterable[str]) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in listed):
         raise ConfigTypeError(f"{option} must be a list of strings, but is {names!r}.")
     return listed
-
-
-class Header(NamedTuple):
-    """The column names of one file, and where they were found."""
-
-    names: Sequence[str]
-    place: str
-
-    def find(self, name: str) -> int:
-        """The index of the column `name`. Failing an exact match, case and spacing may differ."""
-        found = [at for at, other in enumerate(self.names) if other == name] or [
-            at for at, other in enumerate(self.names) if plain(other) == plain(name)
-        ]
-        if not found:
-            hint = suggest(name, filter(None, self.names))
-            raise InputError(f"{self.place}: there is no column {name!r}. {hint}")
-        if len(found) > 1:
-            raise InputError(
-                f"{self.place}: columns {listing(at + 1 for at in found)} are all called {name!r}. "
-                "Rename them, or leave them out with columns=[...]."
-            )
-        return found[0]
-
-
-def plain(name: str) -> str:
-    """A column's name without its case and spacing."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name)).casefold())

@@ -1,7 +1,7 @@
 """The meaning of CSV cells: which type a column of text has, and its values in that type."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,7 +10,9 @@ import torch
 
 from torchest.core.errors import InputError
 from torchest.data.features import DType
-from torchest.data.formats.columns import Column, Where, first_true
+from torchest.data.formats.columns import Column, RowLocator, first_true
+from torchest.data.formats.csv_layout import Warn
+from torchest.data.formats.rounding import FLOAT32_EXACT
 
 # In a column of text these are words like any other: NA is also Namibia.
 _NOT_NUMBERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
@@ -18,11 +20,10 @@ _NOT_NUMBERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"
 _INTEGER = r"^-?\d+$"
 _FLOAT = r"(?i)^-?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _BOOLEAN = r"(?i)^(true|false)$"
-_ID = r"^(0\d+|\d{20,})$"
+_ID = r"^(0\d+|[+-]?\d{20,})$"
 # A number in any notation, whether or not the options allow it.
 _NUMBER_LIKE = r"^[(+\-−]?(\d+([.,]\d+)?|\d{1,3}([.,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?)[)-]?$"
 _UNIT = r"\p{Zs}?[\p{Sc}%]\p{Zs}?"  # a currency sign or a percent sign
-_LARGEST_EXACT_FLOAT32 = 2**24
 
 
 def _matching(cells: pa.Array, pattern: str) -> pa.Array:
@@ -30,19 +31,19 @@ def _matching(cells: pa.Array, pattern: str) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Notation:
+class NumberFormat:
     """How a file writes numbers, and the cells that stand for a missing value."""
 
     decimal: str
     thousands: str | None
     na_values: tuple[str, ...]
 
-    def infer(self, name: str, cells: pa.Array, where: Where, filled: bool) -> DType | None:
+    def infer(self, name: str, cells: pa.Array, where: RowLocator, filled: bool) -> DType | None:
         """The type of the column that starts with `cells`, or None if they are all missing.
 
         `filled` says that a default stands in for missing values.
         """
-        cells = self._nulled(cells, *_NOT_NUMBERS)
+        cells = self._number_cells(cells)
         present = len(cells) - cells.null_count
         if not present:
             return None
@@ -71,14 +72,18 @@ class Notation:
         if largest >= 2**63:
             return str
         if cells.null_count and not filled:  # only a float can say that it is missing
-            return torch.float32 if largest <= _LARGEST_EXACT_FLOAT32 else torch.float64
+            return torch.float32 if largest <= FLOAT32_EXACT else torch.float64
         return torch.int64
 
-    def parse(self, column: Column, cells: pa.Array, where: Where, inferred: bool) -> pa.Array:
+    def numbers(self, cells: pa.Array) -> pa.Array:
+        """The distinct numbers in a column that `infer` found to hold only numbers."""
+        return self._plain(self._number_cells(cells).unique())
+
+    def parse(self, column: Column, cells: pa.Array, where: RowLocator, inferred: bool) -> pa.Array:
         """The values that `cells` spell, with nulls for the missing ones."""
         if not isinstance(column.dtype, torch.dtype):
             return self._nulled(cells)
-        cells = self._nulled(cells, *_NOT_NUMBERS)
+        cells = self._number_cells(cells)
         if column.dtype == torch.bool:
             return column.cast(cells, where)
         # Few cells are distinct, as a rule, and the patterns cost far more than finding those.
@@ -102,8 +107,12 @@ class Notation:
             raise column.bad_cell(place(bad), cell, _fix(cell))
         return column.cast(numbers, place).take(encoded.indices)
 
+    def _number_cells(self, cells: pa.Array) -> pa.Array:
+        """Spaces around a number mean nothing, even where text keeps them."""
+        return self._nulled(pc.utf8_trim_whitespace(cells), *_NOT_NUMBERS)
+
     def _nulled(self, cells: pa.Array, *others: str) -> pa.Array:
-        missing = pc.is_in(cells, pa.array(["", *self.na_values, *others]))
+        missing = pc.is_in(cells, pa.array(["", *self.na_values, *others], pa.string()))
         return pc.if_else(missing, None, cells) if missing.true_count else cells
 
     def _plain(self, cells: pa.Array) -> pa.Array:
@@ -127,21 +136,27 @@ def _fix(cell: str) -> str:
     return f"Correct it, pass na_values=[{cell!r:.30}] if it means a missing value"
 
 
-def find_decimal(columns: Sequence[pa.Array], delimiter: str, where: Where) -> str:
-    """The decimal mark of the numbers in `columns`.
+def find_decimal(
+    columns: Mapping[str, pa.Array], delimiter: str, where: RowLocator, warn: Warn
+) -> str:
+    """The decimal mark of the numbers in `columns`, in a file whose delimiter is not a comma.
 
-    Where commas separate the cells, it is the point. Elsewhere it takes a number that can be read
-    only one way, such as 1,5. If all are like 1,234 there is no telling.
+    It takes a number that can be read only one way, such as 1,5. If all are like 1,234 there is no
+    telling.
     """
-    if delimiter == ",":
-        return "."
-    numeric = [c for c in columns if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)]
+    trimmed = ((name, pc.utf8_trim_whitespace(cells)) for name, cells in columns.items())
+    numeric = {
+        n: c for n, c in trimmed if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)
+    }
     doubtful = None
     for mark in ".,":
-        for cells in numeric:
+        for name, cells in numeric.items():
             fraction = _matching(cells, rf"^[^{mark}]*\d[{mark}]\d+([eE][+-]?\d+)?$")
             grouped = _matching(cells, rf"^[+\-−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
-            if pc.and_not(fraction, grouped).true_count:
+            if (row := first_true(pc.and_not(fraction, grouped))) is not None:
+                if mark == ",":
+                    _refuse_lists(numeric, delimiter, where)
+                    warn("decimal", f"{where(row)}: {_comma_doubt(name, cells[row].as_py())}")
                 return mark
             # Files with tabs or bars mostly come from programs, which do not group digits.
             if (row := first_true(grouped)) is not None and (mark == "," or delimiter == ";"):
@@ -153,3 +168,24 @@ def find_decimal(columns: Sequence[pa.Array], delimiter: str, where: Where) -> s
             f"thousands={mark!r}."
         )
     return "."
+
+
+def _refuse_lists(columns: Mapping[str, pa.Array], delimiter: str, where: RowLocator) -> None:
+    """Refuses a cell such as `3,10` whose last zero seems to matter, as in a list of ids."""
+    for name, cells in columns.items():
+        pairs = cells.filter(_matching(cells, r"^\d+,\d+$")).unique().to_pylist()
+        padded = [cell for cell in pairs if re.search(r",\d+0$", cell)]
+        # A program pads all of a column's fractions or none. People who type with ";" may not.
+        if delimiter == ";" or len({len(cell.partition(",")[2]) for cell in pairs}) == 1:
+            others = set(pairs)
+            padded = [cell for cell in padded if cell.rstrip("0") in others]
+        if padded:
+            place = where(pc.index(cells, padded[0]).as_py())
+            raise InputError(f"{place}: {_comma_doubt(name, padded[0])}")
+
+
+def _comma_doubt(name: str, cell: str) -> str:
+    return (
+        f"{cell} in column {name!r} looks like the number {cell.replace(',', '.')}. If it is, pass "
+        f"decimal=','. If it is a list or an id, pass dtypes={{{name!r}: str}}."
+    )

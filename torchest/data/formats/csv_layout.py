@@ -2,24 +2,25 @@
 
 import codecs
 import collections
+import contextlib
 import itertools
-import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError
-from torchest.data.formats.columns import Header, plain
-from torchest.data.formats.csv_text import Record, Syntax, count_lines
+from torchest.data.formats.csv_text import NO_QUOTES, CsvDialect, Record, count_lines
+from torchest.data.formats.header import Header, normalize_name
 from torchest.data.formats.reader import Mark
 
-logger = logging.getLogger(__name__)
+Warn = Callable[[str, str], None]  # takes the option that would settle a guess, and the message
+
+NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 _DELIMITERS = ",;\t|"
 _SAMPLED_RECORDS = 200
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 _SEP_LINE = re.compile(rb'"?sep=([\t -~])"?(\r\n|\r|\n)', re.IGNORECASE)  # Excel's own hint
 
 
@@ -36,6 +37,21 @@ class CsvOptions:
     thousands: str | None
     na_values: tuple[str, ...]
     encoding: str | None
+    quote: str | None = field(default="auto", repr=False)
+    trim: bool = field(default=True, repr=False)
+    skip_blank_rows: bool = field(default=True, repr=False)
+
+    @property
+    def row_settings(self) -> object:
+        """What decides where rows start. Saved positions hold a checksum of its `repr`."""
+        unusual = self.quote not in ("auto", '"') or not self.skip_blank_rows
+        return (self, self.quote, self.skip_blank_rows) if unusual else self
+
+    def dialect(self, path: str, delimiter: str) -> CsvDialect:
+        """The dialect of a file whose cells `delimiter` separates."""
+        return CsvDialect(
+            path, delimiter, '"' if self.quote == "auto" else self.quote, self.comment
+        )
 
     def __post_init__(self) -> None:
         check_int("skip_lines", self.skip_lines, 0, optional=True)
@@ -46,8 +62,20 @@ class CsvOptions:
             )
         if self.header is False and not self.column_names:
             raise ConfigError("A file without a header needs column_names=[...].")
-        if self.delimiter is not None and not re.fullmatch(r"[\t !#-~]", str(self.delimiter)):
-            raise ConfigError(f"delimiter must be one ASCII character, but is {self.delimiter!r}.")
+        if self.quote not in (None, "auto") and not re.fullmatch(r"[!-/:-@^-`|~]", str(self.quote)):
+            raise ConfigError(f"quote must be a punctuation mark or None, but is {self.quote!r}.")
+        if self.delimiter is not None and not (
+            isinstance(self.delimiter, str)
+            and re.fullmatch(r"[^\r\n]|(_|[^\w\\ \r\n])+", self.delimiter)
+            and (self.dialect("", "").quote or "\n") not in self.delimiter
+        ):
+            raise ConfigError(
+                "delimiter must be one ASCII character, or marks such as '::' with no letter, "
+                f"space or quote among them, but is {self.delimiter!r}."
+            )
+        for name in ("trim", "skip_blank_rows"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, but is {getattr(self, name)!r}.")
         if self.comment is not None and not (isinstance(self.comment, str) and self.comment):
             raise ConfigError(f"comment must be what such lines start with, not {self.comment!r}.")
         if self.decimal is not None:
@@ -65,12 +93,12 @@ class CsvOptions:
 class Layout(NamedTuple):
     """How one file is written, what its columns are called, and where its first row is."""
 
-    syntax: Syntax
+    dialect: CsvDialect
     header: Header
     start: Mark
 
 
-def find_layout(path: str, text: bytes, options: CsvOptions) -> Layout | None:
+def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layout | None:
     """The layout of the file that starts with `text`, or None if there is nothing in it."""
     start = Mark()
     for match in itertools.islice(re.finditer(rb"\r\n|\r|\n", text), options.skip_lines or 0):
@@ -79,22 +107,24 @@ def find_layout(path: str, text: bytes, options: CsvOptions) -> Layout | None:
     if hint := _SEP_LINE.match(text, start.offset):
         delimiter, start = delimiter or hint[1].decode(), Mark(0, hint.end(), start.line + 1)
     text = text[start.offset :]
-    syntax = Syntax(path, delimiter or _delimiter(path, text, start.line, options), options.comment)
-    records = _sample(syntax, text, start.line)
+    dialect = options.dialect(path, delimiter or _delimiter(path, text, start.line, options))
+    records = _sample(dialect, text, start.line)
     if not records:
-        list(syntax.records(text, start.line))  # raises if the first record is malformed
-        if text.strip() and syntax.complete(text, start.line) < len(text.removesuffix(b"\r")):
+        list(dialect.records(text, start.line))  # raises if the first record is malformed
+        if text.strip() and dialect.complete(text, start.line) < len(text.removesuffix(b"\r")):
             raise unclosed_quote(path, start.line)
         return None
 
     names = options.column_names
     if names and not options.header:
-        repeats = list(map(plain, _trimmed(records[0]))) == list(map(plain, names))
+        repeats = list(map(normalize_name, _trimmed(records[0]))) == list(
+            map(normalize_name, names)
+        )
         if options.header is False or not repeats:
-            above = itertools.takewhile(lambda r: not any(r.cells), syntax.records(text, 1))
+            above = itertools.takewhile(lambda r: r.blank, dialect.records(text, 1))
             first_row = _after(start, text, max((record.end for record in above), default=0))
-            return Layout(syntax, Header(names, f"{path}, by column_names"), first_row)
-    record = records[0] if options.skip_lines is not None else _below_titles(path, records)
+            return Layout(dialect, Header(names, f"{path}, by column_names"), first_row)
+    record = records[0] if options.skip_lines is not None else _below_titles(records)
     place = f"{path}, line {record.line}"
     if not names and not options.header and (number := _first_number(record)):
         raise InputError(
@@ -103,7 +133,18 @@ def find_layout(path: str, text: bytes, options: CsvOptions) -> Layout | None:
             "header is further down, pass skip_lines=. For a single column with decimal commas, "
             "pass decimal=','."
         )
-    return Layout(syntax, Header(names or _trimmed(record), place), _after(start, text, record.end))
+    if record is not records[0]:
+        doubt = (
+            f"{place} looks like the header, and {records[0].cells[0]!r:.60} like a title. "
+            f"If so, pass skip_lines={record.line - 1}. If line {records[0].line} is the header, "
+            f"pass skip_lines={records[0].line - 1}, and delimiter= if the file has one column."
+        )
+        if not delimiter and _could_be_lists(records, dialect.delimiter):
+            raise InputError(doubt)
+        warn("skip_lines", doubt)
+    return Layout(
+        dialect, Header(names or _trimmed(record), place), _after(start, text, record.end)
+    )
 
 
 def _after(start: Mark, text: bytes, size: int) -> Mark:
@@ -114,18 +155,17 @@ def unclosed_quote(path: str, line: int) -> InputError:
     """The error for a record that the end of the file interrupts."""
     return InputError(
         f"{path}, line {line}: a quote is opened and never closed. Close it, or, if the file is "
-        "cut short, copy it again."
+        f"cut short, copy it again. {NO_QUOTES}"
     )
 
 
-def _sample(syntax: Syntax, text: bytes, line: int) -> list[Record]:
-    """The first records. A malformed one ends them: the reader will report it in its turn."""
+def _sample(dialect: CsvDialect, text: bytes, line: int) -> list[Record]:
+    """The first records, trimmed. A malformed one ends them: the reader reports it in its turn."""
     records = []
-    try:
-        for record in itertools.islice(syntax.filled_records(text, line), _SAMPLED_RECORDS):
-            records.append(record)
-    except InputError:
-        pass
+    filled = (record for record in dialect.records(text, line) if not record.blank)
+    with contextlib.suppress(InputError):
+        for record in itertools.islice(filled, _SAMPLED_RECORDS):
+            records.append(record._replace(cells=[cell.strip() for cell in record.cells]))
     return records
 
 
@@ -133,7 +173,7 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
     """The delimiter that gives the most records one width."""
     agreeing = {}
     for delimiter in _DELIMITERS:
-        records = _sample(Syntax(path, delimiter, options.comment), text, line)
+        records = _sample(options.dialect(path, delimiter), text, line)
         widths = collections.Counter(len(record.cells) for record in records)
         if options.column_names:
             width = len(options.column_names)
@@ -142,6 +182,8 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
             width, count = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
         if delimiter == options.decimal and width == 2 and count and len(records[0].cells) == 1:
             continue  # one name above numbers like 1,5
+        if options.skip_lines is not None and count and len(records[0].cells) == 1:
+            continue  # the header is known, and this does not split it
         # Lines that are not split at all may be titles, but the last line is not one.
         if width > 1 and count and (2 * count >= len(records) or len(records[-1].cells) == width):
             agreeing[delimiter] = count, width
@@ -156,16 +198,22 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
     return best
 
 
-def _below_titles(path: str, records: list[Record]) -> Record:
+def _below_titles(records: list[Record]) -> Record:
     """The first record that is not much emptier than the usual one."""
     lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index has no name above it
     later = collections.Counter(lengths[1:] or lengths)
     usual = max(later, key=lambda length: (later[length], length))
-    for record, length in zip(records, lengths, strict=True):
-        if length >= usual or length > max(2, usual // 2):
-            break
-        logger.info("%s, line %d is taken for a title: %.80r", path, record.line, record.cells[0])
-    return record
+    full = (
+        r for r, n in zip(records, lengths, strict=True) if n >= usual or n > max(2, usual // 2)
+    )
+    return next(full)
+
+
+def _could_be_lists(records: list[Record], delimiter: str) -> bool:
+    """Whether this looks as much like one named column of lists, such as `Action|Comedy`."""
+    name, first, *_ = records
+    adjacent = len(name.cells) == 1 and first.line == name.line + 1
+    return delimiter == "|" and adjacent and not any(map(_first_number, records))
 
 
 def _trimmed(record: Record) -> Sequence[str]:
@@ -174,4 +222,4 @@ def _trimmed(record: Record) -> Sequence[str]:
 
 
 def _first_number(record: Record) -> str | None:
-    return next(filter(_NUMBER.fullmatch, record.cells), None)
+    return next(filter(NUMBER.fullmatch, record.cells), None)

@@ -3,33 +3,29 @@
 import codecs
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import torch
 
 from torchest.core.errors import InputError
 from torchest.data.features import DType
 from torchest.data.formats import storage
-from torchest.data.formats.columns import Column, Selection
-from torchest.data.formats.csv_cells import Notation, find_decimal
+from torchest.data.formats.columns import Column, ColumnOptions
+from torchest.data.formats.csv_cells import NumberFormat, find_decimal
 from torchest.data.formats.csv_layout import CsvOptions, Layout, find_layout, unclosed_quote
-from torchest.data.formats.csv_text import count_lines
-from torchest.data.formats.reader import Chunk, Mark, Reader, block_of
+from torchest.data.formats.csv_rows import CsvBlock
+from torchest.data.formats.csv_text import NO_QUOTES, count_lines
+from torchest.data.formats.once import warn_once
+from torchest.data.formats.reader import Mark
 from torchest.data.formats.storage import File
+from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
+from torchest.data.formats.text import encoding_of, line_of
 
 MAX_RECORD_BYTES = 16 << 20
 
 _SAMPLE_BYTES = 1 << 20  # the start of a file, from which its layout and types are worked out
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -41,166 +37,199 @@ _OTHER_FORMATS = {
 _DTYPE_OF_DEFAULT: dict[type, DType] = {bool: torch.bool, int: torch.float32, float: torch.float32}
 
 
-class _Piece(NamedTuple):
-    """Some complete records of a file, and their cells by column."""
+class _Coding(NamedTuple):
+    """How a file's text is stored."""
 
+    compression: str
+    encoding: str
+
+
+class _Start(NamedTuple):
+    """What the start of a file shows."""
+
+    coding: _Coding
     layout: Layout
-    mark: Mark
-    text: bytes
-    columns: list[pa.Array]
-
-    def cells(self, name: str) -> pa.Array:
-        return self.columns[self.layout.header.find(name)]
-
-    def where(self, row: int) -> str:
-        records = self.layout.syntax.filled_records(self.text, self.mark.line)
-        return f"{self.layout.syntax.path}, line {next(itertools.islice(records, row, None)).line}"
+    block: CsvBlock
 
 
-class CsvReader(Reader):
-    """CSV files. The first rows decide the types that `selection` leaves open."""
+class CsvReader(TableReader):
+    """CSV files. The first rows decide the types that the options leave open.
 
-    def __init__(self, files: list[File], selection: Selection, options: CsvOptions) -> None:
-        super().__init__(files, selection.label, options)
-        self._selection, self._options = selection, options
-        samples = filter(None, map(self._sample, files))
-        if (sample := next(samples, None)) is None:
-            raise InputError(f"{files[0].path} is empty: it has neither a header nor rows.")
-        self._names = selection.names(sample.layout.header)
-        if not len(sample.columns[0]):
-            sample = next((other for other in samples if len(other.columns[0])), sample)
-        if selection.columns is None:
-            _check_named(sample)
-        notation = self._notation(sample)
-        self._columns = [self._column(name, sample, notation) for name in self._names]
+    Attributes:
+        blank_row: The place of a row among others that was left out because it is empty.
+    """
 
-    def chunks(self, file: File, mark: Mark) -> Iterator[Chunk]:
-        if (sample := self._sample(file)) is None:
-            return
-        for name in self._names:
-            sample.layout.header.find(name)
-        notation = self._notation(sample)
-        for piece in self._pieces(file, sample.layout, max(mark, sample.layout.start)):
-            load = functools.partial(self._load, piece, notation)
-            yield Chunk(piece.mark, len(piece.columns[0]), load)
+    def __init__(self, files: list[File], columns: ColumnOptions, options: CsvOptions) -> None:
+        self._csv = options
+        self._known: dict[File, tuple[_Coding, Layout, NumberFormat]] = {}
+        self.blank_row: str | None = None
+        super().__init__(files, columns, options.row_settings)
 
-    def _load(self, piece: _Piece, notation: Notation) -> np.ndarray:
-        arrays = {}
-        for column in self._columns:
-            inferred = column.name not in self._selection.dtypes
-            values = notation.parse(column, piece.cells(column.name), piece.where, inferred)
-            arrays[column.name] = column.to_numpy(values, piece.where)
-        return block_of(arrays)
+    def _warn(self, option: str, message: str) -> None:
+        warn_once((option, self.files[0]), message)
 
-    def _column(self, name: str, sample: _Piece, notation: Notation) -> Column:
-        default = self._selection.defaults.get(name)
-        dtype = (
-            self._selection.dtypes.get(name)
-            or notation.infer(name, sample.cells(name), sample.where, default is not None)
-            or _DTYPE_OF_DEFAULT.get(type(default), str)
-        )
-        return self._selection.column(name, dtype)
+    def _sample(self, file: File) -> Sample | None:
+        if (start := self._start(file)) is None:
+            return None
+        decide = functools.partial(self._decide, file, start)
+        return Sample(start.layout.header, start.block.size > 0, decide)
 
-    def _notation(self, sample: _Piece) -> Notation:
-        options, dtypes = self._options, self._selection.dtypes
-        decimal = options.decimal or {".": ",", ",": "."}.get(options.thousands or "")
-        if decimal is None:
-            cells = [sample.cells(n) for n in self._names if dtypes.get(n) not in (str, bytes)]
-            decimal = find_decimal(cells, sample.layout.syntax.delimiter, sample.where)
-        return Notation(decimal, options.thousands, options.na_values)
+    def _decide(self, file: File, start: _Start, names: list[str]) -> list[Column]:
+        options, block = self._options, start.block
+        if options.columns is None:
+            _check_named(start)
+        numbers, columns = self._remember(file, start), []
+        for name in names:
+            cells, default = block.cells(start.layout.header.find(name)), options.defaults.get(name)
+            dtype = (
+                options.dtypes.get(name)
+                or numbers.infer(name, cells, block.where, default is not None)
+                or _DTYPE_OF_DEFAULT.get(type(default), str)
+            )
+            sample = numbers.numbers(cells) if options.needs_sample(name, dtype) else None
+            columns.append(options.column(name, dtype, sample))
+        return columns
 
-    def _sample(self, file: File) -> _Piece | None:
+    def _remember(self, file: File, start: _Start) -> NumberFormat:
+        """Works out how `file` writes numbers, and keeps all that a pass needs to know of it."""
+        (dialect, header, _), csv, dtypes = start.layout, self._csv, self._options.dtypes
+        decimal = csv.decimal or {".": ",", ",": "."}.get(csv.thousands or "")
+        if decimal is None and dialect.delimiter != ",":
+            names = [n for n in self._names if n in header and dtypes.get(n) not in (str, bytes)]
+            cells = {name: start.block.cells(header.find(name)) for name in names}
+            decimal = find_decimal(cells, dialect.delimiter, start.block.where, self._warn)
+        numbers = NumberFormat(decimal or ".", csv.thousands, csv.na_values)
+        self._known[file] = start.coding, start.layout, numbers
+        return numbers
+
+    def _rows(self, file: File, mark: Mark, names: Sequence[str]) -> Iterator[StoredRows]:
+        if file not in self._known:
+            if (start := self._start(file)) is None:
+                return
+            self._remember(file, start)
+        coding, layout, numbers = self._known[file]
+        places, blank = self._locate(file, layout.header, names), None
+        for block in self._blocks(file, coding, layout, max(mark, layout.start)):
+            blank = blank or block.first_blank
+            if blank and not self.blank_row and block.size and block.line(block.size - 1) > blank:
+                self.blank_row = f"{file.path}, line {blank}"
+            load = functools.partial(_cells, block, places)
+            parse = functools.partial(self._parse, numbers, block)
+            yield StoredRows(block.mark, block.size, load, parse, block.where)
+
+    def _parse(
+        self, numbers: NumberFormat, block: CsvBlock, column: Column, cells: pa.Array
+    ) -> pa.Array:
+        return numbers.parse(column, cells, block.where, column.name not in self._options.dtypes)
+
+    def _start(self, file: File) -> _Start | None:
         """The first rows of `file`, or None if it has not even a header."""
-        text = b""
-        for block in self._utf8(file, 0):
-            text += block
-            if len(text) > MAX_RECORD_BYTES or (len(text) >= _SAMPLE_BYTES and _holds_a_row(text)):
+        coding, text = _coding(file, self._csv.encoding), b""
+        for data in _utf8(file, coding, 0):
+            text += data
+            if len(text) > MAX_RECORD_BYTES or (len(text) >= _SAMPLE_BYTES and self._has_row(text)):
                 break
         else:
-            text += b"\n"
-        if (layout := find_layout(file.path, text, self._options)) is None:
+            text += b"" if text.endswith(b"\n") else b"\n"
+        if (layout := find_layout(file.path, text, self._csv, self._warn)) is None:
             if len(text) > _SAMPLE_BYTES:
                 raise _too_long(file, 1)
             return None
         _check_utf8(file, text[: layout.start.offset], 1)
         text = text[layout.start.offset :]
-        return self._piece(
-            file, layout, layout.start, text[: layout.syntax.complete(text, layout.start.line)]
-        )
+        text = text[: layout.dialect.complete(text, layout.start.line)]
+        return _Start(coding, layout, self._block(file, layout, layout.start, text))
 
-    def _pieces(self, file: File, layout: Layout, mark: Mark) -> Iterator[_Piece]:
-        pending = b""
-        for block in itertools.chain(self._utf8(file, mark.offset), [b"\n"]):
-            pending += block
-            size = layout.syntax.complete(pending, mark.line)
-            if size:
-                piece = self._piece(file, layout, mark, pending[:size])
-                yield piece
-                rows, lines = len(piece.columns[0]), count_lines(piece.text)
-                mark = Mark(mark.row + rows, mark.offset + size, mark.line + lines)
-                pending = pending[size:]
-            elif len(pending) > MAX_RECORD_BYTES:
+    def _has_row(self, text: bytes) -> bool:
+        """Whether two lines end outside quotes, as a header and a row would."""
+        quote = self._csv.dialect("", "").quote
+        return count_lines(b"".join(text.split(quote.encode())[::2]) if quote else text) > 1
+
+    def _blocks(
+        self, file: File, coding: _Coding, layout: Layout, mark: Mark
+    ) -> Iterator[CsvBlock]:
+        least = chunk_bytes(len(layout.header.names)) - storage.BLOCK_BYTES
+        pending, wanted = bytearray(), least
+        for data in itertools.chain(_utf8(file, coding, mark.offset), [None]):
+            pending += b"\n" * bool(pending and pending[-1:] != b"\n") if data is None else data
+            if data is not None and len(pending) < wanted:
+                continue
+            text = bytes(pending)
+            if size := layout.dialect.complete(text, mark.line):
+                block = self._block(file, layout, mark, text[:size])
+                yield block
+                mark = Mark(mark.row + block.size, mark.offset + size, mark.line + block.lines)
+                pending, wanted = pending[size:], least
+            elif len(text) > MAX_RECORD_BYTES:
                 raise _too_long(file, mark.line)
+            else:  # doubling keeps the cost of a long record linear
+                wanted = min(2 * len(text), MAX_RECORD_BYTES)
         if pending:
             raise unclosed_quote(file.path, mark.line)
 
-    def _piece(self, file: File, layout: Layout, mark: Mark, text: bytes) -> _Piece:
+    def _block(self, file: File, layout: Layout, mark: Mark, text: bytes) -> CsvBlock:
         _check_utf8(file, text, mark.line)
-        columns = layout.syntax.table(text, mark.line, len(layout.header.names))
-        return _Piece(layout, mark, text, columns)
-
-    def _utf8(self, file: File, offset: int) -> Iterator[bytes]:
-        """The text from `offset` on, as UTF-8 without a byte-order mark."""
-        compression = "GZIP" if file.head(2) == storage.GZIP_MAGIC else ""
-        head = next(file.blocks(compression), b"") if compression else file.head(8)
-        for magic, kind in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise InputError(f"{file.path} is {kind}. Save it as CSV, plain or with gzip.")
-        marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
-        encoding = marked or codecs.lookup(self._options.encoding or "utf-8").name
-        if not encoding.startswith("utf-8"):
-            return storage.skip(_transcoded(file, file.blocks(compression), encoding), offset)
-        if head[:4].count(0) > 1:
-            raise InputError(
-                f"{file.path} is not UTF-8 text. If it is UTF-16, pass encoding='utf-16-le' or "
-                "'utf-16-be'."
-            )
-        return file.blocks(compression, offset + (len(codecs.BOM_UTF8) if marked else 0))
+        block = CsvBlock(layout, self._csv, mark, text)
+        if self._csv.quote == "auto":
+            block.check_for_stray_quotes(self._warn)
+        return block
 
 
-def _holds_a_row(text: bytes) -> bool:
-    """Whether two lines end outside quotes, as a header and a row would."""
-    return count_lines(b"".join(text.split(b'"')[::2])) > 1
+def _cells(block: CsvBlock, places: dict[str, int]) -> dict[str, pa.Array]:
+    return {name: block.cells(at) for name, at in places.items()}
 
 
-def _check_named(sample: _Piece) -> None:
+def _check_named(start: _Start) -> None:
     """Refuses values without a name, except in the first column, where pandas puts its index."""
-    header = sample.layout.header
-    for number, (name, cells) in enumerate(zip(header.names, sample.columns, strict=True), 1):
-        if number > 1 and not name and any(cells.to_pylist()):
+    header = start.layout.header
+    for at, name in enumerate(header.names):
+        if at and not name and any(map(str.strip, start.block.cells(at).to_pylist())):
             raise InputError(
-                f"{header.place}: column {number} has values but no name. Name it, or choose the "
+                f"{header.place}: column {at + 1} has values but no name. Name it, or choose the "
                 "others with columns=[...]. If the header is further down, pass skip_lines=."
             )
 
 
-def _transcoded(file: File, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+def _coding(file: File, declared: str | None) -> _Coding:
+    head = file.head(8)
+    if compression := "GZIP" if head.startswith(storage.GZIP_MAGIC) else "":
+        head = next(file.blocks(compression), b"")
+    for magic, kind in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise InputError(f"{file.path} is {kind}. Save it as CSV, plain or with gzip.")
+    encoding = encoding_of(head, codecs.lookup(declared or "utf-8").name.removesuffix("-sig"))
+    if encoding == "utf-8" and head[:4].count(0) > 1:
+        raise InputError(
+            f"{file.path} is not UTF-8 text. If it is UTF-16, pass encoding='utf-16-le' or "
+            "'utf-16-be'."
+        )
+    return _Coding(compression, encoding)
+
+
+def _utf8(file: File, coding: _Coding, offset: int) -> Iterator[bytes]:
+    """The text from `offset` on, as UTF-8 without a byte-order mark."""
+    if coding.encoding.startswith("utf-8"):
+        mark = len(codecs.BOM_UTF8) if coding.encoding == "utf-8-sig" else 0
+        return file.blocks(coding.compression, offset + mark)
+    return storage.skip(_transcoded(file, coding), offset)
+
+
+def _transcoded(file: File, coding: _Coding) -> Iterator[bytes]:
     line = 1
     try:
-        for text in codecs.iterdecode(blocks, encoding):
+        for text in codecs.iterdecode(file.blocks(coding.compression), coding.encoding):
             yield text.encode()
             line += text.count("\n")
     except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].count(b"\n")
-        raise _wrong_encoding(file, line, encoding) from None
+        line += line_of(error) - 1 if isinstance(error, UnicodeDecodeError) else 0
+        raise _wrong_encoding(file, line, coding.encoding) from None
 
 
 def _check_utf8(file: File, text: bytes, line: int) -> None:
     try:
         text.decode()
     except UnicodeDecodeError as error:
-        raise _wrong_encoding(file, line + count_lines(text[: error.start]), "UTF-8") from None
+        raise _wrong_encoding(file, line + line_of(error) - 1, "UTF-8") from None
 
 
 def _wrong_encoding(file: File, line: int, encoding: str) -> InputError:
@@ -213,5 +242,5 @@ def _wrong_encoding(file: File, line: int, encoding: str) -> InputError:
 def _too_long(file: File, line: int) -> InputError:
     return InputError(
         f"{file.path}, line {line}: this record is longer than the limit of "
-        f"{MAX_RECORD_BYTES >> 20} MiB. Look for a quote that is never closed."
+        f"{MAX_RECORD_BYTES >> 20} MiB. Look for a quote that is never closed. {NO_QUOTES}"
     )

@@ -4,8 +4,9 @@ An Example (field 1) holds a map (field 1) from a name (1) to a Feature (2). A F
 of bytes (1), of floats (2) or of int64s (3), and the list's values are its field 1.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from torchest.core import wire
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data.features import (
     DType,
+    Feature,
     FixedLenFeature,
     FixedLenSequenceFeature,
     VarLenFeature,
     dtype_name,
     numpy_dtype,
 )
+from torchest.data.formats import rounding
 from torchest.data.formats.messages import Buffer, MalformedError, Spans, refuse
 from torchest.data.formats.reader import batch_of, objects
 
@@ -28,6 +31,7 @@ Spec = Mapping[str, FixedLenFeature | VarLenFeature | FixedLenSequenceFeature]
 
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3
 _LIST_NAMES = {_BYTES: "bytes", _FLOATS: "floats", _INTEGERS: "integers"}
+_STORED_TYPES: dict[int, DType] = {_BYTES: bytes, _FLOATS: torch.float32, _INTEGERS: torch.int64}
 _UNPACKED = {_BYTES: wire.BYTES, _FLOATS: wire.FIXED32, _INTEGERS: wire.VARINT}
 
 
@@ -58,11 +62,22 @@ def parse_columns(
     records: list[Any], features: Spec, where: Callable[[int], str]
 ) -> dict[str, np.ndarray]:
     """An array for each of `features`. `where` names the place of a record."""
+    with _examples(records, where) as examples:
+        return {name: examples.column(name, feature) for name, feature in features.items()}
+
+
+def infer_feature(records: list[Any], name: str, where: Callable[[int], str]) -> Feature | None:
+    """The spec that reads `name` from `records` as it is stored, or None if they all lack it."""
+    with _examples(records, where) as examples:
+        return examples.feature(name)
+
+
+@contextlib.contextmanager
+def _examples(records: list[Any], where: Callable[[int], str]) -> Iterator["_Examples"]:
     sizes = np.fromiter(map(len, records), np.int64, len(records))
     stops = np.cumsum(sizes)
     try:
-        examples = _Examples(Buffer(b"".join(records)), stops - sizes, stops, where)
-        return {name: examples.column(name, feature) for name, feature in features.items()}
+        yield _Examples(Buffer(b"".join(records)), stops - sizes, stops, where)
     except MalformedError as error:
         row = min(int(stops.searchsorted(error.offset, "right")), len(records) - 1)
         raise InputError(
@@ -77,7 +92,9 @@ class _Examples:
         self, buffer: Buffer, starts: np.ndarray, stops: np.ndarray, where: Callable[[int], str]
     ) -> None:
         self._buffer, self._rows, self._where = buffer, len(starts), where
-        entries = buffer.inside(buffer.fields(starts, stops).numbered(1)).numbered(1)
+        top = buffer.fields(starts, stops)
+        self._sequences = top.numbered(2)  # only a SequenceExample has this field
+        entries = buffer.inside(top.numbered(1)).numbered(1)
         parts = buffer.fields(entries.start, entries.stop)
         self._row_of_entry = entries.owner
         self._keys = parts.numbered(1).last()
@@ -90,6 +107,7 @@ class _Examples:
 
     def column(self, name: str, feature: Any) -> np.ndarray:
         lists = self._lists_named(name)
+        self._refuse_sequence(name, lists)
         values, counts = self._values(name, lists, feature.dtype)
         if isinstance(feature, VarLenFeature):
             items, ends = values.tolist(), np.cumsum(counts).tolist()
@@ -113,6 +131,26 @@ class _Examples:
         dense[:] = _filler(feature)
         dense[np.arange(width) < counts[:, None]] = values
         return dense.reshape(self._rows, *([width // size] * padded), *feature.shape)
+
+    def feature(self, name: str) -> Feature | None:
+        """How the examples hold `name`, if any of them does."""
+        lists = self._lists_named(name)
+        if not len(lists.owner):
+            return None
+        dtype = _STORED_TYPES[lists.tag[0] // 8]
+        single = (self._values(name, lists, dtype)[1] == 1).all()
+        return FixedLenFeature((), dtype) if single else VarLenFeature(dtype)
+
+    def _refuse_sequence(self, name: str, lists: Spans) -> None:
+        if not len(self._sequences.owner):
+            return
+        keys = self._buffer.inside(self._buffer.inside(self._sequences).numbered(1)).numbered(1)
+        owners = np.setdiff1d(self._buffer.equal(keys, name.encode()).owner, lists.owner)
+        if len(owners):
+            raise InputError(
+                f"{self._where(owners[0])}: this is a tf.SequenceExample, and {name!r} is one of "
+                "its feature_lists, which are not read. Write it as a list in a tf.Example."
+            )
 
     def _lists_named(self, name: str) -> Spans:
         """The list of each row that has one under `name`, owned by that row."""
@@ -186,7 +224,8 @@ def serialize_example(features: Mapping[str, Any]) -> bytes:
     """One serialized `tf.Example`.
 
     Each feature is a number, a string or bytes, or a list, an array or a tensor of one of those.
-    Floats are stored as float32. A feature that is None or an empty list is left out.
+    Floats are stored as float32, and a whole number that would lose digits by that is an error.
+    A feature that is None or an empty list is left out.
     """
     if not isinstance(features, Mapping) or not all(isinstance(name, str) for name in features):
         raise ConfigTypeError(f"An example is a dict by feature name, not {features!r:.80}.")
@@ -212,8 +251,20 @@ def _feature(name: str, value: Any) -> bytes:
             packed = b"".join(map(wire.varint, values))
             return wire.bytes_field(_INTEGERS, wire.bytes_field(1, packed))
     elif all(isinstance(item, (int, float)) for item in values):
+        if any(abs(item) > rounding.FLOAT32_EXACT for item in values):
+            _check_float32(name, values)
         return wire.bytes_field(_FLOATS, wire.bytes_field(1, np.array(values, "<f4").tobytes()))
     raise InputError(
         f"Feature {name!r} is {value!r:.60}, but an example holds only floats, 64-bit integers "
         "or strings, and one kind in each feature. Convert it."
     )
+
+
+def _check_float32(name: str, values: list[float]) -> None:
+    # A round figure such as 1e12 is a measurement, and its six digits survive.
+    wide = np.array([v for v in values if not 1e6 < abs(v) == float(f"{abs(v):.6g}") < 1e38], float)
+    if rounding.needs_float64(wide):
+        raise InputError(
+            f"Feature {name!r} is {values!r:.60}, which would change as float32, the only float "
+            "in an example. Give an id as an int or as text, and a measurement as np.float32."
+        )

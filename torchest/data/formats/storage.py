@@ -1,43 +1,71 @@
 """Finding input files, and reading their bytes a block at a time."""
 
+import contextlib
+import fnmatch
 import glob
+import gzip
 import hashlib
+import itertools
 import os
 import posixpath
+import re
+import urllib.parse
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 from torchest.core import files
 from torchest.core.errors import ConfigTypeError, InputError, suggest
+from torchest.data.formats.once import warn_once
 
 Patterns = files.PathLike | Iterable[files.PathLike]
 
 BLOCK_BYTES = 1 << 20
 GZIP_MAGIC = b"\x1f\x8b"
-WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
 _SAMPLED_FILES = 32
 _SAMPLED_BYTES = 64 << 10
 _VERSION_KEYS = ("mtime", "ETag", "generation", "LastModified", "last_modified", "created")
+# What Spark, Hadoop and Dask keep beside the data.
+_NOT_DATA = re.compile(
+    r"\..*|_(SUCCESS|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_.*)"
+)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class File(NamedTuple):
-    """An input file, as it was when it was found."""
+@dataclass(frozen=True)
+class File:
+    """An input file, as it was when it was found. Saved positions rely on its `repr`.
+
+    Attributes:
+        source: The path, folder or pattern that it was found by, which names its file system.
+        inner: Its path within that file system.
+        depth: How many of the folders above it were found, and not spelled out in `source`.
+    """
 
     path: str
     size: int
     version: str
+    source: str = field(default="", repr=False)
+    inner: str = field(default="", repr=False)
+    depth: int = field(default=0, repr=False)
 
-    def open(self) -> IO[bytes]:
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
         """Opens the file, which must not have changed: rows are found by their place in it."""
-        now = _describe(self.path)
-        if now is None or now.size != self.size:
+        self._check_unchanged()
+        with files.locate(self.source)[0].open(self.inner, "rb") as stream:
+            yield stream
+        if files.is_local(self.source) and os.path.exists(self.inner):
+            self._check_unchanged()  # unlike an object, it can be written while it is open
+
+    def _check_unchanged(self) -> None:
+        if _describe(self.source, self.inner) != (self.size, self.version):
             raise InputError(
                 f"{self.path} has changed or gone since this dataset was made. Leave input files "
                 "as they are while they are read, or make the dataset again."
             )
-        return files.open_file(self.path)
 
     def head(self, size: int) -> bytes:
         """The first `size` bytes, as they are stored."""
@@ -47,32 +75,49 @@ class File(NamedTuple):
     def blocks(self, compression: str, offset: int = 0) -> Iterator[bytes]:
         """The content from `offset` on. `compression` is "GZIP", "ZLIB" or ""."""
         with self.open() as stream:
-            if offset and not compression:
-                stream.seek(offset)
-            stored = iter(lambda: stream.read(BLOCK_BYTES), b"")
-            yield from skip(self._inflate(stored, compression), offset) if compression else stored
-
-    def _inflate(self, stored: Iterator[bytes], compression: str) -> Iterator[bytes]:
-        inflater, offset = None, 0
-        try:
-            for data in stored:
-                while data:
-                    if inflater is None or inflater.eof:  # `cat a.gz b.gz` is a valid file
-                        inflater = zlib.decompressobj(WINDOW_BITS[compression])
-                    block = inflater.decompress(data, BLOCK_BYTES)
-                    data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-                    offset += len(block)
+            if not compression:
+                if offset:
+                    stream.seek(offset)
+                yield from _blocks(stream)
+                return
+            inflated = _blocks(gzip.open(stream)) if compression == "GZIP" else _inflate(stream)  # noqa: SIM115
+            try:
+                for block in skip(inflated, offset):
                     yield block
-        except zlib.error as error:
-            raise InputError(
-                f"{self.path}, after offset {offset}: this is not valid {compression} data "
-                f"({error}). The file is corrupt, or is compressed in another way."
-            ) from None
-        if inflater is not None and not inflater.eof:
-            raise InputError(
-                f"{self.path}, offset {offset}: the {compression} data is cut short. "
-                "Copy or write the file again."
-            )
+                    offset += len(block)
+            except EOFError:
+                raise InputError(
+                    f"{self.path}, after offset {offset}: the {compression} data is cut short. "
+                    "Copy or write the file again."
+                ) from None
+            except (zlib.error, gzip.BadGzipFile) as error:
+                raise InputError(
+                    f"{self.path}, after offset {offset}: this is not valid {compression} data "
+                    f"({error}). The file is corrupt, or is compressed in another way."
+                ) from None
+
+    def partition(self, *, found_only: bool = False) -> dict[str, str | None]:
+        """The values in the names of the folders above it, such as `day=1`."""
+        folders = self.inner.split("/")[-1 - self.depth if found_only else 0 : -1]
+        pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in folders if "=" in name)
+        return {key: None if value == _NULL_PARTITION else value for key, value in pairs if key}
+
+
+def _blocks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    return iter(lambda: stream.read(BLOCK_BYTES), b"")
+
+
+def _inflate(stream: IO[bytes]) -> Iterator[bytes]:
+    """The content of ZLIB data, for which Python has no file class."""
+    inflater = None
+    for data in _blocks(stream):
+        while data:
+            if inflater is None or inflater.eof:
+                inflater = zlib.decompressobj()
+            yield inflater.decompress(data, BLOCK_BYTES)
+            data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+    if inflater is not None and not inflater.eof:
+        raise EOFError
 
 
 def skip(blocks: Iterable[bytes], size: int) -> Iterator[bytes]:
@@ -89,7 +134,7 @@ def checksum(found: Sequence[File]) -> str:
     A copy of the files in another folder has the same. The content is the first and the last
     64 KiB of up to 32 files, spread evenly over the list.
     """
-    paths = ["/" + files.locate(file.path)[1] for file in found]
+    paths = ["/" + file.inner for file in found]
     folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
     listed = [(posixpath.relpath(p, folder), f.size) for p, f in zip(paths, found, strict=True)]
     digest = hashlib.blake2b(ascii(listed).encode(), digest_size=8)
@@ -116,45 +161,81 @@ def find(patterns: Patterns) -> list[File]:
 
 
 def _matches(pattern: str) -> list[File]:
-    if file := _describe(pattern):  # before any matching, since a name may hold brackets
-        return [file]
     fs, inner = files.locate(pattern)
+    if described := _describe(pattern, inner):  # before any matching: a name may hold brackets
+        return [File(pattern, *described, pattern, inner)]
+    root = inner.rstrip("/").split("/")
     if fs.isdir(inner):
-        # Spark and its kin leave _SUCCESS and .crc files beside the data.
-        names = [name for name in files.list_names(pattern) if not name.startswith((".", "_"))]
-        paths = [files.join(pattern, name) for name in names]
-        if nested := [path for path in paths if fs.isdir(files.locate(path)[1])]:
-            raise InputError(
-                f"{pattern} holds the folder {nested[0]}. Name the files with a pattern, such as "
-                f"{files.join(pattern, '**', '*.parquet')!r}."
-            )
-    elif not glob.has_magic(pattern):
+        paths = {path: files.locate(path)[1] for path in _in_folder(pattern)}
+    elif glob.has_magic(pattern):
+        root = list(itertools.takewhile(lambda name: not glob.has_magic(name), root))
+        paths = _expand(pattern, len(root))
+    else:
         folder, name = files.split(pattern)
         others = files.list_names(folder)
         raise InputError(f"There is no file {pattern}. {suggest(name, others) if others else ''}")
-    elif files.is_local(pattern):
-        paths = glob.glob(
-            inner if "://" in pattern else os.path.expanduser(pattern), recursive=True
-        )
-    else:
-        root = pattern.removesuffix(inner.lstrip("/"))  # keeps the protocol and the host
-        paths = [
-            fs.unstrip_protocol(path) if root == pattern or not root else root + path.lstrip("/")
-            for path in fs.glob(inner)
-        ]
-    found = [file for path in sorted(paths) if (file := _describe(path))]
+    found = [
+        File(path, *described, pattern, inner, max(inner.count("/") - len(root), 0))
+        for path, inner in sorted(paths.items())
+        if (described := _describe(pattern, inner))
+    ]
     if not found:
         raise InputError(f"No file matches {pattern}. Check the folder and the pattern.")
     return found
 
 
-def _describe(path: str) -> File | None:
-    fs, inner = files.locate(path)
+def _in_folder(folder: str) -> Iterator[str]:
+    """The files in `folder`, and in its partition folders."""
+    for name in files.list_names(folder):
+        path = files.join(folder, name)
+        fs, inner = files.locate(path)
+        if "=" in name and not name.startswith(".") and fs.isdir(inner):
+            yield from _in_folder(path)
+        elif not name.startswith((".", "_")):
+            if fs.isdir(inner):
+                raise InputError(
+                    f"{folder} holds the folder {path}. Name the files with a pattern, such as "
+                    f"{files.join(folder, '**', '*.parquet')!r}."
+                )
+            yield path
+
+
+def _expand(pattern: str, fixed: int) -> dict[str, str]:
+    """The inner path of each match. The first `fixed` names of the pattern have no wildcard."""
+    fs, inner = files.locate(pattern)
+    if files.is_local(pattern):  # fsspec's glob does not follow links to folders
+        local = inner if "://" in pattern else os.path.expanduser(pattern)
+        paths = {path: os.path.abspath(path) for path in glob.glob(local, recursive=True)}
+    else:
+        paths = {fs.unstrip_protocol(path): path for path in fs.glob(inner)}
+    asked = [name for name in inner.split("/") if name.startswith((".", "_"))]
+
+    def is_data(path: str) -> bool:
+        names = path.split("/")[fixed:]
+        for level, name in enumerate(names, 1):
+            if any(fnmatch.fnmatchcase(name, wanted) for wanted in asked):
+                continue
+            if _NOT_DATA.fullmatch(name):
+                return False
+            if name.startswith("_") and "=" not in name and level < len(names):
+                warn_once(
+                    pattern,
+                    f"{pattern} leaves out the folder {name}, whose name starts with '_'. To read "
+                    "it, give a pattern that spells its name out.",
+                )
+                return False
+        return True
+
+    return {path: inner for path, inner in paths.items() if is_data(inner)}
+
+
+def _describe(source: str, inner: str) -> tuple[int, str] | None:
+    """The size and the version of a file, or None if there is no such file."""
+    fs = files.locate(source)[0]
     try:
-        info = fs.info(os.path.realpath(inner) if files.is_local(path) else inner)
+        info = fs.info(os.path.realpath(inner) if files.is_local(source) else inner)
     except (FileNotFoundError, NotADirectoryError):
         return None
     if info["type"] != "file":
         return None
-    version = next((str(info[key]) for key in _VERSION_KEYS if key in info), "")
-    return File(path, info["size"] or 0, version)
+    return info["size"] or 0, next((str(info[key]) for key in _VERSION_KEYS if key in info), "")

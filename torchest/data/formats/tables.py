@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -13,105 +12,143 @@ import torch
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data.features import DType
 from torchest.data.formats import storage
-from torchest.data.formats.columns import Column, Header, Selection
-from torchest.data.formats.reader import Chunk, Mark, Reader, batch_of, block_of
+from torchest.data.formats.columns import Column, ColumnOptions
+from torchest.data.formats.header import Header
+from torchest.data.formats.reader import Mark, batch_of
 from torchest.data.formats.storage import File
+from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
 
 _MOST_ROWS = 16_384  # in a chunk; a well-packed file's bytes say little about its rows' size
 _is = pa.types
 
 
-def read_table(table: Any, selection: Selection) -> Any:
+def read_table(table: Any, options: ColumnOptions) -> Any:
     """All rows of an Arrow table, as one batch."""
     if not (hasattr(table, "__arrow_c_stream__") or isinstance(table, pa.RecordBatch)):
         raise ConfigTypeError(f"from_arrow takes an Arrow table, not a {type(table).__name__}.")
     table = pa.table(table)
-    header = Header(table.column_names, "The table")
-    arrays = {
-        column.name: column.to_numpy(
-            table.column(header.find(column.name)).combine_chunks(),
-            lambda row: f"The table, row {row} (counting from 0)",
-        )
-        for column in _columns(table.schema, header, selection)
-    }
-    return batch_of(arrays, selection.label)
+    places = _select(Header(table.column_names, "The table"), options)
+    return _batch({n: table.column(at).combine_chunks() for n, at in places.items()}, options)
 
 
-def frame_to_table(frame: Any, selection: Selection) -> pa.Table:
-    """The selected columns of a pandas frame, without its index."""
+def read_frame(frame: Any, options: ColumnOptions) -> Any:
+    """All rows of a pandas frame, without its index, as one batch."""
     if not hasattr(frame, "iloc") or not hasattr(frame, "columns"):
         raise ConfigTypeError(f"from_pandas takes a DataFrame, not a {type(frame).__name__}.")
-    header = Header([str(name) for name in frame.columns], "The table")
     arrays = {}
-    for name in dict.fromkeys([*selection.names(header), *selection.dtypes, *selection.defaults]):
+    for name, at in _select(Header(list(map(str, frame.columns)), "The frame"), options).items():
         try:
-            arrays[name] = pa.array(frame.iloc[:, header.find(name)], from_pandas=True)
-        except pa.ArrowException as error:
+            values = pa.array(frame.iloc[:, at], from_pandas=True)
+        except (pa.ArrowException, OverflowError) as error:
             raise InputError(
                 f"Column {name!r} has no single type ({error}). Convert it with astype(), or "
                 "leave it out with columns=[...]."
             ) from None
-    return pa.table(arrays)
+        arrays[name] = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    return _batch(arrays, options)
 
 
-class ParquetReader(Reader):
-    """Parquet files. The first one's schema decides the types."""
+def _select(header: Header, options: ColumnOptions) -> dict[str, int]:
+    names = options.names(header)
+    places = header.locate(names, (header.place, *header.names, *names))
+    if absent := [name for name in names if name not in places]:
+        raise header.missing(absent[0])
+    return places
 
-    def __init__(self, files: list[File], selection: Selection) -> None:
-        super().__init__(files, selection.label)
-        with _opened(files[0]) as parquet:
-            schema = parquet.schema_arrow
+
+def _batch(stored: dict[str, pa.Array], options: ColumnOptions) -> Any:
+    arrays = {
+        name: _column(name, values, options, "The table").to_numpy(
+            values, "The table, row {} (counting from 0)".format
+        )
+        for name, values in stored.items()
+    }
+    return batch_of(arrays, options.label)
+
+
+class ParquetReader(TableReader):
+    """Parquet files."""
+
+    def __init__(self, files: list[File], options: ColumnOptions) -> None:
+        self._types: dict[str, tuple[pa.DataType, str]] = {}  # in the file that decided
+        super().__init__(files, options)
+
+    def _sample(self, file: File) -> Sample:
+        with _opened(file) as parquet:
+            schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
         index = (schema.pandas_metadata or {}).get("index_columns", ())
         # pandas stores a shuffled frame's nameless index as a column, which is no feature.
         names = ["" if n in index and n.startswith("__index_level_") else n for n in schema.names]
-        self._columns = _columns(schema, Header(names, files[0].path), selection)
-        self._declared = set(selection.dtypes)
+        header = Header(names, file.path)
+        return Sample(header, rows > 0, functools.partial(self._decide, file, header, schema))
 
-    def chunks(self, file: File, mark: Mark) -> Iterator[Chunk]:
+    def _decide(
+        self, file: File, header: Header, schema: pa.Schema, names: list[str]
+    ) -> list[Column]:
+        fields = {name: schema.field(header.find(name)) for name in names}
+        numbers = [
+            name
+            for name, field in fields.items()
+            if self._options.needs_sample(name, _kind(field, file.path)[0] or str)
+        ]
+        first = next((r.load() for r in self._rows(file, Mark(), numbers)), {}) if numbers else {}
+        self._types.update((name, (field.type, file.path)) for name, field in fields.items())
+        return [
+            _column(name, first.get(name, pa.nulls(0, field.type)), self._options, file.path)
+            for name, field in fields.items()
+        ]
+
+    def _rows(self, file: File, mark: Mark, names: Sequence[str]) -> Iterator[StoredRows]:
         # The footer holds the row counts, so starting from the top costs nothing.
         with _opened(file) as parquet:
-            names, row = self._stored_names(file, parquet.schema_arrow), 0
+            header, row = Header(parquet.schema_arrow.names, file.path), 0
+            found = {n: header.names[at] for n, at in self._locate(file, header, names).items()}
+            parse = functools.partial(self._conform, file)
             for number in range(parquet.num_row_groups):
                 group = parquet.metadata.row_group(number)
-                fitting = storage.BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1)
+                fitting = chunk_bytes(len(names)) * group.num_rows // max(group.total_byte_size, 1)
                 size = max(1, min(fitting, _MOST_ROWS))
-                batches = parquet.iter_batches(size, [number], names, use_threads=False)
+                batches = parquet.iter_batches(size, [number], [*found.values()], use_threads=False)
                 cursor = _Cursor(batches, row)
                 for first in range(row, row + group.num_rows, size):
                     stop = min(first + size, row + group.num_rows)
-                    load = functools.partial(self._load, file, names, cursor, first, stop)
-                    yield Chunk(Mark(first), stop - first, load)
+                    load = functools.partial(_load, file, found, cursor, first, stop)
+                    where = functools.partial(_place, file, first)
+                    yield StoredRows(Mark(first), stop - first, load, parse, where)
                 row += group.num_rows
 
-    def _stored_names(self, file: File, schema: pa.Schema) -> list[str]:
-        header = Header(schema.names, file.path)
-        fields = [schema.field(header.find(column.name)) for column in self._columns]
-        for column, field in zip(self._columns, fields, strict=True):
-            dtype, shape = _kind(field, file.path)
-            alike = isinstance(dtype, torch.dtype) == isinstance(column.dtype, torch.dtype)
-            cast = alike or dtype is None or column.name in self._declared
-            if not cast or (shape == ()) != (column.shape == ()):
-                raise InputError(
-                    f"{file.path}: column {column.name!r} is of type {field.type}, unlike in "
-                    f"{self.files[0].path}. Write the files alike, or convert the column with "
-                    f"dtypes={{{column.name!r}: ...}}."
-                )
-        return [field.name for field in fields]
+    def _conform(self, file: File, column: Column, values: pa.Array) -> pa.Array:
+        """Refuses values that are of another kind than those that decided the column's type."""
+        expected, decided_by = self._types.get(column.name, (values.type, ""))
+        if values.type == expected:
+            return values
+        dtype, shape = _kind(pa.field(column.name, values.type), file.path)
+        first_dtype = _kind(pa.field(column.name, expected), decided_by)[0] or str
+        alike = isinstance(dtype, torch.dtype) == isinstance(first_dtype, torch.dtype)
+        fits = alike or dtype is None or column.name in self._options.dtypes
+        if first_dtype == torch.bool and alike and column.name not in self._options.dtypes:
+            fits = set(_flattened(values).unique().to_pylist()) <= {0, 1, None}
+        if not fits or (shape == ()) != (column.shape == ()):
+            raise InputError(
+                f"{file.path}: column {column.name!r} is of type {values.type}, unlike in "
+                f"{decided_by}. Write the files alike, or convert the column with "
+                f"dtypes={{{column.name!r}: ...}}."
+            )
+        return values
 
-    def _load(
-        self, file: File, names: list[str], cursor: "_Cursor", first: int, stop: int
-    ) -> np.ndarray:
-        def where(row: int) -> str:
-            return f"{file.path}, row {first + row} (counting from 0)"
 
-        with _explained(where(0)):
-            table = cursor.read(first, stop)
-        return block_of(
-            {
-                column.name: column.to_numpy(table.column(name).combine_chunks(), where)
-                for column, name in zip(self._columns, names, strict=True)
-            }
-        )
+def _place(file: File, first: int, row: int) -> str:
+    return f"{file.path}, row {first + row} (counting from 0)"
+
+
+def _load(
+    file: File, stored_names: dict[str, str], cursor: "_Cursor", first: int, stop: int
+) -> dict[str, pa.Array]:
+    if not stored_names:
+        return {}
+    with _explained(_place(file, first, 0)):
+        table = cursor.read(first, stop)
+    return {name: table.column(stored).combine_chunks() for name, stored in stored_names.items()}
 
 
 class _Cursor:
@@ -156,12 +193,15 @@ def _explained(place: str) -> Iterator[None]:
         ) from error
 
 
-def _columns(schema: pa.Schema, header: Header, selection: Selection) -> list[Column]:
-    columns = []
-    for name in selection.names(header):
-        dtype, shape = _kind(schema.field(header.find(name)), header.place)
-        columns.append(selection.column(name, dtype or str, shape))
-    return columns
+def _column(name: str, sample: pa.Array, options: ColumnOptions, place: str) -> Column:
+    dtype, shape = _kind(pa.field(name, sample.type), place)
+    return options.column(name, dtype or str, _flattened(sample), shape)
+
+
+def _flattened(values: pa.Array) -> pa.Array:
+    while _is.is_nested(values.type):
+        values = values.flatten()
+    return values
 
 
 def _kind(field: pa.Field, place: str) -> tuple[DType | None, tuple[int, ...] | None]:

@@ -22,7 +22,8 @@ MAX_RECORD_BYTES = 256 << 20
 
 _HEAD = struct.Struct("<QI")
 _TAIL = struct.Struct("<I")
-_COMPRESSIONS = ("", *storage.WINDOW_BITS)
+_WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
+_COMPRESSIONS = ("", *_WINDOW_BITS)
 
 
 class TFRecordWriter:
@@ -38,7 +39,7 @@ class TFRecordWriter:
         self._checksum = masked_crc32c()
         self._deflater = None
         if compression_type:
-            self._deflater = zlib.compressobj(wbits=storage.WINDOW_BITS[compression_type])
+            self._deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression_type])
         files.make_folder(files.split(path)[0])
         self._file = files.open_file(path, "wb")
 

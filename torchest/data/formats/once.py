@@ -1,0 +1,15 @@
+"""Warnings that are given once in a process, although an `input_fn` makes its dataset often."""
+
+import logging
+from collections.abc import Hashable
+
+logger = logging.getLogger("torchest.data")
+
+_given: set[Hashable] = set()
+
+
+def warn_once(subject: Hashable, message: str) -> None:
+    """Logs `message`, unless there has been a warning about `subject`."""
+    if subject not in _given:
+        _given.add(subject)
+        logger.warning("%s", message)

@@ -1,0 +1,127 @@
+"""What CSV and Parquet share: deciding the columns once, and finding them in each file."""
+
+import abc
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from torchest.core.errors import InputError
+from torchest.data.formats import storage
+from torchest.data.formats.columns import Column, ColumnOptions, RowLocator
+from torchest.data.formats.header import Header
+from torchest.data.formats.reader import Chunk, Mark, Reader, block_of
+from torchest.data.formats.storage import File
+
+
+class Sample(NamedTuple):
+    """The start of a file. `columns` decides the types of some of its columns, by their names."""
+
+    header: Header
+    has_rows: bool
+    columns: Callable[[list[str]], list[Column]]
+
+
+class StoredRows(NamedTuple):
+    """Consecutive rows of a file.
+
+    Attributes:
+        load: Returns the values as they are stored, for the wanted columns that the file has.
+        parse: Prepares one column's stored values for `Column.to_numpy`.
+    """
+
+    mark: Mark
+    size: int
+    load: Callable[[], dict[str, pa.Array]]
+    parse: Callable[[Column, pa.Array], pa.Array]
+    where: RowLocator
+
+
+def chunk_bytes(columns: int) -> int:
+    """The size of a chunk. Each costs a few calls per column, so wide tables get larger ones."""
+    return storage.BLOCK_BYTES * min(max(columns // 256, 1), 64)
+
+
+class TableReader(Reader):
+    """Files of named columns. The first file with rows in a column decides its type."""
+
+    def __init__(self, files: list[File], options: ColumnOptions, settings: object = None) -> None:
+        super().__init__(files, options.label, settings)
+        self._options = options
+        samples = filter(None, map(self._sample, files))
+        if (first := next(samples, None)) is None:
+            raise InputError(f"{files[0].path} is empty: it has neither a header nor rows.")
+        named, folders = options.named(), files[0].partition()
+        keys = [*files[0].partition(found_only=True), *(name for name in named if name in folders)]
+        keys = [key for key in dict.fromkeys(keys) if key not in first.header]
+        later = [name for name in options.defaults if name not in first.header and name not in keys]
+        self._names = options.names(
+            Header([*first.header.names, *keys, *later], first.header.place)
+        )
+
+        columns = {key: self._partition_column(key) for key in keys}
+        pending = [name for name in dict.fromkeys([*self._names, *later]) if name not in columns]
+        for sample in itertools.chain([first], samples):
+            found = sample.header.locate(pending, files[0])
+            columns.update((column.name, column) for column in sample.columns(list(found)))
+            if not (pending := [n for n in pending if n not in found or not sample.has_rows]):
+                break
+        if absent := [name for name in pending if name not in columns]:
+            raise first.header.missing(absent[0])
+        self._columns = [columns[name] for name in self._names]
+
+    @abc.abstractmethod
+    def _sample(self, file: File) -> Sample | None:
+        """The start of `file`, or None if it has not even a header."""
+
+    @abc.abstractmethod
+    def _rows(self, file: File, mark: Mark, names: Sequence[str]) -> Iterator[StoredRows]:
+        """The columns `names` in the rest of `file`, from `mark` or from some earlier row."""
+
+    def chunks(self, file: File, mark: Mark) -> Iterator[Chunk]:
+        for rows in self._rows(file, mark, self._names):
+            yield Chunk(rows.mark, rows.size, functools.partial(self._load, file, rows))
+
+    def stored(self, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+        """The columns `names` as the files hold them, with no type or default applied."""
+        for file in self.files:
+            folders = file.partition()
+            for rows in self._rows(file, Mark(), names):
+                values = rows.load()
+                yield {
+                    name: values[name]
+                    if name in values
+                    else pa.repeat(folders.get(name), rows.size)
+                    for name in names
+                }
+
+    def _locate(self, file: File, header: Header, names: Sequence[str]) -> dict[str, int]:
+        """Where `names` are in `header`. A folder's name or a default must supply the others."""
+        found, folders = header.locate(names, self.files[0]), file.partition()
+        for name in names:
+            if name not in found and name not in folders and name not in self._options.defaults:
+                fix = f"If only some files have it, pass defaults={{{name!r}: ...}}."
+                raise InputError(f"{header.missing(name)} {fix if self.files[1:] else ''}".strip())
+        return found
+
+    def _load(self, file: File, rows: StoredRows) -> np.ndarray:
+        values, folders, arrays = rows.load(), file.partition(), {}
+        for column in self._columns:
+            if (name := column.name) in values:
+                arrays[name] = column.to_numpy(rows.parse(column, values[name]), rows.where)
+            else:
+                arrays[name] = column.constant(folders.get(name), rows.size, lambda _: file.path)
+        return block_of(arrays)
+
+    def _partition_column(self, key: str) -> Column:
+        """Integers if every folder's value would read back the same, and else text."""
+        values = {file.partition().get(key) for file in self.files}
+        if isinstance(self._options.defaults.get(key), int):
+            values.discard(None)
+        integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value or "") for value in values)
+        return self._options.column(key, torch.int64 if integers else str)
