@@ -57,6 +57,7 @@ def build_warm_start(document: Document, resolve: Callable[[Call, Path], Any]) -
 class _Builder:
     def __init__(self, document: Document, resolve: Callable[[Call, Path], Any]) -> None:
         self._document, self._resolve = document, resolve
+        self._functions: dict[str, Any] = {}
 
     def call(self, data: dict[str, Any], path: Path, choices: Choices, **fixed: Any) -> Any:
         """Calls what `data` describes."""
@@ -127,7 +128,11 @@ class _Builder:
         if isinstance(value, str) and ":" in value:
             return self._resolve(Call(call=value), path)
         if isinstance(value, dict) and isinstance(value.get("call"), str):
-            return self._resolve(Call(**{str(key): item for key, item in value.items()}), path)
+            # A column that an alias repeats must get the same function, to be the same column.
+            if (spelling := repr(value)) not in self._functions:
+                call = Call(**{str(key): item for key, item in value.items()})
+                self._functions[spelling] = self._resolve(call, path)
+            return self._functions[spelling]
         if isinstance(value, dict) and name == "normalizer_fn":
             return self.call(value, path, {"Standardize": feature_column.Standardize})
         return value

@@ -1,19 +1,23 @@
 """Reading YAML into plain values that remember where they came from. No tag builds an object."""
 
-import codecs
+import contextlib
 import difflib
+import functools
+import itertools
 import logging
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import yaml as libyaml
 from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
+from torchest.data.formats.text import LINE_END, encoding_of, line_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +31,7 @@ _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
 _TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-_FALSE_SPACE = re.compile(r"^[ -]*([\w.]+:)?[\xa0\u2007\u202f\u3000]", re.M)  # as web pages have
+_NO_BREAK_SPACE = re.compile(r"[ -]*([\w.]+:)?[\xa0\u2007\u202f\u3000]")  # as web pages have
 
 
 class Document:
@@ -84,7 +88,7 @@ class Document:
             path = (*path, place)
             if depth == len(names):
                 if "params" in path[:-1] and not numbered:
-                    _warn_of_a_slip(override, name, container)
+                    _warn_if_typo(override, name, container)
                 container[place] = self._override_value(text, path, f"Override {override}")
             elif not listed and container.get(place) is None:
                 container[place] = {}
@@ -103,6 +107,7 @@ class Document:
         return self._plain(text, path)  # so that a path with " #" or ": " in it stays whole
 
     def _parse(self, text: str, path: Path, origin: Any) -> Any:
+        _check_size(text, origin)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -127,15 +132,7 @@ class Document:
     def _build(self, node: Any, path: Path, origin: Any, depth: int) -> Any:
         here = origin(node.start_mark.line + 1)
         self._count += 1
-        if self._count > MAX_VALUES:
-            raise ConfigError(
-                f"{here}: a job may hold {MAX_VALUES:,} values, counting each alias in full. "
-                "Keep large lists in a file of their own."
-            )
-        if depth > MAX_DEPTH:
-            raise ConfigError(
-                f"{here}: values may be nested {MAX_DEPTH} levels deep, aliases included."
-            )
+        _check_limits(self._count, depth, here)
         self._origins.setdefault(path, here)
         tag = str(node.tag)
         if isinstance(node, SequenceNode) and tag == _CORE + "seq":
@@ -152,29 +149,38 @@ class Document:
         return self._expand(node.value, path)
 
     def _mapping(self, node: MappingNode, path: Path, origin: Any, depth: int) -> dict[Any, Any]:
-        own: dict[Any, Any] = {}
-        merges: list[Any] = []
-        for key_node, value in node.value:
+        entries, own = {}, set()
+        for place, (key_node, value) in enumerate(self._merged(node, path)):
             here = origin(key_node.start_mark.line + 1)
             if not isinstance(key_node, ScalarNode):
                 raise ConfigError(f"{here}: a key must be a name, and not a list or a mapping.")
-            if str(key_node.tag) == _CORE + "merge":
-                merges += value.value if isinstance(value, SequenceNode) else [value]
-                continue
             key = _typed(key_node.value) if str(key_node.tag) == _CORE + "int" else key_node.value
             if key in own:
                 first = self._origins[(*path, key)]
                 raise ConfigError(
                     f"{here}: {dotted((*path, key))} is also set at {first}. Keep one."
                 )
-            self._origins[(*path, key)] = here
-            own[key] = self._build(value, (*path, key), origin, depth + 1)
-        for merge in merges:
-            merged = self._build(merge, (*path, "<<"), origin, depth + 1)
-            if not isinstance(merged, dict):
-                raise self.error(path, "<< takes a mapping, or a list of mappings.")
-            own = {**merged, **own}
-        return own
+            if place >= len(node.merge or ()):
+                own.add(key)
+            entries[key], self._origins[(*path, key)] = value, here
+        return {
+            k: self._build(value, (*path, k), origin, depth + 1) for k, value in entries.items()
+        }
+
+    def _merged(self, node: MappingNode, path: Path) -> list[Any]:
+        """The entries that `<<` brings, which are also in `node.merge`, and then the node's own."""
+        merges = [entry for entry in node.value if str(entry[0].tag) == _CORE + "merge"]
+        if len(merges) > 1:  # ruamel.yaml takes several only as one list
+            sources = [
+                s for _, v in merges for s in (v.value if isinstance(v, SequenceNode) else [v])
+            ]
+            own = [entry for entry in node.value if entry not in merges]
+            node.value = [(merges[0][0], SequenceNode(_CORE + "seq", sources)), *own]
+        try:
+            _yaml().constructor.flatten_mapping(node)
+        except YAMLError:
+            raise self.error(path, "<< takes a mapping, or a list of mappings.") from None
+        return node.value
 
     def _plain(self, text: str, path: Path) -> Any:
         text = self._expand(text, path)
@@ -213,7 +219,43 @@ def escaped(value: Any) -> Any:
     return _VARIABLE.sub(lambda match: "$" + match[0], value) if isinstance(value, str) else value
 
 
-def _warn_of_a_slip(override: str, name: str, params: dict[Any, Any]) -> None:
+def _check_size(text: str, origin: Any) -> None:
+    """Applies the limits before ruamel.yaml, which reads YAML 1.2 but is slow, sees `text`."""
+    count = 0
+    sizes: dict[str | None, int] = {}
+    parents: list[tuple[Any, int, Iterator[bool]]] = []  # each start, the count then, its key turns
+    with contextlib.suppress(libyaml.YAMLError):  # ruamel.yaml decides what is valid
+        for event in libyaml.parse(text, getattr(libyaml, "CBaseLoader", libyaml.BaseLoader)):
+            depth = len(parents)
+            if isinstance(event, libyaml.CollectionEndEvent):
+                start, before, _ = parents.pop()
+                sizes[start.anchor] = count - before
+            elif isinstance(event, libyaml.NodeEvent):
+                is_key, size = bool(parents) and next(parents[-1][2]), 1
+                if isinstance(event, libyaml.AliasEvent):
+                    size = sizes.get(event.anchor, 1)
+                    if any(start.anchor == event.anchor for start, _, _ in parents):
+                        depth = MAX_DEPTH + 1  # it holds itself
+                elif isinstance(event, libyaml.CollectionStartEvent):
+                    keyed = isinstance(event, libyaml.MappingStartEvent)
+                    parents.append((event, count, itertools.cycle([keyed, False])))
+                count += 0 if is_key else size
+                _check_limits(count, depth, origin(event.start_mark.line + 1))
+
+
+def _check_limits(count: int, depth: int, place: str) -> None:
+    if count > MAX_VALUES:
+        raise ConfigError(
+            f"{place}: a job may hold {MAX_VALUES:,} values, counting each alias in full. "
+            "Keep large lists in a file of their own."
+        )
+    if depth > MAX_DEPTH:
+        raise ConfigError(
+            f"{place}: values may be nested {MAX_DEPTH} levels deep, aliases included."
+        )
+
+
+def _warn_if_typo(override: str, name: str, params: dict[Any, Any]) -> None:
     """Any name may be among `params`, so a mistyped one cannot be refused."""
     near = difflib.get_close_matches(name, list(map(str, params)), n=1, cutoff=0.8)
     if near and name not in params:
@@ -227,14 +269,18 @@ def _long_form(key: str, text: str) -> dict[str, str]:
     return {"call" if ":" in text else "type": text}
 
 
+@functools.cache
+def _yaml() -> YAML:
+    return YAML(typ="safe", pure=True)
+
+
 def _typed(text: str) -> Any:
     """What YAML 1.2 makes of `text` without quotes, if that is a number, a boolean or null."""
-    yaml = YAML(typ="safe", pure=True)
-    tag = yaml.resolver.resolve(ScalarNode, text, (True, False))
+    tag = _yaml().resolver.resolve(ScalarNode, text, (True, False))
     if str(tag) not in _TYPED or "\n" in text:
         return text
     try:
-        return yaml.constructor.construct_object(ScalarNode(tag, text))
+        return _yaml().constructor.construct_non_recursive_object(ScalarNode(tag, text))
     except (ValueError, IndexError):
         return text
 
@@ -247,18 +293,27 @@ def _read_text(path: str) -> str:
         raise ConfigError(f"Cannot read the job file {path}: {error.strerror or error}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a job file.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")  # what older Windows editors save
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if found := _FALSE_SPACE.search(text):
-        line = text.count("\n", 0, found.end()) + 1
-        raise ConfigError(
-            f"{path}:{line}: this line has a no-break or wide space (U+{ord(found[0][-1]):04X}), "
-            "which YAML does not take for a space. Replace it with a plain one."
-        )
+    text = _decode(path, data)
+    for number, line in enumerate(LINE_END.split(text), 1):
+        if found := _NO_BREAK_SPACE.match(line):
+            raise ConfigError(
+                f"{path}:{number}: this line has a no-break or wide space "
+                f"(U+{ord(found[0][-1]):04X}), which YAML does not take for a space. Replace it "
+                "with a plain one."
+            )
     return text
+
+
+def _decode(path: str, data: bytes) -> str:
+    """Windows-1252, which older editors save, is read only where none of the text is UTF-8."""
+    encoding = encoding_of(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        problem = f"{path}:{line_of(error)}: this line is not UTF-8 text."
+    if encoding == "utf-8" and data.decode(errors="ignore").isascii():
+        with contextlib.suppress(UnicodeDecodeError):
+            text = data.decode("cp1252")
+            logger.warning("%s It is read as Windows-1252. Save the file as UTF-8.", problem)
+            return text
+    raise ConfigError(f"{problem} Correct it, and save the file as UTF-8.")

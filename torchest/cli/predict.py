@@ -1,30 +1,23 @@
 """`torchest predict`."""
 
 import collections
-import contextlib
-import csv
-import io
-import json
 import logging
-import sys
+import os
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
 
 import click
 import numpy as np
 
-from torchest.cli import options
+from torchest.cli import options, predict_input, predict_output
 from torchest.cli.job import Job
-from torchest.cli.output import jsonable
-from torchest.cli.predict_input import read_rows
+from torchest.cli.predict_output import Columns
 from torchest.cli.progress import show_log
-from torchest.core import files, nest
+from torchest.core import files
 from torchest.core.errors import ConfigError, ModelFnError, listing, suggest
+from torchest.data.formats import storage
 from torchest.export.tracing import by_name
 
 logger = logging.getLogger(__name__)
-
-Columns = dict[str, Any]
 
 
 @click.command()
@@ -36,8 +29,16 @@ Columns = dict[str, Any]
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["csv", "jsonl"]),
-    help="[default: csv if PATH ends in .csv, and else jsonl]",
+    type=click.Choice(predict_output.FORMATS),
+    help="[default: as PATH ends, and else jsonl]",
+)
+@click.option(
+    "--input-format",
+    type=click.Choice(predict_input.FORMATS),
+    help="[default: tfrecord if the name holds .tfrecord, parquet if FILE is, and else csv]",
+)
+@click.option(
+    "--raw-cells", is_flag=True, help="Put no ' before CSV cells that start like formulas."
 )
 @click.option("--key", "keys", multiple=True, help="A prediction to write.  [default: all]")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="A column of FILE to copy: an id.")
@@ -55,6 +56,8 @@ def predict(
     checkpoint: str | None,
     output: str | None,
     form: str | None,
+    input_format: str | None,
+    raw_cells: bool,
     keys: tuple[str, ...],
     keep: tuple[str, ...],
     read: tuple[str, ...],
@@ -69,29 +72,35 @@ def predict(
     Example:
       torchest predict job.yaml new.csv --keep id --key probabilities -o scored.csv
     """
-    if output is not None and files.locate(output)[1] == files.locate(file)[1]:
-        raise ConfigError(f"--output would replace the input, {file}. Give another path.")
-    job = Job(job_file, overrides)
     show_log(everything=False)
-    rows = read_rows(job, checkpoint, file, keep, read)
+    writer = predict_output.Output(output, form, escape_formulas=not raw_cells)
+    if output is not None:
+        _refuse_to_replace(output, [job_file, *(found.path for found in storage.find(file))])
+    job = Job(job_file, overrides)
+    rows = predict_input.read_rows(job, checkpoint, file, input_format, keep, read, batch_size)
     copied: collections.deque[Columns] = collections.deque()
 
     def input_fn() -> Iterator[Columns]:
-        for batch in rows.batch(batch_size):
-            copied.append({name: _column(batch, name) for name in keep})
-            yield batch
+        for features, kept in rows:
+            copied.append(kept)
+            yield features
 
     batches = job.estimator.predict(input_fn, None, None, checkpoint, yield_single_examples=False)
     tables = (_table(copied.popleft(), by_name(batch), keys) for batch in batches)
-    as_csv = form == "csv" if form else (output or "").lower().endswith(".csv")
-    with _opened(output) as stream:
-        (_write_csv if as_csv else _write_json_lines)(stream, _warning_of_nan(tables))
+    writer.write(_warning_of_nan(tables, keep))
 
 
-def _column(batch: Columns, name: str) -> Any:
-    if name not in batch:
-        raise ConfigError(f"--keep names no column: {name!r}. {suggest(name, batch)}")
-    return batch[name].numpy() if hasattr(batch[name], "numpy") else batch[name]
+def _refuse_to_replace(output: str, inputs: list[str]) -> None:
+    def identity(path: str) -> object:
+        fs, inner = files.locate(path)
+        if files.is_local(path) and os.path.exists(inner):
+            status = os.stat(inner)  # the same through any link
+            return status.st_dev, status.st_ino
+        return fs.unstrip_protocol(inner)
+
+    target = identity(output)
+    if same := next((path for path in inputs if identity(path) == target), None):
+        raise ConfigError(f"--output would replace the input, {same}. Give another path.")
 
 
 def _table(copied: Columns, predictions: Columns, keys: tuple[str, ...]) -> Columns:
@@ -102,18 +111,19 @@ def _table(copied: Columns, predictions: Columns, keys: tuple[str, ...]) -> Colu
     if both := sorted(copied.keys() & chosen.keys()):
         raise ConfigError(f"{listing(both)} is both kept and predicted. Choose with --key.")
     table = copied | chosen
-    rows, *others = set(map(nest.leaf_rows, table.values()))
+    rows, *others = set(map(predict_output.count_rows, table.values()))
     if rows is None or others:
         raise ModelFnError("Some predictions have no entry for each row. Choose others with --key.")
     return table
 
 
-def _warning_of_nan(tables: Iterable[Columns]) -> Iterator[Columns]:
+def _warning_of_nan(tables: Iterable[Columns], kept: tuple[str, ...]) -> Iterator[Columns]:
     """Passes `tables` on. A gap in the input reads as NaN, which would else go unnoticed."""
     rows, count, first = 0, 0, 0
     for table in tables:
-        spoiled = np.zeros(len(next(iter(table.values()))), bool)
-        for column in table.values():
+        predictions = [column for name, column in table.items() if name not in kept]
+        spoiled = np.zeros(len(predictions[0]), bool)
+        for column in predictions:
             if isinstance(column, np.ndarray) and column.dtype.kind == "f":
                 spoiled |= np.isnan(column).reshape(len(column), -1).any(1)
         if spoiled.any() and not count:
@@ -128,58 +138,3 @@ def _warning_of_nan(tables: Iterable[Columns]) -> Iterator[Columns]:
             rows,
             first,
         )
-
-
-def _write_json_lines(stream: IO[str], tables: Iterable[Columns]) -> None:
-    for table in tables:
-        for row in zip(*map(jsonable, table.values()), strict=True):
-            stream.write(json.dumps(dict(zip(table, row, strict=True))) + "\n")
-
-
-def _write_csv(stream: IO[str], tables: Iterable[Columns]) -> None:
-    writer, header = csv.writer(stream, lineterminator="\n"), None
-    for table in tables:
-        cells = {key: v for name, column in table.items() for key, v in _spread(name, column)}
-        if header is None:
-            writer.writerow(header := list(cells))
-        if list(cells) != header:
-            raise ConfigError("The predictions' widths differ between batches. Use --format jsonl.")
-        writer.writerows(zip(*cells.values(), strict=True))
-
-
-def _spread(name: str, column: Any) -> Iterator[tuple[str, Iterable[str]]]:
-    """A CSV column for each value in a row of `column`. A ragged row is one cell, of JSON."""
-    if isinstance(column, list):
-        column = np.fromiter(column, object, len(column))
-    flat = column.reshape(len(column), -1)
-    for place, values in enumerate(flat.T):
-        cells = map(_cell, values) if flat.dtype == object else values.astype(str)
-        yield name if flat.shape[1] == 1 else f"{name}_{place}", cells
-
-
-def _cell(value: Any) -> str:
-    value = jsonable(value)
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-@contextlib.contextmanager
-def _opened(path: str | None) -> Iterator[IO[str]]:
-    """Standard output, or a file that appears only if all of it was written."""
-    if path is None:
-        yield sys.stdout
-        return
-    fs, inner = files.locate(path)
-    try:
-        if fs.isdir(inner):
-            raise ConfigError(f"--output must name a file, but {path} is a folder.")
-        files.make_folder(files.split(path)[0])
-        file = fs.open(inner, "wb", autocommit=False)
-        try:
-            with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as stream:
-                yield stream
-            file.commit()
-        except BaseException:
-            file.discard()
-            raise
-    except OSError as error:
-        raise ConfigError(f"Could not write {path}: {error.strerror or error}.") from error

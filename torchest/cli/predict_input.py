@@ -1,48 +1,129 @@
 """Reading the file that `torchest predict` is given, in the types that the model needs."""
 
+import codecs
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from ruamel.yaml import YAML, YAMLError
 
 from torchest.canned.estimator import CannedEstimator
 from torchest.cli.job import Job
+from torchest.cli.output import text_if_utf8
+from torchest.cli.predict_output import Columns, Kept
 from torchest.core import files
-from torchest.core.errors import ConfigError, suggest
+from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.data import Dataset, FixedLenFeature
-from torchest.data.formats import storage
+from torchest.data.dataset import pipeline_of
+from torchest.data.formats import example, storage
+from torchest.data.formats.reader import objects
+from torchest.data.streaming import StreamingPipeline
 from torchest.feature_column import FeatureEncoder
+
+logger = logging.getLogger(__name__)
+
+FORMATS = ("csv", "parquet", "tfrecord")
 
 _TEXT_OPTIONS = ("comment", "delimiter", "decimal", "thousands", "encoding", "compression_type")
 _LIST_OPTIONS = ("columns", "column_names", "na_values")
+_ESCAPE = re.compile(r"\\(t|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-7]{3})")
+_SAMPLED_RECORDS = 1000
+
+Batches = Iterator[tuple[Columns, Columns]]
 
 
 def read_rows(
-    job: Job, checkpoint: str | None, path: str, keep: Sequence[str], options: Sequence[str]
-) -> Dataset:
-    """The rows of `path`, with the columns in `keep`. `options` are the reader's, as `a=b`."""
+    job: Job,
+    checkpoint: str | None,
+    path: str,
+    form: str | None,
+    keep: Sequence[str],
+    options: Sequence[str],
+    batch_size: int,
+) -> Batches:
+    """Each batch of `path`, and its columns in `keep`. `options` are the reader's, as `a=b`."""
     encoder = FeatureEncoder.of(job.estimator._load_for_prediction(checkpoint)[1].model)
-    spec = encoder.feature_spec
-    first = storage.find(path)[0]
-    if ".tfrecord" in files.split(first.path)[1].lower():
+    spec, first = encoder.feature_spec, storage.find(path)[0]
+    name = files.split(first.path)[1].lower()
+    if form == "tfrecord" or (form is None and ".tfrecord" in name):
         if not spec:
             raise ConfigError("Only feature columns say how to parse TFRecord. Use CSV or Parquet.")
-        features = dict.fromkeys(keep, FixedLenFeature((), str)) | spec
-        return _call(Dataset.from_tfrecord, path, {"features": features}, options)
-    reader = Dataset.from_parquet if first.head(4) == b"PAR1" else Dataset.from_csv
-    # A cross takes a plain key of any type and hashes each differently, so that is left as read.
-    dtypes = {name: feature.dtype for name, feature in spec.items() if name in encoder._typed}
+        return _examples(path, spec, keep, options, batch_size)
+    parquet = form == "parquet" if form else first.head(4) == b"PAR1"
     defaults = {name: getattr(feature, "default_value", None) for name, feature in spec.items()}
     settings: dict[str, Any] = {
-        "dtypes": dtypes,
+        "dtypes": {name: feature.dtype for name, feature in spec.items() if name in encoder._typed},
         "defaults": {name: v for name, v in defaults.items() if isinstance(v, int | float)},
     }
     if isinstance(job.estimator, CannedEstimator):  # any other may read more than its columns do
-        copied = [name for name in dict.fromkeys(keep) if name not in spec]
-        settings["columns"] = [*spec, *copied]
-        dtypes.update(dict.fromkeys(copied if reader is Dataset.from_csv else (), str))
-    return _call(reader, path, settings, options)
+        settings["columns"] = list(spec)
+    try:
+        rows = _call(Dataset.from_parquet if parquet else Dataset.from_csv, path, settings, options)
+    except InputError as error:
+        if form or parquet or re.search(r"\.(csv|tsv|txt)", name):
+            raise
+        raise InputError(f"{error} It was read as CSV; --input-format chooses another.") from None
+    return _tables(rows, keep, batch_size, as_text=not parquet)
+
+
+def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: bool) -> Batches:
+    """The kept columns are read apart from the features, so that no type or default alters them."""
+    pipeline = pipeline_of(rows)
+    assert isinstance(pipeline, StreamingPipeline)
+    reader: Any = pipeline.reader
+    stored = _rebatched(reader.stored(keep), batch_size) if keep else itertools.repeat({})
+    for batch, kept in zip(rows.batch(batch_size), stored, strict=bool(keep)):
+        numeric = {name: as_text and isinstance(batch.get(name), torch.Tensor) for name in kept}
+        yield batch, {name: Kept(values, numeric[name]) for name, values in kept.items()}
+    if place := getattr(reader, "blank_row", None):
+        logger.warning(
+            "%s: this row is empty and has no prediction, so the output has fewer rows than the "
+            "input. To predict for such rows too, give --read skip_blank_rows=false.",
+            place,
+        )
+
+
+def _rebatched(chunks: Iterator[Columns], size: int) -> Iterator[Columns]:
+    """Chunks of Arrow arrays, cut into batches of `size` rows."""
+    import pyarrow as pa
+
+    def columns(table: pa.Table) -> Columns:
+        return {name: table[name].combine_chunks() for name in table.column_names}
+
+    held = None
+    for table in map(pa.table, chunks):
+        try:
+            held = pa.concat_tables([held, table], promote_options="permissive") if held else table
+        except pa.ArrowException as error:
+            raise InputError(f"A kept column's type differs between files: {error}.") from None
+        while len(held) >= size:
+            yield columns(held[:size])
+            held = held[size:]
+    if held:
+        yield columns(held)
+
+
+def _examples(
+    path: str, spec: Columns, keep: Sequence[str], options: Sequence[str], batch_size: int
+) -> Batches:
+    """A kept feature that no column reads gets the type that the first records give it."""
+    records = list(_call(Dataset.from_tfrecord, path, {}, options).take(_SAMPLED_RECORDS))
+    features = dict(spec)
+    for name in [name for name in keep if name not in spec and records]:
+        features[name] = example.infer_feature(records, name, lambda row: f"{path}, record {row}")
+        if features[name] is None:
+            raise ConfigError(f"--keep names no feature of the first records in {path}: {name!r}.")
+    for batch in _call(Dataset.from_tfrecord, path, {"features": features}, options).batch(
+        batch_size
+    ):
+        for name in keep:
+            if name not in spec and features[name] == FixedLenFeature((), bytes):
+                batch[name] = objects(list(map(text_if_utf8, batch[name])))
+        yield batch, {n: batch[n].numpy() if torch.is_tensor(batch[n]) else batch[n] for n in keep}
 
 
 def _call(
@@ -60,8 +141,10 @@ def _call(
 
 
 def _value(name: str, text: str) -> Any:
+    if name == "quote":
+        return None if text.lower() in ("", "none", "null") else text
     if name in _TEXT_OPTIONS:
-        return text.replace("\\t", "\t")
+        return _ESCAPE.sub(lambda match: codecs.decode(match[0], "unicode_escape"), text)
     if name in _LIST_OPTIONS:
         return [item.strip().strip("'\"") for item in text.strip("[]").split(",")]
     try:

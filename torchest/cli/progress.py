@@ -16,8 +16,8 @@ _COUNTER = "step {n_fmt}{postfix}, {rate_fmt}, {elapsed} so far"
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + record.getMessage(), file=sys.stderr)
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + self.format(record), file=sys.stderr)
 
 
 def show_log(everything: bool) -> None:

@@ -1,6 +1,5 @@
 """Reading and checking vocabularies."""
 
-import codecs
 import gzip
 import logging
 import re
@@ -11,6 +10,8 @@ from typing import Any
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
+from torchest.data.formats.storage import GZIP_MAGIC
+from torchest.data.formats.text import encoding_of, line_of
 from torchest.feature_column.hashing import as_text
 
 logger = logging.getLogger(__name__)
@@ -78,22 +79,23 @@ def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -
 def _read_text(path: files.PathLike) -> str:
     try:
         data = files.read(path)
-        if data.startswith(b"\x1f\x8b"):
+        if data.startswith(GZIP_MAGIC):
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"The vocabulary file {path} cannot be read: {error}") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        bad = text.find("\0")  # UTF-16 with no byte order mark, or no text at all
-        line = text.count("\n", 0, bad) + 1
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
-        bad, line = error.start, data.count(b"\n", 0, error.start) + 1
-    if bad >= 0:
-        raise ConfigError(
-            f"Line {line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
-        )
+        raise _not_text(path, line_of(error)) from None
+    if "\0" in text:  # UTF-16 without its mark decodes, but no entry would match
+        raise _not_text(path, text.count("\n", 0, text.index("\0")) + 1)
     return text
+
+
+def _not_text(path: files.PathLike, line: int) -> ConfigError:
+    return ConfigError(
+        f"Line {line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
+    )
 
 
 def _first_repeat(words: Sequence[Any]) -> tuple[int, int] | None:
