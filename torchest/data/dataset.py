@@ -354,6 +354,8 @@ def _as_column(leaf: Any) -> Any:
         if leaf and np.asarray(leaf[0]).dtype.kind not in "biuf":
             return leaf
         tensor = torch.tensor(leaf)
+        if not tensor.numel():  # torch looks no further once it finds the first row empty
+            np.shape(leaf)
     except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
         return leaf
     if not tensor.is_floating_point() or not (tensor.abs() >= rounding.FLOAT32_EXACT).any():
