@@ -224,8 +224,8 @@ def rewrite_manifest(checkpoint, change):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     save(tmp_path, 1)
-    rewrite_manifest(save(tmp_path, 2), lambda manifest: manifest.update(version=2))
-    with pytest.raises(te.CheckpointError, match=r"format version 2.*Upgrade torchest"):
+    rewrite_manifest(save(tmp_path, 2), lambda manifest: manifest.update(version=99))
+    with pytest.raises(te.CheckpointError, match=r"format version 99.*Upgrade torchest"):
         open_latest(str(tmp_path))
 
 

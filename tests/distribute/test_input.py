@@ -345,4 +345,4 @@ def test_state_of_another_input_or_a_newer_version_is_refused():
             iterator.state_dict()
         )
     with pytest.raises(te.InputError, match="Upgrade torchest"):
-        iterator.load_state_dict({**iterator.state_dict(), "version": 2})
+        iterator.load_state_dict({**iterator.state_dict(), "version": 99})

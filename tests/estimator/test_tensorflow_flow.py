@@ -155,7 +155,7 @@ def test_calls(case, tmp_path):
         elif case["kwargs"].get("steps") != 1:
             path = tmp_path / f"model.ckpt-{wanted['global_step']}"
             wanted["loss"] = mean_over_rows(float(te.load_variable(path, "w")))
-        assert result == pytest.approx(wanted, rel=1e-5)
+        assert result == pytest.approx(wanted, rel=1e-5, nan_ok=True)
         assert estimator.eval_dir(case["kwargs"].get("name")) == str(
             tmp_path / expected["eval_dir"]
         )

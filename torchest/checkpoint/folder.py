@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchest.checkpoint import layout
+from torchest.checkpoint.best import BEST, read_best
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
@@ -28,9 +29,14 @@ class CheckpointState:
 def get_checkpoint_state(checkpoint_dir: files.PathLike) -> CheckpointState | None:
     """Reads the state file of `checkpoint_dir`. None if there is none."""
     try:
-        text = files.read(files.join(checkpoint_dir, STATE_FILE)).decode("utf-8-sig", "replace")
+        text = files.read(path := files.join(checkpoint_dir, STATE_FILE)).decode("utf-8-sig")
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except UnicodeDecodeError as error:
+        raise CorruptCheckpointError(
+            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8, "
+            "or remove it to go on from the newest checkpoint."
+        ) from None
     lines = [(key, files.join(checkpoint_dir, name)) for key, name in _LINE.findall(text)]
     newest = [path for key, path in lines if key == "model_checkpoint_path"]
     listed = [path for key, path in lines if key != "model_checkpoint_path"]
@@ -59,17 +65,31 @@ def _newest_first(model_dir: str) -> Iterable[str]:
     # The state file decides, so that editing it rolls a job back, as it does in TensorFlow.
     state = get_checkpoint_state(model_dir)
     newest = None if state is None else state.model_checkpoint_path
-    if newest is not None and layout.is_complete(newest):
+    found = newest is not None and layout.is_complete(newest)
+    if newest is not None and found:
         yield newest
     limit = None if newest is None else layout.step_of(newest)
-    for step in reversed(steps_on_disk(model_dir)):
-        path = layout.checkpoint_path(model_dir, step)
-        if (limit is None or step < limit) and layout.is_complete(path):
+    steps = steps_on_disk(model_dir)[::-1]
+    for step in sorted(steps, key=lambda step: limit is not None and step >= limit):
+        path, is_later = layout.checkpoint_path(model_dir, step), step >= (limit or 0)
+        if limit is not None and is_later and found:
+            return  # later ones count only if the file names a step before all that are there
+        if layout.is_complete(path):
+            found = found or limit is None or not is_later
             yield path
+
+
+def weights_of(model_dir: str, step: int) -> str | None:
+    """The `weights_id` of the checkpoint of `step`, or None if that is gone or damaged."""
+    try:
+        return Checkpoint(layout.checkpoint_path(model_dir, step)).weights_id
+    except CheckpointError:
+        return None
 
 
 def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoint | None:
     """The newest checkpoint whose sections `verify` (by default, all) are intact."""
+    state = get_checkpoint_state(model_dir)
     damage = None
     _warn_if_newest_is_gone(model_dir)
     for path in _newest_first(model_dir):
@@ -81,18 +101,20 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
             damage = damage or error
         else:
             return checkpoint
-    if damage is not None:
-        raise CorruptCheckpointError(
-            f"No checkpoint in {model_dir} is intact. {damage} Restore the files, or start again "
-            "in a new model_dir."
-        )
-    state = get_checkpoint_state(model_dir)
+    if get_checkpoint_state(model_dir) != state:  # a running job has saved and pruned meanwhile
+        return open_latest(model_dir, verify)
     if state is not None and files.exists(state.model_checkpoint_path + ".index"):
         raise CheckpointError(
             f"{model_dir} holds TensorFlow checkpoints. Use a new model_dir, and pass this one as "
             "warm_start_from."
         )
-    return None
+    if damage is None and state is None:
+        return None
+    cause = damage or f"Its {STATE_FILE} file names {state and state.model_checkpoint_path}."
+    raise CorruptCheckpointError(
+        f"No checkpoint in {model_dir} is intact. {cause} Restore the files, or start again in a "
+        "new model_dir."
+    )
 
 
 def _warn_if_newest_is_gone(model_dir: str) -> None:
@@ -102,12 +124,19 @@ def _warn_if_newest_is_gone(model_dir: str) -> None:
     is_gone = not (layout.is_complete(newest) or files.exists(f"{newest}.index"))
     if is_gone and get_checkpoint_state(model_dir) == state:  # and was not pruned just now
         manifest = files.join(newest, layout.MANIFEST)
-        logger.warning("%s is missing. Looking for an earlier checkpoint.", manifest)
+        logger.warning(
+            "%s is missing. Looking for an earlier checkpoint, or else a later one.", manifest
+        )
 
 
 def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> Checkpoint:
-    """The checkpoint at `path`, or the newest intact one if that is a `model_dir`."""
+    """The checkpoint at `path`, or the newest intact one if that is a `model_dir`.
+
+    `<model_dir>/best` stands for the best checkpoint, unless there is such a folder.
+    """
     path = os.fspath(path)
+    if files.split(path)[1] == BEST and not files.exists(path):
+        return _open_best(files.split(path)[0])
     if layout.is_complete(path) or layout.step_of(path) is not None:
         return Checkpoint(path)
     checkpoint = open_latest(path, verify)
@@ -116,3 +145,18 @@ def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> 
             f"There is no checkpoint in {path}. Train first, or point to a folder that has one."
         )
     return checkpoint
+
+
+def _open_best(model_dir: str) -> Checkpoint:
+    if (best := read_best(model_dir)) is None:
+        raise CheckpointError(
+            f"{model_dir} has no best checkpoint. train_and_evaluate keeps one if it is given "
+            "EvalSpec(best_metric=...), once an evaluation has had a finite value of that metric."
+        )
+    newest = layout.step_of(latest_checkpoint(model_dir) or "")
+    if weights_of(model_dir, best.step) != best.weights or best.step > (newest or 0):
+        raise CheckpointError(
+            f"The best checkpoint of {model_dir}, that of step {best.step}, was removed or rolled "
+            "back. Run the job again to rank those that remain."
+        )
+    return Checkpoint(layout.checkpoint_path(model_dir, best.step))

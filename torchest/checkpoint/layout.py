@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from torchest.core import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MODEL, OPTIMIZER, STATE = "model", "optimizer", "state"
 _NAME = re.compile(r"model\.ckpt-(\d+)")

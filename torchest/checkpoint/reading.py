@@ -1,11 +1,12 @@
 """Reading one checkpoint."""
 
 import functools
+import json
+import math
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from torchest.checkpoint import codec
@@ -20,6 +21,7 @@ class Checkpoint:
 
     Attributes:
         path: The checkpoint's folder.
+        version: The version of its format.
         step: The global step at which it was saved.
         created: When it was saved, in seconds since 1970.
         index: What it holds.
@@ -34,11 +36,12 @@ class Checkpoint:
                 "<model_dir>/model.ckpt-100; te.latest_checkpoint(model_dir) names the newest."
             ) from None
         self.path = path
+        self.version: int = manifest["version"]
         self.step: int = manifest["step"]
         self.created: float = manifest["created"]
         self.index = Index(manifest["files"], manifest["tensors"])
         self._encoded_state = manifest["state"]
-        self._open: tuple[str, dict[str, torch.Tensor]] | None = None
+        self._open: tuple[str, dict[str, Any], memoryview] | None = None
 
     @property
     def weights_id(self) -> str:
@@ -61,15 +64,16 @@ class Checkpoint:
         shape = entry["shape"] or [1]
         stop = shape[0] if stop is None else stop
         result = torch.empty((stop - start, *shape[1:]), dtype=codec.dtype_of(entry["dtype"]))
-        filled = 0
+        # Rows are copied as bytes, which works for every type of tensor.
+        target = result.view(-1).view(torch.uint8).numpy().data if result.numel() else bytearray()
+        filled, row_bytes = 0, math.prod(shape[1:]) * result.itemsize
         for piece in entry["slices"]:
             low, high = max(start, piece["start"]), min(stop, piece["stop"])
             if low >= high:
                 continue
-            stored = self._file(piece["file"])[piece["key"]]
-            stored = torch.view_as_complex(stored) if result.is_complex() else stored
-            rows = torch.atleast_1d(stored)[low - piece["start"] : high - piece["start"]]
-            result[low - start : high - start] = rows
+            size, at = (high - low) * row_bytes, (low - start) * row_bytes
+            stored = self._stored(piece["file"], piece["key"])[(low - piece["start"]) * row_bytes :]
+            target[at : at + size] = stored[:size]
             filled += high - low
         if result.numel() and filled != len(result):
             raise CorruptCheckpointError(f"{self.path} lacks some of the rows of {name!r}.")
@@ -81,11 +85,15 @@ class Checkpoint:
             if sections is None or name.partition("-")[0] in sections:
                 self._read(name)
 
-    def _file(self, name: str) -> dict[str, torch.Tensor]:
+    def _stored(self, name: str, key: str) -> memoryview:
+        """The bytes of the tensor `key` in the safetensors file `name`."""
         if self._open is None or self._open[0] != name:
             self._open = None  # free the last file before reading the next
-            self._open = name, safetensors.torch.load(self._read(name))
-        return self._open[1]
+            data = memoryview(self._read(name))
+            body = 8 + int.from_bytes(data[:8], "little")
+            self._open = name, json.loads(data[8:body].tobytes()), data[body:]
+        _, header, tensors = self._open
+        return tensors[slice(*header[key]["data_offsets"])]
 
     def _read(self, name: str) -> bytes:
         path, expected = files.join(self.path, name), self.index.files.get(name)

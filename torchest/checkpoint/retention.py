@@ -2,17 +2,21 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torchest.checkpoint import folder, layout
+from torchest.checkpoint.best import read_best
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files
 from torchest.core.errors import CheckpointError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Retention:
-    """Which checkpoints stay.
+    """Which checkpoints of one `model_dir` stay. The best one always does.
+
+    It reads the folder once and then keeps its own account, so a save costs the same however many
+    checkpoints there are.
 
     Attributes:
         keep_max: How many of the newest. None or 0 keeps all.
@@ -23,47 +27,60 @@ class Retention:
     keep_max: int | None = None
     keep_every_hours: float = float("inf")
     is_wanted: Callable[[int], bool] | None = None
+    _listed: list[int] | None = field(default=None, init=False)
+    _unlisted: list[int] = field(default_factory=list, init=False)  # found, and not yet judged
+    _last_kept_at: float = field(default=0.0, init=False)
 
     def commit(self, model_dir: str, step: int, since: float) -> None:
         """Makes `step` the newest checkpoint and prunes. Training here began at `since`."""
         if not self.keep_max:
             folder.write_checkpoint_state(model_dir, [step])  # as TensorFlow: nothing to track
             return
-        listed = [*self._listed_before(model_dir, step), step]
-        old = listed[: -self.keep_max]
+        if self._listed is None:
+            self._listed, self._last_kept_at = _listed_steps(model_dir), since
+            self._unlisted = sorted({*folder.steps_on_disk(model_dir)} - {*self._listed})
+        listed = [*(earlier for earlier in self._listed if earlier < step), step]
+        old, newest = listed[: -self.keep_max], listed[-self.keep_max :]
         # An evaluator claims a checkpoint and then checks that it is still listed, while we
         # unlist it and then look for a claim: at least one of us sees the other.
-        wanted = self._wanted(old)
-        folder.write_checkpoint_state(model_dir, [*wanted, *listed[-self.keep_max :]])
-        expired = [candidate for candidate in old if candidate not in wanted]
-        if late := self._wanted(expired):
-            folder.write_checkpoint_state(model_dir, sorted({*listed} - {*expired} | {*late}))
-        self._prune(model_dir, listed, [s for s in expired if s not in late], since)
+        wanted = self._wanted(model_dir, old)
+        folder.write_checkpoint_state(model_dir, [*wanted, *newest])
+        if late := self._wanted(model_dir, sorted({*old} - {*wanted})):
+            wanted = sorted([*wanted, *late])
+            folder.write_checkpoint_state(model_dir, [*wanted, *newest])
+        self._listed = [*wanted, *newest]
+        self._judge_unlisted(model_dir, step)
+        for expired in sorted({*old} - {*wanted}):
+            self._expire(layout.checkpoint_path(model_dir, expired))
 
-    def _wanted(self, steps: list[int]) -> list[int]:
-        return [step for step in steps if self.is_wanted is not None and self.is_wanted(step)]
+    def _wanted(self, model_dir: str, steps: list[int]) -> list[int]:
+        # In this order, because an evaluator records the best before it gives up its claim.
+        claimed = {step for step in steps if self.is_wanted is not None and self.is_wanted(step)}
+        best = read_best(model_dir) if steps else None
+        return [step for step in steps if step in claimed or (best and best.step == step)]
 
-    @staticmethod
-    def _listed_before(model_dir: str, step: int) -> list[int]:
-        state = folder.get_checkpoint_state(model_dir)
-        paths = [] if state is None else state.all_model_checkpoint_paths
-        steps = {layout.step_of(path) for path in paths if layout.is_complete(path)}
-        return sorted(s for s in steps if s is not None and s < step)
-
-    def _prune(self, model_dir: str, listed: list[int], expired: list[int], since: float) -> None:
-        for step in folder.steps_on_disk(model_dir):
-            path = layout.checkpoint_path(model_dir, step)
-            if step >= listed[-1] or (step in listed and step not in expired):
-                continue
-            if not layout.is_complete(path):  # left by a kill
+    def _judge_unlisted(self, model_dir: str, newest: int) -> None:
+        """An older folder that is not listed was either kept for good or left by a kill."""
+        while self._unlisted and self._unlisted[0] <= newest:
+            path = layout.checkpoint_path(model_dir, step := self._unlisted.pop(0))
+            if not layout.is_complete(path):
                 files.remove(path)
-            elif step not in expired:
-                since = max(since, _created(path))
-            elif _created(path) - since >= self.keep_every_hours * 3600:
-                since = _created(path)
-            else:
-                files.remove(files.join(path, layout.MANIFEST))  # first: it is whole or it is gone
-                files.remove(path)
+            elif step != newest:
+                self._last_kept_at = max(self._last_kept_at, _created(path))
+
+    def _expire(self, path: str) -> None:
+        if (created := _created(path)) - self._last_kept_at >= self.keep_every_hours * 3600:
+            self._last_kept_at = created
+            return
+        files.remove(files.join(path, layout.MANIFEST))  # first: it is whole or it is gone
+        files.remove(path)
+
+
+def _listed_steps(model_dir: str) -> list[int]:
+    state = folder.get_checkpoint_state(model_dir)
+    paths = [] if state is None else state.all_model_checkpoint_paths
+    steps = {layout.step_of(path) for path in paths if layout.is_complete(path)}
+    return sorted(step for step in steps if step is not None)
 
 
 def _created(path: str) -> float:

@@ -1,7 +1,8 @@
 """Saving checkpoints in the background, one at a time."""
 
+import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,12 +31,14 @@ class Snapshot:
         sections: The live tensors of each section.
         state: Everything else, in values that `codec` takes.
         written: What other processes have written into the checkpoint's folder already.
+        check: Is given the sections before they are written, and raises if they must not be.
     """
 
     step: int
     sections: Sections = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     written: Index = field(default_factory=Index)
+    check: Callable[[Sections], None] | None = None
 
 
 class Saver:
@@ -59,7 +62,7 @@ class Saver:
         tensors = {identity(t): t for s in snapshot.sections.values() for t in s.values()}
         streamed = sum(tensor.nbytes for tensor in tensors.values()) > COPY_BUDGET_BYTES
         sections = snapshot.sections if streamed else self._copy(snapshot.sections)
-        self._submit(snapshot.step, sections, snapshot.written, snapshot.state)
+        self._submit(dataclasses.replace(snapshot, sections=sections))
         if streamed:
             self.wait()
 
@@ -68,7 +71,7 @@ class Saver:
         self.wait()
         index = Checkpoint(layout.checkpoint_path(self._model_dir, step)).index
         index.tensors.pop(layout.STATE, None)
-        self._submit(step, {}, index, state)
+        self._submit(Snapshot(step, {}, state, index))
 
     def check(self) -> None:
         """Raises the error of a write that has failed, without waiting for one."""
@@ -85,11 +88,12 @@ class Saver:
         """Lets a write in flight finish, and ends the thread. It raises nothing: `wait` does."""
         self._thread.shutdown()
 
-    def _submit(self, step: int, sections: Sections, index: Index, state: Any) -> None:
+    def _submit(self, snapshot: Snapshot) -> None:
         loose: dict[str, torch.Tensor] = {}
-        encoded = {key: codec.encode(value, loose, key) for key, value in state.items()}
-        sections = {**sections, layout.STATE: loose}
-        self._in_flight = self._thread.submit(self._write, step, sections, index, encoded)
+        state = {key: codec.encode(value, loose, key) for key, value in snapshot.state.items()}
+        sections = {**snapshot.sections, layout.STATE: loose}
+        encoded = dataclasses.replace(snapshot, sections=sections, state=state)
+        self._in_flight = self._thread.submit(self._write, encoded)
 
     def _copy(self, sections: Sections) -> Sections:
         copies: dict[Any, torch.Tensor] = {}
@@ -107,11 +111,14 @@ class Saver:
             for section, tensors in sections.items()
         }
 
-    def _write(self, step: int, sections: Sections, index: Index, state: Any) -> None:
+    def _write(self, snapshot: Snapshot) -> None:
+        step, index, state = snapshot.step, snapshot.written, snapshot.state
         path = layout.checkpoint_path(self._model_dir, step)
         with naming_write_errors(path):
             try:
-                for section, tensors in sections.items():
+                if snapshot.check is not None:
+                    snapshot.check(snapshot.sections)
+                for section, tensors in snapshot.sections.items():
                     index.add(write_section(path, section, tensors))
                 files.sync_folder(path)
                 manifest = {"step": step, "created": time.time(), **index.to_json(), "state": state}

@@ -17,6 +17,7 @@ from torchest.core import files
 from torchest.core.errors import CheckpointError
 
 FILE_BYTES = 32 * 2**20  # reading needs about twice this, whatever the model's size
+_PLAIN_BYTES = (torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Shard(NamedTuple):
@@ -97,6 +98,8 @@ class _Packer:
 
     def _hold(self, key: str, piece: torch.Tensor) -> None:
         piece = piece.cpu().resolve_conj().resolve_neg().contiguous()
+        if piece.itemsize == 1 and piece.dtype not in _PLAIN_BYTES:
+            piece = piece.view(torch.uint8)  # safetensors lacks some; the manifest has the type
         self._held[key] = torch.view_as_real(piece) if piece.is_complex() else piece
         self._bytes += piece.nbytes
 

@@ -26,7 +26,7 @@ estimator:
     batch_size: 64
 
 run:
-  model_dir: runs/first  # checkpoints and TensorBoard events, below the working folder
+  model_dir: runs/init  # checkpoints and TensorBoard events, below the working folder
   random_seed: 0
   save_checkpoints_steps: 200
 

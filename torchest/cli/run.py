@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from torchest.checkpoint.writing import naming_write_errors
+from torchest.cli import options
 from torchest.cli.errors import reporting_errors
+from torchest.cli.evaluate import print_result
 from torchest.cli.job import Job
-from torchest.cli.output import print_json
 from torchest.cli.progress import Progress, show_log
 from torchest.cli.rehearsal import parse_cluster, rehearse
 from torchest.cluster import processes
@@ -40,8 +41,8 @@ class _Bookkeeper(Hook):
 
 
 @click.command()
-@click.argument("job_file", metavar="JOB.yaml")
-@click.argument("overrides", metavar="[dotted.key=value]...", nargs=-1)
+@options.job_file
+@options.overrides
 @click.option(
     "--cluster",
     metavar="ROLE=N,...",
@@ -92,4 +93,4 @@ def _run(job: Job) -> None:
             estimator.train(**vars(spec))
             result = books.result or {"global_step": estimator.get_variable_value("global_step")}
     if task.is_chief or (task.launcher is Launcher.TF_CONFIG and task.local_rank == 0):
-        print_json(result)
+        print_result(result)

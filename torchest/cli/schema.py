@@ -166,6 +166,8 @@ class EvalSection(Section):
     start_delay_secs: Float = 0
     throttle_secs: Float = 0
     every_checkpoint: bool = False
+    best_metric: str | None = None
+    best_mode: Literal["min", "max"] | None = None
 
 
 class JobFile(Section):

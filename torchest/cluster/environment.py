@@ -28,9 +28,16 @@ def read_environment(environ: Mapping[str, str] | None = None) -> TfConfig:
         )
     elif under_torchrun:
         task = _torchrun_task(environ)
-    elif any(environ.get(name, "1") != "1" for name in ("PET_NNODES", "PET_NPROC_PER_NODE")):
+    elif any(
+        environ.get(name, "1") not in ("1", "1:1") for name in ("PET_NNODES", "PET_NPROC_PER_NODE")
+    ):
         task = task.replace(
             problem=f"The PET_* variables describe a job that nothing has started. {_USE_TORCHRUN}"
+        )
+    elif (size := environ.get("WORLD_SIZE", "").strip()) not in ("", "0", "1"):
+        task = task.replace(
+            problem=f"WORLD_SIZE is {size}, but RANK is unset, so each process would train alone. "
+            f"Set RANK, or unset WORLD_SIZE. {_USE_TORCHRUN}"
         )
     return dataclasses.replace(config, task=task)
 
@@ -44,8 +51,14 @@ def _torchrun_task(environ: Mapping[str, str]) -> Task:
         store = Address.parse(address, "MASTER_ADDR and MASTER_PORT")
     elif size > 1:
         problem = f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is unset. {_USE_TORCHRUN}"
+    if local_size > size:
+        problem = (
+            f"LOCAL_WORLD_SIZE and LOCAL_RANK put {local_size} processes on this machine, but "
+            f"WORLD_SIZE is {size} for all machines. {_USE_TORCHRUN}"
+        )
     pods = environ.get("PET_NNODES", "")
-    if "LOCAL_RANK" not in environ and pods.isdecimal() and int(pods) != size:
+    bounds = [int(bound) for bound in pods.split(":") if bound.isdecimal()]  # it may be MIN:MAX
+    if "LOCAL_RANK" not in environ and bounds and not bounds[0] <= size <= bounds[-1]:
         # Kubeflow's PyTorchJob numbers pods in RANK, but counts processes in WORLD_SIZE.
         problem = f"WORLD_SIZE is {size}, but there are {pods} pods of one process. {_USE_TORCHRUN}"
     return Task(

@@ -46,7 +46,7 @@ class NotFoundError(TorchestError, KeyError):
 
 
 class NanLossDuringTrainingError(TorchestError, RuntimeError):
-    """The loss was NaN or infinite. That step's update was neither applied nor saved."""
+    """The loss or a weight was NaN or infinite. Nothing of that step was saved."""
 
 
 class ClusterError(TorchestError, RuntimeError):

@@ -119,6 +119,18 @@ def sync_folder(folder: PathLike) -> None:
         os.close(descriptor)
 
 
+def move(source: PathLike, target: PathLike) -> None:
+    """Moves a file or a folder within its file system."""
+    (fs, old), new = locate(source), locate(target)[1]
+    make_folder(split(target)[0])
+    if isinstance(fs, LocalFileSystem):
+        os.rename(old, new)
+        return
+    for entry in fs.find(old):
+        fs.cp_file(entry, new + entry.removeprefix(old))
+    remove(source)
+
+
 def remove(path: PathLike) -> None:
     """Removes a file, or a folder with all that it holds. A missing one is no error."""
     fs, inner = locate(path)

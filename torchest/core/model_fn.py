@@ -1,6 +1,6 @@
 """The one module that calls a `model_fn`. DDP, `torch.compile` and `torch.export` wrap it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torchest.core.errors import ConfigError, ModelFnError, listing
 from torchest.core.spec import EstimatorSpec, ModeKeys
 
 AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-FETCHED = "_torchest_fetched"  # marks rows that stand in for a table on parameter servers
+FETCHED = "_torchest_fetched"  # marks a tensor that stands in for values of another process
 _ARGUMENTS = ("features", "labels", "mode", "params", "config", "model", "global_step")
 
 
@@ -68,17 +68,22 @@ class ModelFnModule(nn.Module):
         return spec
 
 
+def graph_nodes(loss: torch.Tensor) -> Iterator[Any]:
+    """Each node of the autograd graph behind `loss`."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
+
+
 def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
     """Refuses a loss that depends on trainable tensors which would never be trained or saved."""
     owned = {id(parameter) for parameter in model.parameters()}
-    strays, seen = [], set()
-    pending = [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
+    strays = []
+    for node in graph_nodes(loss):
         leaf = getattr(node, "variable", None)
         if leaf is None or id(leaf) in owned or getattr(leaf, FETCHED, False):
             continue

@@ -1,19 +1,24 @@
 """Nested batches.
 
 Mappings and tuples are structure. A leaf is a tensor, an array or a list (of strings, of lists, of
-anything) with rows on its first axis. Any other value, such as None, is carried along unchanged.
+anything) with rows on its first axis, or a `PackedSequence`. Any other value, such as None, is
+carried along unchanged. A dataclass that holds tensors is opened only to count, slice or move them.
 """
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from torchest.core.errors import InputError, listing
 
 MAX_DEPTH = 32
 _Tensor = torch.Tensor
+_ARRAYS = (torch.Tensor, np.ndarray, PackedSequence)
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
@@ -44,6 +49,37 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def map_fields(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
+    """Like `map_leaves`, but it also goes into the dataclasses that hold tensors or arrays."""
+
+    def visit(leaf: Any) -> Any:
+        if type(leaf) is _Tensor or not (fields := _fields(leaf, _depth)):
+            return fn(leaf)
+        other = copy.copy(leaf)
+        for name, value in fields.items():
+            object.__setattr__(other, name, map_fields(fn, value, _depth + 1))  # it may be frozen
+        return other
+
+    return map_leaves(visit, tree, _depth)
+
+
+def field_leaves(tree: Any) -> list[Any]:
+    """The leaves, in the order in which `map_fields` visits them."""
+    found: list[Any] = []
+    map_fields(found.append, tree)
+    return found
+
+
+def _fields(value: Any, depth: int) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(type(value)):
+        return {}
+    names = (field.name for field in dataclasses.fields(value))
+    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    arrays: list[bool] = []
+    map_fields(lambda x: arrays.append(isinstance(x, _ARRAYS)), fields, depth + 1)
+    return fields if any(arrays) else {}
+
+
 def rebuild_tuple(original: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     """`items` as a tuple, named if `original` is."""
     return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
@@ -55,7 +91,7 @@ def _is_structure(value: Any, depth: int) -> bool:
     if isinstance(value, tuple):
         # `zip(*rows)` and torch's collation deliver a column of strings as a tuple.
         if not value or not isinstance(value[0], (str, bytes)) or hasattr(value, "_fields"):
-            return True
+            return not isinstance(value, PackedSequence)
         return not all(isinstance(item, (str, bytes)) for item in value)
     return type(value) is dict or isinstance(value, Mapping)
 
@@ -75,18 +111,15 @@ def features_and_labels(batch: Any) -> tuple[Any, Any]:
         return batch, None
     if len(batch) == 2:
         return batch[0], batch[1]
-    if len(batch) == 1:  # as TensorDataset(x) gives
-        return batch[0], None
-    raise InputError(
-        f"A batch is (features, labels) or features alone, but this one has {len(batch)} parts. "
-        'Group them, as in ({"a": a, "b": b}, labels).'
-    )
+    return (batch[0] if len(batch) == 1 else batch), None  # TensorDataset(x) gives a 1-tuple
 
 
 def leaf_rows(leaf: Any) -> int | None:
     """The length of a leaf's first axis, or None if it has no axis."""
     if isinstance(leaf, (torch.Tensor, np.ndarray)):
         return leaf.shape[0] if leaf.ndim else None
+    if isinstance(leaf, PackedSequence):
+        return int(leaf.batch_sizes[:1].sum())
     return len(leaf) if isinstance(leaf, (list, tuple)) else None
 
 
@@ -122,9 +155,13 @@ def slice_rows(batch: Any, start: int, stop: int) -> Any:
     def cut(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.is_sparse:
             return leaf.narrow_copy(0, start, stop - start)
+        if isinstance(leaf, PackedSequence):
+            if sequences := unpack_sequence(leaf)[start:stop] if stop > start else []:
+                return pack_sequence(sequences, enforce_sorted=leaf.sorted_indices is None)
+            return PackedSequence(leaf.data[:0], leaf.batch_sizes[:0])
         return leaf if leaf_rows(leaf) is None else leaf[start:stop]
 
-    return map_leaves(cut, batch)
+    return map_fields(cut, batch)
 
 
 def take_rows(batch: Any, indices: np.ndarray) -> Any:
@@ -155,6 +192,8 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
             return leaf.to(device, non_blocking=device.type != "cpu")
         if isinstance(leaf, list) and leaf and isinstance(leaf[0], (torch.Tensor, Mapping)):
             return [map_leaves(move, row) for row in leaf]
+        if device is not None and device.type != "cpu":  # a PackedSequence, or a user's own class
+            return map_fields(lambda x: x.to(device) if hasattr(x, "to") else x, leaf)
         return leaf
 
     return map_leaves(move, batch)

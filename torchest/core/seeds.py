@@ -2,12 +2,19 @@
 
 import contextlib
 import hashlib
+import logging
 import random
 import secrets
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+
+logger = logging.getLogger(__name__)
+
+_users: set[int] = set()  # the threads that run a job
+_warned = threading.Event()  # set until they have all ended
 
 
 def new_seed() -> int:
@@ -47,3 +54,26 @@ def preserved() -> Iterator[None]:
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+@contextlib.contextmanager
+def claimed() -> Iterator[None]:
+    """Marks a job that relies on the global generators, and warns if another thread has one."""
+    thread = threading.get_ident()
+    if thread in _users:  # as in an evaluation during training
+        yield
+        return
+    _users.add(thread)
+    try:
+        if len(_users) > 1 and not _warned.is_set():
+            _warned.set()
+            logger.warning(
+                "Several jobs are running in threads of one process. They share the global random "
+                "generators, so random_seed no longer decides their results, and a resumed job "
+                "differs from an uninterrupted one. Give each job a process of its own."
+            )
+        yield
+    finally:
+        _users.discard(thread)
+        if not _users:
+            _warned.clear()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchest.core import nest, seeds
+from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.ahead import load_ahead
 from torchest.data.rows import RowLoader, collate
@@ -22,6 +23,7 @@ class _Job(NamedTuple):
     first: int
     whole_rows: int
     seed: int | None
+    parts: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,7 +80,7 @@ class Chain(Pipeline):
                 request.witness = self._gather(rows)  # before any map, so no user's code runs
             first, last = part.bounds(len(rows))
             seed = seeds.derive(request.seed, position) if seeded else None
-            yield _Job(position, rows[first:last], first, len(rows), seed)
+            yield _Job(position, rows[first:last], first, len(rows), seed, part.total)
 
     def _load(self, job: _Job) -> Batch:
         if not self.batched:
@@ -90,7 +92,10 @@ class Chain(Pipeline):
             seeds.seed_all(seeds.derive(job.seed, job.first))
         for stage in self.batch_maps:
             value = nest.as_batch(stage(value))
-        return Batch(job.position, value, job.whole_rows)
+        if not self._mapped or job.seed is None:
+            return Batch(job.position, value, job.whole_rows)
+        checksum = job.parts, batch_checksum(value, sampled=True)
+        return Batch(job.position, value, job.whole_rows, len(job.rows), checksum)
 
     def _mapped_rows(self, job: _Job) -> list[Any]:
         def mapped(place: int) -> Any:

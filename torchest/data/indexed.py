@@ -1,6 +1,7 @@
 """The pipelines of an in-memory `Dataset`, which gather each batch by index."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torchest.core import nest
 from torchest.data.chain import Chain
 from torchest.data.order import Batches, Order
+from torchest.data.rows import SAMPLED_ROWS, identity_of, spaced_rows
 from torchest.data.source import Request
 from torchest.data.stages import Arrangement, Batching
 
@@ -46,6 +48,13 @@ class IndexedPipeline(Chain):
     def fingerprint(self) -> Any:
         size = self.batches.size if self.batches else None
         return {"rows": self.size, "batch_size": size, "batches": self.length}
+
+    def identity(self) -> str:
+        # The first rows in their order show which part of the columns a take() or skip() chose.
+        chosen = (rows.tolist() for _, rows in self._choose(Request()))
+        first = list(itertools.islice(itertools.chain.from_iterable(chosen), SAMPLED_ROWS))
+        samples = [self._gather(np.array(first, np.int64)), self._gather(spaced_rows(self.size))]
+        return identity_of(self.rows.length, samples)
 
     def _arranged(self, stage: Arrangement) -> "IndexedPipeline":
         if isinstance(stage, Batching):
@@ -107,6 +116,10 @@ class StoredBatches(Chain):
 
     def fingerprint(self) -> Any:
         return {"rows": int(self.bounds[-1]), "batches": self.length}
+
+    def identity(self) -> str:
+        samples = [self.values[number] for number in spaced_rows(len(self.values))[::8]]
+        return identity_of(int(self.bounds[-1]), samples)
 
     def _arranged(self, stage: Arrangement) -> "StoredBatches":
         assert not isinstance(stage, Batching)

@@ -6,13 +6,16 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, default_collate
 
 from torchest.core import nest, seeds
+from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
-from torchest.data import loader
 from torchest.data.ahead import start_worker
-from torchest.data.rows import collate
+from torchest.data.batches import measure, slice_batch
+from torchest.data.duplicates import DuplicateRows
+from torchest.data.epochs import PersistentStream, start_epoch
+from torchest.data.rows import collate, identity_of, spaced_rows
 from torchest.data.source import Batch, Request, Source
 
 _END = object()
@@ -22,12 +25,12 @@ class IterableSource(Source):
     """An iterable. `again` makes a new one, for the passes after a one-shot iterator's first."""
 
     def __init__(self, iterable: Iterable[Any], again: Callable[[], Any] | None) -> None:
-        if type(iterable) is DataLoader:
-            iterable = copy.copy(iterable)
-            iterable.worker_init_fn = functools.partial(start_worker, iterable.worker_init_fn)
-            if iterable.collate_fn is default_collate:
-                iterable.collate_fn = collate
-        self._iterable = iterable
+        self._duplicates: DuplicateRows | None = None
+        if isinstance(iterable, DataLoader) and isinstance(iterable.dataset, IterableDataset):
+            self._duplicates = DuplicateRows(iterable.dataset, iterable.num_workers)
+        self._iterable = _prepared(iterable) if type(iterable) is DataLoader else iterable
+        self.is_replayed = not isinstance(iterable, list | tuple)
+        self._fresh_state: Any = None
         self._again = again
         self._used = False
         self._stateful: Any = None
@@ -37,6 +40,19 @@ class IterableSource(Source):
             self.length = len(iterable) if isinstance(iterable, Sized) else None
         except TypeError:  # a DataLoader over an IterableDataset
             self.length = None
+
+    @property
+    def is_stateful(self) -> bool:  # type: ignore[override]
+        return self._stateful is not None
+
+    def identity(self) -> str | None:
+        if not isinstance(batches := self._iterable, list | tuple):
+            return None
+        return identity_of(len(batches), [batches[n] for n in spaced_rows(len(batches))[::8]])
+
+    def forget_state(self) -> None:
+        if self._fresh_state is not None:
+            self._stateful.load_state_dict(self._fresh_state)
 
     def state(self, position: int) -> Any:
         if self._stateful is None or position != self._cursor:
@@ -54,10 +70,12 @@ class IterableSource(Source):
                 seeds.seed_all(seeds.derive(request.seed, self._cursor))
                 value = next(batches, _END)
                 if value is _END:
-                    self._cursor = 0
+                    self._cursor, self._duplicates = 0, None
                     return
                 self._cursor += 1
-            value = nest.as_batch(value)
+                value = nest.as_batch(value)
+                if self._duplicates is not None:
+                    self._duplicates.add(value)
             if request.witness is None:
                 request.witness = value
             yield self._part(position, value, request)
@@ -71,10 +89,11 @@ class IterableSource(Source):
                     "that makes it, or something re-iterable such as a list or a DataLoader."
                 )
             self._iterable = self._again()
+        self._duplicates = None if self._used else self._duplicates
         self._used = True
         iterable: Any = self._iterable
         if isinstance(iterable, DataLoader):
-            loader.start_epoch(iterable, request)
+            start_epoch(iterable, request)
         elif hasattr(iterable, "set_epoch"):
             iterable.set_epoch(request.epoch)
         seeds.seed_all(seeds.derive(request.seed, "start"))
@@ -85,16 +104,38 @@ class IterableSource(Source):
         self._stateful = owner if _has_state(owner) else None
         self._cursor = 0
         if self._stateful is not None and state is not None:
-            self._stateful.load_state_dict(state)
+            if owner is iterable and not isinstance(iterable, Iterator):  # it is not made anew
+                self._fresh_state = self._fresh_state or copy.deepcopy(owner.state_dict())
+                seeds.seed_all(seeds.derive(request.seed, "start"))
+            self._stateful.load_state_dict(copy.deepcopy(state))
             self._cursor = position
         return iter(iterable) if batches is None else batches
 
-    @staticmethod
-    def _part(position: int, value: Any, request: Request) -> Batch:
+    def _part(self, position: int, value: Any, request: Request) -> Batch:
+        checksum = None
+        if request.trains and self.is_replayed:
+            checksum = 1, batch_checksum(value, sampled=True)
         if request.part.total == 1:
-            return Batch(position, value, None)
-        rows = nest.count_rows(value)
-        return Batch(position, nest.slice_rows(value, *request.part.bounds(rows)), rows)
+            return Batch(position, value, None, None, checksum)
+        layout = measure(value)
+        layout.require_sliceable()
+        first, last = request.part.bounds(layout.rows)
+        own = slice_batch(value, first, last)
+        return Batch(position, own, layout.rows, last - first, checksum)
+
+
+def _prepared(given: DataLoader[Any]) -> DataLoader[Any]:
+    """A copy of `given` that collates as torchest does, and whose workers follow each pass."""
+    loader = copy.copy(given)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    if loader.persistent_workers and is_stream and not isinstance(loader.dataset, IterDataPipe):
+        stream = PersistentStream(loader.dataset, loader.worker_init_fn)
+        # A DataLoader refuses a new dataset, and this one may hold the workers of `given`.
+        vars(loader).update(dataset=stream, worker_init_fn=stream.start_worker, _iterator=None)
+    loader.worker_init_fn = functools.partial(start_worker, loader.worker_init_fn)
+    if loader.collate_fn is default_collate:
+        loader.collate_fn = collate
+    return loader
 
 
 def _has_state(value: object) -> bool:

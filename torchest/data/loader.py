@@ -1,7 +1,8 @@
 """Reading a map-style `DataLoader` by index, so that a replica loads only its own rows."""
 
+import collections
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from torchest.core import nest, seeds
+from torchest.core.checksums import batch_checksum
+from torchest.core.errors import InputError
 from torchest.data.ahead import Workers
-from torchest.data.rows import RowLoader, collate
-from torchest.data.source import Batch, Request, Source
+from torchest.data.batches import measure
+from torchest.data.epochs import samplers, set_dataset_epoch, show_dataset, start_epoch
+from torchest.data.rows import RowLoader, collate, identity_of, spaced_rows
+from torchest.data.source import Batch, Part, Request, Source
 
 _SAMPLED_BATCHES = 64  # drawn per seeding. Saved positions depend on this number.
 
@@ -26,27 +31,12 @@ def is_indexed(loader: object) -> bool:
     )
 
 
-def samplers(loader: DataLoader[Any]) -> list[Any]:
-    """The objects that may decide the order of `loader`."""
-    found = [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler]
-    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
-
-
-def start_epoch(loader: DataLoader[Any], request: Request) -> None:
-    """Makes the order of the next pass over `loader` depend on `request` alone."""
-    for owner in (loader, *samplers(loader)):
-        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-            generator.manual_seed(seeds.derive(request.seed, "sampler"))
-        if hasattr(owner, "set_epoch"):
-            owner.set_epoch(request.epoch)
-
-
 class _Job(NamedTuple):
     position: int
-    indices: list[Any]
-    first: int
-    whole_rows: int
+    indices: list[Any]  # of the whole batch
+    part: Part
     seed: int
+    epoch: int | None  # None unless it trains
 
 
 class LoaderSource(Source):
@@ -54,7 +44,10 @@ class LoaderSource(Source):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self._load = _Fetcher(loader)
+        # torch's samplers draw only from generators that `start_epoch` seeds.
+        modules = (type(sampler).__module__ for sampler in samplers(loader))
+        self._may_keep_state = not all(m.startswith(("torch.", "builtins")) for m in modules)
+        self._load = _Fetcher(loader, self._may_keep_state)
         self._workers = _workers(loader, self._load) if loader.num_workers else None
         try:
             self.length = len(loader)
@@ -65,6 +58,13 @@ class LoaderSource(Source):
         dataset = self._loader.dataset
         rows = len(dataset) if isinstance(dataset, Sized) else None
         return {"rows": rows, "batch_size": self._loader.batch_size, "batches": self.length}
+
+    def identity(self) -> str | None:
+        return self._load.identity()
+
+    def skip_passes(self, requests: Iterable[Request]) -> None:
+        for request in requests if self._may_keep_state else ():
+            collections.deque(self._sample(request), maxlen=0)
 
     def read(self, request: Request) -> Iterator[Batch]:
         jobs = self._plan(request)
@@ -81,9 +81,8 @@ class LoaderSource(Source):
             cursor = position + 1
             if request.witness is None:
                 request.witness = self._load.witness(indices)
-            first, last = request.part.bounds(len(indices))
-            seed = seeds.derive(request.seed, position)
-            yield _Job(position, indices[first:last], first, len(indices), seed)
+            seed, epoch = seeds.derive(request.seed, position), request.epoch
+            yield _Job(position, indices, request.part, seed, epoch if request.trains else None)
 
     def _sample(self, request: Request) -> Iterator[list[Any]]:
         start_epoch(self._loader, request)
@@ -101,8 +100,9 @@ class LoaderSource(Source):
 class _Fetcher:
     """Loads and collates one job, in this process or in a loader's worker."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset = loader.dataset
+    def __init__(self, loader: DataLoader[Any], always_checksum: bool) -> None:
+        self._dataset, self._always_checksum = loader.dataset, always_checksum
+        self._epoch: int | None = None
         self._init_fn = loader.worker_init_fn
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._gather = None
@@ -111,8 +111,7 @@ class _Fetcher:
         self._rows = RowLoader()
 
     def start_worker(self, worker_id: int) -> None:
-        # The user's code expects to find its own dataset here, and not our wrapper.
-        object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._dataset)
+        show_dataset(self._dataset)
         if self._init_fn is not None:
             self._init_fn(worker_id)
 
@@ -120,27 +119,71 @@ class _Fetcher:
         """What identifies a batch, short of running the user's code to load it."""
         if self._gather is not None:
             return self._gather(indices)
-        dataset = self._dataset
-        while type(dataset) is Subset:
-            indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset
-        return indices
+        return _unwrapped(self._dataset, indices)[1]
+
+    def identity(self) -> str | None:
+        """See `Source.identity`."""
+        if type(_unwrapped(self._dataset, [])[0]) not in (TensorDataset, list, tuple):
+            return None
+        rows = len(self._dataset)  # type: ignore[arg-type]
+        return identity_of(rows, [self._dataset[row] for row in spaced_rows(rows).tolist()])
 
     def __call__(self, job: _Job) -> Batch:
-        if not job.indices:
-            return Batch(job.position, None, job.whole_rows)
-        if self._gather is not None:
-            return Batch(job.position, self._gather(job.indices), job.whole_rows)
-        inner = self._dataset
-        while type(inner) is Subset:
-            inner = inner.dataset
-        batch_seed = seeds.derive(job.seed, job.first)
-        if getattr(inner, "__getitems__", None):
-            seeds.seed_all(batch_seed)
-            rows = self._dataset.__getitems__(job.indices)  # type: ignore[attr-defined]
+        (first, last), whole_rows = job.part.bounds(len(job.indices)), len(job.indices)
+        if first == last:
+            return Batch(job.position, None, whole_rows)
+        if self._gather is None:
+            value = self._collated(job, first, last)
         else:
-            rows = self._rows.load(self._dataset.__getitem__, job.indices, job.seed, job.first)
+            value = self._gather(job.indices[first:last])
+            if not self._always_checksum:
+                return Batch(job.position, value, whole_rows)
+        checksum = job.part.total, batch_checksum(value, sampled=True)
+        return Batch(job.position, value, whole_rows, last - first, checksum)
+
+    def _collated(self, job: _Job, first: int, last: int) -> Any:
+        if job.epoch not in (None, self._epoch) and torch.utils.data.get_worker_info():
+            set_dataset_epoch(self._dataset, job.epoch)  # a persistent worker has an old copy
+            self._epoch = job.epoch
+        rows = self._fetch(job, first, last)
+        try:
+            return nest.as_batch(self._collate(rows))
+        except Exception as error:
+            if job.part.total == 1 or self._collate is collate:
+                raise
+            if self._drops_all(job, first, last):
+                return None
+            raise InputError(
+                f"collate_fn failed on rows {first} to {last - 1} of a batch of "
+                f"{len(job.indices)}, with {type(error).__name__}: {error}. Each replica collates "
+                "only its own rows, so collate_fn must accept any part of a batch."
+            ) from error
+
+    def _fetch(self, job: _Job, first: int, last: int) -> Any:
+        indices, batch_seed = job.indices[first:last], seeds.derive(job.seed, first)
+        if getattr(_unwrapped(self._dataset, [])[0], "__getitems__", None):
             seeds.seed_all(batch_seed)
-        return Batch(job.position, nest.as_batch(self._collate(rows)), job.whole_rows)
+            return self._dataset.__getitems__(indices)  # type: ignore[attr-defined]
+        rows = self._rows.load(self._dataset.__getitem__, indices, job.seed, first)
+        seeds.seed_all(batch_seed)
+        return rows
+
+    def _drops_all(self, job: _Job, first: int, last: int) -> bool:
+        """Whether `collate_fn` leaves out all of these rows when it is given the whole batch."""
+        rows = self._fetch(job, 0, len(job.indices))
+        whole = measure(nest.as_batch(self._collate(rows)))  # if this fails, one process would
+        try:
+            others = measure(nest.as_batch(self._collate([*rows[:first], *rows[last:]])))
+        except Exception:
+            return False
+        return whole.obstacle is None and others.rows == whole.rows
+
+
+def _unwrapped(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+    """The dataset below any `Subset`s, and `indices` as indices into it."""
+    while type(dataset) is Subset:
+        indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset
+    return dataset, indices
 
 
 class _TensorGather(NamedTuple):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchest.core.errors import InputError
 from torchest.data import loader
 from torchest.data.dataset import Dataset, pipeline_of
+from torchest.data.epochs import samplers
 from torchest.data.iterable import IterableSource
 from torchest.data.source import Source
 
@@ -37,7 +38,7 @@ def open_source(
             raise InputError("This Dataset yields single rows. Add .batch(batch_size) to it.")
         return pipeline
     if isinstance(batches, DataLoader):
-        if not sharded and any(isinstance(s, DistributedSampler) for s in loader.samplers(batches)):
+        if not sharded and any(isinstance(s, DistributedSampler) for s in samplers(batches)):
             raise InputError(
                 "This DataLoader has a DistributedSampler, but torchest splits each batch between "
                 "the replicas itself, and without padding. Remove the sampler and use "

@@ -9,9 +9,11 @@ import torch
 from torch.utils.data import default_collate
 
 from torchest.core import nest, seeds
+from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 
 _ROW_STRIDE = 0x1E3779B97F4A7C15  # odd, and with bits set throughout
+SAMPLED_ROWS = 64
 
 
 class RowLoader:
@@ -70,6 +72,25 @@ class RowLoader:
 def _generator_marks() -> tuple[Any, ...]:
     state: Any = np.random.get_state()
     return random.getstate(), state[1][0], *state[2:]
+
+
+def spaced_rows(count: int) -> np.ndarray:
+    """The numbers of a few rows that are spread evenly over `count`."""
+    return np.linspace(0, count - 1, min(count, SAMPLED_ROWS)).astype(np.int64)
+
+
+def identity_of(count: int | None, samples: Sequence[Any]) -> str:
+    """The identity of `count` rows in memory, from some of them.
+
+    Floats are rounded, since data that is computed anew on other hardware is still the same data.
+    """
+
+    def rounded(leaf: Any) -> Any:
+        is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+        return leaf.bfloat16() if is_float else leaf
+
+    rows = tuple(nest.map_fields(rounded, nest.to_tensors(nest.as_batch(s))) for s in samples)
+    return f"{count}-{batch_checksum(rows, sampled=True):08x}"
 
 
 def collate(rows: Sequence[Any]) -> Any:

@@ -7,7 +7,7 @@ between workers, and resuming.
 
 import abc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Request:
         part: The slice to deliver of each batch.
         state: What `Source.state` returned for the first of `positions`, if anything.
         reseed: Whether to seed the global generators before running the user's code.
+        trains: Whether this is a pass of training, and not of evaluation or prediction.
         witness: Filled in by the source: the whole first batch, or what stands for it without
             being loaded. Replicas compare it, to find out whether they read the same input.
     """
@@ -47,6 +48,7 @@ class Request:
     part: Part = field(default_factory=Part)
     state: Any = None
     reseed: bool = True
+    trains: bool = False
     witness: Any = None
 
 
@@ -57,11 +59,16 @@ class Batch(NamedTuple):
         position: The batch's number in its pass.
         value: The part's rows. It may be None when there are none.
         whole_rows: The rows in the whole batch, or None if they were not counted.
+        loaded: The rows that `value` was made from, if the user's code has had a hand in it.
+        checksum: The number of parts that the batch was in, and a checksum of this part. It is
+            None if the user's code cannot have changed what this position holds.
     """
 
     position: int
     value: Any
     whole_rows: int | None
+    loaded: int | None = None
+    checksum: tuple[int, int] | None = None
 
 
 class Source(abc.ABC):
@@ -70,10 +77,14 @@ class Source(abc.ABC):
     Attributes:
         length: The batches in a pass, or None if that is not known.
         endless: Whether a pass is known never to end.
+        is_replayed: Whether a position is reached by reading all the batches before it.
+        is_stateful: Whether `state` comes from the user's own `state_dict`.
     """
 
     length: int | None = None
     endless: bool = False
+    is_replayed: bool = False
+    is_stateful: bool = False
 
     @abc.abstractmethod
     def read(self, request: Request) -> Iterator[Batch]:
@@ -89,3 +100,13 @@ class Source(abc.ABC):
     def fingerprint(self) -> Any:
         """A plain value that changes when saved positions no longer mean the same rows."""
         return self.length
+
+    def identity(self) -> str | None:
+        """A checksum of a sample of the data, if one can be had without running the user's code."""
+        return None
+
+    def skip_passes(self, requests: Iterable[Request]) -> None:  # noqa: B027
+        """Leaves the input as it would be after those passes, where that is cheap to do."""
+
+    def forget_state(self) -> None:  # noqa: B027
+        """Undoes the loading of a `Request.state`."""

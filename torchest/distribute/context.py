@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from torchest.distribute import reduction
 from torchest.distribute.reduction import ReduceOp
 
 if TYPE_CHECKING:
@@ -38,6 +37,11 @@ def set_default(strategy: "Strategy") -> None:
 def innermost() -> Frame | None:
     """The frame that this thread entered last, if any."""
     return _stack.frames[-1] if _stack.frames else None
+
+
+def is_on_replica() -> bool:
+    """Whether this thread runs a replica's function, perhaps by way of `merge_call`."""
+    return any(frame.replica is not None for frame in _stack.frames)
 
 
 @contextlib.contextmanager
@@ -74,6 +78,7 @@ class ReplicaContext:
     """What code that runs on one replica can know and do. Entering it makes it current.
 
     Every replica must make the same calls to `merge_call`, `all_reduce` and `all_gather`.
+    Gradients flow through the last two, so every replica must run backward through them as well.
     """
 
     def __init__(
@@ -116,8 +121,10 @@ class ReplicaContext:
 
     def all_reduce(self, reduce_op: ReduceOp | str, value: Any) -> Any:
         """The sum or the mean of every replica's `value`: a tensor, or a nest or list of them."""
-        return reduction.reduce(self.strategy._meet(), reduce_op, value, None)
+        with self:
+            return self.strategy.reduce(reduce_op, value)
 
     def all_gather(self, value: Any, axis: int = 0) -> Any:
         """Every replica's `value`, joined along `axis`. The lengths may differ on that axis."""
-        return reduction.gather(self.strategy._meet(), value, axis)
+        with self:
+            return self.strategy.gather(value, axis)

@@ -22,7 +22,7 @@ from torchest.distribute.input_options import (
 from torchest.distribute.reader import Reader
 from torchest.distribute.replica import Replica
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 class DistributedDataset:
@@ -57,6 +57,7 @@ class DistributedDataset:
                 sharded=turn is not None,
                 once=turn is None,
                 allow_rows=turn is not None or replica.group.size == 1,
+                trains=True,
             )
 
     @classmethod
@@ -188,6 +189,7 @@ class DistributedIterator:
                 f"to version {_STATE_VERSION}. Upgrade torchest."
             )
         dataset, position = self._dataset, Position.from_state(copy.deepcopy(state["position"]))
+        position.insisted = True
         self._reader, self._ahead = dataset._reader(position), None
         dataset._feed.seed, dataset._passes = state["seed"], position.epoch + 1
 

@@ -47,6 +47,8 @@ def quick_step(optimizer: Optimizer) -> Callable[[], Any]:
     is_adam = type(optimizer) in (Adam, AdamW)
 
     def step() -> None:
+        if is_adam:
+            _align_gradients(optimizer)
         if any(hooks) or torch.autograd._profiler_enabled():
             optimizer.step()
             return
@@ -62,6 +64,15 @@ def quick_step(optimizer: Optimizer) -> Callable[[], Any]:
                 kernel(*tensors, **settings)
 
     return step
+
+
+def _align_gradients(optimizer: Optimizer) -> None:
+    """A fused kernel pairs values by address, and a hook may assign a gradient of any layout."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["fused"] else ():
+            gradient = parameter.grad
+            if gradient is not None and not (gradient.is_sparse or gradient.is_contiguous()):
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
 def _fused_call(group: dict[str, Any], state: Any) -> tuple[Any, ...] | None:

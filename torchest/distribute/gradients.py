@@ -133,7 +133,9 @@ class GradientSum:
                 )
                 parameter.grad = total.coalesce()
             else:
-                parameter.grad = torch.stack([part.to_dense() for part in parts]).sum(0)
+                total = torch.stack([part.to_dense() for part in parts]).sum(0)
+                # A fused optimizer pairs values by address, so the layouts must be the same.
+                parameter.grad = torch.empty_like(parameter).copy_(total)
 
 
 def _sum_bucket(group: ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torchest.core import nest
 from torchest.core.errors import ModelFnError, suggest
-from torchest.core.model_fn import ModelFnModule, check_ownership
+from torchest.core.model_fn import ModelFnModule, check_ownership, graph_nodes
 from torchest.core.spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.distribute.fused import quick_step
-from torchest.distribute.lockstep import Piece
+from torchest.distribute.lockstep import Lockstep, Piece
+from torchest.distribute.optimizer_modes import with_modes
 from torchest.distribute.schedules import Schedules
 
 
@@ -50,6 +52,8 @@ class Learner:
         micro_batch_size: The most rows for one call of `model_fn`.
         fast_paths: See `RunConfig`.
         scaler: Scales the loss under fp16; otherwise None.
+        is_reentrant: Whether a backward pass has been seen to run further ones inside it, as
+            reentrant activation checkpointing does.
     """
 
     def __init__(
@@ -73,39 +77,56 @@ class Learner:
         self._steps = {n: quick_step(o) if fast_paths else o.step for n, o in optimizers.items()}
         self._clip_grad_norm = clip_grad_norm
         self._checked: set[tuple[str, ...]] = set()
+        self.is_reentrant = False
+        for optimizer in with_modes(optimizers.values()):
+            optimizer.train()
 
     def backward(
         self,
-        pieces: Sequence[Piece],
+        lockstep: Lockstep,
+        pieces: list[Piece],
         step: int,
         nominal_weight: float | None,
+        *,
         forward: Callable[..., EstimatorSpec] | None = None,
-        on_empty: bool = False,
         on_device: bool = False,
+        inspect: bool = False,
     ) -> Totals:
         """Runs forward and backward on each piece, and leaves the sum of the gradients.
 
         The total weight of a step is known only when all pieces on all replicas have run. So each
         loss counts as `weight / nominal_weight`, and `normalize` corrects for the guess. None
-        says that there is just one piece. Pieces of no rows run backward only if `on_empty`.
-        The total loss is a float, or, if `on_device`, a tensor that nothing has waited for.
+        says that there is just one piece. The total loss is a float, or, if `on_device`, a tensor
+        that nothing has waited for. If `inspect`, the graph of each loss is checked too.
         """
         for parameter in self.parameters:
             parameter.grad = None
         totals = Totals()
-        for features, labels, rows in pieces:
+        for features, labels, rows in lockstep.run(pieces):
             spec = (forward or self.forward)(features, labels, ModeKeys.TRAIN, step)
             loss: Any = spec.loss
+            # The other replicas' gradients for our rows arrive in the collectives' backward pass.
+            collectives = lockstep.take_collectives()
             if not rows:
-                if on_empty:
-                    loss.backward(torch.zeros_like(loss))
+                zero = [loss * 0] if lockstep.backward_waits else []
+                if zero or collectives:
+                    torch.autograd.backward([*zero, *collectives])
                 continue
+            if nominal_weight is not None:
+                lockstep.checks.check_batch(spec, features, labels)
+            if inspect and loss.requires_grad:
+                self.is_reentrant |= any("Checkpoint" in n.name() for n in graph_nodes(loss))
+                if nominal_weight is not None:
+                    lockstep.checks.check_loss(spec, rows)
             optimize = self._optimizers_for(spec)
             weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
             is_first, totals.spec, totals.summed = totals.spec is None, spec, summed
             totals.optimize.update(optimize)
             if not weight:
-                self._backward_of_nothing(loss)
+                if collectives:
+                    torch.autograd.backward(collectives)
+                elif not self.is_reentrant:  # which torch.autograd.grad cannot go through
+                    self._backward_of_nothing(loss)
                 continue
             if optimize and optimize not in self._checked:
                 self._check_first(loss, rows, is_first)
@@ -113,7 +134,9 @@ class Learner:
             share = 1.0 if summed or nominal_weight is None else weight / nominal_weight
             scaled = loss if share == 1 else loss * share
             if loss.requires_grad:
-                (self.scaler.scale(scaled) if self.scaler else scaled).backward()
+                collectives.insert(0, self.scaler.scale(scaled) if self.scaler else scaled)
+            if collectives:
+                torch.autograd.backward(collectives)
             value = loss.detach().float() if on_device else loss.item()
             totals.loss += value * (1 if summed else weight)
             totals.weight += weight
@@ -154,6 +177,18 @@ class Learner:
                 self.scaler.step(self.optimizers[name])
         if self.scaler is not None and names:
             self.scaler.update()
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All tensors of the model and of the optimizers."""
+        found = dict(self.model.state_dict())
+        for name, optimizer in self.optimizers.items():
+            found.update(nest.named_leaves(optimizer.state_dict()["state"], name))
+        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+    def is_idle(self) -> bool:
+        """Whether schedules hold every learning rate at 0."""
+        rates = [g.get("lr") for o in self.optimizers.values() for g in o.param_groups]
+        return bool(self.schedules.schedulers) and all(rate == 0 for rate in rates)
 
     def _backward_of_nothing(self, loss: torch.Tensor) -> None:
         """Gives gradients of zero, as rows without weight do within a larger batch.

@@ -12,13 +12,12 @@ DEFERRING_DEVICES = ("cuda",)
 CHECK_STEPS = 100
 
 
-def check_finite(loss: float, step: int) -> None:
-    """Raises if the `loss` of the step numbered `step` is NaN or infinite."""
-    if not math.isfinite(loss):
-        raise NanLossDuringTrainingError(
-            f"The loss is {loss} in step {step}, so that step was neither applied nor saved. "
-            "Lower the learning rate, set clip_grad_norm, or look for NaNs in the input."
-        )
+def nan_loss_error(loss: float, step: int, cause: str | None = None) -> Exception:
+    """The error for a `loss` that is NaN or infinite in the step numbered `step`."""
+    return NanLossDuringTrainingError(
+        f"The loss is {loss} in step {step}, so that step was neither applied nor saved. "
+        + (cause or "Lower the learning rate, set clip_grad_norm, or look for NaNs in the input.")
+    )
 
 
 class DeferredGuard:
@@ -50,4 +49,5 @@ class DeferredGuard:
 
     def check(self) -> None:
         """Waits for the device, and raises if any loss so far was bad."""
-        check_finite(self._first_bad_loss.item(), int(self._good_steps) + 1)
+        if not math.isfinite(loss := self._first_bad_loss.item()):
+            raise nan_loss_error(loss, int(self._good_steps) + 1)

@@ -2,23 +2,30 @@
 
 State is stored by parameter name, so that any process can load any part of it. Settings are stored
 twice, as they were built and as they had become. One that the factories now build differently was
-changed by the user and takes effect; every other continues from the checkpoint.
+changed by the user and takes effect; every other continues from the checkpoint. A schedule that has
+changed is replayed, so that it stands where the new schedule would at this step.
 """
 
+import contextlib
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from torchest.checkpoint import codec
 from torchest.checkpoint.layout import OPTIMIZER
 from torchest.checkpoint.reading import Checkpoint
-from torchest.core.errors import CheckpointError
+from torchest.core.errors import CheckpointError, ModelFnError
 from torchest.distribute.learner import Learner
+from torchest.distribute.optimizer_modes import swapped_parameters
 
 Slots = dict[str, dict[str, Any]]  # parameter name -> slot name -> value
+SHARED = "*"  # stands for a parameter's name, for state that an optimizer keeps under text keys
+_TRAINING_VALUE = "(training value)"  # the slot for a parameter that is swapped to evaluate
+_RATES = ("base_lrs", "_last_lr")  # what a scheduler copies from its optimizer
 
 
 def slot_key(optimizer: str, parameter: str, slot: str) -> str:
@@ -49,6 +56,15 @@ def stored_slots(checkpoint: Checkpoint, name: str) -> dict[str, list[str]]:
     return found
 
 
+def load_slots(
+    checkpoint: Checkpoint, name: str, others: Slots, parameter: str, stored: Any = None
+) -> dict[str, Any]:
+    """All slots of one parameter: its tensors, by the names in `stored`, and its `others`."""
+    names = (stored_slots(checkpoint, name) if stored is None else stored).get(parameter, ())
+    tensors = {s: checkpoint.tensor(OPTIMIZER, slot_key(name, parameter, s)) for s in names}
+    return {**others.get(parameter, {}), **tensors}
+
+
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     """The settings of each parameter group."""
     return [
@@ -68,15 +84,28 @@ class OptimizerState:
     def members(self, name: str) -> list[list[str]]:
         """The names of the parameters in each group of an optimizer."""
         groups = self._learner.optimizers[name].param_groups
+        if any(id(p) not in self._names for group in groups for p in group["params"]):
+            raise ModelFnError(
+                f"The optimizer {name!r} was given parameters that the model factory did not "
+                "build, so they cannot be saved. Build them there, frozen, and unfreeze them later."
+            )
         return [[self._names[id(p)] for p in group["params"]] for group in groups]
 
     def capture(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """The optimizers' live tensors, and the rest of their state."""
         learner, tensors, optimizers = self._learner, {}, {}
         for name, optimizer in learner.optimizers.items():
-            members = self.members(name)
+            members, state = self.members(name), optimizer.state_dict()
             order = [parameter for group in members for parameter in group]
-            slots = {order[i]: values for i, values in optimizer.state_dict()["state"].items()}
+            slots: Slots = {}
+            for key, value in state["state"].items():
+                if isinstance(key, int):
+                    slots[order[key]] = dict(value)
+                else:
+                    slots.setdefault(SHARED, {})[key] = value
+            for parameter in swapped_parameters([optimizer]):
+                own_slots = slots.setdefault(self._names[id(parameter)], {})
+                own_slots[_TRAINING_VALUE] = parameter.detach()
             own, rest = split_slots(name, slots)
             tensors.update(own)
             optimizers[name] = {
@@ -85,6 +114,8 @@ class OptimizerState:
                 "built": self._built[name],
                 "settings": self._settings(name),
                 "slots": rest,
+                "extra": {k: v for k, v in state.items() if k not in ("state", "param_groups")},
+                "scheduled": learner.schedules.counts.get(name),
             }
         scaler = learner.scaler.state_dict() if learner.scaler else None
         schedules = learner.schedules.state_dict()
@@ -92,30 +123,86 @@ class OptimizerState:
 
     def restore(self, saved: dict[str, Any], path: str, checkpoint: Checkpoint | None) -> None:
         """Loads what `capture` returned. Without `checkpoint`, it loads the settings alone."""
-        learner = self._learner
+        learner, schedules = self._learner, self._learner.schedules
         self._check_fit(saved["optimizers"], path)
+        is_stretched = saved["schedules"].get("total_steps") not in (None, schedules.total_steps)
         for name, optimizer in learner.optimizers.items():
             own, built = saved["optimizers"][name], self._built[name]
-            state = optimizer.state_dict()
-            both = zip(
-                own["settings"]["groups"], own["built"]["groups"], built["groups"], strict=True
-            )
-            for group, versions in zip(state["param_groups"], both, strict=True):
-                group.update(_merge_group(*versions))
-            if checkpoint is not None:
-                stored = stored_slots(checkpoint, name)
-                order = [parameter for group in self.members(name) for parameter in group]
-                for number, parameter in enumerate(order):
-                    slots = dict(own["slots"].get(parameter, {}))
-                    for slot in stored.get(parameter, ()):
-                        slots[slot] = checkpoint.tensor(OPTIMIZER, slot_key(name, parameter, slot))
-                    if slots:
-                        state["state"][number] = slots
-            optimizer.load_state_dict(state)
-            self._restore_scheduler(name, own)
+            replayed = self._replay_schedule(name, own, is_stretched)
+            self._add_groups(name, own)
+            state = {**optimizer.state_dict(), **own.get("extra", {})}
+            both = zip(own["built"]["groups"], built["groups"], strict=False)
+            for group, settings in zip(
+                state["param_groups"], own["settings"]["groups"], strict=True
+            ):
+                versions = next(both, None)  # a group that a hook has added has no others
+                group.update(settings if versions is None else _merge_group(settings, *versions))
+            self._load(name, state, own["slots"], checkpoint)
+            for group, scheduled in zip(optimizer.param_groups, replayed or (), strict=False):
+                group.update(scheduled)
+            if replayed is None:
+                self._restore_scheduler(name, own)
         if learner.scaler and saved["scaler"]:
             learner.scaler.load_state_dict(saved["scaler"])
-        learner.schedules.load_state_dict(saved["schedules"])
+        schedules.load_state_dict(saved["schedules"])
+
+    def _add_groups(self, name: str, saved: dict[str, Any]) -> None:
+        """Adds the parameter groups that were added during training."""
+        optimizer, model = self._learner.optimizers[name], self._learner.model
+        groups = list(zip(saved["members"], saved["settings"]["groups"], strict=True))
+        for members, settings in groups[len(optimizer.param_groups) :]:
+            parameters = [model.get_parameter(member) for member in members]
+            is_named = "param_names" in optimizer.param_groups[0]
+            given = list(zip(members, parameters, strict=True)) if is_named else parameters
+            optimizer.add_param_group({**settings, "params": given})
+
+    def _load(
+        self, name: str, state: dict[str, Any], others: Slots, checkpoint: Checkpoint | None
+    ) -> None:
+        optimizer = self._learner.optimizers[name]
+        if checkpoint is None:
+            optimizer.load_state_dict(state)
+            return
+        stored, loaded = stored_slots(checkpoint, name), {}
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        for number, parameter in enumerate(parameters):
+            slots = load_slots(checkpoint, name, others, self._names[id(parameter)], stored)
+            if _TRAINING_VALUE in slots:
+                parameter.detach().copy_(slots.pop(_TRAINING_VALUE))
+            if slots:
+                state["state"][number] = loaded[parameter] = slots
+        state["state"].update(load_slots(checkpoint, name, others, SHARED, stored))
+        optimizer.load_state_dict(state)
+        for parameter, slots in loaded.items():
+            _undo_casts(parameter, slots, optimizer.state.get(parameter, {}))
+
+    def _replay_schedule(
+        self, name: str, saved: dict[str, Any], is_stretched: bool
+    ) -> list[dict[str, Any]] | None:
+        """Steps a changed scheduler to where the old one was. Returns the settings that it made."""
+        schedules, then, now = self._learner.schedules, saved["built"], self._built[name]
+        scheduler = schedules.schedulers.get(name)
+        if scheduler is None or then["scheduler_type"] != now["scheduler_type"]:
+            return None
+        reached = saved["settings"]["scheduler"]
+        count = saved.get("scheduled") or max(0, reached.get("last_epoch", 0))
+        schedules.counts[name] = count
+        is_changed = is_stretched or _shape(then["scheduler"]) != _shape(now["scheduler"])
+        if isinstance(scheduler, LambdaLR) and not is_changed:  # its functions are not saved
+            epoch = reached["last_epoch"]
+            rates = zip(
+                reached["base_lrs"], scheduler.lr_lambdas, reached["_last_lr"], strict=False
+            )
+            is_changed = any(base * factor(epoch) != last for base, factor, last in rates)
+        if not is_changed or isinstance(scheduler, ReduceLROnPlateau):
+            return None
+        for _ in range(count):
+            scheduler.step()
+        groups = hyperparameters(self._learner.optimizers[name])
+        return [
+            {k: v for k, v in group.items() if k == "lr" or _differ(v, built.get(k))}
+            for group, built in zip(groups, now["groups"], strict=False)
+        ]
 
     def _settings(self, name: str) -> dict[str, Any]:
         scheduler = self._learner.schedules.schedulers.get(name)
@@ -130,7 +217,7 @@ class OptimizerState:
         scheduler = self._learner.schedules.schedulers.get(name)
         if then["scheduler_type"] != now["scheduler_type"]:  # it starts afresh, or is gone
             groups = self._learner.optimizers[name].param_groups
-            for group, built in zip(groups, now["groups"], strict=True):
+            for group, built in zip(groups, now["groups"], strict=False):
                 group.update(copy.deepcopy(built))
         elif scheduler is not None:
             versions = saved["settings"]["scheduler"], then["scheduler"], now["scheduler"]
@@ -143,7 +230,7 @@ class OptimizerState:
         regrouped = [
             name
             for name in then.keys() & now.keys()
-            if _as_sets(saved[name]["members"]) != _as_sets(self.members(name))
+            if not _begins_with(saved[name], self.members(name))
         ]
         if then != now or regrouped:
             what = f"it has {then}, not {now}" if then != now else "its parameter groups differ"
@@ -153,13 +240,60 @@ class OptimizerState:
             )
 
 
-def _as_sets(groups: Collection[Collection[str]]) -> list[set[str]]:
-    return [set(group) for group in groups]
+@contextlib.contextmanager
+def skipping_known_groups(optimizers: Collection[Optimizer]) -> Iterator[None]:
+    """Lets a hook's `begin` add a parameter group that the checkpoint has brought back already."""
+
+    def skipping(optimizer: Optimizer, add: Any) -> Any:
+        known = [{id(p) for p in group["params"]} for group in optimizer.param_groups]
+
+        def add_param_group(group: dict[str, Any]) -> None:
+            given = group["params"]
+            given = [given] if isinstance(given, torch.Tensor) else list(given)
+            if {id(p[1] if isinstance(p, tuple) else p) for p in given} not in known:
+                add({**group, "params": given})
+
+        return add_param_group
+
+    for optimizer in optimizers:
+        vars(optimizer)["add_param_group"] = skipping(optimizer, optimizer.add_param_group)
+    try:
+        yield
+    finally:
+        for optimizer in optimizers:
+            del vars(optimizer)["add_param_group"]
+
+
+def _begins_with(saved: dict[str, Any], members: list[list[str]]) -> bool:
+    """Whether `members` are the saved groups, apart from any that were added during training."""
+    first = saved["members"][: max(len(members), len(saved["built"]["groups"]))]
+    return [set(group) for group in first] == [set(group) for group in members]
+
+
+def _undo_casts(parameter: torch.Tensor, saved: dict[str, Any], live: dict[str, Any]) -> None:
+    """torch casts loaded state to its parameter's type, and leaves it in the stored layout."""
+    for slot, value in saved.items():
+        cast = live.get(slot)
+        if not (isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor)):
+            continue
+        if value.shape == parameter.shape and not (value.is_sparse or parameter.is_contiguous()):
+            # A fused kernel pairs values by address.
+            live[slot] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        elif cast.dtype != value.dtype and slot != "step":
+            live[slot] = value.to(cast.device)
+
+
+def _shape(scheduler: dict[str, Any]) -> Any:
+    return codec.encode({key: value for key, value in scheduler.items() if key not in _RATES})
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return bool(codec.encode(first) != codec.encode(second))
 
 
 def _merge(saved: Any, then: Any, now: Any) -> Any:
     """`saved`, but for the parts that are built differently `now` than they were `then`."""
-    if codec.encode(then) == codec.encode(now):
+    if not _differ(then, now):
         return saved
     if all(type(version) is dict for version in (saved, then, now)):
         kept = {k: _merge(saved[k], then[k], now[k]) for k in saved if k in then and k in now}

@@ -45,6 +45,10 @@ class Replica:
         group: The replicas that take each step together with it.
         meetings: How often the user's code has waited for the group.
         apart: Set while the other replicas are known not to be making the same calls.
+        may_rejoin: Set while those replicas wait to hear whether any calls a collective.
+        collectives: Handles on the collectives of the running `model_fn`, for its backward pass.
+        has_combined: Whether `model_fn` has called `all_gather` or `all_reduce`.
+        warned: The causes that this job has been warned of.
     """
 
     strategy: "Strategy"
@@ -53,11 +57,20 @@ class Replica:
     group: Group = field(default_factory=Group)
     meetings: int = 0
     apart: bool = False
+    may_rejoin: bool = False
+    collectives: list[torch.Tensor] | None = None
+    has_combined: bool = False
+    warned: set[str] = field(default_factory=set)
 
     @property
     def input_context(self) -> InputContext:
         """This replica's place among those that read the training input."""
         return InputContext(self.group.size, self.group.rank, self.group.size)
+
+    def rejoin(self, wanted: bool) -> None:
+        """Tells the others whether this replica calls a collective. If any does, all take part."""
+        self.may_rejoin = False
+        self.apart = not any(self.group.all_gather(wanted))
 
     def from_chief(self, make: Callable[[], T]) -> T:
         """What `make` returns on the first replica, which alone calls it."""

@@ -1,26 +1,42 @@
 """Stepping the learning-rate schedulers at the right moments."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from torchest.core.errors import ConfigError
+from torchest.core.ranking import Criterion
 
 
 class Schedules:
     """One scheduler per optimizer, stepped after each global step or after each epoch.
 
-    `ReduceLROnPlateau` needs a loss. If the job evaluates, it is stepped with the loss of each
-    evaluation; if not, with the mean training loss of the step or the epoch.
+    `ReduceLROnPlateau` needs a number. If the job evaluates, it gets each evaluation's value of
+    `criterion`. If that is None, it gets the mean training loss of the step or the epoch.
 
     Attributes:
         schedulers: The schedulers, by the names of their optimizers.
         needs_loss: Whether any of them goes by the training loss.
+        total_steps: What their factory was told, if it asked.
+        counts: How often each has been stepped.
     """
 
-    def __init__(self, schedulers: dict[str, Any], interval: str, evaluates: bool) -> None:
-        self.schedulers = schedulers
-        self._interval = interval
-        plateaus = any(isinstance(s, ReduceLROnPlateau) for s in schedulers.values())
-        self.needs_loss = plateaus and not evaluates
+    def __init__(
+        self,
+        schedulers: dict[str, Any],
+        interval: str,
+        criterion: Criterion | None = None,
+        total_steps: int | None = None,
+    ) -> None:
+        self.schedulers, self.total_steps = schedulers, total_steps
+        self.counts = dict.fromkeys(schedulers, 0)
+        self._interval, self._criterion = interval, criterion
+        self._plateaus = [s for s in schedulers.values() if isinstance(s, ReduceLROnPlateau)]
+        for plateau in self._plateaus:
+            _check_mode(plateau.mode, criterion or Criterion())
+        self.needs_loss = bool(self._plateaus) and criterion is None
         self._loss_sum, self._losses = 0.0, 0
         for scheduler in schedulers.values():
             # A schedule follows the global step, even on steps that this optimizer sits out.
@@ -42,24 +58,50 @@ class Schedules:
         if self._interval == "epoch":
             self._step()
 
-    def after_evaluation(self, loss: float) -> None:
-        """Passes on an evaluation's loss."""
-        for scheduler in self.schedulers.values():
-            if isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step(loss)
+    def after_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """Passes on an evaluation's result, unless it measured nothing."""
+        for plateau in self._plateaus:
+            if math.isfinite(value := (self._criterion or Criterion()).value(metrics, "EvalSpec")):
+                plateau.step(value)
 
     def _step(self) -> None:
-        for scheduler in self.schedulers.values():
+        for name, scheduler in self.schedulers.items():
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
+                self.counts[name] += 1
             elif self._losses:
                 scheduler.step(self._loss_sum / self._losses)
         self._loss_sum, self._losses = 0.0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The losses since the schedulers last stepped. Their own state is saved apart."""
-        return {"loss_sum": self._loss_sum, "losses": self._losses}
+        """What it knows of the schedulers. Their own state is saved with their optimizers."""
+        return {
+            "loss_sum": self._loss_sum,
+            "losses": self._losses,
+            "total_steps": self.total_steps,
+            "follows": self._criterion and self._criterion.metric,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The reverse of `state_dict`."""
+        """The reverse of `state_dict`, for after the schedulers have been restored."""
         self._loss_sum, self._losses = state["loss_sum"], state["losses"]
+        follows = self._criterion and self._criterion.metric
+        if state.get("follows", follows and "loss") != follows:  # its best is of another metric
+            for plateau in self._plateaus:
+                plateau.best = math.inf if plateau.mode == "min" else -math.inf
+                plateau.num_bad_epochs = 0
+
+
+def _check_mode(mode: str, criterion: Criterion) -> None:
+    if mode == criterion.mode:
+        return
+    fix = f"Give the scheduler mode={criterion.mode!r}"
+    if criterion == Criterion():
+        fix = (
+            "Name the metric to follow, with train_and_evaluate and "
+            'EvalSpec(best_metric="accuracy", best_mode="max"), or give the scheduler mode="min"'
+        )
+    raise ConfigError(
+        f"ReduceLROnPlateau has mode={mode!r}, but it follows {criterion.metric!r}, whose "
+        f"{criterion.mode} is best. It would lower the rate after each improvement. {fix}."
+    )

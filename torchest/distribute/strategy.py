@@ -86,11 +86,11 @@ class Strategy:
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
         """The sum or the mean of the replicas' values. With `axis=0`, that of all their rows."""
-        return reduction.reduce(self._meet(), reduce_op, value, axis)
+        return reduction.reduce(self._meet(), reduce_op, value, axis, self._tape())
 
     def gather(self, value: Any, axis: int = 0) -> Any:
         """The replicas' values, joined along `axis`."""
-        return reduction.gather(self._meet(), value, axis)
+        return reduction.gather(self._meet(), value, axis, self._tape())
 
     def launch(
         self,
@@ -236,12 +236,22 @@ class Strategy:
         """The group, for a call that the user's code makes on all replicas together."""
         replica = self._current()
         replica.meetings += 1
+        if replica.may_rejoin:
+            replica.rejoin(wanted=True)
         if replica.apart:
             raise ModelFnError(
                 "model_fn waits for the other replicas, but it did so for the first time on a "
-                "batch that is too small for all of them to have rows. Use a larger first batch."
+                "batch that is too small for all of them to have rows. Call it in every step."
             )
         return replica.group
+
+    def _tape(self) -> reduction.Tape | None:
+        """Gradients flow through a collective in a replica's function. Elsewhere it reports."""
+        if not context.is_on_replica():
+            return None
+        replica = self._current()
+        replica.has_combined = True
+        return [] if replica.collectives is None else replica.collectives
 
 
 def _leave(joined: contextlib.AbstractContextManager[Replica]) -> None:

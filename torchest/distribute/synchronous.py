@@ -1,5 +1,7 @@
 """The engine for replicas that take every step together, be they one or many."""
 
+import contextlib
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +11,15 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.saver import Snapshot
 from torchest.cluster.group import ProcessGroup
 from torchest.core.errors import ModelFnError
+from torchest.distribute.drift import DriftCheck
 from torchest.distribute.engine import Ending, Engine, EngineInputs, Requests, Update, Verdict
 from torchest.distribute.feed import Share
 from torchest.distribute.gradients import GradientSum
 from torchest.distribute.learner import Totals
-from torchest.distribute.lockstep import Lockstep
+from torchest.distribute.lockstep import Lockstep, Piece
 from torchest.distribute.model_state import capture_model, restore_model
 from torchest.distribute.nan_guard import CHECK_STEPS, DeferredGuard
+from torchest.distribute.optimizer_modes import evaluation_weights, with_modes
 from torchest.distribute.optimizer_state import OptimizerState
 from torchest.distribute.reader import Reader, different_lengths
 from torchest.distribute.replica import Replica
@@ -23,6 +27,8 @@ from torchest.distribute.replica import Replica
 # Stands in for a step's weight when replicas cannot know it beforehand. It is near enough to keep
 # fp16 gradients in range, and dividing by a power of two is exact.
 _UNKNOWN_WEIGHT = 1024.0
+# The checks that cost a walk over the model or its graph run in the first rounds, and then rarely.
+_FIRST_INSPECTED, _INSPECTED_EVERY = 4, 500
 
 
 class _Votes(NamedTuple):
@@ -45,7 +51,9 @@ class SynchronousEngine(Engine):
         self.step = inputs.step
         self._group, self._plan, self._learner = replica.group, inputs.plan, inputs.learner
         self._sharded = inputs.feed.sharded
-        self._reader = Reader(inputs.feed, replica.group, inputs.position)
+        since = inputs.plan.first_epoch, inputs.step - inputs.plan.first_step
+        self._reader = Reader(inputs.feed, replica.group, inputs.position, since=since)
+        self._replica, self._rounds = replica, 0
         learner, model = inputs.learner, inputs.learner.model
         self._optimizers = OptimizerState(learner)
         if inputs.checkpoint is not None:
@@ -53,8 +61,8 @@ class SynchronousEngine(Engine):
             restore_model(model, checkpoint, replica.group)
             self._optimizers.restore(inputs.state["training"], checkpoint.path, checkpoint)
         self._lockstep = Lockstep(replica, model, learner.micro_batch_size)
-        self._votes = _Votes()
-        self._halting = self._stepped = False
+        self._votes, self._goes_on = _Votes(), True
+        self._halting = self._stepped = self._inspected = False
         self._buffers = [
             (module, name)
             for module in model.modules()
@@ -71,8 +79,10 @@ class SynchronousEngine(Engine):
         ):
             self._guard = DeferredGuard(optimizers, replica.device, self.step)
         self._sum: GradientSum | None = None
+        self._check_drift: DriftCheck | None = None
         if isinstance(replica.group, ProcessGroup):
             self._mirror_model()
+            self._check_drift = DriftCheck(model, replica.group)
             votes = len(_Votes._fields) + len(learner.optimizers) + self._group.size
             self._sum = GradientSum(replica.group, model, learner.forward, replica.device, votes)
 
@@ -86,17 +96,36 @@ class SynchronousEngine(Engine):
         return None if self._halting else share
 
     def compute(self, share: Share | None, requests: Requests) -> Update | None:
-        learner = self._learner
-        pieces = self._lockstep.pieces(share, self._reader.template) or []
-        with self._lockstep:
-            nominal: float | None = None
-            if self._sum is not None or len(pieces) > 1:
-                nominal = (share.whole_rows if share else None) or _UNKNOWN_WEIGHT
-            forward = self._sum.forward if self._sum is not None and len(pieces) == 1 else None
-            waits = self._lockstep.backward_waits
+        learner, lockstep = self._learner, self._lockstep
+        pieces = lockstep.pieces(share, self._reader.template) or []
+        inspect = self._rounds < _FIRST_INSPECTED or self._rounds % _INSPECTED_EVERY == 0
+        nominal: float | None = None
+        if self._sum is not None or len(pieces) > 1:
+            nominal = (share.whole_rows if share else None) or _UNKNOWN_WEIGHT
+        # DDP reduces during the backward pass. That needs each gradient to be ready only once, and
+        # no other collective meanwhile. The first round shows whether the model allows it.
+        overlaps = self._rounds and len(pieces) == 1 and not learner.is_reentrant
+        forward = None
+        if self._sum is not None and overlaps and not self._replica.has_combined:
+            forward = self._sum.forward
+        with (
+            self._watching_layers(share, pieces) if inspect else contextlib.nullcontext(),
+            lockstep,
+        ):
             totals = learner.backward(
-                pieces, self.step, nominal, forward, waits, self._guard is not None
+                lockstep,
+                pieces,
+                self.step,
+                nominal,
+                forward=forward,
+                on_device=self._guard is not None,
+                inspect=inspect,
             )
+        if self._sum is not None and totals.spec is not None:
+            lockstep.checks.check_count(totals.spec, share)
+        if self._replica.has_combined and len(pieces) > 1:
+            lockstep.checks.note_gather()
+        self._rounds, self._inspected = self._rounds + 1, inspect
 
         self._votes = _Votes(
             has_batch=share is not None,
@@ -132,12 +161,22 @@ class SynchronousEngine(Engine):
         verdict = self._decide(requests)
         if self._guard is not None and (verdict.save or self.step % CHECK_STEPS == 0):
             self._guard.check()
+        if verdict.save or self._inspected:
+            self._lockstep.checks.report()
+            if self._check_drift is not None and (verdict.save or self._rounds == 1):
+                self._check_drift(self.step)
+        self._goes_on = verdict.ending in (None, Ending.PREEMPTED)
         return verdict
 
     def snapshot(self, tensors: bool = True) -> Snapshot:
-        model_tensors, model = capture_model(self._learner.model, self._group)
+        optimizers = self._learner.optimizers.values()
+        with evaluation_weights(optimizers):
+            model_tensors, model = capture_model(self._learner.model, self._group)
+            if with_modes(optimizers):
+                model_tensors = copy.deepcopy(model_tensors)
         optimizer_tensors, training = self._optimizers.capture()
-        state = {"model": model, "training": training, "input": self._reader.position().to_state()}
+        position = self._reader.position(may_read_ahead=self._goes_on)
+        state = {"model": model, "training": training, "input": position.to_state()}
         return Snapshot(self.step, {MODEL: model_tensors, OPTIMIZER: optimizer_tensors}, state)
 
     def finish(self, result: Any) -> Any:
@@ -145,6 +184,15 @@ class SynchronousEngine(Engine):
 
     def close(self) -> None:
         self._reader.close()
+
+    def _watching_layers(self, share: Share | None, pieces: list[Piece]) -> Any:
+        if self._group.size == 1 and len(pieces) < 2:
+            return contextlib.nullcontext()
+        # A hook on a layer would make torch compile the model once more.
+        is_sliced = len(pieces) > 1 or (not self._sharded and share is not None)
+        is_eager = self._learner.forward is self._learner.module
+        rows = [piece.rows for piece in pieces if piece.rows]
+        return self._lockstep.checks.watching_layers(rows, is_sliced and is_eager)
 
     def _decide(self, requests: Requests) -> Verdict:
         votes, plan = self._votes, self._plan

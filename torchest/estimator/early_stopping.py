@@ -10,6 +10,7 @@ from typing import Any
 from torchest.core import files
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.stock_hooks import Timer, require_training
@@ -17,7 +18,7 @@ from torchest.summary.reading import read_scalars
 
 logger = logging.getLogger(__name__)
 
-_HIGHER, _LOWER = 1, -1
+_HIGHER, _LOWER = Criterion(mode="max"), Criterion(mode="min")
 
 Rule = Callable[[dict[int, float]], str | None]  # from a metric by step, to a reason to stop
 
@@ -34,7 +35,8 @@ def stop_if_no_decrease_hook(
     """A hook that stops training when a metric has not reached a new low for so many steps.
 
     Under `train_and_evaluate` it acts on each evaluation at once. It also reads those that other
-    calls or processes have written into `eval_dir`. What it has seen is saved in checkpoints.
+    calls or processes have written into `eval_dir`. What it has seen is saved in checkpoints. A
+    new call of `train_and_evaluate`, or one on new data, has its own patience.
 
     Args:
         estimator: The estimator that is trained. In a job file, leave it out.
@@ -101,20 +103,23 @@ def stop_if_lower_hook(
     )
 
 
-def _stalled(sign: int, patience: int, history: dict[int, float]) -> str | None:
-    best, best_step = -math.inf, min(history, default=0)
+def _stalled(criterion: Criterion, patience: int, history: dict[int, float]) -> str | None:
+    best, best_step = None, min(history, default=0)
     for step, value in history.items():
-        if sign * value > best:  # never so for NaN
-            best, best_step = sign * value, step
+        if criterion.is_better(value, best):
+            best, best_step = value, step
         if step - best_step >= patience:
-            return f"did not {'rise' if sign > 0 else 'fall'} from step {best_step} to {step}"
+            verb = "rise" if criterion.mode == "max" else "fall"
+            return f"did not {verb} from step {best_step} to {step}"
     return None
 
 
-def _crossed(sign: int, threshold: float, history: dict[int, float]) -> str | None:
+def _crossed(criterion: Criterion, threshold: float, history: dict[int, float]) -> str | None:
+    side = "above" if criterion.mode == "max" else "below"
     for step, value in history.items():
-        if sign * value > sign * threshold:
-            return f"was {value:.6g} at step {step}, {'above' if sign > 0 else 'below'} {threshold}"
+        is_reachable = threshold != (math.inf if side == "above" else -math.inf)
+        if is_reachable and criterion.is_better(value, threshold):
+            return f"was {value:.6g} at step {step}, {side} {threshold}"
     return None
 
 
@@ -180,6 +185,9 @@ class _EarlyStopping(Hook):
         self._decide(run)
 
     def _note(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if not is_measured(metrics):  # such as an empty one, which has no metrics
+            self._history[step] = math.nan
+            return
         numbers = [name for name, value in metrics.items() if isinstance(value, Real)]
         if self._metric not in numbers:
             raise ConfigError(
@@ -189,7 +197,8 @@ class _EarlyStopping(Hook):
         self._history[step] = float(metrics[self._metric])
 
     def _decide(self, run: Run) -> None:
-        counted = {s: value for s, value in sorted(self._history.items()) if s >= self._min_steps}
+        first = max(self._min_steps, run.first_step and run.first_step + 1)
+        counted = {step: value for step, value in sorted(self._history.items()) if step >= first}
         if reason := self._rule(counted):
             logger.info("Stopping early: %s %s.", self._metric, reason)
-            run.request_stop()
+            run.request_stop(f"early stopping has ended this job: {self._metric} {reason}")

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from torchest import checkpoint as checkpoints
+from torchest.checkpoint.best import BEST
 from torchest.checkpoint.folder import open_checkpoint
-from torchest.checkpoint.layout import MODEL, STATE
+from torchest.checkpoint.layout import MODEL, STATE, is_complete
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.spec import EVALUATOR, PS
 from torchest.cluster.task import Launcher, Task
@@ -164,7 +165,8 @@ class Estimator:
         """Returns the metrics, `loss` and `global_step` of a checkpoint: by default the newest.
 
         Each row counts once. All trainers of a cluster call it together. It reads all of the
-        input, or `steps` batches, and writes events into `eval_dir(name)`.
+        input, or `steps` batches, and writes events into `eval_dir(name)`. Here and in the other
+        methods, `checkpoint_path="best"` is the best checkpoint by `EvalSpec.best_metric`.
         """
         evaluation = self._evaluation(input_fn, steps, hooks, name)
         results = self._with_subject(checkpoint_path, evaluation)
@@ -331,6 +333,8 @@ class Estimator:
     def _open(self, path: files.PathLike | None, verify: Sequence[str] = (MODEL, STATE)) -> Weights:
         if not path and self._warm_start is not None and self.latest_checkpoint() is None:
             return self._warm_start.whole_checkpoint() or self._warm_start
+        if path == BEST and not is_complete(BEST):
+            path = files.join(self._model_dir, BEST)
         return open_checkpoint(path or self._model_dir, verify)
 
     def _restored(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -112,18 +113,27 @@ class Evaluation:
             self._feed = feed
         return self._feed
 
-    def __call__(self, subject: Subject) -> dict[str, Any] | None:
-        """Evaluates, and writes the events. Returns None if it was abandoned."""
+    def identity(self) -> str | None:
+        """Tells the data that was evaluated from other data, if that can be told."""
+        feed = self._feed
+        if feed is None or feed.sharded or feed.identity is None:
+            return None
+        return f"{feed.identity}/{self._steps or 'all'}"
+
+    def __call__(self, subject: Subject, quiet: bool = False) -> dict[str, Any] | None:
+        """Evaluates. Returns None if it was abandoned. If `quiet`, no hook or event sees it."""
         feed, group = (
             self.open(subject.replica, subject.config, subject.seed),
             subject.replica.group,
         )
         run = Run(ModeKeys.EVAL, subject.config, subject.module.model, subject.step)
-        hooks = Hooks(self._hooks, run, subject.leads)
+        hooks = Hooks(() if quiet else self._hooks, run, subject.leads)
         summaries: dict[str, Any] = {}
-        with evaluating(subject.module):
+        with seeds.claimed(), evaluating(subject.module):
             hooks.begin()
-            own = self._go_through(feed, subject, run, hooks, summaries)
+            lockstep = Lockstep(subject.replica, run.model, subject.config.micro_batch_size)
+            own = self._go_through(feed, subject, lockstep, run, hooks, summaries)
+            lockstep.checks.report()
             tallies = group.all_gather(own.compact())
             if any(tally.abandoned for tally in tallies):
                 return None
@@ -131,36 +141,46 @@ class Evaluation:
             if len(ended) > 1 and not feed.sharded:
                 raise different_lengths()
             results = {**_Tally.results(tallies), "global_step": subject.step}
-            if subject.leads:
-                if not any(tally.weight for tally in tallies):
-                    logger.warning("The evaluation input is empty.")
+            if subject.leads and not quiet:
+                _warn_unless_measured(results, tallies)
                 self._write(results, summaries, subject.checkpoint())
             hooks.after_evaluate(dict(results))
             hooks.end()
         return results
 
     def _go_through(
-        self, feed: Feed, subject: Subject, run: Run, hooks: Hooks, summaries: dict[str, Any]
+        self,
+        feed: Feed,
+        subject: Subject,
+        lockstep: Lockstep,
+        run: Run,
+        hooks: Hooks,
+        summaries: dict[str, Any],
     ) -> "_Tally":
         replica, tally = subject.replica, _Tally()
         reader = Reader(feed, replica.group, Position())
-        lockstep = Lockstep(replica, run.model, subject.config.micro_batch_size)
         for number in itertools.islice(itertools.count(), self._steps):
             share = None if tally.stopped else reader.next()
             if share is not None:
                 seeds.seed_all(seeds.derive(feed.seed, number, replica.group.rank))
                 hooks.before_step()
             pieces = lockstep.pieces(share, reader.template)
-            with lockstep:
-                if pieces is None or (share is None and not lockstep.needed):
-                    break
+            is_split = replica.group.size > 1 or len(pieces or ()) > 1
+            if share is not None:
                 run.spec = None
-                for place, (features, labels, rows) in enumerate(pieces):
+            with lockstep:
+                for place, (features, labels, rows) in enumerate(lockstep.run(pieces or [])):
                     with recording(summaries if subject.leads and not number else None):
                         spec = subject.module(features, labels, ModeKeys.EVAL, subject.step)
                     if rows:
                         run.spec = spec
                         tally.add(spec, rows, (number, replica.group.rank, place))
+                        if is_split:
+                            lockstep.checks.check_batch(spec, features, labels)
+                        if is_split or number:
+                            lockstep.checks.check_count(spec, share)
+            if pieces is None or (share is None and not lockstep.needed):
+                break
             if share is not None:
                 tally.batches += 1
                 hooks.after_step()
@@ -226,9 +246,26 @@ class _Tally:
             for name, parts in tally.metrics.items():
                 metrics.setdefault(name, []).extend(parts)
         weight = sum(tally.weight for tally in tallies)
-        loss = sum(tally.loss for tally in tallies) / weight if weight else 0.0
+        loss = sum(tally.loss for tally in tallies) / weight if weight else math.nan
         results = {name: _plain(_merged(parts).result()) for name, parts in metrics.items()}
         return {**results, "loss": loss}
+
+
+def _warn_unless_measured(results: dict[str, Any], tallies: list[_Tally]) -> None:
+    if math.isfinite(results["loss"]):
+        return
+    if not any(tally.batches for tally in tallies):
+        cause = "The evaluation input is empty"
+    elif not any(tally.weight for tally in tallies):
+        cause = "No row of the evaluation input has any weight"
+    else:
+        cause = "The evaluation input, or the model's output on it, has values that are not finite"
+    logger.warning(
+        "%s, so the loss of step %d is %s. Such a result is never ranked best or exported.",
+        cause,
+        results["global_step"],
+        results["loss"],
+    )
 
 
 def _merged(parts: list[Metric]) -> Metric:

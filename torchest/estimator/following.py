@@ -57,10 +57,14 @@ class ChiefWatch:
         if notice.state == FAILED and observer.is_new:
             raise ReplicaError(notice.outcome)
         recent = abs(time.time() - notice.time) < self._timeouts.startup + _DOUBT_SECS
-        sure = observer.silence > min(_DOUBT_SECS, self._timeouts.startup / 2)
-        if notice.state == FINISHED and (observer.is_new or (recent and sure)):
+        if notice.state == FINISHED and (observer.is_new or (recent and self.is_absent())):
             put_behind(notice.token)
             raise JobOver(notice.outcome)
+
+    def is_absent(self) -> bool:
+        """Whether the chief has been silent for long enough to show that it is not running."""
+        self._observer.look()
+        return self._observer.silence > min(_DOUBT_SECS, self._timeouts.startup / 2)
 
     def check_alive(self) -> None:
         """Like `check`, but it also gives up on a chief that has been away for too long."""

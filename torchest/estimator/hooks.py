@@ -32,8 +32,11 @@ class Run:
         optimizers: The optimizers by name. A single one is named `"optimizer"`.
         global_step: The training steps that are complete.
         epoch: The passes over the training input that are complete.
+        first_step: The step from which evaluations count toward early stopping: where this call
+            began, unless it carries an earlier one's work on.
         last_step: The step at which this call of `train` will end, if that is known.
         spec: What `model_fn` returned in this step, or None if this replica had no rows.
+        stop_reason: What was last given to `request_stop`.
     """
 
     def __init__(
@@ -47,9 +50,10 @@ class Run:
         self.mode, self.config, self.model = mode, config, model
         self.optimizers = optimizers or {}
         self.global_step = global_step
-        self.epoch = 0
+        self.epoch = self.first_step = 0
         self.last_step: int | None = None
         self.spec: EstimatorSpec | None = None
+        self.stop_reason: str | None = None
         self._loss: Any = None
         self._requests = Requests()
 
@@ -63,9 +67,12 @@ class Run:
         """Whether this is the process that writes checkpoints and events."""
         return self.config.is_chief
 
-    def request_stop(self) -> None:
-        """Ends the loop on all replicas, once the step that has begun is complete."""
-        self._requests.stop = True
+    def request_stop(self, reason: str | None = None) -> None:
+        """Ends the loop on all replicas, once the step that has begun is complete.
+
+        If that leaves a call with nothing trained, the warning gives `reason`.
+        """
+        self._requests.stop, self.stop_reason = True, reason or self.stop_reason
 
     def request_checkpoint(self) -> None:
         """Saves a checkpoint after this step.
@@ -155,6 +162,7 @@ class Hooks:
         self.after_evaluate = self._caller(active, "after_evaluate")
         self.end = self._caller(active, "end")
         self._active = active
+        self._overridden = {name for name in ("after_evaluate", "end") if _methods(hooks, name)}
         # A hook's state is filed under its class, so that adding another kind does not shift it.
         seen: Counter[str] = Counter()
         self._stateful: dict[str, Any] = {}
@@ -165,14 +173,17 @@ class Hooks:
                 self._stateful[f"{name}#{seen[name]}"] = hook
 
     def _caller(self, hooks: Sequence[Hook], name: str) -> Callable[..., None]:
-        methods = [getattr(hook, name) for hook in hooks]
-        methods = [m for m in methods if getattr(m, "__func__", None) is not getattr(Hook, name)]
+        methods = _methods(hooks, name)
 
         def call(*arguments: Any) -> None:
             for method in methods:
                 method(self._run, *arguments)
 
         return call
+
+    def listen_to(self, name: str) -> bool:
+        """Whether any hook, in this process or another, overrides the method `name`."""
+        return name in self._overridden
 
     def close(self) -> None:
         """Has the hooks let go of what they hold."""
@@ -195,3 +206,8 @@ class Hooks:
         for key, hook in self._stateful.items():
             if key in states:
                 hook.load_state_dict(states[key])
+
+
+def _methods(hooks: Sequence[Hook], name: str) -> list[Callable[..., None]]:
+    methods = [getattr(hook, name) for hook in hooks]
+    return [m for m in methods if getattr(m, "__func__", None) is not getattr(Hook, name)]

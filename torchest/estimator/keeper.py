@@ -62,24 +62,24 @@ class Keeper:
         seconds = self._run.config.save_checkpoints_secs
         return bool(self._writes and seconds and time.monotonic() - self._saved_at >= seconds)
 
-    def save(self) -> None:
-        """Saves this step. If it was saved before, only what has changed since is written."""
+    def save(self, tensors: bool = False) -> None:
+        """Saves this step. If it was saved before, only its state is written, unless `tensors`."""
         if not self._enabled:
             return
         step, is_new = self._run.global_step, self._run.global_step != self._saved_step
         if is_new:
             self._tell("before_save", self._run, step)
         self._saver.wait()
-        snapshot = self._capture(is_new)
+        snapshot = self._capture(is_new or tensors)
         self._saved_step, self._saved_at = step, time.monotonic()
         if not self._writes:
             return
-        if not is_new:
+        if not (is_new or tensors):
             self._saver.amend(step, snapshot.state)
             return
         logger.info("Saving %s", checkpoint_path(self._model_dir, step))
         self._saver.save(snapshot)
-        if self._listeners:
+        if self._listeners and is_new:
             self._saver.wait()
             self._tell("after_save", self._run, step)
 

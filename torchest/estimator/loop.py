@@ -2,29 +2,40 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from torchest.checkpoint.folder import open_latest
+from torchest.checkpoint.folder import open_latest, steps_on_disk
 from torchest.checkpoint.identity import check_shared, identify
-from torchest.checkpoint.saver import Snapshot
+from torchest.checkpoint.layout import MODEL, OPTIMIZER
+from torchest.checkpoint.saver import Sections, Snapshot
 from torchest.cluster.task import Launcher
 from torchest.core import seeds
+from torchest.core.checksums import tensor_checksums
+from torchest.core.errors import CorruptCheckpointError
+from torchest.core.ranking import Criterion
 from torchest.core.spec import ModeKeys
 from torchest.distribute.engine import Ending, EngineInputs, Plan, Verdict
 from torchest.distribute.feed import Feed
-from torchest.distribute.nan_guard import check_finite
+from torchest.distribute.finite import FiniteCheck
+from torchest.distribute.model_flags import ModelFlags
+from torchest.distribute.nan_guard import nan_loss_error
+from torchest.distribute.optimizer_modes import evaluation_weights
+from torchest.distribute.optimizer_state import skipping_known_groups
 from torchest.distribute.replica import Replica
 from torchest.distribute.threads import has_small_steps, using_threads
 from torchest.estimator.evaluation import Subject
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.keeper import Keeper
-from torchest.estimator.opening import Limits, Opening, marks_of, open_call, shortened
+from torchest.estimator.opening import Limits, Opening, open_call, settle_history, shortened
+from torchest.estimator.params import param_checksums
 from torchest.estimator.preemption import Preemption
 from torchest.estimator.presence import Presence
 from torchest.estimator.recipe import InputFn, Recipe
 from torchest.estimator.reporting import Reporter
+from torchest.estimator.rollback import set_aside_later
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.warm_start.sources import COLUMNS
 from torchest.estimator.warm_start.start import WarmStart
@@ -33,9 +44,24 @@ from torchest.summary.recording import recording
 
 logger = logging.getLogger(__name__)
 
+_IDLE = (
+    "The learning rate was 0 at step %d and is still 0 at step %d. If the schedule has run out, "
+    "lengthen it, or let the lr_scheduler factory take total_steps."
+)
+_CHANGED_TOO_LATE = (
+    "A hook changed the weights in end(), which runs after the last checkpoint, so the change is "
+    "not saved. Make it in after_step when run.global_step == run.last_step, or in after_evaluate."
+)
+
 
 class Review(Protocol):
-    """What `train_and_evaluate` does with each checkpoint."""
+    """What `train_and_evaluate` does with each checkpoint.
+
+    Attributes:
+        criterion: What ranks its evaluations.
+    """
+
+    criterion: Criterion
 
     def begin(self, subject: Subject, presence: Presence | None) -> None:
         """Called before the first step."""
@@ -47,7 +73,7 @@ class Review(Protocol):
         """Whether the newest checkpoint has had its final call, in this process or another."""
 
     def complete(self, presence: Presence | None) -> None:
-        """Makes that final call, outside any training."""
+        """Makes that final call, outside any training, or checks the result that it gave."""
 
     def result(self) -> Any:
         """What the job returns, after the final call."""
@@ -91,7 +117,7 @@ class Outcome(NamedTuple):
 
 def train_on(job: TrainingJob, replica: Replica) -> Outcome:
     """Runs this replica's part of `job`."""
-    with seeds.preserved(), contextlib.ExitStack() as stack:
+    with seeds.claimed(), seeds.preserved(), contextlib.ExitStack() as stack:
         return _Loop(job, replica, stack).run()
 
 
@@ -108,7 +134,9 @@ class _Loop:
             ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
         )
         last_step = _last_step(opening.plan, feed)
-        self._learner = recipe.build_learner(module, config, last_step, job.review is not None)
+        criterion = job.review.criterion if job.review else None
+        self._learner = recipe.build_learner(module, config, last_step, criterion)
+        self._flags = ModelFlags(module.model)
         self._one_thread = config.fast_paths and has_small_steps(module.model, feed)
         plan = shortened(opening.plan, job.hooks)
         inputs = EngineInputs(
@@ -121,16 +149,20 @@ class _Loop:
             opening.state,
             job.model_dir,
             opening.identity,
-            {**vars(job.limits), "params": marks_of(recipe.params)},
+            {**vars(job.limits), "params": param_checksums(recipe.params, by_type=True)},
             [type(hook).__name__ for hook in job.hooks if hook.needs_synchronous_steps],
         )
         self._engine = replica.strategy._engine(replica, inputs)
         stack.callback(self._engine.close)
+        if opening.state.get("flags"):  # after the engine, which goes by the factory's flags
+            self._flags.load_state_dict(opening.state["flags"])
+        self._finite = FiniteCheck.of(module.model)
 
         self._run = Run(
             ModeKeys.TRAIN, config, module.model, opening.step, self._learner.optimizers
         )
         self._run.epoch, self._run.last_step = self._engine.epoch, _last_step(plan, feed)
+        self._run.first_step = settle_history(opening, job.limits, feed.identity, bool(job.review))
         self._requests = self._run._requests
         is_past_end = plan.last_step is not None and plan.last_step <= opening.step
         self._requests.stop = opening.call["stopping"] or is_past_end
@@ -138,7 +170,7 @@ class _Loop:
         stack.callback(self._hooks.close)
         if opening.checkpoint is not None:
             self._hooks.restore(opening.state["hooks"], replica.group)
-        self._reporter = Reporter(config, job.model_dir, opening.step)
+        self._reporter = Reporter(config, job.model_dir, opening.step, bool(opening.checkpoint))
         stack.callback(self._reporter.flush)
         is_wanted = job.review.is_wanted if job.review else None
         self._keeper = Keeper(
@@ -150,7 +182,11 @@ class _Loop:
 
     def run(self) -> Outcome:
         self._announce(self._opening)
-        self._hooks.begin()
+        if self._run.is_chief and self._run.config._saves:  # now that the job has proved to fit
+            set_aside_later(self._job.model_dir, self._opening.step)
+        with skipping_known_groups(self._run.optimizers.values()):
+            self._hooks.begin()
+        was_idle = self._opening.step > 0 and self._learner.is_idle()
         if self._engine.saves_here:
             if self._job.review is not None:
                 self._job.review.begin(self._subject(), self._job.presence)
@@ -164,8 +200,10 @@ class _Loop:
             self._wind_up(verdict.ending)
         self._keeper.end()
         self._announce_end(verdict.ending)
-        if verdict.ending is not Ending.PREEMPTED:
-            self._hooks.end()
+        if was_idle and self._learner.is_idle() and self._run.global_step > self._opening.step + 1:
+            self._log(logging.WARNING, _IDLE, self._opening.step, self._run.global_step)
+        if verdict.ending is not Ending.PREEMPTED and self._changes_weights("end", self._hooks.end):
+            self._log(logging.WARNING, _CHANGED_TOO_LATE)
         review, presence = self._job.review, self._job.presence
         done, result, token = self._engine.finish(
             (
@@ -180,7 +218,10 @@ class _Loop:
         """Saves the last checkpoint. The call is finished only when that has been reviewed too."""
         call = self._opening.call
         call["ended"] = ending is not Ending.PREEMPTED
+        call["stopped"] = ending is Ending.STOPPED
         call["finished"] = call["ended"] and self._job.review is None
+        if not self._run.config._saves:
+            self._finite(self._run.global_step, self._run.model.state_dict(), {})
         self._keeper.save()
         if call["ended"] and not call["finished"]:
             self._review(final=True)
@@ -211,8 +252,10 @@ class _Loop:
             if update is not None:
                 if share is None:  # only now is it clear that other shards still have rows
                     hooks.before_step()
-                if isinstance(update.loss, float):  # a tensor is being watched on its device
-                    check_finite(update.loss, engine.step + 1)
+                # A loss that is a tensor is being watched on its device.
+                if isinstance(update.loss, float) and not math.isfinite(update.loss):
+                    cause = self._finite.explain(run.model, share and share.value)
+                    raise nan_loss_error(update.loss, engine.step + 1, cause)
                 run.spec, run._loss = update.spec, update.loss
                 hooks.before_update()
                 engine.apply(update)
@@ -228,20 +271,46 @@ class _Loop:
         stopping = any(group.all_gather(self._requests.stop))
         snapshot.state["call"] = {**self._opening.call, "stopping": stopping}
         snapshot.state["hooks"] = self._hooks.capture(group)
+        snapshot.state["flags"] = self._flags.state_dict()
         snapshot.state[COLUMNS] = column_rows(self._run.model)
+
+        def check(sections: Sections) -> None:
+            self._finite(snapshot.step, sections.get(MODEL, {}), sections.get(OPTIMIZER, {}))
+
+        snapshot.check = check
         return snapshot
 
     def _review(self, final: bool) -> None:
         call, review = self._opening.call, self._job.review
         if review is None or not (final or call["reviewed"] < self._run.global_step):
             return
-        evaluations = review(self._subject(), final, call["reviewed"])
-        for metrics in evaluations:
-            self._learner.schedules.after_evaluation(metrics["loss"])
-            self._hooks.after_evaluate(dict(metrics))
-            call["reviewed"] = metrics["global_step"]
-        if evaluations and not final:
-            self._keeper.save()  # what the hooks and schedulers made of them belongs to this step
+        with evaluation_weights(self._run.optimizers.values()):
+            evaluations = review(self._subject(), final, call["reviewed"])
+        if not evaluations:
+            return
+
+        def pass_on() -> None:
+            for metrics in evaluations:
+                self._learner.schedules.after_evaluation(metrics)
+                self._hooks.after_evaluate(dict(metrics))
+                call["reviewed"] = metrics["global_step"]
+
+        # What the hooks and schedulers make of the results belongs to this step's checkpoint.
+        has_changed = self._changes_weights("after_evaluate", pass_on)
+        if has_changed or not final:
+            self._keeper.save(tensors=has_changed)
+        if has_changed and final:
+            self._review(final)  # the job's result is that of the weights which it leaves
+
+    def _changes_weights(self, method: str, call_hooks: Callable[[], None]) -> bool:
+        """Calls the hooks, and tells whether they have changed a tensor on any replica."""
+        if not self._hooks.listen_to(method):
+            call_hooks()
+            return False
+        before = tensor_checksums(self._learner.tensors())
+        call_hooks()
+        has_changed = tensor_checksums(self._learner.tensors()) != before
+        return any(self._replica.group.all_gather(has_changed))
 
     def _subject(self) -> Subject:
         return Subject(
@@ -270,7 +339,11 @@ class _Loop:
         step, opening, limits = self._run.global_step, self._opening, self._job.limits
         wanted = opening.plan.last_step
         if ending is Ending.INPUT and step == opening.plan.first_step:
-            self._log(logging.WARNING, "The input has no batch, so nothing was trained.")
+            left = " left in this pass" if opening.position.is_mid_pass else ""
+            self._log(logging.WARNING, "The input has no batch%s, so nothing was trained.", left)
+        elif step == opening.plan.first_step:
+            reason = self._run.stop_reason or ending.value
+            self._log(logging.WARNING, "Nothing was trained, because %s.", reason)
         elif ending is Ending.INPUT and wanted is not None and step < wanted:
             limit = f"max_steps={wanted}" if limits.steps is None else f"step {wanted}"
             message = (
@@ -290,6 +363,11 @@ def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> Opening:
         opening = open_call(
             job.limits, config, job.recipe.params, checkpoint, job.warm_start, retried
         )
+        if opening.checkpoint is None and (steps := steps_on_disk(job.model_dir)) and steps[-1]:
+            raise CorruptCheckpointError(
+                f"No checkpoint in {job.model_dir} is intact: that of step {steps[-1]} has no "
+                "manifest. Restore the files, or start again in a new model_dir."
+            )
         if config._saves and replica.task.launcher in (Launcher.TF_CONFIG, Launcher.TORCHRUN):
             opening.identity = identify(job.model_dir)
         return opening

@@ -1,26 +1,21 @@
 """Deciding where a call of `train` starts and ends, from its arguments and the last checkpoint."""
 
-import json
-import logging
 import time
 import uuid
-import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchest.checkpoint import codec
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core import seeds
 from torchest.core.checks import check_int
-from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing
+from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.distribute.engine import Plan
 from torchest.distribute.feed import Position
 from torchest.estimator.hooks import Hook
+from torchest.estimator.params import param_checksums, warn_of_changes
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.warm_start.start import WarmStart
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,12 +76,12 @@ def open_call(
     """Plans a call that goes on from `checkpoint`, or else from the training state of another."""
     source = warm_start.whole_checkpoint() if warm_start and not checkpoint else None
     checkpoint = checkpoint or source
-    keys = ("training", "input", "hooks", "call")
+    keys = ("training", "input", "hooks", "call", "flags")
     state = {key: checkpoint.state(key) for key in keys} if checkpoint else {}
     if source is not None:
         _check_room(limits, source)
         state["call"].update(finished=True, since=time.time())
-        state["hooks"] = [{}]
+        state["hooks"], state["flags"] = [{}], None
     before: dict[str, Any] = state.get("call", {})
     step = checkpoint.step if checkpoint else 0
     position = Position.from_state(state["input"]) if checkpoint else Position()
@@ -97,6 +92,8 @@ def open_call(
     if not is_retry and not (interrupted if limits.resume_input is None else limits.resume_input):
         interrupted = False
         position = Position(position.epoch + position.is_mid_pass)
+
+    position.insisted = limits.resume_input is True
 
     # An interrupted call is finished, unless another number of steps shows that this is a new one.
     continued = interrupted and before["limits"]["steps"] == limits.steps
@@ -113,13 +110,14 @@ def open_call(
     seed = config.random_seed if config.random_seed is not None else before.get("seed")
     call = {
         "seed": seeds.new_seed() if seed is None else int(seed),
-        "params": marks_of(params),
+        "params": param_checksums(params),
         "since": before.get("since", time.time()),
         "id": before["id"] if interrupted else uuid.uuid4().hex,
         "limits": vars(limits),
         "first_step": first_step,
         "first_epoch": first_epoch,
         "ended": False,
+        "stopped": False,
         "finished": False,
         "stopping": interrupted and (before["stopping"] or before["ended"]),
         "reviewed": before["reviewed"] if interrupted else step,
@@ -138,6 +136,25 @@ def _check_room(limits: Limits, source: Checkpoint) -> None:
         )
 
 
+def settle_history(opening: Opening, limits: Limits, data: str | None, evaluates: bool) -> int:
+    """Records which data the call reads, and returns the step from which its evaluations count.
+
+    A call has its own early-stopping patience, unless it carries the last one's work on: it
+    finishes that call, repeats a job that was stopped, or has no evaluations of its own.
+    """
+    call, before = opening.call, opening.state.get("call")
+    call["data"], call["history_from"] = data, call["first_step"]
+    if before is None or opening.inherited:
+        return int(call["history_from"])
+    is_same_data = None in (data, before.get("data")) or data == before["data"]
+    is_repeat = before["limits"] == vars(limits) and (
+        limits.max_steps is not None or (before.get("stopped") and data is not None)
+    )
+    if before["id"] == call["id"] or (is_same_data and (is_repeat or not evaluates)):
+        call["history_from"] = before.get("history_from", 0)
+    return int(call["history_from"])
+
+
 def shortened(plan: Plan, hooks: Iterable[Hook]) -> Plan:
     """`plan`, ending at the first step at which one of `hooks` is going to stop it."""
     ends = (plan.last_step, *(hook._stops_at(plan.first_step) for hook in hooks))
@@ -149,25 +166,3 @@ def seed_of(checkpoint: Checkpoint | WarmStart) -> int:
     if isinstance(checkpoint, WarmStart):
         return checkpoint.seed
     return int(checkpoint.state("call")["seed"])
-
-
-def marks_of(params: Any) -> dict[str, int]:
-    """A checksum for each of `params`: enough to see a change, and no secret is stored."""
-    items = params if isinstance(params, Mapping) else getattr(params, "__dict__", {})
-    return {str(key): zlib.crc32(_canonical(value).encode()) for key, value in items.items()}
-
-
-def _canonical(value: Any) -> str:
-    if isinstance(value, (set, frozenset)):  # whose order differs from process to process
-        return str(sorted(map(_canonical, value)))
-    try:
-        return json.dumps(codec.encode(value), sort_keys=True)
-    except CheckpointError:
-        return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def warn_of_changes(checkpoint: Checkpoint, params: Any) -> None:
-    """Names those of `params` that are not as they were when `checkpoint` was trained."""
-    before, now, path = checkpoint.state("call")["params"], marks_of(params), checkpoint.path
-    if changed := sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
-        logger.warning("These params differ from those of %s: %s.", path, listing(changed, 20))

@@ -13,11 +13,13 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigTypeError, ModelFnError
 from torchest.core.model_fn import ModelFnModule, read_model_fn
+from torchest.core.ranking import Criterion
 from torchest.core.spec import EstimatorSpec, ModeKeys
 from torchest.distribute.feed import Feed
 from torchest.distribute.fused import prefer_fused
 from torchest.distribute.input_options import InputContext
 from torchest.distribute.learner import Learner
+from torchest.distribute.model_flags import start_training
 from torchest.distribute.schedules import Schedules
 from torchest.estimator.run_config import RunConfig
 
@@ -91,18 +93,24 @@ class Recipe:
         )
 
     def build_learner(
-        self, module: ModelFnModule, config: RunConfig, total_steps: int | None, evaluates: bool
+        self,
+        module: ModelFnModule,
+        config: RunConfig,
+        total_steps: int | None,
+        criterion: Criterion | None,
     ) -> Learner:
-        """`module` with new optimizers and schedulers."""
+        """`module` with new optimizers and schedulers. `criterion` ranks the job's evaluations."""
         optimizers = self._build_optimizers(module.model, config)
         for optimizer in optimizers.values() if config.fast_paths else ():
             prefer_fused(optimizer)
         built = {name: self._build_scheduler(o, total_steps) for name, o in optimizers.items()}
         schedulers = {name: scheduler for name, scheduler in built.items() if scheduler is not None}
+        start_training(module.model, warns=config.is_chief)
+        is_told = self._scheduler is not None and "total_steps" in self._scheduler.names
         return Learner(
-            module.train(),
+            module,
             optimizers,
-            Schedules(schedulers, self._interval, evaluates),
+            Schedules(schedulers, self._interval, criterion, total_steps if is_told else None),
             fast_paths=config.fast_paths,
             compile=config.compile,
             scale_loss=config.precision == "fp16",
@@ -180,9 +188,10 @@ class InputFn:
         context: InputContext,
     ) -> Feed:
         """Calls the function, and returns a feed of what it returned."""
+        trains = mode is ModeKeys.TRAIN
         if self._fn is None:
-            return Feed(lambda: self.given, seed, device, once=True)
+            return Feed(lambda: self.given, seed, device, once=True, trains=trains)
         make = functools.partial(
             self._fn, mode=mode, params=params, config=config, input_context=context
         )
-        return Feed(make, seed, device, sharded="input_context" in self._fn.names)
+        return Feed(make, seed, device, sharded="input_context" in self._fn.names, trains=trains)

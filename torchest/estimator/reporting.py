@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 class Reporter:
     """Reports the first step of a call, and then one step in each of the config's intervals."""
 
-    def __init__(self, config: RunConfig, model_dir: str, step: int) -> None:
+    def __init__(self, config: RunConfig, model_dir: str, step: int, resumes: bool) -> None:
         self._summary_steps = config.save_summary_steps if config.is_chief else None
         self._log_steps = config.log_step_count_steps if config.is_chief else None
         self._writer = get_writer(model_dir)
         self._next_summary = self._next_log = step + 1
         self._last_log: tuple[int, float] | None = None
-        if self._summary_steps and step:
+        if self._summary_steps and resumes:
             self._writer.mark_restart(step + 1)
 
     def start_step(self, step: int, optimizers: dict[str, Optimizer]) -> dict[str, Any] | None:

@@ -8,18 +8,24 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchest.checkpoint.folder import open_latest
+from torchest.checkpoint.folder import latest_checkpoint, open_latest
+from torchest.checkpoint.layout import MODEL, STATE, step_of
 from torchest.cluster import exits
 from torchest.cluster.store import poll
 from torchest.cluster.task import Launcher
-from torchest.core import files
+from torchest.core import files, seeds
 from torchest.core.errors import AbsentPeerError, PeerLostError
+from torchest.distribute import context
+from torchest.distribute.embedding import tables_elsewhere
+from torchest.distribute.model_state import check_fit
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.following import ChiefWatch, JobOver, describe_job, put_behind
 from torchest.estimator.loop import TrainingJob, train_on
-from torchest.estimator.opening import warn_of_changes
+from torchest.estimator.opening import seed_of
 from torchest.estimator.ownership import owning
+from torchest.estimator.params import warn_of_changes
 from torchest.estimator.presence import CHIEF, FINISHED, Presence
+from torchest.estimator.rollback import later_than, set_aside_later
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +35,8 @@ def supervise(job: TrainingJob, strategy: Strategy) -> Any:
     task = job.config._task
     task.check()
     in_cluster = task.launcher is Launcher.TF_CONFIG
-    if not in_cluster and _is_trained(job) and (job.review is None or job.review.is_complete()):
-        return _conclude(job)  # which only reads, so it needs no claim on the folder
+    if not in_cluster and _is_trained(job) and _is_tidy(job):
+        return _conclude(job)  # which saves no checkpoint, so it needs no claim on the folder
     with exits.with_exit_code():
         exits.hold_port(task)
         result = _lead(job, strategy) if task.is_chief else _follow(job, strategy)
@@ -44,7 +50,7 @@ def _lead(job: TrainingJob, strategy: Strategy) -> Any:
     presence = Presence(job.model_dir, CHIEF, task.name, describe_job(task, job.limits), watched)
     job = dataclasses.replace(job, presence=presence)
     with owning(job.model_dir) if job.config._saves else contextlib.nullcontext(), presence:
-        result = _train(job, strategy, None, lambda: _conclude(job))
+        result = _train(job, strategy, None, lambda: _conclude(job, owns_folder=True))
         presence.update(state=FINISHED, outcome=result)
     return result
 
@@ -59,9 +65,13 @@ def _follow(job: TrainingJob, strategy: Strategy) -> Any:
     def await_result() -> Any:
         if job.review is None:
             return None
-        check = watch.check_alive if task.launcher is Launcher.TF_CONFIG else None
-        poll(job.review.is_complete, float("inf"), check)  # or torchrun ends us with the chief
-        return job.review.result()
+        review = job.review
+        if task.launcher is not Launcher.TF_CONFIG:
+            poll(review.is_complete, float("inf"))  # or torchrun ends us with the chief
+            return review.result()
+        # A chief that is started again checks the stored result, and may find another.
+        poll(lambda: watch.is_absent() and review.is_complete(), float("inf"), watch.check_alive)
+        return review.result()
 
     try:
         if not strategy._takes_part(task) and not _is_trained(job):
@@ -113,15 +123,27 @@ def _is_trained(job: TrainingJob) -> bool:
     return newest is not None and newest.step >= max_steps
 
 
-def _conclude(job: TrainingJob) -> Any:
+def _is_tidy(job: TrainingJob) -> bool:
+    """Whether a trained job has had its final evaluation, and has not been rolled back."""
+    step = step_of(latest_checkpoint(job.model_dir) or "") or 0
+    is_reviewed = job.review is None or job.review.is_complete()
+    return is_reviewed and not any(later_than(job.model_dir, step))
+
+
+def _conclude(job: TrainingJob, owns_folder: bool = False) -> Any:
+    """Returns the result of a job that has been trained, once that proves to be this job's."""
+    newest = open_latest(job.model_dir, verify=(MODEL, STATE))
+    assert newest is not None
+    with context.entered(Strategy()), seeds.preserved(), tables_elsewhere():
+        check_fit(job.recipe.build_model(job.config, seed_of(newest)), newest)
+    if owns_folder:
+        set_aside_later(job.model_dir, newest.step)
     if job.config.is_chief:
         logger.info(
             "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
         )
-        if (newest := open_latest(job.model_dir, verify=())) is not None:
-            warn_of_changes(newest, job.recipe.params)
+        warn_of_changes(newest, job.recipe.params)
     if job.review is None:
         return None
-    if not job.review.is_complete():  # a kill came between the last checkpoint and its evaluation
-        job.review.complete(job.presence)
+    job.review.complete(job.presence)
     return job.review.result()

@@ -132,11 +132,14 @@ class Experiment:
         self, continuous_eval_predicate_fn: Predicate | None = None
     ) -> Result:
         """Trains and evaluates in turns until `train_steps`, or until the predicate is False."""
-        limit, metrics = self.train_steps, None
+        limit, metrics, last = self.train_steps, None, None
         stride = self._steps_per_iteration or (max(1, limit // 10) if limit else 1000)
         while continuous_eval_predicate_fn is None or continuous_eval_predicate_fn(metrics):
             step = step_of(self.estimator.latest_checkpoint() or "") or 0
-            self._train(max_steps=min(step + stride, limit or step + stride))
+            # A turn that stopped in the middle of a pass leaves the rest of it to the next.
+            goes_on: Any = {"resume_input": True, "epochs": None} if step == last else {}
+            last = min(step + stride, limit or step + stride)
+            self._train(max_steps=last, **goes_on)
             metrics = self._evaluate(self.eval_steps, None)
             if metrics["global_step"] in (step, limit):
                 break

@@ -10,6 +10,8 @@ from torch import nn
 from torchest.core import nest
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.core.ranking import Criterion, is_measured
+from torchest.distribute.optimizer_modes import evaluation_weights
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.estimator import Estimator, Input
@@ -112,7 +114,9 @@ class ValidationMonitor(EveryN):
         check_int("early_stopping_rounds", early_stopping_rounds, optional=True)
         self._arguments = input_fn, eval_steps, hooks, name
         self._rounds, self._metric = early_stopping_rounds, early_stopping_metric
-        self._sign = 1 if early_stopping_metric_minimize else -1
+        self._criterion = Criterion(
+            self._metric, "min" if early_stopping_metric_minimize else "max"
+        )
         self._evaluation: Evaluation | None = None
         self.best_step: int | None = None
         self.best_value: float | None = None
@@ -127,13 +131,14 @@ class ValidationMonitor(EveryN):
 
     def every_n_step_end(self, step: int, output: dict[str, Any]) -> bool:
         metrics = self._evaluate(step)
-        if self._metric not in metrics:
+        if self._metric not in metrics and is_measured(metrics):
             hint = suggest(self._metric, metrics)
             raise ConfigError(f"early_stopping_metric {self._metric!r} is not a metric. {hint}")
-        value = metrics[self._metric]
-        if self.best_value is None or self._sign * value < self._sign * self.best_value:
+        value = self._criterion.value(metrics, "ValidationMonitor")
+        if self._criterion.is_better(value, self.best_value):
             self.best_step, self.best_value, self.best_metrics = step, value, metrics
-        waited = step - (self.best_step or 0)
+        assert self._run is not None
+        waited = step - max(self.best_step or 0, self._run.first_step)
         self.early_stopped = self._rounds is not None and waited >= self._rounds
         return self.early_stopped
 
@@ -158,7 +163,8 @@ class ValidationMonitor(EveryN):
         module = estimator._recipe.wrap(run.model, run.config, device)
         alone = Replica(Strategy(), run.config._task, device)
         seed = run.config.random_seed or 0
-        return evaluation(Subject(module, alone, run.config, step, seed, lambda: None)) or {}
+        with evaluation_weights(run.optimizers.values()):
+            return evaluation(Subject(module, alone, run.config, step, seed, lambda: None)) or {}
 
 
 def device_of(model: nn.Module) -> torch.device:

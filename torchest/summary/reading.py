@@ -12,6 +12,7 @@ _HEADER = struct.Struct("<Q4x")  # a record's length, and that length's checksum
 _FOOTER_BYTES = 4
 
 _Event: Any = event_pb2.Event
+_START = 1  # of SessionLog
 
 
 def read_scalars(logdir: files.PathLike) -> dict[int, dict[str, float]]:
@@ -19,6 +20,8 @@ def read_scalars(logdir: files.PathLike) -> dict[int, dict[str, float]]:
     found: dict[int, dict[str, float]] = {}
     for name in files.list_names(logdir):
         for event in _events(files.read(files.join(logdir, name))) if "tfevents" in name else ():
+            if event.session_log.status == _START:  # the job went back to before this step
+                found = {step: values for step, values in found.items() if step < event.step}
             for value in event.summary.value:
                 if value.HasField("simple_value"):
                     found.setdefault(event.step, {})[value.tag] = value.simple_value

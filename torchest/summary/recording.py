@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchest.core.compiling import uncompiled
 from torchest.summary import values
 
 
@@ -35,7 +36,7 @@ def is_recording() -> bool:
 
 
 def scalar(name: str, value: Any) -> None:
-    """Records one number."""
+    """Records one number, or the value of one of `te.metrics` on this batch."""
     if is_recording():
         _record(values.scalar, name, value)
 
@@ -68,4 +69,4 @@ def text(name: str, value: str) -> None:
 
 def _record(make: Callable[[str, Any], Any], name: str, value: Any) -> None:
     if _state.recorded is not None:
-        _state.recorded[name] = make(name, value)
+        _state.recorded[name] = uncompiled(make)(name, value)

@@ -17,7 +17,7 @@ _HISTOGRAM_BINS = 30
 
 def scalar(tag: str, value: Any) -> Any:
     """One number."""
-    array = _array(value)
+    array = _array(value.result() if hasattr(value, "merge") else value)  # which a Metric has
     if array.size != 1:
         raise ModelFnError(
             f"The summary {tag!r} needs one number, but got shape {list(array.shape)}. "
@@ -33,7 +33,10 @@ def histogram(tag: str, value: Any) -> Any:
     result = Value(tag=tag)
     result.histo.num = array.size
     if array.size:
-        counts, edges = np.histogram(array, _HISTOGRAM_BINS)
+        # Halved, so that no width overflows. Values that are too close for bins share one.
+        edges = 2 * np.linspace(array.min() / 2, array.max() / 2, _HISTOGRAM_BINS + 1)
+        edges = np.unique([array.min(), *edges[1:-1].clip(array.min(), array.max()), array.max()])
+        counts, edges = np.histogram(array, edges if len(edges) > 1 else edges.repeat(2))
         result.histo.min, result.histo.max = array.min(), array.max()
         result.histo.sum, result.histo.sum_squares = array.sum(), array @ array
         result.histo.bucket.extend(counts.tolist())

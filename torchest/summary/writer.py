@@ -45,7 +45,8 @@ class EventWriter:
 
     def mark_restart(self, step: int) -> None:
         """Tells TensorBoard to forget what a killed run logged from `step` on."""
-        self.add_event(_Event(step=step, session_log={"status": "START"}))
+        for _ in range(2):  # it takes a run's first such event for the run's beginning
+            self.add_event(_Event(step=step, session_log={"status": "START"}))
 
     def add_event(self, event: Any) -> None:
         """Adds an `Event` protocol buffer."""

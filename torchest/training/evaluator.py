@@ -81,6 +81,10 @@ class _Follower:
         self._counted_on = counted_on
         self._last: int | None = None  # the final step, if the chief has ended without naming it
         self._passed: set[int] = set()
+        # The result of a job that has finished already is checked before it is returned.
+        is_finished = counted_on and self._reviewer.is_complete()
+        self._unchecked = self._reviewer.last.step if is_finished and self._reviewer.last else None
+        self._reviewer.last, self._is_over = None, False
         self._module: ModelFnModule | None = None
 
     def follow(self, goes_on: Callable[[Any], bool] | None, replica: Replica) -> Any:
@@ -93,6 +97,8 @@ class _Follower:
             checkpoint = Checkpoint(checkpoint_path(self._model_dir, step))
             self._reviewer.review(self._subject(checkpoint, replica), final)
             self._presence.update(step=None)
+            if final and replica.from_chief(lambda: self._is_over):
+                break
         return reviewer.result()
 
     def stand_by(self) -> Any:
@@ -110,6 +116,9 @@ class _Follower:
                     return *choice, None
                 time.sleep(0.05)
         except JobOver as over:
+            step, self._is_over = self._unchecked, True
+            if step is not None and [step] == self._kept_steps()[-1:]:
+                return step, True, None
             return None, False, over.result
 
     def _check_over(self) -> None:

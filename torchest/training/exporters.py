@@ -1,34 +1,38 @@
 """Exporters: which evaluated checkpoints become exports, and how many of those are kept."""
 
 import abc
-import math
+import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchest.checkpoint import codec
 from torchest.checkpoint.documents import read_document, write_document
+from torchest.checkpoint.layout import checkpoint_path as checkpoint_path_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
-from torchest.core.checks import check_choice, check_int
+from torchest.core.checks import check_int
 from torchest.core.errors import (
     CheckpointError,
     ConfigError,
     ConfigTypeError,
     CorruptCheckpointError,
     ExportError,
-    suggest,
 )
+from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator
 from torchest.export import folder
 from torchest.export.receivers import ReceiverFn
 from torchest.export.writing import Assets
+from torchest.training.ledger import Ledger, is_same_data, stored_metrics
+
+logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, Any]
 
 BEST = "best.json"
-BEST_VERSION = 1
+BEST_VERSION = 2
 
 
 class Exporter(abc.ABC):
@@ -58,7 +62,10 @@ class Exporter(abc.ABC):
 
 
 class StockExporter(Exporter):
-    """An exporter that calls `Estimator.export_saved_model`, once for a checkpoint."""
+    """An exporter that calls `Estimator.export_saved_model`, once for a checkpoint.
+
+    It passes over a checkpoint whose evaluation was empty, or had a loss that is not finite.
+    """
 
     def __init__(
         self,
@@ -124,6 +131,8 @@ class LatestExporter(StockExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> str | None:
+        if not is_measured(eval_result):
+            return None
         return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
 
 
@@ -146,7 +155,7 @@ class FinalExporter(StockExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> str | None:
-        if not is_the_final_export:
+        if not (is_the_final_export and is_measured(eval_result)):
             return None
         return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
 
@@ -162,6 +171,9 @@ class BestExporter(StockExporter):
         mode: Whether the best is its `"min"` or its `"max"`. Any metric but the loss needs one.
         compare_fn: Decides in place of those two. It is given the best result and the current
             one, and returns whether the current one is better.
+
+    Attributes:
+        data: The identity of the evaluation's input. Results on other data are not compared.
     """
 
     def __init__(
@@ -180,11 +192,8 @@ class BestExporter(StockExporter):
             raise ConfigError("compare_fn decides in place of metric and mode. Give only one.")
         if not (compare_fn is None or callable(compare_fn)):
             raise ConfigTypeError(f"compare_fn must be a function, but is {compare_fn!r}.")
-        if mode is None and metric not in (None, "loss", "average_loss"):
-            raise ConfigError(f"metric {metric!r} needs a mode: 'max' if more is better, or 'min'.")
-        check_choice("mode", mode or "min", ("min", "max"))
-        self._metric, self._compare_fn = metric or "loss", compare_fn
-        self._sign = 1 if mode == "max" else -1
+        self._criterion, self._compare_fn = Criterion.of(metric or "loss", mode), compare_fn
+        self.data: str | None = None
 
     def export(
         self,
@@ -196,13 +205,26 @@ class BestExporter(StockExporter):
     ) -> str | None:
         checkpoint = Checkpoint(checkpoint_path)
         best = self._recall(estimator, export_path)
-        if not self._beats(best and codec.decode(best["metrics"]), eval_result):
-            return _export_of(export_path, checkpoint.step, checkpoint.weights_id)
+        is_rival = best is not None and (best["step"], best["weights"]) != _key(checkpoint)
+        if best is not None and not is_same_data(best.get("data"), self.data):
+            if is_measured(eval_result):
+                logger.warning(
+                    "The best export of %r, of step %d, was measured on other data, so the ranking "
+                    "starts again. To compare across runs, evaluate them all on one input.",
+                    self.name,
+                    best["step"],
+                )
+            is_rival = False
+        elif best is not None and not is_rival and repr(best["metrics"]) == repr(dict(eval_result)):
+            return self._export_once(estimator, export_path, checkpoint)
+        if not self._beats(best["metrics"] if best and is_rival else None, eval_result):
+            return _export_of(export_path, *_key(checkpoint))
         winner = {
             "checkpoint": checkpoint.path,
             "step": checkpoint.step,
             "weights": checkpoint.weights_id,
-            "metrics": codec.encode_lossily(eval_result),
+            "metrics": dict(eval_result),
+            "data": self.data,
         }
         # Announced first: after a crash, no export may exist whose result is unknown.
         _write_standing(export_path, best, pending=winner)
@@ -211,44 +233,74 @@ class BestExporter(StockExporter):
         return path
 
     def _recall(self, estimator: Estimator, base: str) -> dict[str, Any] | None:
-        """The best so far, once an export that a crash interrupted has been seen through."""
-        best, pending = _read_standing(base)
-        if pending is None:
-            return best
-        if (checkpoint := _surviving(pending)) is not None:
-            self._export_once(estimator, base, checkpoint)
-        if _export_of(base, pending["step"], pending["weights"]):
-            best = pending
-        _write_standing(base, best)
+        """The best so far. An export of it that a crash interrupted, or that is lost, is made."""
+        stored, pending = _read_standing(base)
+        for entry in filter(None, (pending, stored)):
+            if not _export_of(base, entry["step"], entry["weights"]):
+                if (checkpoint := _surviving(entry)) is not None:
+                    self._export_once(estimator, base, checkpoint)
+                elif entry is pending:
+                    continue
+                else:
+                    logger.warning(
+                        "The best export of %r, of step %d, is gone or damaged, and so is its "
+                        "checkpoint. The best of the remaining exports counts in its place.",
+                        self.name,
+                        entry["step"],
+                    )
+                    break
+            if pending is not None:
+                _write_standing(base, entry)
+            return entry
+        if stored is None and pending is None:
+            return None
+        _write_standing(base, best := self._newest_export(estimator.model_dir, base))
         return best
 
+    def _newest_export(self, model_dir: str, base: str) -> dict[str, Any] | None:
+        """The newest intact export with its result. It was the best when it was made."""
+        names = files.list_names(files.join(model_dir, "state"))
+        ledgers = [Ledger(files.join(model_dir, n)) for n in names if n.split("_")[0] == "eval"]
+        for path in filter(folder.is_intact, reversed(folder.list_exports(base))):
+            signature = folder.read_signature(path)
+            for ledger in ledgers:
+                record = ledger.read(signature["global_step"], signature["weights"])
+                if record is not None and self.name in record.exports:
+                    return {
+                        "checkpoint": checkpoint_path_of(model_dir, record.step),
+                        **{
+                            key: vars(record)[key] for key in ("step", "weights", "metrics", "data")
+                        },
+                    }
+        return None
+
     def _beats(self, best: Metrics | None, current: Metrics) -> bool:
+        if not is_measured(current):
+            return False
+        if best is not None and not is_measured(best):
+            best = None
         if self._compare_fn is not None:
             return best is None or bool(self._compare_fn(best, current))
-        score = self._score(current)
-        if best is None or self._metric not in best:
-            return not math.isnan(score)
-        return score > self._score(best)
+        criterion, reader = self._criterion, f"The exporter {self.name!r}"
+        record = criterion.value(best, reader) if best and criterion.metric in best else None
+        return criterion.is_better(criterion.value(current, reader), record)
 
-    def _score(self, result: Metrics) -> float:
-        what = f"The exporter {self.name!r} compares the metric {self._metric!r}"
-        if self._metric not in result:
-            raise ConfigError(f"{what}, which evaluation lacks. {suggest(self._metric, result)}")
-        try:
-            return self._sign * float(result[self._metric])
-        except (TypeError, ValueError):
-            raise ConfigError(f"{what}, which is not one number. Give a compare_fn.") from None
+
+def _key(checkpoint: Checkpoint) -> tuple[int, str]:
+    return checkpoint.step, checkpoint.weights_id
 
 
 def _export_of(base: str, step: int, weights: str) -> str | None:
-    """The export in `base` of the checkpoint with that step and those weights, if there is one."""
+    """The intact export in `base` of the checkpoint with that step and those weights, if any."""
     for path in reversed(folder.list_exports(base)):
         try:
             signature = folder.read_signature(path)
         except ExportError:
             continue
         if (signature["global_step"], signature["weights"]) == (step, weights):
-            return path
+            if folder.is_intact(path):
+                return path
+            logger.warning("The export %s is damaged, and does not count.", path)
     return None
 
 
@@ -267,9 +319,18 @@ def _read_standing(base: str) -> tuple[Any, Any]:
         return None, None
     except CorruptCheckpointError as error:
         raise ExportError(f"{error} Restore it, or remove it to forget the best result.") from None
-    return saved["best"], saved["pending"]
+    best, pending = (
+        entry and {**entry, "metrics": stored_metrics(entry["metrics"], saved["version"])}
+        for entry in (saved["best"], saved["pending"])
+    )
+    return best, pending
 
 
 def _write_standing(base: str, best: Any, pending: Any = None) -> None:
     with naming_write_errors(path := files.join(base, BEST)):
-        write_document(path, "best_export", BEST_VERSION, {"best": best, "pending": pending})
+        entries = {"best": best, "pending": pending}
+        content = {
+            key: entry and {**entry, "metrics": codec.encode_lossily(entry["metrics"])}
+            for key, entry in entries.items()
+        }
+        write_document(path, "best_export", BEST_VERSION, content)

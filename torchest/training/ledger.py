@@ -1,6 +1,7 @@
 """What a job has evaluated and exported, kept in `model_dir` so that a restart repeats nothing."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from torchest.core.errors import CorruptCheckpointError
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INSIDE = "{model_dir}/"
 
 
@@ -27,6 +28,7 @@ class Record:
         metrics: The result.
         exports: What each exporter has made of it: a path, or None if it passed.
         final: Whether the exporters have been told that it is the job's last.
+        data: The identity of the input that it was measured on, if that has one.
     """
 
     step: int
@@ -34,6 +36,19 @@ class Record:
     metrics: dict[str, Any]
     exports: dict[str, str | None] = field(default_factory=dict)
     final: bool = False
+    data: str | None = None
+
+
+def is_same_data(first: str | None, second: str | None) -> bool:
+    """Whether results on inputs of these identities may be compared. An unknown one may be."""
+    return first is None or second is None or first == second
+
+
+def stored_metrics(metrics: Any, version: int) -> dict[str, Any]:
+    """Decodes a result. Format version 1 gave an empty evaluation a loss of 0."""
+    decoded = codec.decode(metrics)
+    was_empty = version == 1 and decoded.keys() == {"loss", "global_step"} and not decoded["loss"]
+    return {**decoded, "loss": math.nan} if was_empty else decoded
 
 
 class Ledger:
@@ -58,9 +73,9 @@ class Ledger:
         except CorruptCheckpointError as error:
             logger.warning("%s That step counts as not evaluated.", error)
             return None
-        metrics = codec.decode(saved["metrics"])
+        metrics = stored_metrics(saved["metrics"], saved["version"])
         exports = {name: path and self._whole(path) for name, path in saved["exports"].items()}
-        record = Record(step, saved["weights"], metrics, exports, saved["final"])
+        record = Record(step, saved["weights"], metrics, exports, saved["final"], saved.get("data"))
         return record if weights in (None, record.weights) else None
 
     def write(self, record: Record) -> None:

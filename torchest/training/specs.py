@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torchest.core.checks import check_int, check_number, instances
 from torchest.core.errors import ConfigError
+from torchest.core.ranking import Criterion
 from torchest.estimator.estimator import Input
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
@@ -51,6 +52,9 @@ class EvalSpec:
             checkpoint is evaluated whatever these two say.
         every_checkpoint: Whether an evaluator task goes through every checkpoint, which is then
             kept until it has. By default it takes the newest.
+        best_metric: The best checkpoint by this metric is never pruned, and is
+            `checkpoint_path="best"`. A `ReduceLROnPlateau` follows this metric too.
+        best_mode: Whether the best is its `"min"` or its `"max"`. Any metric but the loss needs it.
     """
 
     def __init__(
@@ -64,6 +68,8 @@ class EvalSpec:
         throttle_secs: float = 0,
         *,
         every_checkpoint: bool = False,
+        best_metric: str | None = None,
+        best_mode: str | None = None,
     ) -> None:
         check_int("steps", steps, optional=True)
         check_number("start_delay_secs", start_delay_secs, zero=True)
@@ -74,6 +80,11 @@ class EvalSpec:
         self.hooks = instances("hooks", hooks, Hook)
         self.start_delay_secs, self.throttle_secs = start_delay_secs, throttle_secs
         self.every_checkpoint = every_checkpoint
+        self.best_metric, self.best_mode = best_metric, best_mode
+        if best_metric is not None:
+            Criterion.of(best_metric, best_mode, "best_")
+        elif best_mode is not None:
+            raise ConfigError("best_mode needs a best_metric, such as 'accuracy'. Give one.")
         self.exporters = instances("exporters", exporters, Exporter)  # type: ignore[type-abstract]
         names = [exporter.name for exporter in self.exporters]
         if not all(isinstance(own, str) and own and names.count(own) == 1 for own in names):

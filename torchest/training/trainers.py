@@ -26,7 +26,9 @@ class TrainerReview:
     def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
         self._estimator, self._spec, self._config = estimator, spec, estimator.config
         self._reviewer = Reviewer(estimator, spec)
+        self.criterion = self._reviewer.criterion
         self._presence: Presence | None = None
+        self._finished_at: int | None = None  # the step at which an earlier run ended, if any
         self._began = time.monotonic()
         self._evaluator: Observer | None = None
         task = self._config._task
@@ -39,6 +41,7 @@ class TrainerReview:
         """Finds mistakes before training starts."""
         self._presence = presence
         self._reviewer.start_clock()
+        self._finished_at = subject.step if self._evaluator and self.is_complete() else None
         if not self._config._task.count(roles.EVALUATOR):  # which may be alone in having the data
             self._reviewer.open_input(subject)
         if subject.leads:
@@ -47,6 +50,9 @@ class TrainerReview:
     def __call__(self, subject: Subject, final: bool, heard: int) -> list[dict[str, Any]]:
         """Sees to this checkpoint, and returns the evaluations of the steps after `heard`."""
         group, reviewer = subject.replica.group, self._reviewer
+        if final and group.broadcast(self._finished_at == subject.step):
+            self._check_result(subject)
+            return []
         ours = group.broadcast(group.rank == 0 and self._falls_to_us(subject, final))
         results = {}
         if self._evaluator is not None:
@@ -65,11 +71,16 @@ class TrainerReview:
         return self._reviewer.is_complete()
 
     def complete(self, presence: Presence | None) -> None:
-        """Reviews the newest checkpoint as the last, on the chief alone."""
-        self._presence = presence
-        self._estimator._with_subject(
-            None, lambda subject: self(subject, True, subject.step), alone=True
-        )
+        """Reviews the newest checkpoint as the last, in this process alone."""
+        self._presence, is_complete = presence, self.is_complete()
+
+        def review(subject: Subject) -> None:
+            if is_complete:
+                self._check_result(subject)
+            else:  # a kill came between the last checkpoint and its evaluation
+                self(subject, True, subject.step)
+
+        self._estimator._with_subject(None, review, alone=True)
 
     def is_wanted(self, step: int) -> bool:
         """Whether the evaluator is busy with the checkpoint of `step`, or is yet to get to it."""
@@ -79,6 +90,23 @@ class TrainerReview:
         if notice is not None and notice.step == step:
             return True
         return self._spec.every_checkpoint and step > 0 and not self._reviewer.done(step)
+
+    def _check_result(self, subject: Subject) -> None:
+        """Measures a finished job's result again. An evaluator, if any, stores what it finds."""
+        has_evaluator = self._config._task.count(roles.EVALUATOR) > 0
+        stores = subject.replica.group.broadcast(self._config.is_chief and not has_evaluator)
+        try:
+            self._reviewer.open_input(subject)
+        except Exception as error:
+            if not has_evaluator:
+                raise
+            logger.warning(
+                "This task cannot open the evaluation input (%s), so it returns the stored result "
+                "unchecked. The evaluator checks it.",
+                error,
+            )
+            return
+        self._reviewer.review(subject, final=True, stores=stores)
 
     def _falls_to_us(self, subject: Subject, final: bool) -> bool:
         self._raise_evaluators_error()

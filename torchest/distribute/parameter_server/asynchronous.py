@@ -1,6 +1,7 @@
 """The engine for workers that each take their own steps, against parameter servers."""
 
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from torchest.checkpoint.layout import MODEL, checkpoint_path
@@ -66,7 +67,7 @@ class AsynchronousEngine(Engine):
         self._reader = LeasedReader(inputs.feed, self._member.lease)
         self._answer = Answer()
         self._cuts = 0
-        self._begun = self._saving = False
+        self._begun = self._saving = self._has_inspected = False
         self._leaving: tuple[int, float] | None = None
         self._rows: RowGradients = {}
         self._current: tuple[int, Place | None] = (0, None)
@@ -99,8 +100,15 @@ class AsynchronousEngine(Engine):
         self._client.begin_step(share.value if self._learner.fast_paths else None)
         pieces = self._lockstep.pieces(share, None) or []
         nominal = share.rows if len(pieces) > 1 else None
-        with self._lockstep:
-            totals = self._learner.backward(pieces, self.step, nominal)
+        checks, inspect = self._lockstep.checks, len(pieces) > 1 and not self._has_inspected
+        rows = [piece.rows for piece in pieces]
+        with checks.watching_layers(rows, True) if inspect else nullcontext(), self._lockstep:
+            totals = self._learner.backward(
+                self._lockstep, pieces, self.step, nominal, inspect=inspect
+            )
+        if len(pieces) > 1:
+            self._has_inspected = True
+            checks.report()
         self._rows = self._client.row_gradients()
         names = self._learner.normalize(totals, nominal, [g for _, g in self._rows.values()])
         return Update(totals.batch_loss, names, totals.spec, {})
@@ -187,6 +195,8 @@ class AsynchronousEngine(Engine):
     def _join(self) -> None:
         place = self._member.join()
         self.step, self.epoch = self._member.ask("progress")
+        if self._inputs.feed.is_other_data(place) and not self._inputs.position.insisted:
+            place = Place()  # as `place_in` has warned
         self._reader.start(self.epoch, place)
         self._ticket = self._unconfirmed = None
 

@@ -73,6 +73,7 @@ class ParameterClient:
         self._dense = [[model.get_parameter(p.name) for p in f.parameters] for f in self._flats]
         self._versions = [0] * len(servers)
         self._edits = 0
+        self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
         self.staleness = 0
         self.tables = [
             RemoteTable(
@@ -122,6 +123,11 @@ class ParameterClient:
                 "servers, where only the optimizer changes them. Use MirroredStrategy for this."
             )
         settings = {name: hyperparameters(self._optimizers[name]) for name in names}
+        if any(len(settings[name]) != self._groups[name] for name in names):
+            raise ModelFnError(
+                "A hook has added a parameter group, but parameter servers build their optimizers "
+                "once. Put the group into the optimizer factory, with its parameters frozen."
+            )
         split = {t.name: t.by_server(*rows[t.name]) for t in self.tables if t.name in rows}
         leaves = nest.leaves(next_batch) if self.tables else []
         ahead = [(t, lookup) for t in self.tables for lookup in t.lookahead.expect(leaves)]

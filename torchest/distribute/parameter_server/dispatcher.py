@@ -336,7 +336,10 @@ class Dispatcher:
             ending = Ending.STEPS
         elif pass_is_over and ending is not Ending.STOPPED:
             was_empty = not self.position().is_mid_pass
-            self._places = [Place(fingerprint=place.fingerprint) for place in self._places]
+            self._places = [
+                Place(fingerprint=place.fingerprint, identity=place.identity)
+                for place in self._places
+            ]
             self.epoch += 1
             self._start_pass()
             ending = Ending.INPUT if was_empty or self.epoch == plan.end_epoch else ending

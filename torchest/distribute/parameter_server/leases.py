@@ -1,5 +1,6 @@
 """An asynchronous worker's input: it keeps one batch in hand, so that no ticket is wasted."""
 
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ class LeasedReader:
 
     def __init__(self, feed: Feed, lease: Callable[[int], int | None]) -> None:
         self._feed, self._lease = feed, lease
-        self._fingerprint = feed.source.fingerprint()
+        self._start_of_input = feed.stamped(Place())
         self.start(0, Place())
 
     def start(self, epoch: int, place: Place) -> None:
@@ -65,7 +66,8 @@ class LeasedReader:
         if not self._feed.sharded:
             return share, None
         after = share.position + 1
-        return share, Place(after, [], self._feed.source.state(after), self._fingerprint)
+        state = self._feed.source.state(after)
+        return share, dataclasses.replace(self._start_of_input, batch=after, state=state)
 
     def _positions(self) -> Iterator[int]:
         own = itertools.count(self._place.batch)

@@ -9,6 +9,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute.engine import EngineInputs
 from torchest.distribute.feed import Place, Position
 from torchest.distribute.model_state import restore_model
+from torchest.distribute.optimizer_modes import with_modes
 from torchest.distribute.parameter_server.client import first_values, run_long
 from torchest.distribute.parameter_server.membership import Worker
 from torchest.distribute.parameter_server.placement import Placement, place
@@ -27,6 +28,11 @@ def set_up(
         )
     if learner.scaler is not None:
         raise ConfigError('Parameter servers cannot share a loss scale. Use precision="bf16".')
+    if modal := with_modes(learner.optimizers.values()):
+        raise ConfigError(
+            f"The optimizer {type(modal[0]).__name__} swaps the weights for evaluation, which "
+            "parameter servers cannot do. Use another optimizer, or MirroredStrategy."
+        )
     placement = place(learner.model, learner.optimizers, len(worker.servers))
     input_size = "its own shard" if feed.sharded else feed.source.fingerprint()
     signature = {**placement.signature(), "the input": input_size, **inputs.job}
@@ -72,7 +78,6 @@ def _checked_position(worker: Worker, inputs: EngineInputs) -> Position:
     feed, position, shards = inputs.feed, inputs.position, worker.task.world_size
     own = feed.place_in(position, worker.task.rank, shards)
     if not feed.sharded:
-        place = Place(own.batch, own.done, None, feed.source.fingerprint())
-        return Position(position.epoch, False, [place])
+        return Position(position.epoch, False, [feed.stamped(Place(own.batch, own.done))])
     places = position.places if position.is_mid_pass else [Place() for _ in range(shards)]
     return Position(position.epoch, True, places)

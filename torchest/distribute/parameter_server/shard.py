@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index
+from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index, step_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import Shard, write_section
 from torchest.distribute.embedding import InitialRows
+from torchest.distribute.finite import FiniteCheck
 from torchest.distribute.fused import quick_step
-from torchest.distribute.optimizer_state import Slots, slot_key, split_slots, stored_slots
+from torchest.distribute.optimizer_state import (
+    SHARED,
+    Slots,
+    load_slots,
+    slot_key,
+    split_slots,
+    stored_slots,
+)
 from torchest.distribute.parameter_server.placement import Flat, Placed, Placement
 
 
@@ -75,6 +83,7 @@ class ParameterShard:
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
         self._steps = {name: quick_step(optimizer) for name, optimizer in self._optimizers.items()}
+        self._check_finite = FiniteCheck(self._tensors)
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
 
@@ -115,8 +124,13 @@ class ParameterShard:
                         tensors[key] = self._slice(placed, value.to_dense())
                     elif placed.server is not None or self._server == 0:  # all have the same count
                         slots.setdefault(placed.name, {})[slot] = value
+            if any(isinstance(key, str) for key in optimizer.state):
+                shared: Any = {k: v for k, v in optimizer.state.items() if isinstance(k, str)}
+                slots.setdefault(SHARED, {}).update(shared)
             whole, others[name] = split_slots(name, slots)
             tensors.update(whole)
+        slot_values = {key: t.rows if isinstance(t, Shard) else t for key, t in tensors.items()}
+        self._check_finite(step_of(path) or 0, self._tensors, slot_values)
         index = write_section(path, MODEL, weights)
         index.add(write_section(path, OPTIMIZER, tensors))
         return index, others
@@ -159,6 +173,8 @@ class ParameterShard:
         saved = checkpoint.state("training")["optimizers"]
         for name, optimizer in self._optimizers.items():
             stored = stored_slots(checkpoint, name)
+            shared: Any = load_slots(checkpoint, name, saved[name]["slots"], SHARED, stored)
+            optimizer.state.update(shared)
             for placed in self._placement.parameters:
                 others = saved[name]["slots"].get(placed.name, {})
                 if placed.name not in self._tensors or not (others or placed.name in stored):
