@@ -92,3 +92,26 @@ def test_an_override_reaches_into_a_column(tmp_path):
     estimator = estimator_from(tmp_path, "estimator.linear_feature_columns.1.hash_bucket_size=20")
     table = estimator.train(input_fn).get_variable_value("linear.table.weight")
     assert table.shape == (2 + 20 + 1, 3)
+
+
+def test_a_column_with_a_function_may_be_repeated_by_an_alias(tmp_path):
+    column = '&y {type: numeric_column, key: y, normalizer_fn: {call: "torch:clamp", max: 4}}'
+    text = JOB.replace("    - &shop", f"    - {column}\n    - &shop")
+    text = text.replace('{type: numeric_column, key: y, normalizer_fn: "torch:log1p"}', "*y")
+    estimator = estimator_from(tmp_path, text=text).train(input_fn)
+    features = {"7": ["a"] * 3, "city": ["u"] * 3, "x": [1] * 3, "y": [0, 4, 9]}
+    low, limit, above = (row["logits"].tolist() for row in estimator.predict(lambda: [features]))
+    assert low != limit == above
+
+
+def test_a_merge_keeps_the_spelling_and_the_line_of_a_value(tmp_path):
+    text = JOB.replace("        - *shop\n", "        - {<<: *shop, key: city}\n").replace(
+        "key: city, hash", "key: town, hash"
+    )
+    (tmp_path / "job.yaml").write_text(text)
+    job = Job(str(tmp_path / "job.yaml"), [f"run.model_dir={tmp_path}/a"])
+    assert job.estimator is not None
+    merged = "estimator", "dnn_feature_columns", 2, "categorical_columns", 0, "vocabulary_list"
+    column = job._document.data["estimator"]["dnn_feature_columns"][2]["categorical_columns"][0]
+    assert column["vocabulary_list"] == ["007", "a"]
+    assert job._document.origin(merged).endswith("job.yaml:6")

@@ -223,3 +223,28 @@ def test_a_file_that_is_missing_or_is_not_text_is_named():
         Job("absent.yaml")
     with pytest.raises(te.ConfigError, match=r"job\.yaml:1: this is not YAML text"):
         load(text=b"PK\x03\x04\0")
+
+
+def test_a_stray_byte_does_not_garble_the_rest_of_the_file():
+    with pytest.raises(te.ConfigError, match=r"^job.yaml:12: this line is not UTF-8"):
+        load(text=JOB.encode() + b"# \xfc\n")
+
+
+def test_windows_1252_is_a_guess_and_says_so(caplog):
+    assert load(text=JOB.encode("cp1252")).estimator.params == {"name": "café"}
+    assert "job.yaml:6: this line is not UTF-8 text. It is read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "a: [" + "1," * 500_000 + "]",
+        f"k0: &k0 x\n{LAUGHS}",
+        "k0: &k0 {a: 1}\n" + LAUGHS.replace("[", "{<<: [").replace("]", "]}"),
+    ],
+    ids=["values", "aliases", "merges"],
+)
+def test_a_file_over_the_limit_is_refused_before_the_slow_parser_sees_it(monkeypatch, lines):
+    monkeypatch.setattr("torchest.cli.document.YAML", None)
+    with pytest.raises(te.ConfigError, match=r"^job.yaml:\d+: a job may hold 100,000 values"):
+        params(lines)

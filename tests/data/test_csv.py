@@ -35,21 +35,6 @@ def columns_in(files, **options):
     return {name: column.tolist() for name, column in batch.items()}
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="a.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(storage, "BLOCK_BYTES", 64)
-    monkeypatch.setattr(csv_reader, "_SAMPLE_BYTES", 64)
-
-
 FORMS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
@@ -245,7 +230,7 @@ def test_a_file_that_cannot_be_read_is_refused_at_once(save, content, message):
         ({"label": "id", "label_vocabulary": ["a", "a"]}, ConfigError, "distinct labels"),
         ({"header": False}, ConfigError, "needs column_names"),
         ({"header": 0}, ConfigError, "skip_lines"),
-        ({"delimiter": ", "}, ConfigError, "one ASCII character"),
+        ({"delimiter": ", "}, ConfigError, "must be one character"),
         ({"decimal": ",", "thousands": ","}, ConfigError, "thousands cannot be"),
         ({"encoding": "ansii"}, ConfigError, "no encoding"),
     ],

@@ -193,3 +193,28 @@ def test_a_cache_is_alike_in_every_process_and_leaves_the_generators_alone():
 def test_a_mistake_is_explained(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_split_after_a_shuffle_that_changes_warns(caplog):
+    shuffled = Dataset.range(100).shuffle(seed=4242)
+    shuffled.take(20)
+    assert not caplog.messages
+    for _ in range(2):
+        shuffled.batch(10).skip(2)
+    (message,) = caplog.messages
+    assert "reshuffle_each_iteration=False" in message
+
+
+@pytest.mark.parametrize(
+    "shuffle",
+    [
+        lambda rows: rows.shuffle(seed=42, reshuffle_each_iteration=False),
+        lambda rows: rows.shuffle(seed=42).cache(),
+    ],
+    ids=["fixed", "cached"],
+)
+def test_a_split_after_a_fixed_shuffle_holds_in_every_pass(caplog, shuffle):
+    shuffled = shuffle(Dataset.range(100))
+    held_out, rest = shuffled.take(20), shuffled.skip(20).shuffle().repeat(3)
+    assert set(map(int, rest)) == set(range(100)) - set(map(int, held_out))
+    assert not caplog.messages

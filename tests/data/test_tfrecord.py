@@ -308,3 +308,13 @@ def test_arrays_and_tensors_are_written_flat():
 def test_a_mistake_is_explained(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_list_of_a_sequence_example_is_refused_and_its_context_is_read():
+    steps = wire.bytes_field(1, wire.bytes_field(3, wire.bytes_field(1, b"\x07")))
+    entry = wire.bytes_field(1, wire.bytes_field(1, b"clicks") + wire.bytes_field(2, steps))
+    record = serialize_example({"user": 3}) + wire.bytes_field(2, entry)
+    assert parse_example([record], {"user": VarLenFeature(int)}) == {"user": [[3]]}
+    for feature in (VarLenFeature(int), FixedLenFeature((), int, 0)):
+        with pytest.raises(InputError, match=r"tf\.SequenceExample, and 'clicks'"):
+            parse_example([record], {"clicks": feature})

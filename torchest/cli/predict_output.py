@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import fsspec.compression
@@ -92,7 +93,9 @@ class Output:
 
     def _write_csv(self, stream: IO[str], tables: Iterable[Columns]) -> None:
         delimiter, header = "\t" if self._format == "tsv" else ",", None
-        writer = csv.writer(stream, delimiter=delimiter, lineterminator="\n")
+        # The writer quotes a cell with a carriage return only if its own line end has one.
+        lines = SimpleNamespace(write=lambda line: stream.write(line.removesuffix("\r\n") + "\n"))
+        writer = csv.writer(lines, delimiter=delimiter)
         for table in tables:
             parts = [part for item in table.items() for part in self._flatten_column(*item)]
             names, cells = zip(*parts, strict=True)
@@ -213,14 +216,19 @@ def _row_groups(tables: Iterable[Columns], values: int = 1 << 20) -> Iterator[li
 @contextlib.contextmanager
 def _created(path: str, compression: str | None) -> Iterator[IO[bytes]]:
     """A file that appears only if all of it was written."""
-    fs, inner = files.locate(path)
+    (fs, inner), compress = files.locate(path), fsspec.compression.compr[compression]
     try:
         if fs.isdir(inner):
             raise ConfigError(f"--output must name a file, but {path} is a folder.")
         files.make_folder(files.split(path)[0])
+        if files.is_local(path) and os.path.exists(inner) and not os.path.isfile(inner):
+            # A rename would replace a pipe or a device.
+            with open(inner, "wb") as file, compress(file, mode="w") as stream:
+                yield stream
+            return
         file = fs.open(inner, "wb", autocommit=False)
         try:
-            with file, fsspec.compression.compr[compression](file, mode="w") as stream:
+            with file, compress(file, mode="w") as stream:
                 yield stream
             file.commit()
         except BaseException:

@@ -70,7 +70,7 @@ class CsvOptions:
             and (self.dialect("", "").quote or "\n") not in self.delimiter
         ):
             raise ConfigError(
-                "delimiter must be one ASCII character, or marks such as '::' with no letter, "
+                "delimiter must be one character, or marks such as '::' with no letter, "
                 f"space or quote among them, but is {self.delimiter!r}."
             )
         for name in ("trim", "skip_blank_rows"):
