@@ -123,3 +123,38 @@ def test_bad_labels_and_weights_are_named(head, labels, message):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+@pytest.mark.parametrize("bins", ["logit", "exact"])
+@pytest.mark.parametrize("center", [-8, 20])
+def test_a_head_ranks_rare_and_near_certain_events_as_scikit_learn_does(bins, center):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(5000, 2, generator=generator)
+    labels = torch.bernoulli(logits.sigmoid(), generator=generator)
+    for head in canned.BinaryClassHead(auc_bins=bins), canned.MultiLabelHead(2, auc_bins=bins):
+        own = labels[:, : head.logits_dimension], logits[:, : head.logits_dimension]
+        expected = roc_auc_score(own[0].ravel(), own[1].ravel())
+        assert results(head, own[0], own[1] + center)["auc"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_logits_of_nan_choose_no_class():
+    logits = torch.full((2, 3), torch.nan)
+    assert np.isnan(results(canned.MultiClassHead(3), [0, 0], logits)["accuracy"])
+    with pytest.raises(ModelFnError, match="NaN"):
+        results(canned.BinaryClassHead(), [0, 0], logits[:, :1])
+
+
+def test_a_task_with_no_weight_has_no_loss():
+    head = canned.MultiHead([canned.RegressionHead(weight_column=key, name=key) for key in "ab"])
+    weights = {"a": [0.0, 0.0], "b": [0.0, 1.0]}
+    found = results(head, {"a": [1, 1], "b": [2, 2]}, torch.zeros(2, 2), weights)
+    assert np.isnan([found["loss/a"], found["average_loss/a"]]).all()
+    assert (found["loss/b"], found["average_loss/b"]) == (2, 4)
+
+
+def test_a_gap_in_the_labels_or_the_weights_is_named():
+    head, logits = canned.RegressionHead(weight_column="w"), torch.zeros(2, 1)
+    with pytest.raises(InputError, match="The labels hold NaN"):
+        head.loss([1, np.nan], logits, {"w": [1, 1]})
+    with pytest.raises(InputError, match="The weights in 'w' hold NaN"):
+        head.loss([1, 1], logits, {"w": [1, np.nan]})

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 
+import torchest as te
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint, is_tensorflow_checkpoint
 from torchest.core import wire
 from torchest.core.crc import masked_crc32c
@@ -51,9 +52,18 @@ def test_is_found_by_its_folder_its_prefix_or_one_of_its_files(folder, name):
     assert TensorFlowCheckpoint(folder / name).prefix == str(folder / "model.ckpt-7")
 
 
-def test_is_found_in_a_folder_that_was_moved(folder):
-    (folder / "checkpoint").write_text('model_checkpoint_path: "/gone/model.ckpt-7"\n')
+@pytest.mark.parametrize("gone", ["/gone/", "C:\\\\Users\\\\me\\\\", "runs\\", "D:/runs\\\\"])
+def test_is_found_in_a_folder_that_was_moved(folder, gone):
+    (folder / "checkpoint").write_text(f'model_checkpoint_path: "{gone}model.ckpt-7"\r\n')
     assert TensorFlowCheckpoint(folder).prefix == str(folder / "model.ckpt-7")
+
+
+@pytest.mark.parametrize("name", ["", "model.ckpt-7"])
+def test_its_variables_are_listed_and_loaded_like_torchests_own(folder, name):
+    recorded = SHARDED["model.ckpt-7"]
+    assert te.list_variables(folder / name) == [(k, v["shape"]) for k, v in recorded.items()]
+    for key in "table", "global_step", "typed/bfloat16":
+        assert te.load_variable(folder / name, key).tolist() == recorded[key]["value"]
 
 
 def test_is_found_in_a_saved_model(folder):

@@ -18,6 +18,7 @@ from tests.support import toy
 from tests.support.reference import FOLDER
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint
 from torchest.cli.job import Job
+from torchest.core.logs import warn_once
 from torchest.distribute.embedding import tables_elsewhere
 from torchest.estimator.warm_start import copying
 from torchest.estimator.warm_start.start import WarmStart
@@ -270,6 +271,7 @@ WORDS = te.VocabInfo(["a", "b"], -1, 0, ["a"])
     [
         ({"vars_to_warm_start": ["0", "bias"]}, "'bias', which matches the start of no.* 0.weight"),
         ({"vars_to_warm_start": "*"}, "must be regular expressions"),
+        ({"partition_strategy": "modulo"}, "Did you mean 'mod'"),
         ({"vars_to_warm_start": []}, "nothing would be loaded"),
         ({"var_name_to_prev_var_name": {"0.bais": "x"}}, "model lacks. Did you mean '0.bias'"),
         ({"var_name_to_prev_var_name": {"0.bias": "3.bais"}}, "has no '3.bais'. Did you mean"),
@@ -335,3 +337,47 @@ def test_a_job_file_gives_a_path_or_settings(tmp_path, old, saved):
     assert table.weight.flatten().tolist() == [1, 5, 0]
     with pytest.raises(te.ConfigError, match="Did you mean 'training_state'"):
         from_job_file(tmp_path, CUSTOM, "{ckpt_to_initialize_from: a, trainig_state: true}")
+
+
+SHARDED = RECORDS / "sharded"
+LOOKUPS = json.loads((SHARDED / "lookups.json").read_text())
+
+
+class Partitioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.dense = te.distribute.Embedding(200, 2), nn.Linear(200, 2, bias=False)
+
+
+def partitioned(folder, strategy):
+    names = {"table.weight": "table", "dense.weight": "table"}
+    return warm(folder, SHARDED, ".*", None, names, partition_strategy=strategy, model=Partitioned)
+
+
+@pytest.mark.parametrize("strategy", ["mod", "div", {"table.weight": "mod"}, None], ids=str)
+def test_a_partitioned_table_gives_each_id_the_row_that_tensorflow_gave(tmp_path, caplog, strategy):
+    warn_once.cache_clear()
+    model = partitioned(tmp_path, strategy).load_model()
+    expected = LOOKUPS["div" if strategy in ("div", None) else "mod"]
+    assert model.table.weight[LOOKUPS["ids"]].tolist() == expected
+    assert model.dense.weight.T[LOOKUPS["ids"]].tolist() == LOOKUPS["div"]  # a kernel is no table
+    assert ["partition_strategy" in text for text in caplog.messages] == [True] * (not strategy)
+
+
+def test_a_server_makes_any_range_of_an_interleaved_tables_rows():
+    with tables_elsewhere():
+        model = te.distribute.Embedding(200, 2)
+    settings = te.WarmStartSettings(
+        SHARDED, var_name_to_prev_var_name={"weight": "table"}, partition_strategy="mod"
+    )
+    WarmStart(settings, lambda name: (), 0).apply(model, 0)
+    assert model.initial_rows.make(197, 200).tolist() == LOOKUPS["mod"][-3:]
+
+
+def test_weights_from_tensorflow_for_hashed_text_draw_a_warning_about_trimming(tmp_path, caplog):
+    warn_once.cache_clear()
+    for _ in range(2):
+        wide_and_deep(tmp_path, RECORDS / "checkpoint").load_model()
+    (message,) = caplog.messages
+    assert "'tags'" in message
+    assert "trim=False" in message

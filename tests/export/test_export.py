@@ -1,21 +1,29 @@
 import json
+import random
 import re
+import shutil
 import uuid
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import torchest as te
-from tests.export import models
+from tests.export import models, stored
 from tests.export.models import TOY_RECEIVER, assert_same_predictions, people, predicted
 from tests.support import toy
 from torchest.checkpoint.documents import write_document
 from torchest.core import files
+from torchest.core.logs import warn_once
 from torchest.export import folder
+from torchest.export.serving import protocol
+from torchest.export.serving.versions import Versions
 
+STORED = Path(__file__).parent / "formats"
 raw = te.export.build_raw_serving_input_receiver_fn
 parsing = te.export.build_parsing_serving_input_receiver_fn
 
@@ -227,3 +235,113 @@ def test_a_changed_or_missing_file_is_noticed_even_among_the_assets(trained, tmp
     (path / name).unlink()
     assert not folder.is_intact(path)
     assert not folder.is_intact(tmp_path / "nowhere")
+
+
+def test_a_newer_folder_without_a_signature_draws_one_warning(trained, tmp_path, caplog):
+    older, newer = (trained.export_saved_model(tmp_path, TOY_RECEIVER) for _ in range(2))
+    versions = Versions(str(tmp_path))
+
+    def warnings():
+        return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+    assert not warnings()
+    Path(newer, "signature.json").unlink()
+    for _ in range(2):
+        versions.refresh()
+    (message,) = warnings()
+    assert f"{newer} has no signature.json" in message
+    warn_once.cache_clear()
+    assert te.export.load(tmp_path).path == older
+    assert warnings() == [message] * 2
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_weights_that_are_not_finite_are_not_exported(value, tmp_path):
+    weights = toy.net().state_dict()
+    weights["3.bias"][1] = value
+    safetensors.torch.save_file(weights, tmp_path / "w.safetensors")
+    estimator = toy.estimator(tmp_path / "m", warm_start_from=tmp_path / "w.safetensors")
+    with pytest.raises(te.ExportError, match=r"'3\.bias' holds NaN or infinity"):
+        estimator.export_saved_model(tmp_path / "e", TOY_RECEIVER)
+    assert not folder.list_exports(tmp_path / "e")
+
+
+def regressor(folder, *columns, **features):
+    estimator = te.LinearRegressor(columns, folder, optimizer="SGD")
+    return estimator.train([(features, [1.0, 2.0])])
+
+
+def test_a_normalizer_that_would_be_frozen_is_refused_even_before_training(tmp_path):
+    column = te.feature_column.numeric_column("x", normalizer_fn=lambda x: x + random.random())
+    estimator = regressor(tmp_path, column, x=[1.0, 2.0])
+    for attempt in (
+        lambda: te.LatestExporter("a").rehearse(estimator),
+        lambda: estimator.export_saved_model(tmp_path / "e"),
+    ):
+        with pytest.raises(te.ExportError, match="normalizer_fn of 'x' cannot be saved"):
+            attempt()
+
+
+def test_normalizers_hold_no_local_path_and_are_tried_at_load(tmp_path):
+    column = te.feature_column.numeric_column("x", normalizer_fn=lambda x: x.log1p())
+    path = Path(regressor(tmp_path, column, x=[1.0, 2.0]).export_saved_model(tmp_path / "e"))
+    name = "encoder/normalizer_0.pt2"
+    with zipfile.ZipFile(path / name) as archive:
+        assert not any(b"test_export.py" in archive.read(part) for part in archive.namelist())
+    (path / name).write_bytes(b"what another version of torch wrote")
+    saved = folder.read_signature(str(path))
+    saved["files"][name] = folder.checksum(str(path / name))
+    write_document(str(path / "signature.json"), "export", folder.FORMAT_VERSION, saved)
+    with pytest.raises(te.ExportError, match="cannot be loaded"):
+        te.export.load(path)
+
+
+@pytest.mark.parametrize(
+    ("read", "raw_arguments"),
+    [(lambda f: f["x3"], 1), (lambda f: f.get("x3"), 20), (lambda f: {**f}["x3"], 20)],
+)
+def test_the_program_takes_only_the_raw_features_that_it_reads(read, raw_arguments, tmp_path):
+    columns = [te.feature_column.numeric_column(f"x{number}") for number in range(20)]
+    features = {column.key: torch.rand(2, 1) for column in columns}
+
+    def model_fn(features, mode, model):
+        output = model(features) + read(features)
+        return te.EstimatorSpec(mode, output, output.sum())
+
+    estimator = toy.estimator(
+        tmp_path, None, model_fn, lambda: te.feature_column.LinearModel(columns)
+    )
+    model = te.export.load(estimator.train([features]).export_saved_model(tmp_path / "e"))
+    assert len(model.signature.arguments) == raw_arguments + 1
+    np.testing.assert_allclose(model(features)["output"], predicted(estimator, features), 1e-6)
+
+
+def test_a_listed_example_does_not_round_a_column_of_doubles(tmp_path):
+    shift = te.feature_column.Standardize(1.7e9)
+    column = te.feature_column.numeric_column("t", dtype="float64", normalizer_fn=shift)
+    features = {"t": [1.7e9 + 1.5, 1.7e9 + 3]}
+    estimator = regressor(tmp_path, column, **features)
+    model = te.export.load(estimator.export_saved_model(tmp_path / "e", raw(features)))
+    assert_same_predictions(model(features), predicted(estimator, features))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_format_loads_and_serves(version):
+    model = te.export.load(STORED / f"version_{version}/export")
+    expected = json.loads((STORED / f"version_{version}/logits.json").read_text())
+    assert folder.read_signature(model.path)["version"] == version
+    body = protocol.answer(model, "predict", json.dumps({"inputs": stored.FEATURES}).encode())
+    np.testing.assert_allclose(json.loads(body)["outputs"]["logits"], expected, atol=1e-6)
+
+
+def test_the_first_releases_checkpoint_and_encoder_serve_their_own_columns_only(tmp_path):
+    shutil.copytree(STORED / "version_1/run", tmp_path / "run")
+    expected = json.loads((STORED / "version_1/logits.json").read_text())
+    estimator = stored.estimator(tmp_path / "run")
+    (encoder,) = (STORED / "version_1/export").glob("*/encoder")
+    encoded = te.feature_column.FeatureEncoder.load(encoder)(stored.FEATURES)
+    for features in stored.FEATURES, {k: v for k, v in encoded.items() if "encoded/" in k}:
+        np.testing.assert_allclose(predicted(estimator, features)["logits"], expected, atol=1e-6)
+    with pytest.raises(te.CheckpointError, match=r"'linear/a' has rows 0 to 2 .* and rows 0 to 4"):
+        stored.estimator(tmp_path / "run", sizes=(5, 3)).load_model()
+    assert estimator.train(stored.BATCHES).latest_checkpoint().endswith("ckpt-3")

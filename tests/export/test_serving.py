@@ -208,3 +208,65 @@ def test_a_new_export_takes_over_without_a_lost_request_and_a_broken_one_does_no
         assert seen == sorted(seen)
         assert set(seen) == {1, 11}
     assert "Version 2 is not served" in server.task.stderr
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    """An export that returns its features, and a row of a table for `row`."""
+
+    def model_fn(features, mode, model):
+        found = model.weight.gather(0, features["row"][:, None])
+        return te.EstimatorSpec(mode, {**features, "found": found}, found.sum())
+
+    dtypes = {"id": np.int64, "unsigned": np.uint8, "amount": np.float64, "small": np.float32}
+    example = {name: np.zeros(2, dtype) for name, dtype in {**dtypes, "row": np.int64}.items()}
+    folder = tmp_path_factory.mktemp("echo")
+    estimator = toy.estimator(folder, model_fn=model_fn, model=lambda: nn.Linear(1, 3, False))
+    estimator.train([{"row": torch.zeros(2, dtype=torch.int64)}])
+    receiver = te.export.build_raw_serving_input_receiver_fn(example)
+    return te.export.load(estimator.export_saved_model(folder / "e", receiver))
+
+
+ECHOED = {
+    "id": [2**63 - 1, -(2**53) - 1],
+    "unsigned": [255, 0],
+    "amount": [19999999.99, 1e-300],
+    "small": [0.5, 3.0],
+    "row": [0, 2],
+}
+
+
+def test_large_integers_and_doubles_come_back_as_they_were_sent(echo):
+    found = answer(echo, "predict", inputs=ECHOED)["outputs"]
+    assert {name: found[name] for name in ECHOED} == ECHOED
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"id": [2**53 + 1, 3.0]},
+        {"id": [2**63, 2**63 + 1]},
+        {"id": [2**64, 1]},
+        {"unsigned": [-1, 1]},
+        {"small": [1e39, 1]},
+    ],
+    ids=str,
+)
+def test_a_value_that_its_type_cannot_hold_is_refused(echo, change):
+    with pytest.raises(te.InputError, match=f"Feature {next(iter(change))!r}"):
+        answer(echo, "predict", inputs=ECHOED | change)
+
+
+@pytest.mark.parametrize("change", [{"id": np.uint64([2**63, 1])}, {"unsigned": np.int8([-1, 1])}])
+def test_an_array_does_not_wrap_into_a_type_of_another_sign(echo, change):
+    with pytest.raises(te.InputError, match="cannot hold"):
+        echo(ECHOED | change)
+
+
+def test_only_a_failure_on_the_callers_values_is_the_callers_fault(echo, monkeypatch):
+    with pytest.raises(te.InputError, match="out of bounds"):
+        echo(ECHOED | {"row": [0, 3]})
+    monkeypatch.setattr(echo, "_program", lambda *arguments: torch.empty(2**60))
+    with pytest.raises(RuntimeError, match="allocate") as caught:
+        echo(ECHOED)
+    assert not isinstance(caught.value, te.TorchestError)  # which would be answered with 400

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,14 @@ class Receiver:
         example: A batch of them, to trace the model and to check the result with.
         bare: Whether `model_fn` takes the one feature itself, and not a dict.
         parse_spec: How to parse them out of `tf.Example`s, if that is how they arrive.
+        listed: The features whose example was a Python list, which gives floats no width.
     """
 
     inputs: dict[str, Input]
     example: dict[str, Any]
     bare: bool = False
     parse_spec: Spec | None = None
+    listed: frozenset[str] = frozenset()
 
 
 ReceiverFn = Callable[[], Receiver]
@@ -67,7 +69,8 @@ def build_raw_serving_input_receiver_fn(
     rows = np.arange(EXAMPLE_ROWS) % count_rows(columns)
     inputs = {name: _like(name, value, axes.get(name, ())) for name, value in columns.items()}
     example = nest.take_rows(conform(columns, inputs), rows)
-    return functools.partial(Receiver, inputs, example, bare)
+    listed = frozenset(name for name, value in columns.items() if isinstance(value, list | tuple))
+    return functools.partial(Receiver, inputs, example, bare, listed=listed)
 
 
 def build_parsing_serving_input_receiver_fn(feature_spec: Spec) -> ReceiverFn:
@@ -78,7 +81,8 @@ def build_parsing_serving_input_receiver_fn(feature_spec: Spec) -> ReceiverFn:
 
 def receive(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> Receiver:
     """Calls `receiver_fn`. Without one, the inputs are those that the model's columns read."""
-    if receiver_fn is None and (spec := FeatureEncoder.of(model).feature_spec):
+    spec = FeatureEncoder.of(model).feature_spec
+    if receiver_fn is None and spec:
         return _from_spec(spec, parses=False)
     receiver = receiver_fn() if callable(receiver_fn) else None
     if not isinstance(receiver, Receiver):
@@ -86,7 +90,17 @@ def receive(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> Receiver:
             "serving_input_receiver_fn must say what the export takes; only feature columns can do "
             "without one. Pass te.export.build_raw_serving_input_receiver_fn(example_features)."
         )
-    return receiver
+    # Listed floats are float32, unless a column reads them in a type that holds more.
+    wide = {
+        name: replace(given, dtype="float64")
+        for name, given in receiver.inputs.items()
+        if name in receiver.listed and name in spec
+        if given.dtype == "float32" and spec[name].dtype != torch.float32
+    }
+    if not wide:
+        return receiver
+    inputs = receiver.inputs | wide
+    return replace(receiver, inputs=inputs, example=conform(receiver.example, inputs))
 
 
 def _like(name: str, value: Any, axes: Iterable[int] | int) -> Input:

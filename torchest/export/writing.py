@@ -25,6 +25,10 @@ Assets = Mapping[str, files.PathLike]
 _TRIAL_TABLE_VALUES = 2**24  # a trial fills tables up to this size, so that it can run the model
 
 
+class _NormalizerError(ExportError, ConfigError):
+    """A `normalizer_fn` stands in the way of an export. Callers catch it as either."""
+
+
 class Weights(Protocol):
     """Where the exported weights are from: a checkpoint, or a warm start."""
 
@@ -86,7 +90,7 @@ def rehearse_export(
     if small:
         _serialized(_checked_trace(module, receiver, 0)[0].program)
     else:
-        tracing.trace(module, receiver, 0).encoder.to_files()
+        _saved(tracing.trace(module, receiver, 0).encoder)
 
 
 def _check_finite(model: nn.Module) -> None:
@@ -116,7 +120,7 @@ def _checked_trace(
         traced = tracing.trace(
             module, receiver, step, tracing.features_read(module, receiver, step)
         )
-        encoder_files = traced.encoder.to_files()
+        encoder_files = _saved(traced.encoder)
         encoder = FeatureEncoder.from_files(encoder_files.__getitem__)
         model = ExportedModel(as_function(traced.program), encoder, traced.signature, "", step)
         for batch, wanted in zip(batches, expected, strict=True):
@@ -148,6 +152,13 @@ def _compare(found: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> None
                 "itself. model_fn may not change a feature before a column reads it (use a "
                 "normalizer_fn), branch on the number of rows, or draw from NumPy or `random`."
             )
+
+
+def _saved(encoder: FeatureEncoder) -> dict[str, bytes]:
+    try:
+        return encoder.to_files()
+    except ConfigError as error:
+        raise _NormalizerError(str(error)) from error
 
 
 def _serialized(program: torch.export.ExportedProgram) -> bytes:

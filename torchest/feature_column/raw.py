@@ -161,7 +161,7 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
         odd = next((item for item in items if not isinstance(item, (int, float))), array.dtype)
         raise InputError(f"{what} must hold numbers, but holds {odd!r}. Convert or fill it first.")
     # NumPy gives Python's integers from 2**63 on a type that torch lacks.
-    return nest.to_tensors(array.astype(np.uint64) if array.dtype.char == "Q" else array)
+    return nest.to_tensors(array.astype(np.float64) if array.dtype.char == "Q" else array)
 
 
 def read_cells(value: Any, what: str) -> Cells:
