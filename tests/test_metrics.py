@@ -224,3 +224,14 @@ def test_collect_hands_all_rows_to_any_function():
 def test_mistakes_are_named(make, message):
     with pytest.raises(te.TorchestError, match=message):
         make()
+
+
+def test_accuracy_says_when_no_prediction_can_match_a_label(caplog):
+    warn_once.cache_clear()
+    assert metrics.accuracy([1.0, 2.0], [1.0, 2.5]).result() == 0.5
+    assert metrics.accuracy(["0", "1"], [0, 0]).result() == 0.5
+    assert not caplog.messages
+    metrics.accuracy(torch.tensor([0.0, 1.0]), torch.tensor([0.1, 0.9]))
+    assert ["probabilities > 0.5" in text for text in caplog.messages] == [True]
+    with pytest.raises(te.ModelFnError, match="names, such as 'cat'"):
+        metrics.accuracy(["cat", "dog"], torch.tensor([0, 1]))

@@ -34,6 +34,7 @@ SETTINGS = {
     "numeric_key": "y",
     "combiner": "mean",
     "indicated": ["cook", "pilot"],
+    "activation": "relu",
 }
 
 
@@ -65,6 +66,7 @@ def estimator(folder, warm_start_from=None, config=None, **changes):
         linear_optimizer={"type": "SGD", "lr": 0.5},
         dnn_feature_columns=deep,
         dnn_hidden_units=[3],
+        dnn_activation_fn=(SETTINGS | changes)["activation"],
         label_vocabulary=(SETTINGS | changes)["labels"],
         warm_start_from=warm_start_from,
         config=config,
@@ -103,6 +105,8 @@ def _no_warning_has_been_given():
         ({"numeric_key": "z"}, "only the checkpoint has the column 'y'"),
         ({"combiner": "sum"}, "'job_embedding' has the combiner mean"),
         ({"indicated": ["pilot", "cook"]}, "'job_indicator' has the vocabulary"),
+        ({"activation": "gelu"}, "the network has another activation_fn"),
+        ({"activation": None}, "the network has another activation_fn"),
     ],
 )
 def test_a_changed_column_is_named_by_every_use_of_the_checkpoint(trained, change, message):
@@ -130,6 +134,7 @@ def test_parameter_servers_refuse_a_changed_vocabulary(trained, tmp_path):
 def test_the_same_meaning_in_other_words_and_another_folder_is_accepted(trained, tmp_path, caplog):
     shutil.copytree(trained.model_dir, tmp_path / "moved")
     same = {"standardize": lambda x: x / 2 - 1.5, "function": fc.Standardize(2.5, 1.5)}
+    same["activation"] = torch.nn.ReLU(inplace=True)
     job = estimator(tmp_path / "moved", words=np.array(SETTINGS["words"]), **same)
     assert scores(job) == pytest.approx(scores(trained), abs=1e-6)
     assert not caplog.messages
@@ -183,6 +188,36 @@ def test_a_model_of_ones_own_is_checked_with_the_head_that_it_holds(tmp_path):
     for name, value in {"labels": ["yes", "no"], "indicated": ["pilot", "cook"]}.items():
         with pytest.raises(te.CheckpointError, match="vocabulary"):
             scores(job(**{name: value}))
+
+
+@pytest.mark.parametrize(("was", "now"), [(40, 41), (0.5, 0.6), (2000, 2500), (-5, -10)])
+def test_a_threshold_that_has_moved_is_another_normalizer(tmp_path, was, now):
+    def job(threshold):
+        column = fc.numeric_column("x", normalizer_fn=lambda x: (x > threshold).float())
+        return te.LinearRegressor([column], tmp_path)
+
+    job(was).train([(FEATURES, FEATURES["y"])])
+    job(was).load_model()
+    with pytest.raises(te.CheckpointError, match="'x' has another normalizer_fn"):
+        job(now).load_model()
+
+
+@pytest.mark.parametrize(
+    ("was", "alike", "other"),
+    [
+        (te.RegressionHead(), te.RegressionHead(inverse_link_fn=torch.exp), te.BinaryClassHead()),
+        (te.BinaryClassHead(), te.LogisticRegressionHead(), te.PoissonRegressionHead()),
+        (te.MultiClassHead(3), te.MultiClassHead(3, name="topic"), te.MultiLabelHead(3)),
+    ],
+)
+def test_logits_are_not_read_on_another_scale_than_they_were_trained(tmp_path, was, alike, other):
+    def job(head):
+        return te.LinearEstimator(head, [fc.numeric_column("x")], tmp_path)
+
+    job(was).train([(FEATURES, [1, 0, 0])])
+    job(alike).load_model()
+    with pytest.raises(te.CheckpointError, match="the head has the link function"):
+        job(other).load_model()
 
 
 def test_heads_that_trade_places_are_refused(tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import re
@@ -266,6 +267,27 @@ def test_weights_that_are_not_finite_are_not_exported(value, tmp_path):
     assert not folder.list_exports(tmp_path / "e")
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "exported"),
+    [
+        ("running_var", torch.inf, False),
+        ("phase", complex("nan"), False),
+        ("mask", -torch.inf, True),
+    ],
+)
+def test_only_a_mask_may_hold_infinity_in_an_export(name, value, exported, tmp_path):
+    def net():
+        model = toy.net()
+        model.register_buffer(name, torch.tensor([value]), persistent=False)
+        return model
+
+    safetensors.torch.save_file(toy.net().state_dict(), tmp_path / "w.safetensors")
+    estimator = toy.estimator(tmp_path / "m", model=net, warm_start_from=tmp_path / "w.safetensors")
+    with contextlib.nullcontext() if exported else pytest.raises(te.ExportError, match=name):
+        estimator.export_saved_model(tmp_path / "e", TOY_RECEIVER)
+    assert len(folder.list_exports(tmp_path / "e")) == exported
+
+
 def regressor(folder, *columns, **features):
     estimator = te.LinearRegressor(columns, folder, optimizer="SGD")
     return estimator.train([(features, [1.0, 2.0])])
@@ -334,14 +356,22 @@ def test_each_version_of_the_format_loads_and_serves(version):
     np.testing.assert_allclose(json.loads(body)["outputs"]["logits"], expected, atol=1e-6)
 
 
-def test_the_first_releases_checkpoint_and_encoder_serve_their_own_columns_only(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_encoder_still_feeds_a_layer_with_its_columns(version, tmp_path):
+    (saved,) = (STORED / f"version_{version}/export").glob("*/encoder")
+    encoded = te.feature_column.FeatureEncoder.load(saved)(stored.FEATURES)
+    only_encoded = {name: value for name, value in encoded.items() if "encoded/" in name}
+    estimator = stored.estimator(tmp_path).train(stored.BATCHES)
+    assert_same_predictions(
+        predicted(estimator, only_encoded), predicted(estimator, stored.FEATURES)
+    )
+
+
+def test_the_first_releases_checkpoint_serves_its_own_columns_only(tmp_path):
     shutil.copytree(STORED / "version_1/run", tmp_path / "run")
     expected = json.loads((STORED / "version_1/logits.json").read_text())
     estimator = stored.estimator(tmp_path / "run")
-    (encoder,) = (STORED / "version_1/export").glob("*/encoder")
-    encoded = te.feature_column.FeatureEncoder.load(encoder)(stored.FEATURES)
-    for features in stored.FEATURES, {k: v for k, v in encoded.items() if "encoded/" in k}:
-        np.testing.assert_allclose(predicted(estimator, features)["logits"], expected, atol=1e-6)
+    np.testing.assert_allclose(predicted(estimator, stored.FEATURES)["logits"], expected, atol=1e-6)
     with pytest.raises(te.CheckpointError, match=r"'linear/a' has rows 0 to 2 .* and rows 0 to 4"):
         stored.estimator(tmp_path / "run", sizes=(5, 3)).load_model()
     assert estimator.train(stored.BATCHES).latest_checkpoint().endswith("ckpt-3")

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from torchest import metrics
 from torchest.canned.head import (
+    LINK,
     MEAN,
     LossFn,
     Metrics,
@@ -48,9 +49,10 @@ class _Classes:
         self.names = np.array(list(map(str, given or range(count))), object)
         self._ids = {name: number for number, name in enumerate(self.names)}
 
-    def describe(self) -> Description:
+    def describe(self, link: str) -> Description:
         """The description of a head with these classes. Unnamed ones may be named later."""
-        return {"": {"label_vocabulary": summarize(self.names.tolist())} if self.named else {}}
+        names = {"label_vocabulary": summarize(self.names.tolist())} if self.named else {}
+        return {"": {LINK: link, **names}}
 
     def look_up(self, names: np.ndarray) -> np.ndarray:
         """The id of each name."""
@@ -151,7 +153,7 @@ class BinaryClassHead(SingleHead):
         self._thresholds = check_thresholds(thresholds)
 
     def describe(self) -> Description:
-        return self._classes.describe()
+        return self._classes.describe("logit")
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         targets = self._classes.to_class_ids(labels, logits)
@@ -206,7 +208,7 @@ class MultiClassHead(SingleHead):
         self._classes = _Classes(n_classes, label_vocabulary)
 
     def describe(self) -> Description:
-        return self._classes.describe()
+        return self._classes.describe("softmax")
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         targets = self._classes.to_class_ids(labels, logits)
@@ -266,7 +268,7 @@ class MultiLabelHead(SingleHead):
             self._watched.append(names.index(watched) if isinstance(watched, str) else watched)
 
     def describe(self) -> Description:
-        return self._classes.describe()
+        return self._classes.describe("logit")
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         numeric_array = isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf"

@@ -18,6 +18,7 @@ from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers
 
 MEAN = "sum_over_batch_size"
+LINK = "link function"  # the setting of a description that says on which scale the logits are
 Features = Mapping[str, Any]
 LossFn = Callable[..., torch.Tensor]
 Metrics = dict[str, metrics.Metric]
@@ -27,7 +28,8 @@ WeightColumn = str | NumericColumn | None
 class Head(abc.ABC, Described):
     """Turns logits into a loss, metrics and predictions. It holds no weights.
 
-    If it is an attribute of the model, checkpoints are checked against its label vocabulary.
+    If it is an attribute of the model, checkpoints are checked against its link function and
+    its label vocabulary.
 
     Attributes:
         logits_dimension: How many logits a row needs.

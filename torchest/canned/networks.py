@@ -11,6 +11,7 @@ from torch import nn
 from torchest.distribute.embedding import Table
 from torchest.distribute.records import Described, Description
 from torchest.feature_column import DenseFeatures
+from torchest.feature_column.sampling import sample_function
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 
@@ -41,8 +42,10 @@ class SumOfLogits(nn.ModuleDict, Described):
         return sum(others, first)
 
 
-class DNN(nn.Module):
+class DNN(nn.Module, Described):
     """Fully connected layers. Each is followed by its activation, dropout and normalization."""
+
+    noun = "network"
 
     def __init__(
         self,
@@ -61,6 +64,10 @@ class DNN(nn.Module):
         self.batch_norm = nn.ModuleList(map(BatchNorm, hidden_units if batch_norm else ()))
         self.logits = _layer(widths[-1], units)
         self.activation, self.dropout = activation, dropout
+        self._settings = _describe_activation(activation) if hidden_units else {}
+
+    def describe(self) -> Description:
+        return {"": self._settings}
 
     def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
         values, activation = self.inputs(features), self.activation
@@ -73,6 +80,14 @@ class DNN(nn.Module):
             if normalize is not None:
                 values = normalize(values)
         return self.logits(values)
+
+
+def _describe_activation(activation: Activation | None) -> dict[str, Any]:
+    if isinstance(activation, nn.Module) and activation.state_dict():
+        return {}  # what it computes is in the checkpoint
+    fn = torch.clone if activation is None else activation
+    answers = sample_function(fn, (2,), torch.float32, "The activation_fn")
+    return {} if answers is None else {"activation_fn": answers}
 
 
 def _layer(inputs: int, outputs: int) -> nn.Linear:

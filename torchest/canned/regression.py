@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from torchest import metrics
 from torchest.canned.head import (
+    LINK,
     MEAN,
     LossFn,
     Metrics,
@@ -19,6 +20,7 @@ from torchest.canned.head import (
     numeric_labels,
 )
 from torchest.core.checks import check_int
+from torchest.distribute.records import Description
 
 
 class RegressionHead(SingleHead):
@@ -27,6 +29,8 @@ class RegressionHead(SingleHead):
     `inverse_link_fn` turns logits into predictions; the loss still sees the logits. See
     `BinaryClassHead` for the other arguments.
     """
+
+    _link = "identity"  # between the labels and the logits, whatever `inverse_link_fn` does later
 
     def __init__(
         self,
@@ -40,6 +44,9 @@ class RegressionHead(SingleHead):
         check_int("label_dimension", label_dimension)
         super().__init__(label_dimension, weight_column, loss_reduction, loss_fn, name)
         self._inverse_link_fn = inverse_link_fn
+
+    def describe(self) -> Description:
+        return {"": {LINK: self._link}}
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         targets = numeric_labels(labels, logits, self.logits_dimension).to(logits.dtype)
@@ -68,6 +75,8 @@ class PoissonRegressionHead(RegressionHead):
     `compute_full_loss` adds the term that depends only on the labels, by Stirling's formula.
     """
 
+    _link = "log"
+
     def __init__(
         self,
         label_dimension: int = 1,
@@ -86,6 +95,8 @@ class PoissonRegressionHead(RegressionHead):
 
 class LogisticRegressionHead(RegressionHead):
     """A number from 0 to 1, with sigmoid cross-entropy. It predicts `sigmoid(logits)`."""
+
+    _link = "logit"
 
     def __init__(
         self,

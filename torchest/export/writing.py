@@ -94,12 +94,14 @@ def rehearse_export(
 
 
 def _check_finite(model: nn.Module) -> None:
-    """Infinity is left to what is not trained, where it is how a mask is written."""
+    """Infinity is left to what is not learned, where it is how a mask is written."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor) or tensor.is_sparse or not tensor.is_floating_point():
+        if nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
             continue
-        values = tensor.detach().float() if tensor.itemsize < 2 else tensor.detach()
-        if values.isnan().any() or (tensor.requires_grad and values.isinf().any()):
+        values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+        values = values.float() if tensor.itemsize < 2 else values
+        learned = tensor.requires_grad or name.endswith(("running_mean", "running_var"))
+        if values.isnan().any() or (learned and values.isinf().any()):
             raise ExportError(
                 f"The model is not exported, because {name!r} holds NaN or infinity. Export an "
                 "earlier checkpoint, or train again from one."

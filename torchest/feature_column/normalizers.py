@@ -1,9 +1,7 @@
 """Normalizers that can be stored: a formula, or any function once it has been traced."""
 
 import contextlib
-import copy
 import io
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +12,8 @@ from torch import nn
 
 from torchest.core import seeds
 from torchest.core.errors import ConfigError
-from torchest.core.logs import warn_once
 from torchest.feature_column.columns import NumericColumn
-
-# Checkpoints hold a normalizer's answers to these values, so they must never change.
-_PROBES = (-1e6, -270, -3.1, -0.4, 0, 0.013, 0.37, 1, 2.9, 17, 130, 1900, 4.3e4, 7.7e6, 1.9e9, 2e12)
+from torchest.feature_column.sampling import call_isolated, probes_for, sample_function
 
 
 @dataclass(frozen=True)
@@ -79,9 +74,9 @@ class TracedNormalizer:
                 "not trace it. Write it with torch operations that do not branch on the values."
             ) from error
         traced = cls(serialize_program(program))
-        probes = _probes(column, column.normalizer_dtype)
+        probes = probes_for(column.shape, column.normalizer_dtype)
         with contextlib.suppress(IndexError, RuntimeError):  # it need not take every number
-            saved, live = _call(traced, probes, 1), _call(column.normalizer_fn, probes, 1)
+            saved, live = (call_isolated(fn, probes, 1) for fn in (traced, column.normalizer_fn))
             if not torch.allclose(saved, live, equal_nan=True):
                 raise ConfigError(
                     f"The normalizer_fn of {column.key!r} cannot be saved: its trace gives other "
@@ -107,53 +102,10 @@ def serialize_program(program: torch.export.ExportedProgram) -> bytes:
 
 
 def sample_normalizer(column: NumericColumn) -> list[float] | None:
-    """A number for each answer of the column's `normalizer_fn` to a fixed set of values.
-
-    It tells functions apart by what they compute, whatever their names and wherever their code is.
-    The result is None for a function that is random, or that fails on those values.
-    """
-    fn = column.normalizer_fn
-    assert fn is not None
-    for dtype in (torch.float64, column.normalizer_dtype):  # float32 differs between processors
-        probes = _probes(column, dtype)
-        try:
-            answers, again, half = (
-                _call(fn, rows, seed).nan_to_num(0.5, 1e30, -1e30)
-                for seed, rows in enumerate((probes, probes, probes[::2]))
-            )
-        except Exception:  # the user's code, on values that it never promised to take
-            continue
-        if not torch.equal(answers, again):
-            return None
-        if not torch.allclose(answers[::2], half, 1e-4, 1e-5):
-            warn_once(
-                __name__,
-                f"The normalizer_fn of {column.key!r} depends on the other rows of its batch, and "
-                "so will each row's score. Give it constants, as Standardize(mean, stddev) has.",
-            )
-        # Each term is positive, so that rounding is not magnified by a difference.
-        places = torch.linspace(1, 2, column.width, dtype=torch.float64, device="cpu")
-        return ((answers.abs() + answers / 2) * places).mean(1).tolist()
-    return None
-
-
-def _probes(column: NumericColumn, dtype: torch.dtype) -> torch.Tensor:
-    values = torch.tensor(_PROBES, dtype=dtype, device="cpu")
-    return values[:, None].repeat(1, column.width).reshape(-1, *column.shape)
-
-
-def _call(fn: Callable[..., torch.Tensor], probes: torch.Tensor, seed: int) -> torch.Tensor:
-    """Calls a copy of `fn`, so that no running statistic or log of the user's sees the probes."""
-    if isinstance(fn, nn.Module):
-        fn = copy.deepcopy(fn).eval()
-    elif isinstance(fn, types.FunctionType) and fn.__closure__:
-        held = [cell.cell_contents for cell in fn.__closure__]
-        cells = tuple(types.CellType(copy.copy(v) if type(v) is list else v) for v in held)
-        fn, original = types.FunctionType(fn.__code__, fn.__globals__, closure=cells), fn
-        fn.__defaults__, fn.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
-    with seeds.preserved(), torch.no_grad(), np.errstate(all="ignore"):
-        seeds.seed_all(seed)
-        return fn(probes.clone()).double().reshape(len(probes), -1)
+    """`sample_function` of the column's `normalizer_fn`."""
+    assert column.normalizer_fn is not None
+    what = f"The normalizer_fn of {column.key!r}"
+    return sample_function(column.normalizer_fn, column.shape, column.normalizer_dtype, what)
 
 
 class _Function(nn.Module):

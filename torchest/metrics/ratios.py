@@ -9,7 +9,10 @@ import torch
 
 from torchest.core.checks import check_int
 from torchest.core.errors import ModelFnError
+from torchest.core.logs import warn_once
 from torchest.metrics.base import Metric, Sums, as_values, paired, weights_like
+
+_BOOLEANS = ("True", "False")  # NumPy compares booleans with text as these
 
 
 def mean(values: Any, weights: Any = None) -> Metric:
@@ -20,18 +23,23 @@ def mean(values: Any, weights: Any = None) -> Metric:
 def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The share of predicted classes, numbers or strings, that equal their labels."""
     if not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind in "OSU":
+        _refuse_ids_for_names(labels, predictions)
         both = np.concatenate([np.ravel(labels), np.ravel(predictions)])
         _, ids = np.unique(both, return_inverse=True)
         count = np.size(labels)
         labels = ids[:count].reshape(np.shape(labels))
         predictions = ids[count:].reshape(np.shape(predictions))
     wanted, predicted = paired(labels, predictions)
-    scores = predicted.is_floating_point() and not wanted.is_floating_point()
-    if scores and (predicted.frac().abs() > 0).any():
-        raise ModelFnError(
+    if predicted.is_floating_point() and (predicted.frac().abs() > 0).any():
+        message = (
             "accuracy compares classes, but got predictions that are not whole numbers. Decide "
             "first: pass probabilities > 0.5, or logits.argmax(-1)."
         )
+        if not wanted.is_floating_point():
+            raise ModelFnError(message)
+        # Fractions can be classes, as half stars are, if the labels have them too.
+        if not (wanted.frac().abs() > 0).any() and ((predicted * 4).frac().abs() > 0).any():
+            warn_once(__name__, message)
     return _mean(_nan_where(wanted.isnan() | predicted.isnan(), wanted == predicted), weights)
 
 
@@ -91,6 +99,17 @@ def binary_labels(labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
             "pass `labels == that_class`."
         )
     return labels.bool()
+
+
+def _refuse_ids_for_names(labels: Any, predictions: Any) -> None:
+    if not (torch.is_tensor(predictions) or np.asarray(predictions).dtype.kind in "biuf"):
+        return
+    for label in np.ravel(labels).tolist():
+        if isinstance(label, str | bytes) and label[:1].isalpha() and label not in _BOOLEANS:
+            raise ModelFnError(
+                f"accuracy got labels that are names, such as {label!r:.40}, and predictions that "
+                "are numbers, so none can match. Pass both as names, or both as ids."
+            )
 
 
 def _decisions(
