@@ -62,6 +62,7 @@ from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 from torchest.training.coordinator import train_and_evaluate
 from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
+from torchest.verification import verify
 from torchest.version import __version__
 
 __all__ = [
@@ -135,4 +136,5 @@ __all__ = [
     "summary",
     "supervised",
     "train_and_evaluate",
+    "verify",
 ]

@@ -1,7 +1,5 @@
 """`torchest check`."""
 
-import os
-
 import click
 
 from torchest.cli import options
@@ -28,9 +26,7 @@ def check(job_file: str, overrides: tuple[str, ...]) -> None:
       torchest check job.yaml strategy=mirrored strategy.num_replicas=2
     """
     job = Job(job_file, overrides)
-    estimator = job.estimator
-    if job.config.model_dir is None:
-        os.rmdir(estimator.model_dir)  # the temporary one that it has just made
+    estimator = job.estimator_without_folder()
     _ = job.train_spec, job.eval_spec
     launched, strategy = job.config._task, estimator._train_strategy()
     launched.check()

@@ -1,16 +1,10 @@
 """Exporters in a job file, and what they take when the file does not say."""
 
 import inspect
-import itertools
 from typing import Any
 
-import torch
-
-from torchest.core import nest, seeds
-from torchest.core.errors import ConfigError, InputError
+from torchest.core.errors import ConfigError
 from torchest.core.spec import ModeKeys
-from torchest.data.source import Part
-from torchest.distribute.input_options import InputContext
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.recipe import InputFn
 from torchest.export.receivers import Receiver, build_raw_serving_input_receiver_fn
@@ -33,11 +27,5 @@ def build_exporter(type: str, **arguments: Any) -> Exporter:
 
 def receiver_like_input(estimator: Estimator, input_fn: Input, mode: ModeKeys) -> Receiver:
     """A receiver of features like those in the first batch of `input_fn`."""
-    with seeds.preserved():
-        feed = InputFn(input_fn).open(
-            mode, estimator.params, estimator.config, 0, torch.device("cpu"), InputContext()
-        )
-        first = next(feed.read(feed.request(0, itertools.count(), Part())), None)
-    if first is None:
-        raise InputError("The input has no batch to show what an export takes. Check its files.")
-    return build_raw_serving_input_receiver_fn(nest.features_and_labels(first.value)[0])()
+    (features,) = InputFn(input_fn).first_features(mode, estimator.params, estimator.config, 1)
+    return build_raw_serving_input_receiver_fn(features)()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -59,6 +60,12 @@ class Job:
             arguments["warm_start_from"] = build_warm_start(self._document, self.resolve)
         with self._blaming("estimator"):
             return Estimator(**arguments, config=config)
+
+    def estimator_without_folder(self) -> Estimator:
+        """`estimator`, for a command that stores nothing in its `model_dir`."""
+        if self.config.model_dir is None:
+            os.rmdir(self.estimator.model_dir)  # the temporary one that it has just made
+        return self.estimator
 
     @functools.cached_property
     def train_spec(self) -> TrainSpec:

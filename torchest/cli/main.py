@@ -15,6 +15,7 @@ from torchest.cli.predict import predict
 from torchest.cli.run import run
 from torchest.cli.serve import serve
 from torchest.cli.server import server
+from torchest.cli.verify import verify
 from torchest.version import __version__
 
 
@@ -33,6 +34,7 @@ def main() -> None:
 for command, summary in (
     (init, "Write a job to start from."),
     (check, "Look for mistakes in a job, and show this task's role."),
+    (verify, "Try whether a job keeps its answer on replicas, after a kill and in an export."),
     (run, "Train and evaluate a job, or go on with it."),
     (evaluate, "Evaluate a job's checkpoint."),
     (predict, "Write predictions for the rows of a file."),

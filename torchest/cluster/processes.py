@@ -36,16 +36,18 @@ zygote.serve(int(sys.argv[1]))
 """
 
 _lock = threading.Lock()
-_zygote: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+_zygotes: dict[int, tuple[subprocess.Popen[bytes], socket.socket]] = {}
 
 
-def warm_up() -> socket.socket:
-    """Starts the zygote if it is not running, and returns the socket that takes its requests."""
-    global _zygote
-    if zygote.inherited_requests is not None:
+def warm_up(interpreter: int = 0) -> socket.socket:
+    """Starts a zygote if it is not running, and returns the socket that takes its requests.
+
+    Each `interpreter` number has a zygote of its own, and so its own seed for hashing text.
+    """
+    if zygote.inherited_requests is not None and not interpreter:
         return zygote.inherited_requests
     with _lock:
-        if _zygote is None or _zygote[0].poll() is not None:
+        if interpreter not in _zygotes or _zygotes[interpreter][0].poll() is not None:
             ours, theirs = socket.socketpair()
             with theirs:
                 code = _ZYGOTE.format(signals=[int(number) for number in zygote.SIGNALS])
@@ -55,14 +57,13 @@ def warm_up() -> socket.socket:
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                 )
-            _zygote = process, ours
-        return _zygote[1]
+            _zygotes[interpreter] = process, ours
+        return _zygotes[interpreter][1]
 
 
 @atexit.register
-def _stop_zygote() -> None:
-    if _zygote is not None:
-        process, requests = _zygote
+def _stop_zygotes() -> None:
+    for process, requests in _zygotes.values():
         requests.close()
         try:
             process.wait(0.5)  # it kills the children that are left, and exits
@@ -98,7 +99,7 @@ class Process:
 
     It starts with this process's working folder, import path and default dtype, and with its
     environment unless `environ` is given. An exception ends it with code 1, and is kept for
-    `failure`; it is printed only if `loud`.
+    `failure`; it is printed only if `loud`. See `warm_up` for `interpreter`.
 
     Attributes:
         reply: What `fn` returned, pickled, once `failure` has found that nothing failed.
@@ -113,13 +114,14 @@ class Process:
         environ: Mapping[str, str] | None = None,
         output: tuple[int, int] = (1, 2),
         loud: bool = False,
+        interpreter: int = 0,
     ) -> None:
         self.name = name
         self._numbers: list[int] = []  # what the zygote has told us: the id, then the exit code
         self._status, their_status = socket.socketpair()
         ours, theirs = socket.socketpair()
         self._channel = Connection(ours.detach())
-        requests = warm_up()
+        requests = warm_up(interpreter)
         with theirs, their_status:
             descriptors = [*output, theirs.fileno(), requests.fileno(), their_status.fileno()]
             socket.send_fds(requests, [b"!"], descriptors)

@@ -6,6 +6,8 @@ import traceback
 
 import torch
 
+from torchest.core.errors import TorchestError
+
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = os.path.join(_OURS, "examples")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -27,6 +29,13 @@ def user_line(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return "".join(f"\n{text.rstrip()}" for text in traceback.format_list(own[-1:]))
+
+
+def describe(error: BaseException) -> str:
+    """The message of `error`. One that torchest did not raise gets its type and the user's line."""
+    if isinstance(error, TorchestError):
+        return str(error)
+    return f"{type(error).__name__}: {error}{user_line(error)}"
 
 
 def _is_ours(filename: str) -> bool:

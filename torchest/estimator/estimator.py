@@ -283,6 +283,7 @@ class Estimator:
             instances("saving_listeners", listeners, CheckpointSaverListener),
             review,
             self._warm_start,
+            review.criterion if review else None,
         )
 
     def _train(self, job: TrainingJob) -> Any:

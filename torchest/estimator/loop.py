@@ -92,7 +92,12 @@ class Memory:
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """One call of `train`, as every process of the job gets it."""
+    """One call of `train`, as every process of the job gets it.
+
+    Attributes:
+        criterion: What ranks the job's evaluations, if it has any.
+        dry: Whether its steps leave the update out, as some of `verify`'s do.
+    """
 
     recipe: Recipe
     config: RunConfig
@@ -103,6 +108,8 @@ class TrainingJob:
     listeners: Sequence[CheckpointSaverListener] = ()
     review: Review | None = None
     warm_start: WarmStart | None = None
+    criterion: Criterion | None = None
+    dry: bool = False
     presence: Presence | None = None
     memory: Memory = field(default_factory=Memory)
 
@@ -134,8 +141,7 @@ class _Loop:
             ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
         )
         last_step = _last_step(opening.plan, feed)
-        criterion = job.review.criterion if job.review else None
-        self._learner = recipe.build_learner(module, config, last_step, criterion)
+        self._learner = recipe.build_learner(module, config, last_step, job.criterion)
         self._flags = ModelFlags(module.model)
         self._one_thread = config.fast_paths and has_small_steps(module.model, feed)
         plan = shortened(opening.plan, job.hooks)
@@ -258,7 +264,7 @@ class _Loop:
                     raise nan_loss_error(update.loss, engine.step + 1, cause)
                 run.spec, run._loss = update.spec, update.loss
                 hooks.before_update()
-                engine.apply(update)
+                engine.apply(update._replace(optimize=()) if self._job.dry else update)
                 run.global_step, self._job.memory.has_stepped = engine.step, True
                 hooks.after_step()
                 self._reporter.end_step(engine.step, update, summaries)

@@ -1,6 +1,7 @@
 """The user's callables, checked once, and how each process builds its own objects from them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.core import seeds
+from torchest.core import nest, seeds
 from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
-from torchest.core.errors import ConfigTypeError, ModelFnError
+from torchest.core.errors import ConfigTypeError, InputError, ModelFnError
 from torchest.core.model_fn import ModelFnModule, read_model_fn
 from torchest.core.ranking import Criterion
 from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.data.source import Part
 from torchest.distribute.feed import Feed
 from torchest.distribute.fused import prefer_fused
 from torchest.distribute.input_options import InputContext
@@ -178,6 +180,25 @@ class InputFn:
                 "generator, pass the function and do not call it."
             )
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each replica gets batches of its own."""
+        return self._fn is not None and "input_context" in self._fn.names
+
+    def first_features(
+        self, mode: ModeKeys, params: Any, config: RunConfig, batches: int
+    ) -> list[Any]:
+        """The features of the first few batches, on the CPU."""
+        with seeds.preserved():
+            feed = self.open(mode, params, config, 0, torch.device("cpu"), InputContext())
+            shares = feed.read(feed.request(0, itertools.count(), Part()))
+            first = list(itertools.islice((share for share in shares if share.rows), batches))
+        if not first:
+            raise InputError(
+                "The input has no batch to show what an export takes. Check its files."
+            )
+        return [nest.features_and_labels(share.value)[0] for share in first]
+
     def open(
         self,
         mode: ModeKeys,
@@ -194,4 +215,4 @@ class InputFn:
         make = functools.partial(
             self._fn, mode=mode, params=params, config=config, input_context=context
         )
-        return Feed(make, seed, device, sharded="input_context" in self._fn.names, trains=trains)
+        return Feed(make, seed, device, sharded=self.is_sharded, trains=trains)
