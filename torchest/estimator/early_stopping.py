@@ -49,7 +49,7 @@ def stop_if_no_decrease_hook(
     """
     check_int("max_steps_without_decrease", max_steps_without_decrease)
     rule = functools.partial(_stalled, _LOWER, max_steps_without_decrease)
-    return EarlyStopping(
+    return _EarlyStopping(
         rule, estimator, metric_name, eval_dir, min_steps, run_every_secs, run_every_steps
     )
 
@@ -66,7 +66,7 @@ def stop_if_no_increase_hook(
     """Like `stop_if_no_decrease_hook`, for a metric that should reach new highs."""
     check_int("max_steps_without_increase", max_steps_without_increase)
     rule = functools.partial(_stalled, _HIGHER, max_steps_without_increase)
-    return EarlyStopping(
+    return _EarlyStopping(
         rule, estimator, metric_name, eval_dir, min_steps, run_every_secs, run_every_steps
     )
 
@@ -82,7 +82,7 @@ def stop_if_higher_hook(
 ) -> Hook:
     """Like `stop_if_no_decrease_hook`, but it stops once the metric is above `threshold`."""
     rule = functools.partial(_crossed, _HIGHER, _checked_threshold(threshold))
-    return EarlyStopping(
+    return _EarlyStopping(
         rule, estimator, metric_name, eval_dir, min_steps, run_every_secs, run_every_steps
     )
 
@@ -98,7 +98,7 @@ def stop_if_lower_hook(
 ) -> Hook:
     """Like `stop_if_no_decrease_hook`, but it stops once the metric is below `threshold`."""
     rule = functools.partial(_crossed, _LOWER, _checked_threshold(threshold))
-    return EarlyStopping(
+    return _EarlyStopping(
         rule, estimator, metric_name, eval_dir, min_steps, run_every_secs, run_every_steps
     )
 
@@ -129,7 +129,7 @@ def _checked_threshold(threshold: Any) -> float:
     return float(threshold)
 
 
-class EarlyStopping(Hook):
+class _EarlyStopping(Hook):
     """Keeps one metric's history, and not a verdict, so that a job can go on under a laxer rule."""
 
     run_on_all_workers = False

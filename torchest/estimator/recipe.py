@@ -195,7 +195,7 @@ class InputFn:
             first = list(itertools.islice((share for share in shares if share.rows), batches))
         if not first:
             raise InputError(
-                "The input has no batch to show what an export takes. Check its files."
+                "The input has no batch to show what an export takes."
             )
         return [nest.features_and_labels(share.value)[0] for share in first]
 

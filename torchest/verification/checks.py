@@ -17,7 +17,7 @@ from torchest.core.errors import ConfigTypeError
 from torchest.core.ranking import Criterion
 from torchest.distribute.mirrored import MirroredStrategy
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
-from torchest.estimator.early_stopping import EarlyStopping
+from torchest.estimator.early_stopping import _EarlyStopping
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.hooks import Hook
 from torchest.estimator.opening import Limits
@@ -34,7 +34,7 @@ from torchest.verification.trials import Job, Trial, Trials
 DEFAULT_STEPS = 6
 _RESUMED_STEPS = 3
 # They cannot change a step's answer, and some read or write outside the scratch folders.
-_LEFT_OUT = (EarlyStopping, ProfilerHook, StepCounterHook, StopAtStepHook)
+_LEFT_OUT = (_EarlyStopping, ProfilerHook, StepCounterHook, StopAtStepHook)
 _UNREPEATABLE: Result = ("skip", "It needs a job that gives the same answer twice.")
 
 

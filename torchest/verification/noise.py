@@ -1,7 +1,6 @@
 """Setting a model's own noise aside, since each replica and each micro-batch draws its own."""
 
 import random
-import zlib
 from typing import Any
 
 import numpy as np
@@ -34,5 +33,4 @@ class WithoutNoise(TorchDispatchMode):
 def generator_states() -> tuple[Any, ...]:
     """A value that changes when torch, NumPy or Python draws from its global generator."""
     _, keys, *position = np.random.get_state()
-    torch_state = zlib.crc32(torch.get_rng_state().numpy())
-    return torch_state, zlib.crc32(keys), position, hash(random.getstate())  # type: ignore[arg-type]
+    return torch.get_rng_state().numpy().tobytes(), bytes(keys), position, random.getstate()  # type: ignore[arg-type]
