@@ -248,3 +248,11 @@ def test_a_file_over_the_limit_is_refused_before_the_slow_parser_sees_it(monkeyp
     monkeypatch.setattr("torchest.cli.document.YAML", None)
     with pytest.raises(te.ConfigError, match=r"^job.yaml:\d+: a job may hold 100,000 values"):
         params(lines)
+
+
+def test_the_limit_holds_for_what_only_yaml_1_2_allows():
+    assert params("a: &a.b 1\nb: *a.b") == {"a": 1, "b": 1}
+    merges = "k0: &k0 {a: 1}\n" + LAUGHS.replace("[", "{<<: [").replace("]", "]}")
+    for lines in ("b: [" + "1," * 500_000 + "]", merges):
+        with pytest.raises(te.ConfigError, match="a job may hold 100,000 values"):
+            params(f"a: &a.b 1\n{lines}")

@@ -200,3 +200,24 @@ def test_the_output_is_what_its_name_says(job, scores, source, tmp_path, name, r
 def test_a_format_that_is_not_written_is_refused(job, source, tmp_path, name):
     assert "are not written" in refusal("predict", job, source, "-o", tmp_path / name)
     assert not (tmp_path / name).exists()
+
+
+def test_an_output_that_is_a_link_is_written_through(job, source, tmp_path):
+    (target := tmp_path / "old.jsonl").write_text("old\n")
+    (link := tmp_path / "latest.jsonl").symlink_to(target)
+    torchest("predict", job, source, "-o", link)
+    assert link.is_symlink()
+    assert len(target.read_text().splitlines()) == 2
+    assert target.stat().st_mode == source.stat().st_mode
+
+
+def test_a_failure_leaves_the_old_output_and_nothing_else(job, source, tmp_path):
+    (output := tmp_path / "out/a.csv").parent.mkdir()
+    output.write_text("old")
+    refusal("predict", job, source, "--key", "absent", "-o", output)
+    assert (os.listdir(output.parent), output.read_text()) == (["a.csv"], "old")
+
+
+def test_the_output_may_be_a_url(job, source, tmp_path):
+    torchest("predict", job, source, "-o", url := f"memory://{tmp_path}/out.csv.gz")
+    assert len(pd.read_csv(url)) == 2

@@ -154,3 +154,12 @@ def test_a_long_cell_is_not_scanned_again_for_each_block(save, monkeypatch):
     csv.writer(text).writerows([("text", "y"), (cell, 1)])
     assert columns_in(save(text.getvalue())) == {"text": [cell], "y": [1]}
     assert sum(scanned) < 10 * len(cell)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_header_of_a_second_file_among_the_rows_is_named(save, caplog, encoding):
+    columns_in(save("a,b\nx,b\na,y\n", "plain.csv"))
+    assert not caplog.messages
+    columns_in(save("a,b\nx,y\n".encode(encoding) * 2))
+    (message,) = caplog.messages
+    assert "line 3 repeats the header" in message

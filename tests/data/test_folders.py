@@ -128,3 +128,25 @@ def test_a_later_pass_opens_each_file_once(tmp_path, read, write, monkeypatch):
     monkeypatch.setattr(storage.File, "open", lambda f: opened.append(f.path) or open_file(f))
     assert columns(dataset) == {"a": [1, 1, 1]}
     assert opened == list(map(str, paths))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (pa.timestamp("ms"), pa.timestamp("us")),
+        (pa.timestamp("ms", "UTC"), pa.timestamp("us", "+02:00")),
+        (pa.duration("ms"), pa.duration("us")),
+    ],
+)
+def test_one_time_has_one_text_whatever_unit_a_file_counts_in(tmp_path, first, second):
+    pq.write_table(pa.table({"t": pa.array([5], first)}), tmp_path / "0")
+    pq.write_table(pa.table({"t": pa.array([5000], second)}), tmp_path / "1")
+    one, other = columns(Dataset.from_parquet(tmp_path))["t"]
+    assert one == other
+
+
+def test_a_duration_that_the_first_files_unit_cannot_hold_is_refused(tmp_path):
+    for name, unit in enumerate(["ms", "us"]):
+        pq.write_table(pa.table({"t": pa.array([5], pa.duration(unit))}), tmp_path / str(name))
+    with pytest.raises(InputError, match=r"column 't' is of type duration\[us\], unlike in"):
+        columns(Dataset.from_parquet(tmp_path))

@@ -127,3 +127,18 @@ def test_an_example_does_not_round_an_id():
     record = serialize_example({"x": [19999999.99, 1e12]})
     found = parse_example([record], {"x": FixedLenFeature(2, torch.float32)})["x"]
     assert found.tolist() == [np.float32([19999999.99, 1e12]).tolist()]
+
+
+@pytest.mark.parametrize("dtype", [str, bytes])
+def test_a_float_id_as_text_is_spelled_like_the_integer(dtype):
+    table = pa.table({"id": [12345678901.0, 1e15, 7.0, 0.5, 1e300, None]})
+    found = column(Dataset.from_arrow(table, dtypes={"id": dtype})).tolist()
+    expected = ["12345678901", str(10**15), "7", "0.5", "1e+300", ""]
+    assert found == (expected if dtype is str else [text.encode() for text in expected])
+
+
+def test_a_hash_that_looks_like_a_huge_number_does_not_become_infinity(save):
+    path = save("id\n1e5\n12e4567\n")
+    assert column(Dataset.from_csv(path)).tolist() == ["1e5", "12e4567"]
+    with pytest.raises(InputError, match=r"line 3: column 'id' .*'12e4567'.*too large"):
+        column(Dataset.from_csv(path, dtypes={"id": "float64"}))

@@ -46,13 +46,14 @@ def mirror(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_file_is_downloaded_once_with_a_progress_bar_and_read_as_it_is(mirror, capsys):
+def test_a_file_is_downloaded_once_with_a_progress_bar_and_read_as_it_is(mirror, capsys, caplog):
     params, requests = mirror
     for _ in range(2):
         ((features, labels),) = census.input_fn(te.ModeKeys.EVAL, params)
         assert (list(features["workclass"]), labels.tolist()) == (["?", "Private"], [0, 1])
     assert requests == ["/adult.test"]
     assert "adult.test: 100%" in capsys.readouterr().err
+    assert not caplog.messages
 
 
 def test_a_damaged_copy_in_the_cache_is_replaced(mirror):
@@ -80,8 +81,10 @@ def test_a_wrong_checksum_or_a_missing_file_leaves_nothing_and_names_data_dir(mi
 def test_the_job_is_as_accurate_as_tensorflows(tmp_path, strategy):
     overrides = f"estimator.params.data_dir={FOLDER}", f"run.model_dir={tmp_path}"
     command = [sys.executable, "-m", "torchest", "run", JOB, *overrides, f"strategy={strategy}"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=170).stdout
-    found = json.loads(output.splitlines()[-1])
+    result = subprocess.run(command, capture_output=True, text=True, timeout=170, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr
+    found = json.loads(result.stdout.splitlines()[-1])
     assert found["accuracy"] >= 0.853
     assert found["auc"] >= 0.905
     assert found["global_step"] == 5 * 815

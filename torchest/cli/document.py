@@ -8,11 +8,13 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import yaml as libyaml
 from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, YAMLError
+from ruamel.yaml import events as yaml_events
 from ruamel.yaml.error import MarkedYAMLError
 
 from torchest.core import files
@@ -31,6 +33,7 @@ _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
 _TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_ENTRY = re.compile(r",|[-:]\s")  # about one for each value
 _NO_BREAK_SPACE = re.compile(r"[ -]*([\w.]+:)?[\xa0\u2007\u202f\u3000]")  # as web pages have
 
 
@@ -220,27 +223,38 @@ def escaped(value: Any) -> Any:
 
 
 def _check_size(text: str, origin: Any) -> None:
-    """Applies the limits before ruamel.yaml, which reads YAML 1.2 but is slow, sees `text`."""
+    """Applies the limits before ruamel.yaml, which reads YAML 1.2 but is slow, builds `text`."""
+    try:
+        loader = getattr(libyaml, "CBaseLoader", libyaml.BaseLoader)
+        _count_values(libyaml.parse(text, loader), libyaml.events, origin)
+    except libyaml.YAMLError:  # it reads YAML 1.1, so ruamel.yaml decides what is valid
+        _check_limits(len(_ENTRY.findall(text)), 0, origin(1))
+        with contextlib.suppress(YAMLError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            _count_values(YAML(typ="safe", pure=True).parse(text), yaml_events, origin)
+
+
+def _count_values(events: Iterable[Any], kinds: ModuleType, origin: Any) -> None:
+    """`kinds` is the parser's module of event classes."""
     count = 0
     sizes: dict[str | None, int] = {}
     parents: list[tuple[Any, int, Iterator[bool]]] = []  # each start, the count then, its key turns
-    with contextlib.suppress(libyaml.YAMLError):  # ruamel.yaml decides what is valid
-        for event in libyaml.parse(text, getattr(libyaml, "CBaseLoader", libyaml.BaseLoader)):
-            depth = len(parents)
-            if isinstance(event, libyaml.CollectionEndEvent):
-                start, before, _ = parents.pop()
-                sizes[start.anchor] = count - before
-            elif isinstance(event, libyaml.NodeEvent):
-                is_key, size = bool(parents) and next(parents[-1][2]), 1
-                if isinstance(event, libyaml.AliasEvent):
-                    size = sizes.get(event.anchor, 1)
-                    if any(start.anchor == event.anchor for start, _, _ in parents):
-                        depth = MAX_DEPTH + 1  # it holds itself
-                elif isinstance(event, libyaml.CollectionStartEvent):
-                    keyed = isinstance(event, libyaml.MappingStartEvent)
-                    parents.append((event, count, itertools.cycle([keyed, False])))
-                count += 0 if is_key else size
-                _check_limits(count, depth, origin(event.start_mark.line + 1))
+    for event in events:
+        depth = len(parents)
+        if isinstance(event, kinds.CollectionEndEvent):
+            start, before, _ = parents.pop()
+            sizes[start.anchor] = count - before
+        elif isinstance(event, kinds.NodeEvent):
+            is_key, size = bool(parents) and next(parents[-1][2]), 1
+            if isinstance(event, kinds.AliasEvent):
+                size = sizes.get(event.anchor, 1)
+                if any(start.anchor == event.anchor for start, _, _ in parents):
+                    depth = MAX_DEPTH + 1  # it holds itself
+            elif isinstance(event, kinds.CollectionStartEvent):
+                keyed = isinstance(event, kinds.MappingStartEvent)
+                parents.append((event, count, itertools.cycle([keyed, False])))
+            count += 0 if is_key else size
+            _check_limits(count, depth, origin(event.start_mark.line + 1))
 
 
 def _check_limits(count: int, depth: int, place: str) -> None:

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from types import SimpleNamespace
@@ -221,18 +222,34 @@ def _created(path: str, compression: str | None) -> Iterator[IO[bytes]]:
         if fs.isdir(inner):
             raise ConfigError(f"--output must name a file, but {path} is a folder.")
         files.make_folder(files.split(path)[0])
-        if files.is_local(path) and os.path.exists(inner) and not os.path.isfile(inner):
-            # A rename would replace a pipe or a device.
-            with open(inner, "wb") as file, compress(file, mode="w") as stream:
-                yield stream
-            return
-        file = fs.open(inner, "wb", autocommit=False)
-        try:
-            with file, compress(file, mode="w") as stream:
-                yield stream
-            file.commit()
-        except BaseException:
-            file.discard()
-            raise
+        opened = _local_file(inner) if files.is_local(path) else _remote_file(fs, inner)
+        with opened as file, compress(file, mode="w") as stream:
+            yield stream
     except OSError as error:
         raise ConfigError(f"Could not write {path}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def _local_file(path: str) -> Iterator[IO[bytes]]:
+    """fsspec would write in the system's temporary folder, from which a move can fail halfway."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a rename would replace a pipe
+        with open(path, "wb") as file:
+            yield file
+        return
+    folder, name = os.path.split(target := os.path.realpath(path))  # a link stays a link
+    with tempfile.TemporaryDirectory(prefix=".predict-", dir=folder) as scratch:
+        with open(os.path.join(scratch, name), "wb") as file:
+            yield file
+        os.replace(file.name, target)
+
+
+@contextlib.contextmanager
+def _remote_file(fs: Any, path: str) -> Iterator[IO[bytes]]:
+    file = fs.open(path, "wb", autocommit=False)
+    try:
+        with file:
+            yield file
+        file.commit()
+    except BaseException:
+        file.discard()
+        raise

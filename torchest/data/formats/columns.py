@@ -99,6 +99,8 @@ class Column:
             return values
         if pa.types.is_decimal(values.type) and target == pa.float64():
             values = values.cast(pa.string())  # Arrow's own way can miss the nearest float
+        if pa.types.is_floating(values.type) and not isinstance(self.dtype, torch.dtype):
+            values = _floats_as_text(values)
         result = self._converted(values, where)
         if pa.types.is_floating(target):
             self._check_rounding(values, result.to_numpy(zero_copy_only=False), where)
@@ -147,6 +149,14 @@ def _as_float64(values: pa.Array) -> np.ndarray:
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
+def _floats_as_text(values: pa.Array) -> pa.Array:
+    """Spells a whole number as an integer column would. Arrow gives 1e10 and up an exponent."""
+    wide = values.cast(pa.float64())
+    whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less(pc.abs(wide), 2.0**63))
+    integers = pc.if_else(whole, wide, None).cast(pa.int64())
+    return pc.coalesce(integers.cast(pa.string()), values.cast(pa.string()))
+
+
 def _first_changed(values: pa.Array, rounded: np.ndarray, among: np.ndarray) -> int | None:
     """The first of the values in the mask `among` that differs from its float in `rounded`."""
     if not among.any():
@@ -154,7 +164,10 @@ def _first_changed(values: pa.Array, rounded: np.ndarray, among: np.ndarray) -> 
     places = np.flatnonzero(among)
     for at, value in zip(places.tolist(), values.take(places).to_pylist(), strict=True):
         if isinstance(value, str):  # with an exponent, it was a float before it was written
-            value = float(value) if "e" in value.lower() else Decimal(value)
+            was_float = "e" in value.lower()
+            if was_float and np.isinf(float(value)):
+                return at
+            value = float(value) if was_float else Decimal(value)
         if value != float(rounded[at]):
             return at
     return None

@@ -186,6 +186,6 @@ def _refuse_lists(columns: Mapping[str, pa.Array], delimiter: str, where: RowLoc
 
 def _comma_doubt(name: str, cell: str) -> str:
     return (
-        f"{cell} in column {name!r} looks like the number {cell.replace(',', '.')}. If it is, pass "
+        f"{cell} in column {name!r} seems to have a decimal comma. If it has, pass "
         f"decimal=','. If it is a list or an id, pass dtypes={{{name!r}: str}}."
     )

@@ -170,6 +170,7 @@ class CsvReader(TableReader):
     def _block(self, file: File, layout: Layout, mark: Mark, text: bytes) -> CsvBlock:
         _check_utf8(file, text, mark.line)
         block = CsvBlock(layout, self._csv, mark, text)
+        block.check_for_a_second_header(self._warn)
         if self._csv.quote == "auto":
             block.check_for_stray_quotes(self._warn)
         return block

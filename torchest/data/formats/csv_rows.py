@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -24,7 +25,8 @@ class CsvBlock:
 
     def __init__(self, layout: Layout, options: CsvOptions, mark: Mark, text: bytes) -> None:
         self.mark, self._text, self._options = mark, text, options
-        self._dialect, self._width = layout.dialect, len(layout.header.names)
+        self._dialect, self._names = layout.dialect, layout.header.names
+        self._width = len(self._names)
         self.first_blank: int | None = None
         self._columns = self._dialect.regular_columns(text, self._width) or self._split()
         self.size = len(self._columns[0])
@@ -71,6 +73,21 @@ class CsvBlock:
             rows.append(cells[:width])
         cells_by_column = zip(*rows, strict=True) if rows else [()] * width
         return [pa.array(cells, pa.string()) for cells in cells_by_column]
+
+    def check_for_a_second_header(self, warn: Warn) -> None:
+        """Looks for a row that repeats the names, as in files that were joined end to end."""
+        if self._width == 1:
+            return
+        rows = pa.array(np.arange(self.size))
+        for cells, name in zip(self._columns[::-1], self._names[::-1], strict=True):
+            bare = pc.utf8_trim(cells.take(rows), " \ufeff")
+            if not len(rows := rows.filter(pc.equal(bare, name))):
+                return
+        warn(
+            "header",
+            f"{self.where(rows[0].as_py())} repeats the header, and is read as a row. If files "
+            "were joined here, remove the line, or pass the files as a list.",
+        )
 
     def check_for_stray_quotes(self, warn: Warn) -> None:
         """Looks for a quoted cell whose lines would be rows of the right width without quotes."""

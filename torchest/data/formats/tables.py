@@ -128,6 +128,11 @@ class ParquetReader(TableReader):
         fits = alike or dtype is None or column.name in self._options.dtypes
         if first_dtype == torch.bool and alike and column.name not in self._options.dtypes:
             fits = set(_flattened(values).unique().to_pylist()) <= {0, 1, None}
+        if _is.is_temporal(expected) and _is.is_temporal(values.type):
+            # The text of a time depends on its unit and its zone, so the first file's are kept.
+            if (converted := _same_times(values, expected)) is not None:
+                return converted
+            fits = not _is.is_duration(expected)  # whose text is a bare count of units
         if not fits or (shape == ()) != (column.shape == ()):
             raise InputError(
                 f"{file.path}: column {column.name!r} is of type {values.type}, unlike in "
@@ -135,6 +140,16 @@ class ParquetReader(TableReader):
                 f"dtypes={{{column.name!r}: ...}}."
             )
         return values
+
+
+def _same_times(values: pa.Array, target: pa.DataType) -> pa.Array | None:
+    """Timestamps or durations in another unit or zone, or None if that would change them."""
+    kinds = (values.type, target)
+    instants = all(map(_is.is_timestamp, kinds)) and bool(values.type.tz) == bool(target.tz)
+    if instants or all(map(_is.is_duration, kinds)):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return values.cast(target)
+    return None
 
 
 def _place(file: File, first: int, row: int) -> str:
