@@ -152,6 +152,7 @@ def test_calls(case, tmp_path):
         wanted = dict(expected["result"])
         if case["repeat"] == 0:  # model_fn never ran, so it named no metric
             del wanted["mean_x"]
+            wanted["loss"] = float("nan")  # TensorFlow reports 0, which would rank best
         elif case["kwargs"].get("steps") != 1:
             path = tmp_path / f"model.ckpt-{wanted['global_step']}"
             wanted["loss"] = mean_over_rows(float(te.load_variable(path, "w")))

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import io
+import marshal
 import os
 import pickle
 import random
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
@@ -79,6 +81,8 @@ def pack(fn: Any, inspect: Callable[[object], None] | None = None) -> bytes:
         def reducer_override(self, value: Any) -> Any:
             if inspect is not None:
                 inspect(value)
+            if isinstance(value, types.CodeType):  # cloudpickle drops its file, which errors show
+                return marshal.loads, (marshal.dumps(value),)
             return super().reducer_override(value)
 
     try:

@@ -194,9 +194,7 @@ class InputFn:
             shares = feed.read(feed.request(0, itertools.count(), Part()))
             first = list(itertools.islice((share for share in shares if share.rows), batches))
         if not first:
-            raise InputError(
-                "The input has no batch to show what an export takes."
-            )
+            raise InputError("The input has no batch to show what an export takes.")
         return [nest.features_and_labels(share.value)[0] for share in first]
 
     def open(
