@@ -1,0 +1,127 @@
+"""Generated jobs give the weights of a hand-written loop, or torchest says that they will not.
+
+`TORCHEST_EXAMPLES=2000 pytest --timeout 0 tests/differential` tries more of them.
+"""
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, event, given, reject, settings
+from hypothesis import strategies as st
+
+import torchest as te
+from tests.differential.jobs import by_hand, jobs, passes_of, with_torchest
+from tests.differential.layers import COUPLING_LAYERS
+from tests.support import toy
+
+pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+EXAMPLES = int(os.environ.get("TORCHEST_EXAMPLES", 160))
+TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
+
+
+def share(part):
+    return settings(max_examples=int(EXAMPLES * part), suppress_health_check=list(HealthCheck))
+
+
+@contextlib.contextmanager
+def warnings_of_torchest():
+    handler = logging.handlers.BufferingHandler(1000)
+    handler.setLevel(logging.WARNING)
+    logging.getLogger("torchest").addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.getLogger("torchest").removeHandler(handler)
+
+
+def trained(job, **how):
+    with tempfile.TemporaryDirectory() as folder:
+        return with_torchest(job, folder, **how)
+
+
+def hand_written(job):
+    """The weights to expect. A job that plain PyTorch cannot train is no example."""
+    seen = []
+    if job.input.startswith("shuffled"):
+        order_only = type(job)(input=job.input, rows=job.rows, batch_size=job.batch_size)
+        trained(order_only, seen=seen)
+    passes = passes_of(job, seen)
+    try:
+        return by_hand(job, passes)
+    except (RuntimeError, ValueError, FloatingPointError, KeyError):
+        reject()
+
+
+def assert_matches(job, found, wanted):
+    if "dropout" not in job.layers:  # whose masks a hand-written loop draws differently
+        tolerance = TOLERANCE[job.dtype]
+        torch.testing.assert_close(dict(found), dict(wanted), rtol=tolerance, atol=tolerance)
+
+
+def may_depend_on_the_split(job, micro_batch_size):
+    gathers_too_little = job.loss == "contrastive" and micro_batch_size
+    return (
+        COUPLING_LAYERS & {*job.layers} or job.loss.startswith("undeclared") or gathers_too_little
+    )
+
+
+def check_split(job, **how):
+    wanted = hand_written(job)
+    is_excused = may_depend_on_the_split(job, how.get("micro_batch_size"))
+    with warnings_of_torchest() as warnings:
+        try:
+            found = trained(job, **how)
+        except (te.TorchestError, ValueError):  # torch's BatchNorm refuses a single row
+            if not is_excused:
+                raise
+            return event("refused")
+    if is_excused and warnings:
+        return event("warned")
+    assert [record.getMessage() for record in warnings] == []
+    assert_matches(job, found, wanted)
+
+
+@share(0.25)
+@given(jobs(), st.booleans())
+def test_in_one_process(job, fast_paths):
+    wanted = hand_written(job)
+    with warnings_of_torchest() as warnings:
+        assert_matches(job, trained(job, fast_paths=fast_paths), wanted)
+    assert warnings == []
+
+
+@share(0.25)
+@given(jobs(), st.integers(1, 4))
+def test_in_micro_batches(job, size):
+    check_split(job, micro_batch_size=size)
+
+
+@share(0.2)
+@given(jobs(), st.integers(2, 3), st.sampled_from([None, None, 2]), st.booleans())
+def test_on_replicas(job, replicas, size, fast_paths):
+    check_split(job, replicas=replicas, micro_batch_size=size, fast_paths=fast_paths)
+
+
+@share(0.3)
+@given(jobs(), st.data())
+def test_across_a_resume(job, data):
+    wanted = hand_written(job)
+    replicas = (
+        None if may_depend_on_the_split(job, None) else data.draw(st.sampled_from([None] * 4 + [2]))
+    )
+    crashes = data.draw(st.sets(st.integers(2, job.steps), min_size=1, max_size=2))
+    how = {"replicas": replicas, "save_checkpoints_steps": data.draw(st.integers(1, 3))}
+    with tempfile.TemporaryDirectory() as folder, warnings_of_torchest() as warnings:
+        for step in sorted(crashes):
+            with pytest.raises(toy.Crash):
+                with_torchest(job, folder, crash_at=step, **how)
+        found = with_torchest(job, folder, **how)
+    assert [record.getMessage() for record in warnings] == []
+    toy.assert_same_bits(found, trained(job, replicas=replicas))
+    assert_matches(job, found, wanted)
