@@ -16,6 +16,9 @@ import torchest as te
 FIELDS = 4
 _TRAINING_ROWS, _EVALUATION_ROWS = 400_000, 20_000
 
+# torch's Adagrad builds sparse tensors, and warns in each process until their checks are chosen.
+torch.sparse.check_sparse_tensor_invariants.disable()
+
 
 class DeepFM(nn.Module):
     """The sum of a linear model, a factorization machine and a perceptron, on shared rows."""
