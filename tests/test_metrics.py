@@ -235,3 +235,22 @@ def test_accuracy_says_when_no_prediction_can_match_a_label(caplog):
     assert ["probabilities > 0.5" in text for text in caplog.messages] == [True]
     with pytest.raises(te.ModelFnError, match="names, such as 'cat'"):
         metrics.accuracy(["cat", "dog"], torch.tensor([0, 1]))
+
+
+def test_accuracy_does_not_round_ids_to_the_type_of_the_predictions():
+    labels = torch.tensor([256, 257])
+    assert metrics.accuracy(labels, torch.full((2,), 256, dtype=torch.bfloat16)).result() == 0.5
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: metrics.accuracy([0, 1, 0], [0, 1, 1], [1, 1, -1]), "negative weights"),
+        (lambda: metrics.auc([0, 1, 0], [0.1, 0.5, 0.9], [1, 1, -0.9]), "negative weights"),
+        (lambda: metrics.top_k_accuracy([0, 1], torch.zeros(2, 3)), "any model gets 1"),
+    ],
+)
+def test_a_score_that_no_model_has_earned_draws_one_warning(caplog, make, message):
+    warn_once.cache_clear()
+    assert make().merge(make()).result() >= 1
+    assert [message in text for text in caplog.messages] == [True]

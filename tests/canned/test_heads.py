@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 from torchest import canned
 from torchest import feature_column as fc
 from torchest.core.errors import ConfigError, InputError, ModelFnError
+from torchest.core.logs import warn_once
 from torchest.core.spec import ModeKeys
 
 LOGITS = torch.tensor([[1.0, 0.0, -1.0], [0.2, -0.2, 0.1], [-2.0, 3.0, 0.5], [0.0, 1.0, 5.0]])
@@ -158,3 +159,16 @@ def test_a_gap_in_the_labels_or_the_weights_is_named():
         head.loss([1, np.nan], logits, {"w": [1, 1]})
     with pytest.raises(InputError, match="The weights in 'w' hold NaN"):
         head.loss([1, 1], logits, {"w": [1, np.nan]})
+
+
+@pytest.mark.parametrize("head", [canned.BinaryClassHead(), canned.MultiLabelHead(3)])
+def test_soft_labels_draw_a_warning_only_where_they_are_scored_as_classes(head, caplog):
+    warn_once.cache_clear()
+    logits, hard = LOGITS[:, : head.logits_dimension], HOT[:, : head.logits_dimension]
+    soft = hard * 0.8 + 0.1
+    expected = F.binary_cross_entropy_with_logits(logits, soft)
+    torch.testing.assert_close(head.loss(soft, logits), expected)
+    head.metrics(hard, logits)
+    assert not caplog.messages
+    head.metrics(soft, logits)
+    assert ["between 0 and 1" in text for text in caplog.messages] == [True]

@@ -247,3 +247,31 @@ def test_a_warm_start_warns_once_of_any_other_change(trained, tmp_path, caplog, 
     job = estimator(tmp_path, trained.model_dir, **change)
     job.evaluate(BATCHES), job.train(BATCHES)
     assert sum("trained for other columns or labels" in text for text in caplog.messages) == 1
+
+
+def one_column(folder, key, words, **options):
+    column = fc.categorical_column_with_vocabulary_list(key, words)
+    return te.LinearRegressor([column], folder, **options)
+
+
+@pytest.mark.parametrize("words", [["a", "b"], [10, 20]])
+@pytest.mark.parametrize("wrong", [None, "old_vocab", "new_vocab"])
+def test_a_vocab_info_is_held_to_the_vocabularies_on_record(tmp_path, caplog, words, wrong):
+    one_column(tmp_path / "old", "c", words).train([({"c": words}, [1.0, -1.0])])
+    given = {"old_vocab": words, "new_vocab": words[::-1]}
+    given = {side: own[::-1] if side == wrong else own for side, own in given.items()}
+    info = {"linear/c": te.VocabInfo(new_vocab_size=-1, num_oov_buckets=0, **given)}
+    settings = te.WarmStartSettings(tmp_path / "old", var_name_to_vocab_info=info)
+    one_column(tmp_path / "new", "c", words[::-1], warm_start_from=settings).load_model()
+    assert [text.split()[1] for text in caplog.messages] == ([wrong] if wrong else [])
+
+
+def test_a_renamed_column_is_compared_with_its_former_self(tmp_path, caplog):
+    old = one_column(tmp_path / "old", "c", ["a", "b"]).train([({"c": ["a", "b"]}, [1.0, -1.0])])
+    former = {"linear/k": "linear/c"}
+    settings = te.WarmStartSettings(old.model_dir, var_name_to_prev_var_name=former)
+    renamed = one_column(tmp_path / "new", "k", ["a", "b"], warm_start_from=settings)
+    assert next(renamed.predict([{"k": ["b"]}])) == next(old.predict([{"c": ["b"]}]))
+    assert not caplog.messages
+    with pytest.raises(te.CheckpointError, match=r"'linear/c' has the vocabulary.*VocabInfo"):
+        one_column(tmp_path / "new", "k", ["b", "a"], warm_start_from=settings).load_model()

@@ -381,3 +381,35 @@ def test_weights_from_tensorflow_for_hashed_text_draw_a_warning_about_trimming(t
     (message,) = caplog.messages
     assert "'tags'" in message
     assert "trim=False" in message
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(
+    ("value", "dtype", "fits"),
+    [
+        (2**40 + 1, torch.int32, False),
+        (123456781, torch.float32, False),
+        (-1, torch.uint8, False),
+        (1e6, torch.float16, False),
+        (0.5, torch.int64, False),
+        (123456781, torch.int32, True),
+        (0.1, torch.float16, True),
+        (-torch.inf, torch.float16, True),
+    ],
+)
+def test_a_value_is_loaded_only_into_a_type_that_holds_it(tmp_path, resumed, value, dtype, fits):
+    def holding(tensor):
+        model = toy.net()
+        model.register_buffer("held", tensor.clone())
+        return model
+
+    stored = functools.partial(holding, torch.tensor([0, value]))
+    toy.estimator(tmp_path / "old", model=stored).train(toy.batches, steps=1)
+    other = functools.partial(holding, torch.zeros(2, dtype=dtype))
+    job = warm(tmp_path, tmp_path / "old", model=other)
+    job = toy.estimator(tmp_path / "old", model=other) if resumed else job
+    if fits:
+        assert torch.equal(job.load_model().held, torch.tensor([0, value], dtype=dtype))
+    else:
+        with pytest.raises(te.CheckpointError, match=rf"'held' in .* holds {value}, .*{dtype}"):
+            job.load_model()

@@ -194,3 +194,41 @@ def test_two_groups_of_embeddings_cannot_have_one_name():
     columns += fc.shared_embeddings([b], 3, "sum", None, "ids")
     with pytest.raises(te.ConfigError, match="2 groups of embeddings are named 'ids'"):
         fc.DenseFeatures(columns)
+
+
+def test_a_masked_value_is_a_gap(caplog):
+    ids = fc.indicator_column(fc.categorical_column_with_identity("id", 2))
+    features = {"id": np.ma.array([1, 0], mask=[0, 1]), "x": np.ma.masked_equal([2.0, -99], -99)}
+    layer = fc.DenseFeatures([ids, fc.numeric_column("x")])
+    np.testing.assert_array_equal(layer(features), [[0, 1, 2], [0, 0, np.nan]])
+    assert ["'x' has missing values" in text for text in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "warns"),
+    [
+        ("a", " a", True),
+        (" a", "a", True),
+        ("a", "a\xa0", True),
+        (" a", " a", False),
+        ("a", " z", False),
+    ],
+)
+def test_a_value_that_is_unknown_only_for_its_spaces_draws_a_warning(caplog, entry, value, warns):
+    column = fc.categorical_column_with_vocabulary_list("c", [entry, "b"], default_value=1)
+    found = fc.DenseFeatures([fc.indicator_column(column)])({"c": [value, value]})
+    assert found.argmax(1).tolist() == [0 if value == entry else 1] * 2
+    assert ["spaces around" in text for text in caplog.messages] == [True] * warns
+
+
+def test_a_bucket_that_rounding_decides_draws_a_warning_whose_advice_works(caplog):
+    def buckets(values, boundary, **options):
+        column = fc.bucketized_column(fc.numeric_column("t", dtype="int64", **options), [boundary])
+        return fc.DenseFeatures([column])({"t": values}).argmax(1).tolist()
+
+    noon = 1_700_000_000
+    assert buckets([noon - 1000, noon], noon) == [0, 1]
+    assert buckets([noon - 1, noon], 0, normalizer_fn=fc.Standardize(noon)) == [0, 1]
+    assert not caplog.messages
+    buckets([noon - 1, noon], noon)
+    assert ["rounds values of 't'" in text for text in caplog.messages] == [True]

@@ -23,6 +23,7 @@ from torchest.canned.head import (
 )
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError, suggest
+from torchest.core.logs import warn_once
 from torchest.distribute.records import Description
 from torchest.feature_column.decoding import decode
 from torchest.feature_column.description import summarize
@@ -113,6 +114,18 @@ def _threshold_metrics(
     return found
 
 
+def _positive_labels(targets: torch.Tensor) -> torch.Tensor:
+    true = targets != 0
+    if (true & (targets != 1)).any():
+        warn_once(
+            __name__,
+            "Some labels lie between 0 and 1. The losses and the means take them as they are, but "
+            "accuracy, precision, recall and auc need labels of 0 and 1, and mean nothing here. "
+            "Evaluate on such labels, or use LogisticRegressionHead.",
+        )
+    return true
+
+
 def _share_of_majority(totals: torch.Tensor) -> float:
     positives, total = totals.tolist()
     return max(positives, total - positives) / total if total > 0 else math.nan
@@ -165,7 +178,7 @@ class BinaryClassHead(SingleHead):
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
-        true, probabilities, positive = targets != 0, logits.sigmoid(), logits > 0
+        true, probabilities, positive = _positive_labels(targets), logits.sigmoid(), logits > 0
         label_mean = metrics.mean(targets, weights)
         assert isinstance(label_mean, Sums)
         return {
@@ -303,7 +316,7 @@ class MultiLabelHead(SingleHead):
         return each.mean(-1, keepdim=True)
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
-        true, probabilities = targets != 0, logits.sigmoid()
+        true, probabilities = _positive_labels(targets), logits.sigmoid()
         found = _curve_metrics(true, logits, weights, self._auc_bins)
         found |= _threshold_metrics(true, probabilities, weights, self._thresholds)
         for number in self._watched:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from torchest.checkpoint.casting import check_cast
 from torchest.checkpoint.layout import MODEL
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.group import Group
@@ -57,6 +58,8 @@ def restore_model(
     state._metadata = saved["metadata"]
     for key in checkpoint.entries(MODEL):
         state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
+        if torch.is_tensor(live[key]) and not key.endswith("_extra_state"):
+            check_cast(state[key], live[key].dtype, f"{key!r} in {checkpoint.path}")
     model.load_state_dict(state)
     for path, part in records.described_in(model).items():
         part.adopt_input_types(saved.get("input_types", {}).get(path, {}))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchest.checkpoint.casting import changed_by_cast
 from torchest.core import nest
 from torchest.core.errors import InputError, listing
 from torchest.export.signature import TEXT, Input
@@ -29,8 +30,9 @@ def conform(features: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[st
 
 
 def _column(value: Any, spec: Input) -> Any:
-    floats = "float" in spec.dtype and not spec.ragged and hasattr(value, "to_numpy")
-    return np.asarray(value) if floats else as_column(value)  # where a gap is NaN
+    if "float" in spec.dtype and not spec.ragged and hasattr(value, "to_numpy"):
+        return np.asarray(value)  # where a gap is NaN
+    return as_column(value)
 
 
 def count_rows(columns: Mapping[str, Any]) -> int:
@@ -81,12 +83,10 @@ def _numbers(value: Any, spec: Input, what: str) -> torch.Tensor:
     tensor = given.to(getattr(torch, spec.dtype))
     if tensor.dtype == given.dtype or tensor.is_complex():
         return tensor
-    if tensor.is_floating_point():
-        changed = tensor.isinf() & given.double().isfinite()
-    else:  # a cast there and back can hide a wrapped sign
-        changed = (tensor.to(given.dtype) != given) | (
-            (tensor.double() < 0) != (given.double() < 0)
-        )
+    if tensor.is_floating_point():  # it takes measurements, so an integer may be rounded too
+        changed = changed_by_cast(given.double(), tensor)
+    else:
+        changed = changed_by_cast(given, tensor)
         if given.is_floating_point() and (given.abs() >= exact_below(given.dtype)).any():
             raise InputError(
                 f"{what} is {spec.dtype}, but holds floats too large to be exact, such as "

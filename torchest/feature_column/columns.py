@@ -145,8 +145,22 @@ class BucketizedColumn(CategoricalColumn):
                 "them in with a reader's defaults= or with a normalizer_fn.",
             )
         ids = np.array(self.boundaries, np.float32).searchsorted(values, side="right")
+        if self.source_column.normalizer_fn is None and (np.abs(values) >= 2**24).any():
+            self._warn_if_rounding_decides(raw, ids)
         ids += np.arange(0, self.num_buckets, len(self.boundaries) + 1)
         return Ids(ids, np.ones(ids.shape, bool))
+
+    def _warn_if_rounding_decides(self, raw: RawBatch, ids: np.ndarray) -> None:
+        key = self.source_column.key
+        given = raw.numbers(key).double().numpy(force=True).reshape(ids.shape)
+        exact = np.array(self.boundaries, np.float64).searchsorted(given, side="right")
+        if ((exact != ids) & (np.abs(given) >= 2**24)).any():
+            warn_once(
+                __name__,
+                f"{self.name!r} compares in float32, as TensorFlow does, and that rounds values of "
+                f"{key!r} across a boundary. Give the numeric column the dtype int64 or float64 "
+                "and a normalizer_fn that shifts it toward 0, and shift the boundaries alike.",
+            )
 
 
 @dataclass(frozen=True)
@@ -212,13 +226,35 @@ class VocabularyColumn(_KeyedColumn):
     def _index(self) -> dict[str | int, int]:
         return {word: number for number, word in enumerate(self.vocabulary)}
 
+    @functools.cached_property
+    def _trimmed(self) -> frozenset[str]:
+        """The entries that have spaces around them, without those."""
+        words = (word for word in self.vocabulary if isinstance(word, str))
+        return frozenset(word.strip() for word in words if word != word.strip())
+
     def _look_up(self, values: np.ndarray) -> np.ndarray:
-        found = map(self._index.get, values.tolist(), itertools.repeat(self.default_value))
+        found = map(self._index.get, values.tolist(), itertools.repeat(-1))
         ids = np.fromiter(found, np.int64, len(values))
-        if self.num_oov_buckets and (unknown := ids < 0).any():
+        if not (unknown := ids < 0).any():
+            return ids
+        if values.dtype == object:
+            self._warn_if_spaces_differ(values[unknown].tolist())
+        if self.num_oov_buckets:
             hashes = hashing.fingerprints(values[unknown])
             ids[unknown] = len(self.vocabulary) + hashing.bucket(hashes, self.num_oov_buckets)
+        else:
+            ids[unknown] = self.default_value
         return ids
+
+    def _warn_if_spaces_differ(self, unknown: list[str]) -> None:
+        trimmed = set(map(str.strip, unknown))
+        if not (self._index.keys().isdisjoint(trimmed) and self._trimmed.isdisjoint(trimmed)):
+            warn_once(
+                __name__,
+                f"Feature {self.key!r} has values that count as unknown, but that differ from an "
+                "entry of its vocabulary only in the spaces around them. Trim both or neither: a "
+                "reader trims cells unless it has trim=False, and nothing else does.",
+            )
 
 
 @dataclass(frozen=True)

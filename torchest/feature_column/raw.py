@@ -125,7 +125,13 @@ class RawBatch:
 
 
 def as_column(value: Any) -> Any:
-    """`value`, or its array if it is a pandas or an Arrow column."""
+    """`value`, or its array if it is a pandas or an Arrow column. A masked value is a gap."""
+    if isinstance(value, np.ma.MaskedArray):
+        if not np.ma.is_masked(value):
+            return value.data
+        if value.dtype.kind == "f":
+            return value.filled(np.nan)
+        return np.array(value.tolist(), object)  # which has None for them
     if not hasattr(value, "to_numpy"):
         return value
     array = np.asarray(value)

@@ -10,6 +10,7 @@ import torch
 
 from torchest.core import nest
 from torchest.core.errors import ConfigTypeError, ModelFnError
+from torchest.core.logs import warn_once
 
 
 class Metric(abc.ABC):
@@ -107,6 +108,12 @@ def weights_like(values: torch.Tensor, weights: Any) -> torch.Tensor:
     if weights is None:
         return torch.ones_like(values, dtype=torch.float64)
     given = as_values(weights).to(values.device, torch.float64)
+    if (given < 0).any():
+        warn_once(
+            __name__,
+            "A metric got negative weights, with which a share or an area can lie outside 0 to 1. "
+            "To leave a row out, give it a weight of 0.",
+        )
     shaped = given.squeeze(-1) if given.ndim == values.ndim + 1 else given
     try:
         rows_first = shaped.reshape((*shaped.shape, *[1] * (values.ndim - shaped.ndim)))

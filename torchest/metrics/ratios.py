@@ -40,6 +40,8 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
         # Fractions can be classes, as half stars are, if the labels have them too.
         if not (wanted.frac().abs() > 0).any() and ((predicted * 4).frac().abs() > 0).any():
             warn_once(__name__, message)
+    if wanted.is_floating_point() != predicted.is_floating_point():
+        wanted, predicted = wanted.double(), predicted.double()  # or else the ids would be rounded
     return _mean(_nan_where(wanted.isnan() | predicted.isnan(), wanted == predicted), weights)
 
 
@@ -50,6 +52,12 @@ def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = Non
     """
     check_int("k", k)
     scores = as_values(predictions)
+    if k >= scores.shape[-1]:
+        warn_once(
+            __name__,
+            f"top_k_accuracy has k={k} and scores for {scores.shape[-1]} classes, so any model "
+            "gets 1. Lower k, and give it a score for each class on the last axis.",
+        )
     wanted, _ = paired(labels, scores[..., 0])
     weight = weights_like(wanted, weights)
     classes = wanted.long().masked_fill(weight == 0, 0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchest.checkpoint.casting import check_cast
 from torchest.distribute.embedding import InitialRows
 from torchest.estimator.warm_start.sources import Source, Stored
 
@@ -51,22 +52,25 @@ class Copy:
             end = int(ids.max()) + 1
             for first in range(0, end, size):
                 if (here := (ids >= first) & (ids < first + size)).any():
-                    chunk = self._read(first, min(first + size, end))
+                    chunk = self._read(first, min(first + size, end), part.dtype)
                     part[here] = chunk[ids[here] - first].to(part)
             return
         for first, into in zip(range(start, stop, size), part.split(size), strict=True):
-            chunk = self._read(first, first + len(into))
+            chunk = self._read(first, first + len(into), part.dtype)
             if self.old_ids is None:
                 into.copy_(chunk)
             else:
                 kept = self.old_ids >= 0
                 into[:, kept] = chunk[:, self.old_ids[kept]].to(into)
 
-    def _read(self, start: int, stop: int) -> torch.Tensor:
-        _, shape, first_row = self.stored
+    def _read(self, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
+        key, shape, first_row = self.stored
         if self.axes is not None:
-            return self._rows(0, shape[0]).permute(self.axes)[start:stop]
-        return self._rows(first_row + start, first_row + stop)
+            values = self._rows(0, shape[0]).permute(self.axes)[start:stop]
+        else:
+            values = self._rows(first_row + start, first_row + stop)
+        check_cast(values, dtype, f"{key!r} in {self.source.path}")
+        return values
 
     def _rows(self, start: int, stop: int) -> torch.Tensor:
         if self.interleaved == 1:

@@ -1,16 +1,21 @@
 """Whether the weights that a warm start loads still mean what they meant in their source."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from torch import nn
 
 from torchest.core.errors import CheckpointError, listing
 from torchest.distribute import records
+from torchest.estimator.warm_start.settings import VocabInfo
 from torchest.estimator.warm_start.sources import TorchestSource
 from torchest.estimator.warm_start.targets import Target
 from torchest.feature_column import columns
+from torchest.feature_column.description import summarize
 from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.feature_types import kind_of
+from torchest.feature_column.layers import LinearModel
 
 
 def check_descriptions(
@@ -19,6 +24,7 @@ def check_descriptions(
     targets: Sequence[Target],
     loaded: Collection[Target],
     explained: Collection[Target],
+    former_names: Collection[str],
 ) -> str | None:
     """Refuses weights that a changed vocabulary would give to other words.
 
@@ -32,17 +38,15 @@ def check_descriptions(
     doubtful = []
     for change in records.changes(model, source.checkpoint.state("model").get("descriptions", {})):
         layer = parts[change.path]
+        if isinstance(layer, LinearModel) and _name(change.path, change.name) in former_names:
+            continue
         if not isinstance(layer, FeatureLayer):
             doubtful += [change] * all(as_stored)  # or else the user has dealt with the last layer
         elif (own := _own_rows(layer, change.path, change.name, by_name)) is None:
             doubtful += [change] * all(as_stored)
         elif own in loaded and own not in explained:
             if change.setting == "vocabulary":
-                raise CheckpointError(
-                    f"Cannot warm-start {own.names[0]!r} from {source.path}: {change.text}, so "
-                    "words would get the weights of other words. Give it a te.VocabInfo in "
-                    "var_name_to_vocab_info, or leave it out with vars_to_warm_start."
-                )
+                raise _other_words(own, source, change.text)
             doubtful.append(change)
     if not doubtful:
         return None
@@ -53,6 +57,69 @@ def check_descriptions(
     )
 
 
+def check_vocabularies(
+    model: nn.Module,
+    source: TorchestSource,
+    targets: Sequence[Target],
+    infos: Mapping[Target, VocabInfo],
+    renames: Mapping[Target, str],
+) -> Iterator[str]:
+    """Holds each `VocabInfo` and each former name to the vocabularies that are on record.
+
+    A `VocabInfo` that disagrees with them gives a warning, since it may respell words on purpose.
+    """
+    if not (infos or renames):
+        return
+    stored = source.checkpoint.state("model").get("descriptions", {})
+    by_name = {target.names[0]: target for target in targets if target.rows is not None}
+    by_former_name = {
+        _name(layer, name): settings
+        for path, description in stored.items()
+        for layer in (re.sub(r"(^|\.)dense$", "", path), path)
+        for name, settings in description.items()
+    }
+    for path, layer in records.described_in(model).items():
+        if not isinstance(layer, FeatureLayer):
+            continue
+        for name, settings in layer.describe().items():
+            if "vocabulary" not in settings or not (own := _own_rows(layer, path, name, by_name)):
+                continue
+            old = by_former_name.get(renames.get(own, _name(path, name)), {})
+            was, now = old.get("vocabulary"), settings["vocabulary"]
+            if own in infos:
+                yield from _disagreements(own, infos[own], was, now)
+            elif own in renames and was not in (None, now):
+                text = f"{renames[own]!r} has the vocabulary {was} there and {now} in the model"
+                raise _other_words(own, source, text)
+
+
+def _disagreements(own: Target, info: VocabInfo, was: str | None, now: str) -> Iterator[str]:
+    sides = ("old_vocab", "the checkpoint", was), ("new_vocab", "the model", now)
+    for (side, holder, recorded), words in zip(sides, info._vocabularies(), strict=True):
+        if recorded is None or recorded == summarize(words):
+            continue
+        with contextlib.suppress(ValueError):
+            if recorded == summarize(list(map(int, words))):
+                continue
+        yield (
+            f"The {side} of {own.names[0]!r} is {summarize(words)}, but {holder} has the "
+            f"vocabulary {recorded}. Unless that is intended, words get the weights of other "
+            "words. Check that the file has not been replaced since."
+        )
+
+
+def _other_words(own: Target, source: TorchestSource, change: str) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot warm-start {own.names[0]!r} from {source.path}: {change}, so words would get the "
+        "weights of other words. Give it a te.VocabInfo in var_name_to_vocab_info, or leave it out "
+        "with vars_to_warm_start."
+    )
+
+
+def _name(path: str, column: str) -> str:
+    return f"{path}/{column}".removeprefix("/")
+
+
 def _own_rows(
     layer: FeatureLayer, path: str, column: str, by_name: Mapping[str, Target]
 ) -> Target | None:
@@ -60,10 +127,10 @@ def _own_rows(
     tables = {
         c.name: c.vectors.name for c in layer.columns if isinstance(c, columns.EmbeddingColumn)
     }
-    own = by_name.get(f"{path}/{tables.get(column, column)}".removeprefix("/"))
+    own = by_name.get(_name(path, tables.get(column, column)))
     above, _, attribute = path.rpartition(".")
     if own is None and attribute == "dense":
-        return by_name.get(f"{above}/{column}".removeprefix("/"))
+        return by_name.get(_name(above, column))
     return own
 
 

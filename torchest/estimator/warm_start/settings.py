@@ -52,11 +52,15 @@ class VocabInfo:
                 f"{self.backup_initializer!r}."
             )
 
+    def _vocabularies(self) -> tuple[list[str], list[str]]:
+        """The old words and the new ones."""
+        old = _words("old_vocab", self.old_vocab, self.old_vocab_size)
+        return old, _words("new_vocab", self.new_vocab, self.new_vocab_size)
+
     def _old_ids(self) -> tuple[torch.Tensor, int]:
         """The old id of each new one, or -1 if it had none, and the number of old words."""
-        old = _words("old_vocab", self.old_vocab, self.old_vocab_size)
+        old, new = self._vocabularies()
         ids = {word: number for number, word in enumerate(old)}
-        new = _words("new_vocab", self.new_vocab, self.new_vocab_size)
         found = [ids.get(word, -1) for word in new]
         return torch.tensor(found + [-1] * self.num_oov_buckets), len(old)
 

@@ -90,10 +90,15 @@ class WarmStart:
             for target in targets
             if target in wanted
         }
-        warnings = []
+        warnings: list[str | None] = []
         if isinstance(source, TorchestSource):
             explained = vocabularies.keys() | renames.keys()
-            warnings = [meaning.check_descriptions(model, source, targets, wanted, explained)]
+            warnings = [
+                *meaning.check_vocabularies(model, source, targets, vocabularies, renames),
+                meaning.check_descriptions(
+                    model, source, targets, wanted, explained, renames.values()
+                ),
+            ]
             meaning.adopt_input_types(model, source, targets, wanted)
         elif isinstance(source, TensorFlowSource):
             warnings = [meaning.trimming_warning(model), self._partition(copies, source, targets)]

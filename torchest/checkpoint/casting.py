@@ -1,0 +1,25 @@
+"""Whether stored values survive being loaded into a tensor of another type."""
+
+import torch
+
+from torchest.core.errors import CheckpointError
+
+
+def changed_by_cast(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
+    """Which of `values` are other numbers in `cast`. A float may be rounded, but not overflow."""
+    if values.is_floating_point() and cast.is_floating_point():
+        return values.double().isfinite() & ~cast.double().isfinite()
+    # A cast there and back can hide a wrapped sign.
+    return (cast.to(values.dtype) != values) | ((cast.double() < 0) != (values.double() < 0))
+
+
+def check_cast(values: torch.Tensor, dtype: torch.dtype, what: str) -> None:
+    """Raises `CheckpointError` unless `dtype` can hold the stored `values`, which `what` names."""
+    if values.dtype == dtype or values.is_complex() or dtype.is_complex:
+        return
+    if (changed := changed_by_cast(values, values.to(dtype))).any():
+        odd = values.flatten()[int(changed.flatten().byte().argmax())].item()
+        raise CheckpointError(
+            f"{what} holds {odd}, but is {dtype} in the model, which cannot hold that. Make it "
+            f"{values.dtype} in the model."
+        )
