@@ -24,10 +24,11 @@ CENSUS = os.environ.get("TORCHEST_CENSUS_DIR")
 
 @pytest.fixture
 def run(cluster, tmp_path):
-    def run(name, *overrides):
+    def run(name, *overrides, quiet=False):
         arguments = ["run", str(CONFIGS / f"{name}.yaml"), f"run.model_dir={tmp_path}/run"]
         running = cluster().spawn(name, lambda: main([*arguments, *overrides]))
         assert running.wait(170) == 0, running.stderr
+        assert not quiet or "Warning" not in running.stderr
         return json.loads(running.stdout.splitlines()[-1])
 
     return run
@@ -49,7 +50,7 @@ def test_census_on_parameter_servers_is_as_accurate_as_tensorflows(run):
 
 
 def test_deepfm_learns_what_a_linear_model_cannot(run, tmp_path):
-    result = run("deepfm")
+    result = run("deepfm", quiet=True)
     ids, clicks = deepfm.synthetic_clicks(100_000, 500_000, seed=1)
     new_ids, new_clicks = deepfm.synthetic_clicks(20_000, 500_000, seed=0)
     encoder = OneHotEncoder(handle_unknown="ignore").fit(ids)
