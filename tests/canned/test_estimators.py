@@ -140,3 +140,20 @@ def test_bad_arguments_are_refused_before_training(tmp_path, arguments, message)
 def test_a_combined_model_needs_one_of_its_parts():
     with pytest.raises(ConfigError, match="linear_feature_columns, dnn_feature_columns or both"):
         canned.DNNLinearCombinedRegressor()
+
+
+def test_rows_with_no_weight_have_no_loss_and_are_not_the_best(tmp_path, caplog):
+    def batch(weight):
+        return {"x": [1.0, 2.0], "w": [weight, 0.0]}, [1.0, 2.0]
+
+    job = te.LinearRegressor([te.feature_column.numeric_column("x")], tmp_path, weight_column="w")
+    found, exports = te.train_and_evaluate(
+        job,
+        te.TrainSpec([batch(1.0)], epochs=1),
+        te.EvalSpec([batch(0.0)], exporters=[te.BestExporter("best")]),
+    )
+    assert np.isnan(found["loss"])
+    assert exports == [None]
+    assert "has any weight" in caplog.text
+    some = job.evaluate([batch(0.0), batch(1.0)])
+    assert some["loss"] == pytest.approx(some["average_loss"] / 4)

@@ -27,7 +27,7 @@ from torchest.distribute.replica import Replica
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.recipe import InputFn
 from torchest.estimator.run_config import RunConfig
-from torchest.metrics.base import Metric, Rows
+from torchest.metrics.base import Metric, Rows, Sums
 from torchest.summary import values
 from torchest.summary.recording import recording
 from torchest.summary.writer import get_writer
@@ -248,7 +248,19 @@ class _Tally:
         weight = sum(tally.weight for tally in tallies)
         loss = sum(tally.loss for tally in tallies) / weight if weight else math.nan
         results = {name: _plain(_merged(parts).result()) for name, parts in metrics.items()}
-        return {**results, "loss": loss}
+        return {**results, "loss": math.nan if _heads_had_no_weight(tallies) else loss}
+
+
+def _heads_had_no_weight(tallies: list[_Tally]) -> bool:
+    """A head divides its loss by the rows, so with weights of 0 it would look perfect."""
+    means = [
+        part
+        for tally in tallies
+        for name, parts in tally.metrics.items()
+        for part in parts
+        if name.partition("/")[0] == "average_loss" and isinstance(part, Sums)
+    ]
+    return bool(means) and not any(mean.totals[1] for mean in means)
 
 
 def _warn_unless_measured(results: dict[str, Any], tallies: list[_Tally]) -> None:
@@ -256,7 +268,7 @@ def _warn_unless_measured(results: dict[str, Any], tallies: list[_Tally]) -> Non
         return
     if not any(tally.batches for tally in tallies):
         cause = "The evaluation input is empty"
-    elif not any(tally.weight for tally in tallies):
+    elif not any(tally.weight for tally in tallies) or _heads_had_no_weight(tallies):
         cause = "No row of the evaluation input has any weight"
     else:
         cause = "The evaluation input, or the model's output on it, has values that are not finite"
