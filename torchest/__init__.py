@@ -62,7 +62,7 @@ from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 from torchest.training.coordinator import train_and_evaluate
 from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
-from torchest.verification import verify
+from torchest.verification.checks import verify
 from torchest.version import __version__
 
 __all__ = [

@@ -5,7 +5,7 @@ import uuid
 
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
-from torchest.core.errors import ConfigError
+from torchest.core.errors import CheckpointError, ConfigError
 
 _CACHE_SECS = 3.0  # how long a network file system may take to show a new file
 
@@ -32,6 +32,8 @@ def check_shared(model_dir: str, identity: str, name: str) -> None:
 
 def _read_identity(model_dir: str) -> str | None:
     try:
-        return files.read(files.join(model_dir, "state", "id")).decode(errors="replace") or None
+        return files.read(path := files.join(model_dir, "state", "id")).decode() or None
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{path} is damaged. Remove it, and start all tasks again.") from None

@@ -17,7 +17,14 @@ from torchest.cli.canned import build_canned, build_warm_start
 from torchest.cli.document import Document, Path, escaped
 from torchest.cli.exporters import build_exporter, receiver_like_input
 from torchest.cli.importing import add_search_folders, import_name
-from torchest.cli.schema import JOB_VERSION, Call, ExporterSection, Section, validate
+from torchest.cli.schema import (
+    JOB_VERSION,
+    Call,
+    ExporterSection,
+    Section,
+    StrategySection,
+    validate,
+)
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.spec import ModeKeys
 from torchest.estimator.estimator import Estimator
@@ -46,9 +53,12 @@ class Job:
         """The `run` and `strategy` sections."""
         RunConfig()  # a mistake in the environment is not one in the file
         with self._blaming("strategy"):
-            strategy = self._strategy()
+            strategy = _strategy(self.file.strategy)
+        with self._blaming("run", "eval_distribute"):
+            evaluating = _strategy(self.file.run.eval_distribute or StrategySection())
         with self._blaming("run"):
-            return RunConfig(**self.file.run.given(), train_distribute=strategy)
+            settings = self.file.run.given("eval_distribute")
+            return RunConfig(**settings, train_distribute=strategy, eval_distribute=evaluating)
 
     @functools.cached_property
     def estimator(self) -> Estimator:
@@ -101,16 +111,6 @@ class Job:
         yaml.representer.sort_base_mapping_type_on_output = False
         yaml.dump({"version": JOB_VERSION, **escaped(self._document.data)}, text)
         return text.getvalue()
-
-    def _strategy(self) -> distribute.Strategy | None:
-        section = self.file.strategy
-        arguments = {k: v for k, v in section.given("type").items() if v is not None}
-        takes = {name: inspect.signature(kind).parameters for name, kind in _STRATEGIES.items()}
-        for key in arguments:
-            if key not in takes.get(section.type, ()):
-                owner = next(name for name in takes if key in takes[name])
-                raise ConfigError(f"{key} is for `type: {owner}`, but the type is {section.type}.")
-        return None if section.type == "auto" else _STRATEGIES[section.type](**arguments)
 
     def _arguments(self, name: str, section: Section) -> dict[str, Any]:
         arguments = section.given()
@@ -176,6 +176,16 @@ class Job:
         except (ConfigError, ConfigTypeError) as error:
             origin = self._document.origin((*path, str(error).split()[0]))
             raise ConfigError(f"{origin}: {path[0]}: {error}") from None
+
+
+def _strategy(section: StrategySection) -> distribute.Strategy | None:
+    arguments = {k: v for k, v in section.given("type").items() if v is not None}
+    takes = {name: inspect.signature(kind).parameters for name, kind in _STRATEGIES.items()}
+    for key in arguments:
+        if key not in takes.get(section.type, ()):
+            owner = next(name for name in takes if key in takes[name])
+            raise ConfigError(f"{key} is for `type: {owner}`, but the type is {section.type}.")
+    return None if section.type == "auto" else _STRATEGIES[section.type](**arguments)
 
 
 def _signature(fn: Callable[..., Any]) -> inspect.Signature:

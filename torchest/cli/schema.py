@@ -78,31 +78,6 @@ def _unless_canned(value: Any, validate: Any) -> Any:
     return value if canned else validate(value)
 
 
-class RunSection(Section):
-    """The arguments of `RunConfig`."""
-
-    model_dir: str | None = None
-    random_seed: Int | None = None
-    tf_random_seed: Int | None = None
-    save_summary_steps: Int | None = None
-    save_checkpoints_steps: Int | None = None
-    save_checkpoints_secs: Float | None = None
-    save_checkpoints_epochs: Int | None = None
-    keep_checkpoint_max: Int | None = None
-    keep_checkpoint_every_n_hours: Float | None = None
-    log_step_count_steps: Int | None = None
-    num_cores: Int | None = None
-    gpu_memory_fraction: Float | None = None
-    backend: Literal["auto", "gloo", "nccl"] = "auto"
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    compile: bool = False
-    clip_grad_norm: Float | None = None
-    micro_batch_size: Int | None = None
-    fast_paths: bool = True
-    startup_timeout_secs: Float | None = None
-    timeout_secs: Float | None = None
-
-
 class StrategySection(Section):
     """The strategy that trains, and its arguments. With `auto`, the cluster chooses."""
 
@@ -119,6 +94,32 @@ class StrategySection(Section):
     @classmethod
     def _from_type(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
+
+
+class RunSection(Section):
+    """The arguments of `RunConfig`."""
+
+    model_dir: str | None = None
+    random_seed: Int | None = None
+    tf_random_seed: Int | None = None
+    save_summary_steps: Int | None = None
+    save_checkpoints_steps: Int | None = None
+    save_checkpoints_secs: Float | None = None
+    save_checkpoints_epochs: Int | None = None
+    keep_checkpoint_max: Int | None = None
+    keep_checkpoint_every_n_hours: Float | None = None
+    log_step_count_steps: Int | None = None
+    eval_distribute: StrategySection | None = None
+    num_cores: Int | None = None
+    gpu_memory_fraction: Float | None = None
+    backend: Literal["auto", "gloo", "nccl"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    clip_grad_norm: Float | None = None
+    micro_batch_size: Int | None = None
+    fast_paths: bool = True
+    startup_timeout_secs: Float | None = None
+    timeout_secs: Float | None = None
 
 
 class TrainSection(Section):

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from torchest.checkpoint.folder import open_latest, steps_on_disk
@@ -132,7 +132,7 @@ class _Loop:
     def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
         self._job, self._replica, self._rank = job, replica, replica.task.rank
         recipe, config, device = job.recipe, job.config._as_task(replica.task), replica.device
-        self._opening = opening = _open(job, config, replica)
+        opening = _open(job, config, replica)
         with replica.strategy._building():
             module = recipe.wrap(recipe.build_model(config, opening.seed), config, device)
         if job.warm_start is not None and opening.checkpoint is None:
@@ -140,6 +140,7 @@ class _Loop:
         feed = job.input_fn.open(
             ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
         )
+        self._opening = opening = _for_data(opening, feed, job, config, replica)
         last_step = _last_step(opening.plan, feed)
         self._learner = recipe.build_learner(module, config, last_step, job.criterion)
         self._flags = ModelFlags(module.model)
@@ -382,6 +383,25 @@ def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> Opening:
     if opening.identity is not None:
         check_shared(job.model_dir, opening.identity, replica.task.name)
     job.memory.call_id = opening.call["id"]
+    return opening
+
+
+def _for_data(
+    opening: Opening, feed: Feed, job: TrainingJob, config: RunConfig, replica: Replica
+) -> Opening:
+    """`opening`, or a new call if it would spend an interrupted one's last passes on other data."""
+    if job.limits.resume_input or job.limits.epochs is None:
+        return opening
+    if not replica.from_chief(lambda: opening.carries_on_with_other(feed.identity)):
+        return opening
+    if config.is_chief:
+        logger.warning(
+            "The last call was interrupted, but it read other data. This call is a new one, with "
+            "all of its epochs. If the data is drawn or split at random, seed that."
+        )
+    anew = replace(job, limits=replace(job.limits, resume_input=False), memory=Memory())
+    opening = _open(anew, config, replica)
+    opening.call["limits"], job.memory.call_id = vars(job.limits), opening.call["id"]
     return opening
 
 

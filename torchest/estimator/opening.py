@@ -64,6 +64,12 @@ class Opening:
     inherited: bool = False
     identity: str | None = None
 
+    def carries_on_with_other(self, data: str | None) -> bool:
+        """Whether this finishes an interrupted call, between two passes, on other `data`."""
+        before = self.state.get("call", {})
+        is_other = None not in (data, before.get("data")) and data != before["data"]
+        return is_other and before["id"] == self.call["id"] and not self.position.is_mid_pass
+
 
 def open_call(
     limits: Limits,

@@ -1,6 +1,7 @@
 """Exporters: which evaluated checkpoints become exports, and how many of those are kept."""
 
 import abc
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -237,7 +238,7 @@ class BestExporter(StockExporter):
         stored, pending = _read_standing(base)
         for entry in filter(None, (pending, stored)):
             if not _export_of(base, entry["step"], entry["weights"]):
-                if (checkpoint := _surviving(entry)) is not None:
+                if (checkpoint := _surviving(estimator.model_dir, entry)) is not None:
                     self._export_once(estimator, base, checkpoint)
                 elif entry is pending:
                     continue
@@ -304,12 +305,13 @@ def _export_of(base: str, step: int, weights: str) -> str | None:
     return None
 
 
-def _surviving(entry: dict[str, Any]) -> Checkpoint | None:
-    try:
-        checkpoint = Checkpoint(entry["checkpoint"])
-    except CheckpointError:
-        return None
-    return checkpoint if checkpoint.weights_id == entry["weights"] else None
+def _surviving(model_dir: str, entry: dict[str, Any]) -> Checkpoint | None:
+    """The checkpoint of `entry`, which has moved along if `model_dir` has."""
+    for path in (checkpoint_path_of(model_dir, entry["step"]), entry["checkpoint"]):
+        with contextlib.suppress(CheckpointError):
+            if (checkpoint := Checkpoint(path)).weights_id == entry["weights"]:
+                return checkpoint
+    return None
 
 
 def _read_standing(base: str) -> tuple[Any, Any]:
