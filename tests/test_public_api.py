@@ -23,7 +23,8 @@ PUBLIC = {
         StepCounterHook StopAtStepHook TorchestError TrainSpec VocabInfo WarmStartSettings
         __version__ data distribute export feature_column get_checkpoint_state latest_checkpoint
         learn list_variables load_variable metrics optim stop_if_higher_hook stop_if_lower_hook
-        stop_if_no_decrease_hook stop_if_no_increase_hook summary supervised train_and_evaluate verify
+        stop_if_no_decrease_hook stop_if_no_increase_hook summary supervised train_and_evaluate
+        verify
     """,
     "torchest.canned": """
         BinaryClassHead DNNClassifier DNNEstimator DNNLinearCombinedClassifier

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -79,9 +80,19 @@ def assert_close(first, second, atol=1e-6):
     torch.testing.assert_close(dict(first), dict(second), rtol=1e-6, atol=atol)
 
 
+def events(folder):
+    return EventAccumulator(str(folder)).Reload()
+
+
+def steps_in_tensorboard(folder, tag):
+    """The steps of a curve, from the reader behind TensorBoard's pages, which has its own rules."""
+    reader = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()
+    return [event.step for event in reader.Tensors(tag)]
+
+
 def curves(folder):
     """The scalars in a folder's events, by tag, as TensorBoard's own reader finds them."""
-    reader = EventAccumulator(str(folder)).Reload()
+    reader = events(folder)
     return {t: [(e.step, e.value) for e in reader.Scalars(t)] for t in reader.Tags()["scalars"]}
 
 

@@ -81,6 +81,10 @@ class _Encoder:
         if tensor.is_sparse:  # as it is: coalescing would change the order of later sums
             parts = [tensor._indices(), tensor._values(), list(tensor.shape)]
             return _tagged("sparse", self.encode(parts, path, depth + 1))
+        if tensor.layout is torch.sparse_csr:
+            rows, columns = tensor.crow_indices(), tensor.col_indices()
+            parts = [rows, columns, tensor.values(), list(tensor.shape)]
+            return _tagged("csr", self.encode(parts, path, depth + 1))
         if self._tensors is None:
             data = self.encode(tensor.flatten().tolist(), path, depth + 1)
             return _tagged("inline", [dtype_name(tensor.dtype), list(tensor.shape), data])
@@ -113,6 +117,8 @@ def decode(data: Any, tensor: Callable[[str], torch.Tensor] | None = None) -> An
             return torch.tensor(content[2], dtype=dtype_of(content[0])).reshape(content[1])
         case "sparse":
             return torch.sparse_coo_tensor(*content, check_invariants=True)
+        case "csr":
+            return torch.sparse_csr_tensor(*content, check_invariants=True)
         case "array":
             array = np.array(content[2], dtype=content[0])
             return array[0] if content[1] is None else array.reshape(content[1])

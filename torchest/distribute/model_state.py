@@ -23,7 +23,7 @@ def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tenso
     state = model.state_dict()
     for key in [key for key, value in state.items() if is_lazy(value)]:
         del state[key]  # it has no values until the first batch
-    tensors = {k: v for k, v in state.items() if isinstance(v, torch.Tensor) and not v.is_sparse}
+    tensors = {k: v for k, v in state.items() if torch.is_tensor(v) and v.layout is torch.strided}
     variables = {k: v for k, v in variables_of(model).items() if not v.combines_writes}
     copies: dict[str, list[torch.Tensor]] = {}
     if variables:

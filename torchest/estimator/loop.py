@@ -48,6 +48,10 @@ _IDLE = (
     "The learning rate was 0 at step %d and is still 0 at step %d. If the schedule has run out, "
     "lengthen it, or let the lr_scheduler factory take total_steps."
 )
+_OTHER_DATA = (
+    "The last call was interrupted after %d epoch(s) of other data, and this one trains only the "
+    "epochs that were left. To train all of them, pass resume_input=False."
+)
 _CHANGED_TOO_LATE = (
     "A hook changed the weights in end(), which runs after the last checkpoint, so the change is "
     "not saved. Make it in after_step when run.global_step == run.last_step, or in after_evaluate."
@@ -389,16 +393,15 @@ def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> Opening:
 def _for_data(
     opening: Opening, feed: Feed, job: TrainingJob, config: RunConfig, replica: Replica
 ) -> Opening:
-    """`opening`, or a new call if it would spend an interrupted one's last passes on other data."""
+    """`opening`, or a new call if it would leave new data unread because the last one had ended."""
     if job.limits.resume_input or job.limits.epochs is None:
         return opening
     if not replica.from_chief(lambda: opening.carries_on_with_other(feed.identity)):
         return opening
-    if config.is_chief:
-        logger.warning(
-            "The last call was interrupted, but it read other data. This call is a new one, with "
-            "all of its epochs. If the data is drawn or split at random, seed that."
-        )
+    if not opening.call["stopping"]:
+        if config.is_chief:
+            logger.warning(_OTHER_DATA, opening.position.epoch - opening.plan.first_epoch)
+        return opening
     anew = replace(job, limits=replace(job.limits, resume_input=False), memory=Memory())
     opening = _open(anew, config, replica)
     opening.call["limits"], job.memory.call_id = vars(job.limits), opening.call["id"]
