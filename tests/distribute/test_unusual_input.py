@@ -110,7 +110,7 @@ def test_time_first_batches_work_whole_and_are_never_cut_along_time(tmp_path):
     model = estimator.load_model()
     losses = [F.cross_entropy(model(x)[1][0], y, reduction="none") for x, y in loader]
     assert estimator.evaluate(loader)["loss"] == pytest.approx(torch.cat(losses).mean().item())
-    with pytest.raises(te.InputError, match="cannot be split"):
+    with pytest.raises(te.InputError, match="batch_first=True"):
         trained(tmp_path / "cut", loader, **job, micro_batch_size=2)
 
 

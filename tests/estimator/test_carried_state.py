@@ -68,8 +68,8 @@ def test_a_schedule_that_has_run_out_is_remarked_on(tmp_path, caplog):
 
 
 def with_backbone(frozen):
-    backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).requires_grad_(not frozen)
-    return nn.Sequential(backbone.eval(), toy.net())
+    norm = nn.BatchNorm1d(4).requires_grad_(not frozen).eval()
+    return nn.Sequential(nn.Sequential(nn.Linear(4, 4), norm), toy.net())
 
 
 def test_a_frozen_part_stays_in_eval_mode_through_evaluations(tmp_path, caplog):

@@ -114,7 +114,9 @@ class Lockstep:
             self.needed = self.needed or replica.meetings != self._meetings
         # With several replicas the error may be a lost connection, which must keep its type.
         is_alone = replica.group.size == 1 or not isinstance(error, RuntimeError)
-        if is_alone and isinstance(error, _MISFITS) and (doubt := _doubt(self._first_share)):
+        if not (is_alone and isinstance(error, _MISFITS)):
+            return
+        if doubt := self.checks.time_axis or _doubt(self._first_share):
             raise InputError(
                 f"model_fn failed with {type(error).__name__}: {error} {doubt}"
             ) from error

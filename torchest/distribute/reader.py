@@ -96,18 +96,21 @@ class Reader:
         probe = self._place.probe if source.is_replayed or source.length else None
         self.epoch, self._place = self.epoch + 1, Place(probe=probe)
 
-    def position(self, may_read_ahead: bool = False) -> Position:
+    def position(self, is_mid_call: bool = False) -> Position:
         """Where all replicas are. They must call this together.
 
-        A place in an input with a `state_dict` can be checked later only if `may_read_ahead`.
+        If `is_mid_call`, the place gets a probe even where that costs one more batch: read ahead
+        now from an input with a `state_dict`, or read again from an indexed one when it resumes.
         """
         source, place = self._feed.source, self._place
         own = self._feed.stamped(place)
+        if not (is_mid_call or source.is_replayed):
+            own.probe = None
         if own.state is None and self._turn.total == 1 and not place.done:
             own.state = source.state(place.batch)
             if source.is_stateful:
                 own.probe = None
-                if may_read_ahead and self._shares is not None and own.state is not None:
+                if is_mid_call and self._shares is not None and own.state is not None:
                     own.state = copy.deepcopy(own.state)  # reading on may change it in place
                     own.probe = self._peek()
                     place.state, place.probe = own.state, own.probe

@@ -34,6 +34,17 @@ class SplitChecks:
     def __init__(self, replica: Replica, model: nn.Module) -> None:
         self._replica, self._model = replica, model
         self._found: dict[str, str] = {}  # messages by cause
+        self._has_buffers = bool(self._buffers())
+
+    @property
+    def has_news(self) -> bool:
+        """Whether this replica has a finding that `report` has not logged yet."""
+        return not self._found.keys() <= self._replica.warned
+
+    @property
+    def time_axis(self) -> str | None:
+        """The finding that sequences are being cut apart, if there is one."""
+        return self._found.get("time")
 
     def check_batch(self, spec: EstimatorSpec, features: Any, labels: Any) -> None:
         """Looks for ignored labels, which is cheap enough for each call on a part of a batch."""
@@ -81,7 +92,9 @@ class SplitChecks:
         )
 
     @contextlib.contextmanager
-    def watching_layers(self, rows: Sequence[int], is_sliced: bool) -> Iterator[None]:
+    def watching_layers(
+        self, rows: Sequence[int], is_sliced: bool, may_cut: bool
+    ) -> Iterator[None]:
         """Watches one step's forward passes, on pieces of `rows`. All replicas enter together."""
         modules = dict(self._model.named_modules())
         before = tensor_checksums(self._buffers())
@@ -92,13 +105,14 @@ class SplitChecks:
                     stack.callback(hook.remove)
             yield
         after = tensor_checksums(self._buffers())
-        everyone = self._replica.group.all_gather((after, len(rows)))
+        own, group = (after, len(rows)), self._replica.group
+        everyone = group.all_gather(own) if may_cut or self._has_buffers else [own]
         is_cut = any(pieces > 1 for _, pieces in everyone)
-        if len(everyone) == 1 and not is_cut:
+        if group.size == 1 and not is_cut:
             return
         # Each micro-batch updates a buffer once more, and the first replica's buffers are kept.
-        others = [before] if is_cut else [own for own, pieces in everyone if pieces]
-        moved = {k for k in after if rows and any(own.get(k) != after[k] for own in others)}
+        others = [before] if is_cut else [sums for sums, pieces in everyone if pieces]
+        moved = {k for k in after if rows and any(sums.get(k) != after[k] for sums in others)}
         self._check_layers(modules, {key.rpartition(".")[0] for key in moved}, is_cut)
 
     def report(self) -> None:

@@ -42,6 +42,7 @@ class _Votes(NamedTuple):
     loss: float = 0
     weight: float = 0
     summed: float = 0
+    has_findings: float = 0  # of `SplitChecks`
 
 
 class SynchronousEngine(Engine):
@@ -62,7 +63,7 @@ class SynchronousEngine(Engine):
             self._optimizers.restore(inputs.state["training"], checkpoint.path, checkpoint)
         self._lockstep = Lockstep(replica, model, learner.micro_batch_size)
         self._votes, self._goes_on = _Votes(), True
-        self._halting = self._stepped = self._inspected = False
+        self._halting = self._stepped = False
         self._buffers = [
             (module, name)
             for module in model.modules()
@@ -125,7 +126,7 @@ class SynchronousEngine(Engine):
             lockstep.checks.check_count(totals.spec, share)
         if self._replica.has_combined and len(pieces) > 1:
             lockstep.checks.note_gather()
-        self._rounds, self._inspected = self._rounds + 1, inspect
+        self._rounds += 1
 
         self._votes = _Votes(
             has_batch=share is not None,
@@ -136,10 +137,13 @@ class SynchronousEngine(Engine):
             loss=totals.loss,
             weight=totals.weight,
             summed=totals.summed,
+            has_findings=lockstep.checks.has_news,
         )
         requests.checkpoint = False
         if self._sum is not None:
             self._meet(self._sum, totals, under_ddp=forward is not None)
+        if self._votes.has_findings:
+            lockstep.checks.report()
         self._stepped = bool(self._votes.has_batch and not self._votes.halt)
         if not self._stepped:
             return None
@@ -156,15 +160,15 @@ class SynchronousEngine(Engine):
         self._learner.schedules.after_step(update.loss)
         self._reader.advance()
         self.step += 1
+        if self._check_drift is not None and self._rounds == 1:  # long before the first checkpoint
+            self._check_drift(self.step)
 
     def settle(self, requests: Requests) -> Verdict:
         verdict = self._decide(requests)
         if self._guard is not None and (verdict.save or self.step % CHECK_STEPS == 0):
             self._guard.check()
-        if verdict.save or self._inspected:
-            self._lockstep.checks.report()
-            if self._check_drift is not None and (verdict.save or self._rounds == 1):
-                self._check_drift(self.step)
+        if self._check_drift is not None and verdict.save:
+            self._check_drift(self.step)
         self._goes_on = verdict.ending in (None, Ending.PREEMPTED)
         return verdict
 
@@ -175,7 +179,7 @@ class SynchronousEngine(Engine):
             if with_modes(optimizers):
                 model_tensors = copy.deepcopy(model_tensors)
         optimizer_tensors, training = self._optimizers.capture()
-        position = self._reader.position(may_read_ahead=self._goes_on)
+        position = self._reader.position(is_mid_call=self._goes_on)
         state = {"model": model, "training": training, "input": position.to_state()}
         return Snapshot(self.step, {MODEL: model_tensors, OPTIMIZER: optimizer_tensors}, state)
 
@@ -192,7 +196,8 @@ class SynchronousEngine(Engine):
         is_sliced = len(pieces) > 1 or (not self._sharded and share is not None)
         is_eager = self._learner.forward is self._learner.module
         rows = [piece.rows for piece in pieces if piece.rows]
-        return self._lockstep.checks.watching_layers(rows, is_sliced and is_eager)
+        may_cut = self._learner.micro_batch_size is not None
+        return self._lockstep.checks.watching_layers(rows, is_sliced and is_eager, may_cut)
 
     def _decide(self, requests: Requests) -> Verdict:
         votes, plan = self._votes, self._plan

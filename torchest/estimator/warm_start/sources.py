@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from torchest.checkpoint import layout
+from torchest.checkpoint.best import BEST
 from torchest.checkpoint.folder import latest_checkpoint, open_checkpoint
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint, is_tensorflow_checkpoint
 from torchest.core import files
@@ -105,6 +106,8 @@ def open_source(given: files.PathLike) -> Source:
     """Whatever kind of source is at `given`."""
     system, inner = files.locate(given)
     path = inner if files.is_local(given) else os.fspath(given)
+    if files.split(path)[1] == BEST and not files.exists(path):
+        path = open_checkpoint(path).path
     if is_tensorflow_checkpoint(path):
         return TensorFlowSource(path)
     if system.isfile(inner):
