@@ -1,5 +1,5 @@
 # From the root of the checkout:
-#   docker build --file launch/kubernetes/Dockerfile --tag torchest:0.1.0 .
+#   docker build --file launch/kubernetes/Dockerfile --tag torchest:0.2.0 .
 FROM python:3.12-slim
 
 # In a layer of its own, as it is most of the image and seldom changes.

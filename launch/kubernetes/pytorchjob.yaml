@@ -24,7 +24,7 @@ spec:
             fsGroup: 1000
           containers:
             - name: pytorch  # the name that the operator looks for
-              image: torchest:0.1.0
+              image: torchest:0.2.0
               command: [torchrun, -m, torchest, run, digits.yaml, strategy=auto,
                         run.model_dir=/runs/digits]
               ports:

@@ -22,7 +22,7 @@ spec:
             fsGroup: 1000
           containers:
             - name: tensorflow  # the name that the operator looks for
-              image: torchest:0.1.0
+              image: torchest:0.2.0
               command: [torchest, run, digits_ps.yaml, run.model_dir=/runs/digits-ps]
               ports:
                 - {name: tfjob-port, containerPort: 2222}

@@ -1,5 +1,6 @@
 """Reading a job file: its spellings, its limits, and the messages for its mistakes."""
 
+import inspect
 import sys
 import textwrap
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 import torchest as te
 from tests.support import toy
+from torchest.cli import schema
 from torchest.cli.document import MAX_BYTES
 from torchest.cli.job import Job
 from torchest.cli.schema import Call
@@ -256,3 +258,35 @@ def test_the_limit_holds_for_what_only_yaml_1_2_allows():
     for lines in ("b: [" + "1," * 500_000 + "]", merges):
         with pytest.raises(te.ConfigError, match="a job may hold 100,000 values"):
             params(f"a: &a.b 1\n{lines}")
+
+
+_NOT_IN_RUN = {"train_distribute", "experimental_distribute", "master", "others"}
+
+
+@pytest.mark.parametrize(
+    ("section", "classes", "elsewhere"),
+    [
+        (schema.EstimatorSection, [te.Estimator], {"model_dir", "config"}),
+        (schema.RunSection, [te.RunConfig], _NOT_IN_RUN),
+        (schema.TrainSection, [te.TrainSpec], set()),
+        (schema.EvalSection, [te.EvalSpec], set()),
+        (schema.ExporterSection, [te.LatestExporter, te.FinalExporter, te.BestExporter], set()),
+        (
+            schema.StrategySection,
+            [
+                te.distribute.OneDeviceStrategy,
+                te.distribute.MirroredStrategy,
+                te.distribute.ParameterServerStrategy,
+            ],
+            set(),
+        ),
+    ],
+)
+def test_a_section_has_a_key_for_each_argument(section, classes, elsewhere):
+    arguments = {name for own in classes for name in inspect.signature(own).parameters}
+    assert section.model_fields.keys() - {"type", "tf_random_seed"} == arguments - elsewhere
+
+
+def test_eval_distribute_is_a_strategy():
+    config = load("run.eval_distribute={type: mirrored, num_replicas: 2}").estimator.config
+    assert isinstance(config.eval_distribute, te.distribute.MirroredStrategy)

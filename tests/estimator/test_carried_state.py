@@ -1,5 +1,6 @@
 """Whatever state a hand-written loop would carry is carried, saved and resumed."""
 
+import functools
 import threading
 from pathlib import Path
 
@@ -261,3 +262,15 @@ def test_summaries_take_a_metric_and_near_constant_values(tmp_path):
     toy.estimator(tmp_path, model_fn=model_fn).train(toy.endless, steps=1)
     assert toy.curves(tmp_path)["accuracy"] == [(1, 0.75)]
     assert toy.events(tmp_path).Histograms("flat")[0].histogram_value.num == 2
+
+
+def test_a_compiled_model_fn_records_histograms(tmp_path, monkeypatch):
+    def model_fn(features, labels, mode, model):
+        te.summary.histogram("x", features["x"])
+        return toy.model_fn(features, labels, mode, model)
+
+    # Dynamo traces model_fn under any backend, and this one needs no C++ compiler.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    toy.estimator(tmp_path, model_fn=model_fn, compile=True).train(toy.batches, steps=2)
+    [recorded] = toy.events(tmp_path).Histograms("x")
+    assert recorded.histogram_value.sum == pytest.approx(toy.X[:5].sum().item())

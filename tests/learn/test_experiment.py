@@ -158,6 +158,21 @@ def test_continuous_train_and_eval_takes_turns_until_the_predicate_or_the_limit(
     assert (metrics["global_step"], len(exports), evaluated(tmp_path / "eval")) == (8, 1, [3, 6, 8])
 
 
+def test_continuous_train_and_eval_reads_on_from_turn_to_turn(tmp_path):
+    seen = []
+
+    def model_fn(features, labels, mode, model):
+        if mode == te.ModeKeys.TRAIN:
+            seen.extend(features["id"].tolist())
+        return toy.model_fn(features, labels, mode, model)
+
+    estimator = toy.estimator(tmp_path, model_fn=model_fn)
+    Experiment(
+        estimator, toy.batches, toy.batches, train_steps=5, train_steps_per_iteration=2
+    ).continuous_train_and_eval()
+    assert seen == toy.IDS.tolist()
+
+
 def test_continuous_eval_follows_training_until_its_last_step(tmp_path):
     seen = []
     follower = threading.Thread(
@@ -218,6 +233,20 @@ def test_the_validation_monitor_stops_early(tmp_path, replicas):
         9,
         pytest.approx(worsening.evaluate(toy.batches)["loss"]),
     )
+
+
+def test_the_validation_monitor_does_not_take_a_first_nan_for_the_best(tmp_path):
+    def model_fn(features, labels, mode, model, global_step):
+        spec = toy.model_fn(features, labels, mode, model)
+        error = te.metrics.mean([float("nan") if global_step == 1 else 10.0 - global_step])
+        return te.EstimatorSpec(mode, loss=spec.loss, eval_metric_ops={"error": error})
+
+    monitor = te.learn.ValidationMonitor(
+        toy.batches, every_n_steps=1, early_stopping_rounds=2, early_stopping_metric="error"
+    )
+    estimator = toy.estimator(tmp_path, model_fn=model_fn)
+    Experiment(estimator, toy.endless, toy.batches, train_steps=4, train_monitors=[monitor]).train()
+    assert (monitor.early_stopped, monitor.best_step, monitor.best_value) == (False, 4, 6.0)
 
 
 def test_the_runner_takes_a_schedule_and_refuses_an_unknown_one(tmp_path):

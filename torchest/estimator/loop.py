@@ -396,7 +396,7 @@ def _for_data(
     """`opening`, or a new call if it would leave new data unread because the last one had ended."""
     if job.limits.resume_input or job.limits.epochs is None:
         return opening
-    if not replica.from_chief(lambda: opening.carries_on_with_other(feed.identity)):
+    if not replica.group.broadcast(opening.carries_on_with_other(feed.identity)):
         return opening
     if not opening.call["stopping"]:
         if config.is_chief:
