@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import torchest as te
+from tests.compatibility import surface
 from tests.export import models
 from tests.export.models import assert_same_predictions, people, predicted
 from tests.support import toy
@@ -78,6 +79,17 @@ def test_status_and_metadata(server):
     }
     shape = signature["outputs"]["probabilities"]["tensor_shape"]
     assert [axis["size"] for axis in shape["dim"]] == ["-1", "3"]
+
+
+@pytest.mark.processes
+def test_the_routes_of_every_release_are_served(server):
+    routes = {tuple(route) for release in surface.released() for route in release["routes"]}
+    for method, route in routes:
+        path = route.replace("models/m", "models/people").format(version=123)
+        body = {"instances" if route.endswith(":predict") else "examples": ROWS}
+        status, reply = server.call(body=body if method == "POST" else None, path=path)
+        # A classifier's default signature cannot regress, which shows that the route is there.
+        assert status == (400 if route.endswith(":regress") else 200), (route, reply)
 
 
 @pytest.mark.processes

@@ -102,7 +102,7 @@ class AsynchronousEngine(Engine):
         nominal = share.rows if len(pieces) > 1 else None
         checks, inspect = self._lockstep.checks, len(pieces) > 1 and not self._has_inspected
         rows = [piece.rows for piece in pieces]
-        with checks.watching_layers(rows, True) if inspect else nullcontext(), self._lockstep:
+        with checks.watching_layers(rows, True, True) if inspect else nullcontext(), self._lockstep:
             totals = self._learner.backward(
                 self._lockstep, pieces, self.step, nominal, inspect=inspect
             )
