@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import Side, cold, compare, warm
 from benchmarks.sides.mlp import LARGE, SMALL
-from torchest.cluster.addresses import LOOPBACK, Address, reserve_port
+from torchest.cluster.transport.addresses import LOOPBACK, Address, reserve_port
 
 CORES = os.cpu_count()
 

@@ -10,7 +10,7 @@ import tempfile
 
 from benchmarks.harness import Side
 from benchmarks.sides.table import WIDTH
-from torchest.cluster.addresses import LOOPBACK, Address, reserve_port
+from torchest.cluster.transport.addresses import LOOPBACK, Address, reserve_port
 
 TASKS = [("worker", 0), ("worker", 1), ("ps", 0), ("ps", 1)]
 

@@ -13,7 +13,7 @@ import torch
 import torchest as te
 from benchmarks.sides import mlp
 from torchest.cli.job import Job
-from torchest.distribute.parameter_server.transport import Peer
+from torchest.cluster.transport.rpc import Peer
 
 BYTES_PER_SECOND = 10e9 / 8  # each machine's link, in each direction
 LATENCY_SECS = 50e-6

@@ -41,7 +41,7 @@ from torchest.core.errors import (
     ReplicaError,
     TorchestError,
 )
-from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.estimator.early_stopping import (
     stop_if_higher_hook,
     stop_if_lower_hook,
@@ -59,10 +59,10 @@ from torchest.estimator.stock_hooks import (
 )
 from torchest.estimator.supervised import supervised
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
-from torchest.training.coordinator import train_and_evaluate
 from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
-from torchest.verification.checks import verify
+from torchest.training.train_and_evaluate import train_and_evaluate
+from torchest.verification.verifier import verify
 from torchest.version import __version__
 
 __all__ = [

@@ -7,8 +7,8 @@ from sklearn.metrics import roc_auc_score
 from torchest import canned
 from torchest import feature_column as fc
 from torchest.core.errors import ConfigError, InputError, ModelFnError
+from torchest.core.estimator_spec import ModeKeys
 from torchest.core.logs import warn_once
-from torchest.core.spec import ModeKeys
 
 LOGITS = torch.tensor([[1.0, 0.0, -1.0], [0.2, -0.2, 0.1], [-2.0, 3.0, 0.5], [0.0, 1.0, 5.0]])
 HOT = torch.tensor([[1, 0, 1], [0, 0, 0], [0, 1, 0], [1, 0, 0]])

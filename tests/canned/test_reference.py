@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from tests.feature_column import reference
-from tests.test_optim import cases as optimizer_cases
-from tests.test_optim import check_against_tensorflow, first_weight
+from tests.optim.test_optimizers import cases as optimizer_cases
+from tests.optim.test_optimizers import check_against_tensorflow, first_weight
 from torchest import canned
 from torchest import feature_column as fc
-from torchest.canned.optimizers import Adagrad
 from torchest.core import nest
 from torchest.core.errors import InputError
-from torchest.core.spec import ModeKeys
+from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.hooks import Hook
+from torchest.optim.adagrad import Adagrad
 
 REFERENCE = reference.load("canned.json")
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}

@@ -10,7 +10,7 @@ import torch
 
 import torchest as te
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint, is_tensorflow_checkpoint
-from torchest.core import wire
+from torchest.core import protobuf
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import CheckpointError, CorruptCheckpointError, NotFoundError
 
@@ -126,11 +126,11 @@ def recompress(index: Path, compression: int) -> None:
         return content + struct.pack("<I", masked_crc32c()(content))
 
     data = index.read_bytes()
-    entries_end = wire.read_varint(data[-48:], 0)[0] - 5
+    entries_end = protobuf.read_varint(data[-48:], 0)[0] - 5
     packed = pa.compress(data[:entries_end], "snappy", asbytes=True)
-    pointer = wire.varint(0) + wire.varint(len(packed))
+    pointer = protobuf.varint(0) + protobuf.varint(len(packed))
     pointers = bytes([0, 1, len(pointer)]) + b"z" + pointer + struct.pack("<II", 0, 1)
-    footer = (wire.varint(len(packed) + 5) + wire.varint(len(pointers))) * 2
+    footer = (protobuf.varint(len(packed) + 5) + protobuf.varint(len(pointers))) * 2
     blocks = block(packed, compression) + block(pointers, 0)
     index.write_bytes(blocks + footer.ljust(40, b"\0") + data[-8:])
 

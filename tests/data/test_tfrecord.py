@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchest.core import wire
+from torchest.core import protobuf
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import (
     Dataset,
@@ -245,7 +245,9 @@ def test_protobuf_parses_what_is_written(row):
 @quick
 @given(examples, examples)
 def test_the_later_of_two_joined_examples_wins_and_unknown_fields_are_passed_over(first, second):
-    unknown = b"\x78\x81\x01" + b"\x79" + bytes(8) + b"\x7d" + bytes(4) + wire.bytes_field(99, b"?")
+    unknown = (
+        b"\x78\x81\x01" + b"\x79" + bytes(8) + b"\x7d" + bytes(4) + protobuf.bytes_field(99, b"?")
+    )
     record = protobuf_bytes(first) + unknown + protobuf_bytes(second)
     for copies in (1, 25):
         assert parse_example([record] * copies, SPEC) == columns_of([first | second] * copies)
@@ -311,9 +313,11 @@ def test_a_mistake_is_explained(mistake, error, message):
 
 
 def test_a_list_of_a_sequence_example_is_refused_and_its_context_is_read():
-    steps = wire.bytes_field(1, wire.bytes_field(3, wire.bytes_field(1, b"\x07")))
-    entry = wire.bytes_field(1, wire.bytes_field(1, b"clicks") + wire.bytes_field(2, steps))
-    record = serialize_example({"user": 3}) + wire.bytes_field(2, entry)
+    steps = protobuf.bytes_field(1, protobuf.bytes_field(3, protobuf.bytes_field(1, b"\x07")))
+    entry = protobuf.bytes_field(
+        1, protobuf.bytes_field(1, b"clicks") + protobuf.bytes_field(2, steps)
+    )
+    record = serialize_example({"user": 3}) + protobuf.bytes_field(2, entry)
     assert parse_example([record], {"user": VarLenFeature(int)}) == {"user": [[3]]}
     for feature in (VarLenFeature(int), FixedLenFeature((), int, 0)):
         with pytest.raises(InputError, match=r"tf\.SequenceExample, and 'clicks'"):

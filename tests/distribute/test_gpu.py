@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchest as te
-from tests.distribute.test_exactness import Zoo, dense_and_sparse
+from tests.distribute.mirrored.test_exactness import Zoo, dense_and_sparse
 from tests.support import toy
 from torchest.distribute import MirroredStrategy, OneDeviceStrategy, ParameterServerStrategy
 

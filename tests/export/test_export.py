@@ -20,7 +20,7 @@ from tests.support import toy
 from torchest.checkpoint.documents import write_document
 from torchest.core import files
 from torchest.core.logs import warn_once
-from torchest.export import folder
+from torchest.export import export_dir
 from torchest.export.serving import protocol
 from torchest.export.serving.versions import Versions
 
@@ -184,7 +184,7 @@ def test_an_export_is_whole_or_absent(trained, tmp_path, monkeypatch, remote):
     write, seen = files.write, []
 
     def fill_the_disk(path, *chunks):
-        seen.append(folder.list_exports(base))
+        seen.append(export_dir.list_exports(base))
         if "signature" in path:
             raise OSError(28, "No space left on device")
         write(path, *chunks)
@@ -227,15 +227,15 @@ def test_a_changed_or_missing_file_is_noticed_even_among_the_assets(trained, tmp
     path = Path(
         trained.export_saved_model(tmp_path / "e", TOY_RECEIVER, {"docs/notes.txt": source})
     )
-    assert folder.is_intact(path)
+    assert export_dir.is_intact(path)
     data = (path / name).read_bytes()
     (path / name).write_bytes(data[:2] + b"?" + data[3:])
-    assert not folder.is_intact(path)
+    assert not export_dir.is_intact(path)
     with pytest.raises(te.ExportError, match="damaged"):
         te.export.load(path)
     (path / name).unlink()
-    assert not folder.is_intact(path)
-    assert not folder.is_intact(tmp_path / "nowhere")
+    assert not export_dir.is_intact(path)
+    assert not export_dir.is_intact(tmp_path / "nowhere")
 
 
 def test_a_newer_folder_without_a_signature_draws_one_warning(trained, tmp_path, caplog):
@@ -264,7 +264,7 @@ def test_weights_that_are_not_finite_are_not_exported(value, tmp_path):
     estimator = toy.estimator(tmp_path / "m", warm_start_from=tmp_path / "w.safetensors")
     with pytest.raises(te.ExportError, match=r"'3\.bias' holds NaN or infinity"):
         estimator.export_saved_model(tmp_path / "e", TOY_RECEIVER)
-    assert not folder.list_exports(tmp_path / "e")
+    assert not export_dir.list_exports(tmp_path / "e")
 
 
 @pytest.mark.parametrize(
@@ -285,7 +285,7 @@ def test_only_a_mask_may_hold_infinity_in_an_export(name, value, exported, tmp_p
     estimator = toy.estimator(tmp_path / "m", model=net, warm_start_from=tmp_path / "w.safetensors")
     with contextlib.nullcontext() if exported else pytest.raises(te.ExportError, match=name):
         estimator.export_saved_model(tmp_path / "e", TOY_RECEIVER)
-    assert len(folder.list_exports(tmp_path / "e")) == exported
+    assert len(export_dir.list_exports(tmp_path / "e")) == exported
 
 
 def regressor(folder, *columns, **features):
@@ -311,9 +311,9 @@ def test_normalizers_hold_no_local_path_and_are_tried_at_load(tmp_path):
     with zipfile.ZipFile(path / name) as archive:
         assert not any(b"test_export.py" in archive.read(part) for part in archive.namelist())
     (path / name).write_bytes(b"what another version of torch wrote")
-    saved = folder.read_signature(str(path))
-    saved["files"][name] = folder.checksum(str(path / name))
-    write_document(str(path / "signature.json"), "export", folder.FORMAT_VERSION, saved)
+    saved = export_dir.read_signature(str(path))
+    saved["files"][name] = export_dir.checksum(str(path / name))
+    write_document(str(path / "signature.json"), "export", export_dir.FORMAT_VERSION, saved)
     with pytest.raises(te.ExportError, match="cannot be loaded"):
         te.export.load(path)
 
@@ -351,7 +351,7 @@ def test_a_listed_example_does_not_round_a_column_of_doubles(tmp_path):
 def test_each_version_of_the_format_loads_and_serves(version):
     model = te.export.load(STORED / f"version_{version}/export")
     expected = json.loads((STORED / f"version_{version}/logits.json").read_text())
-    assert folder.read_signature(model.path)["version"] == version
+    assert export_dir.read_signature(model.path)["version"] == version
     body = protocol.answer(model, "predict", json.dumps({"inputs": stored.FEATURES}).encode())
     np.testing.assert_allclose(json.loads(body)["outputs"]["logits"], expected, atol=1e-6)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from torchest import feature_column as fc
 from torchest.core.errors import ConfigError, InputError
-from torchest.distribute.embedding import Table, tables_elsewhere
+from torchest.nn.embedding import Table, tables_elsewhere
 
 COLOR = fc.categorical_column_with_vocabulary_list("color", ["red", "green", "blue"])
 A, B = (fc.categorical_column_with_identity(key, 5) for key in "ab")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import cloudpickle
 
-from torchest.cluster.addresses import LOOPBACK, Address, reserve_port
-from torchest.cluster.processes import Process, pack
+from torchest.cluster.launch.processes import Process, pack
+from torchest.cluster.transport.addresses import LOOPBACK, Address, reserve_port
 
 DEADLINE = 90
 

@@ -7,7 +7,7 @@ import torchest as te
 from tests.export.models import TOY_RECEIVER
 from tests.support import toy
 from tests.support.reference import each_case
-from torchest.export import folder
+from torchest.export import export_dir
 from torchest.training import exporters
 
 
@@ -28,7 +28,7 @@ def offer(estimator, tmp_path):
 
 
 def steps_in(base):
-    return [te.export.load(path).global_step for path in folder.list_exports(base)]
+    return [te.export.load(path).global_step for path in export_dir.list_exports(base)]
 
 
 def best(**options):
@@ -114,14 +114,14 @@ def test_a_crash_neither_loses_the_best_nor_exports_it_twice(
         patch.setattr(
             *{
                 "export": (te.Estimator, "export_saved_model", crash),
-                "prune": (folder, "prune", crash),
+                "prune": (export_dir, "prune", crash),
                 "record": (exporters, "_write_standing", crash_after_the_export),
             }[point]
         )
         with pytest.raises(toy.Crash):
             offer(best(), 2, auc=0.9)
     if offered_again:
-        assert offer(best(), 2, auc=0.9) == folder.list_exports(tmp_path)[-1]
+        assert offer(best(), 2, auc=0.9) == export_dir.list_exports(tmp_path)[-1]
     assert offer(best(), 3, auc=0.8) is None
     assert steps_in(tmp_path) == [1, 2]
 

@@ -24,13 +24,13 @@ from torchest.canned.head import (
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.core.logs import warn_once
-from torchest.distribute.records import Description
 from torchest.feature_column.decoding import decode
 from torchest.feature_column.description import summarize
 from torchest.feature_column.raw import read_cells
 from torchest.feature_column.vocabulary import check_vocabulary
-from torchest.metrics.base import Sums
 from torchest.metrics.curves import BINS
+from torchest.metrics.metric import Sums
+from torchest.nn.descriptions import Description
 
 _USE_VOCABULARY = "Give label_vocabulary, the list of the classes' names."
 

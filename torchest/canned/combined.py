@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchest.canned.estimator import CannedEstimator, classifier_head
+from torchest.canned.base_estimator import CannedEstimator, classifier_head
 from torchest.canned.head import MEAN, Head, WeightColumn
 from torchest.canned.networks import Activation
 from torchest.canned.optimizers import OptimizerFactory, OptimizerSpec
@@ -11,7 +11,7 @@ from torchest.canned.parts import Columns, DNNPart, LinearPart
 from torchest.canned.regression import RegressionHead
 from torchest.core.files import PathLike
 from torchest.estimator.run_config import RunConfig
-from torchest.feature_column.layout import as_columns
+from torchest.feature_column.table_layout import as_columns
 
 
 class DNNLinearCombinedClassifier(CannedEstimator):

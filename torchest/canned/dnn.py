@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchest.canned.estimator import CannedEstimator, classifier_head
+from torchest.canned.base_estimator import CannedEstimator, classifier_head
 from torchest.canned.head import MEAN, Head, WeightColumn
 from torchest.canned.networks import Activation
 from torchest.canned.optimizers import OptimizerFactory, OptimizerSpec

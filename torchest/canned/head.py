@@ -11,11 +11,11 @@ from torchest import metrics
 from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
-from torchest.core.spec import EstimatorSpec, ModeKeys
-from torchest.distribute.records import Described, Description
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.feature_column.builders import numeric_column
 from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers
+from torchest.nn.descriptions import Described, Description
 
 MEAN = "sum_over_batch_size"
 LINK = "link function"  # the setting of a description that says on which scale the logits are

@@ -10,8 +10,8 @@ from torchest import metrics
 from torchest.canned.head import Features, Head, Metrics
 from torchest.core.checks import check_number, instances
 from torchest.core.errors import ConfigError, InputError, ModelFnError, listing
-from torchest.distribute.records import Description
-from torchest.metrics.base import Sums
+from torchest.metrics.metric import Sums
+from torchest.nn.descriptions import Description
 
 
 class MultiHead(Head):

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchest.distribute.embedding import Table
-from torchest.distribute.records import Described, Description
 from torchest.feature_column import DenseFeatures
 from torchest.feature_column.sampling import sample_function
+from torchest.nn.descriptions import Described, Description
+from torchest.nn.embedding import Table
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 

@@ -2,102 +2,21 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import ParamsT
 
 from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, ModelFnError, suggest
-from torchest.distribute.embedding import Table
-from torchest.optim import EagerOptimizer, Ftrl, RowwiseOptimizer, Tensors
+from torchest.nn.embedding import Table
+from torchest.optim import Ftrl
+from torchest.optim.adagrad import Adagrad
+from torchest.optim.adam import Adam
 
 OptimizerSpec = str | Mapping[str, Any] | Callable[..., torch.optim.Optimizer]
-
-_PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
-
-
-class Adagrad(RowwiseOptimizer):
-    """Adagrad with TensorFlow's defaults. On sparse gradients it is faster than torch's."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 0.001,
-        initial_accumulator_value: float = 0.1,
-        epsilon: float = 1e-7,
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "initial_accumulator_value": initial_accumulator_value,
-            "epsilon": epsilon,
-        }
-        for name, value in defaults.items():
-            check_number(name, value, zero=True)
-        super().__init__(params, defaults)
-
-    def _slots(self, group: dict[str, Any]) -> dict[str, float]:
-        return {"accumulator": group["initial_accumulator_value"]}
-
-    def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
-        weights, accumulators = weights_and_slots
-        lr, epsilon = group["lr"], group["epsilon"]
-        if all(t.is_cpu and t.is_contiguous() for t in (*weights, *grads, *accumulators)):
-            # One call in place of four for each parameter. Without decay, the step is not used.
-            steps = [torch.ones((), dtype=torch.float32)] * len(weights)
-            torch._fused_adagrad_(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)
-            return
-        torch._foreach_addcmul_(accumulators, grads, grads)
-        roots = torch._foreach_sqrt(accumulators)
-        torch._foreach_add_(roots, epsilon)
-        torch._foreach_addcdiv_(weights, grads, roots, -lr)
-
-
-class Adam(EagerOptimizer):
-    """TensorFlow's Adam, which adds `epsilon` before it corrects the bias and not after."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-7,
-    ) -> None:
-        defaults = {"lr": lr, "beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
-        for name, value in defaults.items():
-            check_number(name, value, zero=True)
-        if max(beta_1, beta_2) >= 1:
-            raise ConfigError(f"beta_1 and beta_2 must be below 1, but are {beta_1} and {beta_2}.")
-        super().__init__(params, defaults)
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure and closure()
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(group, weight, weight.grad)
-        return loss
-
-    def _update(self, group: dict[str, Any], weight: torch.Tensor, grad: torch.Tensor) -> None:
-        if grad.is_sparse:
-            raise NotImplementedError(
-                "Adam moves every row on every step: it needs dense gradients."
-            )
-        state, beta_1, beta_2 = self.state[weight], group["beta_1"], group["beta_2"]
-        if not state:
-            state.update(step=0, m=torch.zeros_like(weight), v=torch.zeros_like(weight))
-        state["step"] += 1
-        state["m"].lerp_(grad, 1 - beta_1)
-        state["v"].mul_(beta_2).addcmul_(grad, grad, value=1 - beta_2)
-        rate = group["lr"] * math.sqrt(1 - beta_2 ** state["step"]) / (1 - beta_1 ** state["step"])
-        weight.addcdiv_(state["m"], state["v"].sqrt().add_(group["epsilon"]), value=-rate)
 
 
 _NAMED: dict[str, Callable[..., torch.optim.Optimizer]] = {

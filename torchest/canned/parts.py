@@ -13,9 +13,9 @@ from torchest.canned.optimizers import OptimizerFactory
 from torchest.core import seeds
 from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError
-from torchest.distribute.embedding import tables_elsewhere
 from torchest.feature_column import DenseFeatures, FeatureColumn, LinearModel
-from torchest.feature_column.layout import DenseLayout, LinearLayout, as_columns
+from torchest.feature_column.table_layout import DenseLayout, LinearLayout, as_columns
+from torchest.nn.embedding import tables_elsewhere
 
 Columns = Iterable[FeatureColumn]
 

@@ -20,7 +20,7 @@ from torchest.canned.head import (
     numeric_labels,
 )
 from torchest.core.checks import check_int
-from torchest.distribute.records import Description
+from torchest.nn.descriptions import Description
 
 
 class RegressionHead(SingleHead):

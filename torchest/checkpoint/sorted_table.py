@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import import_extra
-from torchest.core.wire import WireError, read_varint
+from torchest.core.protobuf import WireError, read_varint
 
 _FOOTER_BYTES = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

@@ -16,7 +16,7 @@ from torchest.checkpoint.sorted_table import read_table
 from torchest.core import files
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import CheckpointError, CorruptCheckpointError, NotFoundError, suggest
-from torchest.core.wire import Message, WireError
+from torchest.core.protobuf import Message, WireError
 
 _DTYPES = {  # by the number of TensorFlow's DataType
     1: torch.float32,

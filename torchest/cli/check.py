@@ -4,8 +4,8 @@ import click
 
 from torchest.cli import options
 from torchest.cli.job import Job
-from torchest.cluster.spec import EVALUATOR
-from torchest.cluster.task import Launcher, Task
+from torchest.cluster.topology.cluster_spec import EVALUATOR
+from torchest.cluster.topology.task import Launcher, Task
 from torchest.core.errors import ConfigError, listing
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
 

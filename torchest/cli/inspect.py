@@ -13,7 +13,7 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.cli.output import print_json
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError, ExportError
-from torchest.export import folder
+from torchest.export import export_dir
 
 Row = dict[str, Any]
 
@@ -87,11 +87,11 @@ def _evaluations(model_dir: str) -> Iterator[Row]:
 
 def _exports(model_dir: str) -> Iterator[Row]:
     for name in files.list_names(files.join(model_dir, "export")):
-        for path in folder.list_exports(files.join(model_dir, "export", name)):
+        for path in export_dir.list_exports(files.join(model_dir, "export", name)):
             try:
                 yield {
                     "name": name,
-                    "step": folder.read_signature(path)["global_step"],
+                    "step": export_dir.read_signature(path)["global_step"],
                     "path": path,
                 }
             except ExportError as error:

@@ -13,10 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest import distribute
-from torchest.cli.canned import build_canned, build_warm_start
 from torchest.cli.document import Document, Path, escaped
-from torchest.cli.exporters import build_exporter, receiver_like_input
 from torchest.cli.importing import add_search_folders, import_name
+from torchest.cli.job_canned import build_canned, build_warm_start
+from torchest.cli.job_exporters import build_exporter, receiver_like_input
 from torchest.cli.schema import (
     JOB_VERSION,
     Call,
@@ -26,7 +26,7 @@ from torchest.cli.schema import (
     validate,
 )
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
-from torchest.core.spec import ModeKeys
+from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import RunConfig
 from torchest.export.receivers import ReceiverFn

@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
+from torchest.cli.agent import server
 from torchest.cli.check import check
-from torchest.cli.errors import reporting_errors
+from torchest.cli.error_messages import reporting_errors
 from torchest.cli.evaluate import evaluate
 from torchest.cli.export import export
 from torchest.cli.init import init
@@ -14,7 +15,6 @@ from torchest.cli.json_schema import schema
 from torchest.cli.predict import predict
 from torchest.cli.run import run
 from torchest.cli.serve import serve
-from torchest.cli.server import server
 from torchest.cli.verify import verify
 from torchest.version import __version__
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from ruamel.yaml import YAML, YAMLError
 
-from torchest.canned.estimator import CannedEstimator
+from torchest.canned.base_estimator import CannedEstimator
 from torchest.cli.job import Job
 from torchest.cli.output import text_if_utf8
 from torchest.cli.predict_output import Columns, Kept

@@ -8,18 +8,18 @@ import click
 
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.cli import options
-from torchest.cli.errors import reporting_errors
+from torchest.cli.error_messages import reporting_errors
 from torchest.cli.evaluate import print_result
 from torchest.cli.job import Job
+from torchest.cli.local_cluster import parse_cluster, rehearse
 from torchest.cli.progress import Progress, show_log
-from torchest.cli.rehearsal import parse_cluster, rehearse
-from torchest.cluster import processes
-from torchest.cluster.spec import EVALUATOR
-from torchest.cluster.task import Launcher
+from torchest.cluster.launch import processes
+from torchest.cluster.topology.cluster_spec import EVALUATOR
+from torchest.cluster.topology.task import Launcher
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.estimator.hooks import Hook, Run
-from torchest.training.coordinator import train_and_evaluate
+from torchest.training.train_and_evaluate import train_and_evaluate
 
 RESOLVED_JOB = "job.resolved.yaml"
 

@@ -9,7 +9,6 @@ import click
 from torchest.cli.progress import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, import_extra
-from torchest.export import folder
 from torchest.export.serving.versions import Versions
 
 _POSITIVE = click.FloatRange(0, min_open=True)
@@ -69,7 +68,7 @@ def serve(
 
 def _default_name(export_dir: str) -> str:
     parent, name = files.split(files.locate(export_dir)[1])
-    if name.isdecimal() and folder.is_export(export_dir):
+    if name.isdecimal() and export_dir.is_export(export_dir):
         name = files.split(parent)[1]
     return re.sub(r"[^\w.-]", "_", name) or "model"
 

@@ -4,8 +4,8 @@ import click
 
 from torchest.cli import options
 from torchest.cli.job import Job
-from torchest.cluster import processes
-from torchest.verification import checks
+from torchest.cluster.launch import processes
+from torchest.verification import verifier
 from torchest.verification.report import CHECKS
 
 
@@ -15,7 +15,7 @@ from torchest.verification.report import CHECKS
 @click.option(
     "--steps",
     type=click.IntRange(2),
-    default=checks.DEFAULT_STEPS,
+    default=verifier.DEFAULT_STEPS,
     show_default=True,
     help="The steps of each run.",
 )
@@ -35,5 +35,5 @@ def verify(job_file: str, overrides: tuple[str, ...], steps: int, skip: tuple[st
     for interpreter in range(2):
         processes.warm_up(interpreter)  # they import torch while we import the job's code
     estimator = job.estimator_without_folder()
-    if not checks.verify(estimator, job.train_spec, job.eval_spec, steps=steps, skip=skip):
+    if not verifier.verify(estimator, job.train_spec, job.eval_spec, steps=steps, skip=skip):
         raise SystemExit(1)

@@ -1,5 +1,5 @@
 """Who am I, and how do we meet."""
 
-from torchest.cluster.spec import ClusterSpec
+from torchest.cluster.topology.cluster_spec import ClusterSpec
 
 __all__ = ["ClusterSpec"]

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchest.core.callables import UserFn
 from torchest.core.errors import ConfigError, ModelFnError, listing
-from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 
 AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 FETCHED = "_torchest_fetched"  # marks a tensor that stands in for values of another process

@@ -119,7 +119,7 @@ class Dataset:
             skip_blank_rows: Whether to leave out rows whose cells are all empty.
         """
         import_extra("pyarrow", "data")
-        from torchest.data.formats.columns import ColumnOptions, names_in
+        from torchest.data.formats.column_options import ColumnOptions, names_in
         from torchest.data.formats.csv_layout import CsvOptions
         from torchest.data.formats.csv_reader import CsvReader
 
@@ -152,10 +152,12 @@ class Dataset:
     ) -> "Dataset":
         """The rows of Parquet files, as dicts by column name. The options are `from_csv`'s."""
         import_extra("pyarrow", "data")
-        from torchest.data.formats import tables
+        from torchest.data.formats import typed_tables
 
-        selection = tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
-        return Dataset(StreamingPipeline.of(tables.ParquetReader(storage.find(files), selection)))
+        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
+        return Dataset(
+            StreamingPipeline.of(typed_tables.ParquetReader(storage.find(files), selection))
+        )
 
     @staticmethod
     def from_tfrecord(
@@ -192,10 +194,10 @@ class Dataset:
     ) -> "Dataset":
         """An Arrow table's rows, as dicts by column name. The options are `from_csv`'s."""
         import_extra("pyarrow", "data")
-        from torchest.data.formats import tables
+        from torchest.data.formats import typed_tables
 
-        selection = tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
-        return _in_memory(tables.read_table(table, selection))
+        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
+        return _in_memory(typed_tables.read_table(table, selection))
 
     @staticmethod
     def from_pandas(
@@ -209,10 +211,10 @@ class Dataset:
     ) -> "Dataset":
         """A DataFrame's rows, as dicts by column name. The options are `from_csv`'s."""
         import_extra("pyarrow", "data")
-        from torchest.data.formats import tables
+        from torchest.data.formats import typed_tables
 
-        selection = tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
-        return _in_memory(tables.read_frame(frame, selection))
+        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
+        return _in_memory(typed_tables.read_frame(frame, selection))
 
     def shuffle(
         self,

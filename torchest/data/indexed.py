@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from torchest.core import nest
-from torchest.data.chain import Chain
 from torchest.data.order import Batches, Order
+from torchest.data.pipeline import Chain
 from torchest.data.rows import SAMPLED_ROWS, identity_of, spaced_rows
 from torchest.data.source import Request
 from torchest.data.stages import Arrangement, Batching

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, default_
 from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
-from torchest.data.ahead import start_worker
 from torchest.data.batches import measure, slice_batch
 from torchest.data.duplicates import DuplicateRows
 from torchest.data.epochs import PersistentStream, start_epoch
 from torchest.data.rows import collate, identity_of, spaced_rows
 from torchest.data.source import Batch, Request, Source
+from torchest.data.workers import start_worker
 
 _END = object()
 

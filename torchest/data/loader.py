@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
-from torchest.data.ahead import Workers
 from torchest.data.batches import measure
 from torchest.data.epochs import samplers, set_dataset_epoch, show_dataset, start_epoch
 from torchest.data.rows import RowLoader, collate, identity_of, spaced_rows
 from torchest.data.source import Batch, Part, Request, Source
+from torchest.data.workers import Workers
 
 _SAMPLED_BATCHES = 64  # drawn per seeding. Saved positions depend on this number.
 

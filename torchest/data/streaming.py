@@ -10,8 +10,8 @@ import numpy as np
 from torchest.core import seeds
 from torchest.core.errors import InputError
 from torchest.data import streams
-from torchest.data.chain import Chain
 from torchest.data.formats.reader import Reader
+from torchest.data.pipeline import Chain
 from torchest.data.scan import Landmarks, Scan
 from torchest.data.source import Request
 from torchest.data.stages import Arrangement, Batching, Repeat, Select, Shuffle

@@ -7,19 +7,22 @@ from torchest.distribute.context import (
     get_strategy,
     has_strategy,
 )
-from torchest.distribute.dataset import DistributedDataset, DistributedIterator, Optional
-from torchest.distribute.embedding import Embedding, EmbeddingBag
-from torchest.distribute.input_options import (
+from torchest.distribute.input.distributed_dataset import (
+    DistributedDataset,
+    DistributedIterator,
+    Optional,
+)
+from torchest.distribute.input.input_options import (
     InputContext,
     InputOptions,
     InputReplicationMode,
     InputWorkers,
     TensorSpec,
 )
-from torchest.distribute.mirrored import MirroredStrategy
+from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.parameter_server.coordinator import ClusterCoordinator, RemoteValue
+from torchest.distribute.parameter_server.endpoint import Server
 from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
-from torchest.distribute.parameter_server.server import Server
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.reduction import ReduceOp
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
@@ -29,6 +32,7 @@ from torchest.distribute.variables import (
     VariableSynchronization,
     variable,
 )
+from torchest.nn.embedding import Embedding, EmbeddingBag
 
 MultiWorkerMirroredStrategy = MirroredStrategy
 

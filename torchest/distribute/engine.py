@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torchest.checkpoint.saver import Snapshot
-from torchest.core.spec import EstimatorSpec
-from torchest.distribute.feed import Feed, Position, Share
-from torchest.distribute.learner import Learner
+from torchest.core.estimator_spec import EstimatorSpec
+from torchest.distribute.input.replica_input import Feed, Share
+from torchest.state.input_state import Position
+from torchest.step.train_step import Learner
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from torchest.core.errors import InputError
 from torchest.data.batches import slice_batch
 from torchest.data.source import Part
 from torchest.distribute.context import ReplicaContext
-from torchest.distribute.feed import Share
+from torchest.distribute.input.replica_input import Share
 from torchest.distribute.replica import Replica
-from torchest.distribute.split_checks import SplitChecks
 from torchest.distribute.variables import variables_of
+from torchest.step.split_checks import SplitChecks
 
 # What a model raises when it is given another batch than it expects.
 _MISFITS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)

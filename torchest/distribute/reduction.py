@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchest.cluster.group import Group
+from torchest.cluster.collectives.group import Group
 from torchest.core import nest
 from torchest.core.errors import ConfigError, suggest
 from torchest.core.model_fn import FETCHED

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from torchest.cluster.addresses import is_loopback
-from torchest.cluster.group import Group
-from torchest.cluster.rendezvous import Timeouts
-from torchest.cluster.task import Launcher, Task
+from torchest.cluster.collectives.group import Group
+from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.timeouts import Timeouts
+from torchest.cluster.transport.addresses import is_loopback
 from torchest.core.errors import ConfigError
-from torchest.distribute.input_options import InputContext
-from torchest.distribute.threads import using_threads
+from torchest.distribute.input.input_options import InputContext
+from torchest.step.threads import using_threads
 
 if TYPE_CHECKING:
     from torchest.distribute.strategy import Strategy

@@ -10,18 +10,19 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchest.cluster.environment import read_environment
-from torchest.cluster.group import Group
-from torchest.cluster.task import Task
+from torchest.cluster.collectives.group import Group
+from torchest.cluster.launch import local_tasks
+from torchest.cluster.launch.environment import read_environment
+from torchest.cluster.topology.task import Task
 from torchest.core.errors import ClusterError, ConfigError, ModelFnError
-from torchest.distribute import context, reduction, self_start
+from torchest.distribute import context, reduction
 from torchest.distribute.context import ReplicaContext
-from torchest.distribute.dataset import DistributedDataset
 from torchest.distribute.engine import Engine, EngineInputs
-from torchest.distribute.input_options import InputContext, InputOptions
+from torchest.distribute.input.distributed_dataset import DistributedDataset
+from torchest.distribute.input.input_options import InputContext, InputOptions
 from torchest.distribute.reduction import ReduceOp
 from torchest.distribute.replica import Replica, Settings, pick_gpu, using_resources
-from torchest.distribute.synchronous import SynchronousEngine
+from torchest.distribute.synchronous_engine import SynchronousEngine
 
 T = TypeVar("T")
 Check = Callable[[], None] | None
@@ -189,7 +190,7 @@ class Strategy:
                 return job(self._replica)
         settings.task.check()
         run = functools.partial(self._run_task, settings, job)
-        with self_start.started(self._tasks(settings.task), run) as (task, check_children):
+        with local_tasks.started(self._tasks(settings.task), run) as (task, check_children):
 
             def check() -> None:
                 check_children()

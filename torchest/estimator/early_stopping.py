@@ -14,7 +14,7 @@ from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.stock_hooks import Timer, require_training
-from torchest.summary.reading import read_scalars
+from torchest.summary.event_reader import read_scalars
 
 logger = logging.getLogger(__name__)
 

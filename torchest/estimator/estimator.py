@@ -17,33 +17,34 @@ from torchest.checkpoint.best import BEST
 from torchest.checkpoint.folder import open_checkpoint
 from torchest.checkpoint.layout import MODEL, STATE, is_complete
 from torchest.checkpoint.reading import Checkpoint
-from torchest.cluster.spec import EVALUATOR, PS
-from torchest.cluster.task import Launcher, Task
+from torchest.cluster.topology.cluster_spec import EVALUATOR, PS
+from torchest.cluster.topology.task import Launcher, Task
 from torchest.core import files, seeds
 from torchest.core.checks import instances
 from torchest.core.errors import ConfigError, ConfigTypeError
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import ModelFnModule
-from torchest.core.spec import EstimatorSpec, ModeKeys
 from torchest.distribute import context
-from torchest.distribute.embedding import tables_elsewhere
-from torchest.distribute.input_options import InputContext
-from torchest.distribute.mirrored import MirroredStrategy
-from torchest.distribute.model_state import restore_model
+from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
 from torchest.estimator.evaluation import Evaluation, Subject, eval_dir
+from torchest.estimator.factories import Factory, Recipe
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
-from torchest.estimator.loop import Review, TrainingJob
-from torchest.estimator.opening import Limits, seed_of
+from torchest.estimator.input_fn import InputFn
+from torchest.estimator.job.recovery import supervise
 from torchest.estimator.prediction import predict_batches, single_examples
-from torchest.estimator.recipe import Factory, InputFn, Recipe
 from torchest.estimator.run_config import CoordinatorMode, RunConfig
-from torchest.estimator.supervision import supervise
+from torchest.estimator.train.loop import Review, TrainingJob
+from torchest.estimator.train.resume import Limits, seed_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart
 from torchest.export.receivers import ReceiverFn
-from torchest.export.writing import Assets, rehearse_export, write_export
+from torchest.export.write_export import Assets, rehearse_export, write_export
+from torchest.nn.embedding import tables_elsewhere
+from torchest.state.model_state import restore_model
 
 logger = logging.getLogger(__name__)
 

@@ -17,17 +17,18 @@ from torch import nn
 from torchest.core import files, seeds
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule
-from torchest.core.spec import EstimatorSpec, ModeKeys, loss_weight
-from torchest.distribute.feed import Feed, Position
-from torchest.distribute.input_options import InputContext
+from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.input.replica_input import Feed
+from torchest.distribute.input.sync_iterator import Reader, different_lengths
 from torchest.distribute.lockstep import Lockstep
-from torchest.distribute.reader import Reader, different_lengths
 from torchest.distribute.replica import Replica
 from torchest.estimator.hooks import Hook, Hooks, Run
-from torchest.estimator.recipe import InputFn
+from torchest.estimator.input_fn import InputFn
 from torchest.estimator.run_config import RunConfig
-from torchest.metrics.base import Metric, Rows, Sums
+from torchest.metrics.metric import Metric, Rows, Sums
+from torchest.state.input_state import Position
 from torchest.summary import values
 from torchest.summary.recording import recording
 from torchest.summary.writer import get_writer

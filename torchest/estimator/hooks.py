@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.cluster import wire
-from torchest.cluster.group import Group
+from torchest.cluster.collectives.group import Group
+from torchest.cluster.transport import pickling
 from torchest.core.errors import ConfigTypeError
-from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.distribute.engine import Requests
 from torchest.estimator.run_config import RunConfig
 
@@ -195,7 +195,7 @@ class Hooks:
         states = {key: hook.state_dict() for key, hook in self._stateful.items()}
         if group.size == 1:
             return [states]
-        marks = {key: zlib.crc32(wire.dumps(state)) for key, state in states.items()}
+        marks = {key: zlib.crc32(pickling.dumps(state)) for key, state in states.items()}
         chiefs = group.broadcast(marks)
         own = {key: state for key, state in states.items() if marks[key] != chiefs.get(key)}
         return [states, *group.all_gather(own)[1:]]

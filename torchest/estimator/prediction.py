@@ -10,10 +10,10 @@ import torch
 
 from torchest.core import nest, seeds
 from torchest.core.errors import ConfigError, ModelFnError, listing
+from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
-from torchest.core.spec import ModeKeys
 from torchest.data.source import Part
-from torchest.distribute.feed import Feed
+from torchest.distribute.input.replica_input import Feed
 from torchest.estimator.hooks import Hooks, Run
 
 

@@ -8,10 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchest.cluster.environment import read_environment
-from torchest.cluster.rendezvous import Timeouts
-from torchest.cluster.spec import CHIEF, EVALUATOR, MASTER, PS, TRAINER_TYPES, ClusterSpec
-from torchest.cluster.task import Task
+from torchest.cluster.launch.environment import read_environment
+from torchest.cluster.topology.cluster_spec import (
+    CHIEF,
+    EVALUATOR,
+    MASTER,
+    PS,
+    TRAINER_TYPES,
+    ClusterSpec,
+)
+from torchest.cluster.topology.task import Task
+from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core import files
 from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest

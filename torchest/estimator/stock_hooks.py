@@ -13,7 +13,7 @@ from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files, nest
 from torchest.core.checks import check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
-from torchest.core.spec import ModeKeys
+from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.hooks import Hook, Run
 from torchest.metrics import Metric
 from torchest.summary import values

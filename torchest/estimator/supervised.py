@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.errors import ConfigTypeError, ModelFnError
-from torchest.core.spec import EstimatorSpec, ModeKeys
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.distribute.context import get_strategy
 from torchest.metrics import Metric, accuracy
 

@@ -11,7 +11,7 @@ import torch
 from torchest.core import files, nest
 from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.data.formats.example import parse_example
-from torchest.export import folder
+from torchest.export import export_dir
 from torchest.export.inputs import conform, count_rows
 from torchest.export.signature import EXAMPLES, Output, Signature
 from torchest.feature_column import FeatureEncoder
@@ -121,8 +121,8 @@ def load(path: files.PathLike) -> ExportedModel:
 
     Loading a `torch.export` program can unpickle, so load only exports that you trust.
     """
-    path = folder.find_export(path)
-    saved = folder.read_signature(path)
+    path = export_dir.find_export(path)
+    saved = export_dir.read_signature(path)
     for name, expected in saved["files"].items():
         _verify(path, name, expected)
     try:
@@ -147,7 +147,7 @@ def as_function(program: torch.export.ExportedProgram) -> Callable[..., Sequence
 
 def _verify(path: str, name: str, expected: dict[str, int]) -> None:
     try:
-        if folder.checksum(files.join(path, name)) == expected:
+        if export_dir.checksum(files.join(path, name)) == expected:
             return
         problem = "is not the file that was written"
     except OSError as error:

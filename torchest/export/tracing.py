@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from torchest.core.errors import ExportError
+from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
-from torchest.core.spec import ModeKeys
 from torchest.core.tracebacks import user_line
 from torchest.data.features import dtype_name
 from torchest.export.receivers import Receiver

@@ -11,14 +11,14 @@ from torch import nn
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.data.features import DType, Feature, VarLenFeature
-from torchest.feature_column import stored
+from torchest.feature_column import serialization
 from torchest.feature_column.blocks import TYPES, Block, Numbers
 from torchest.feature_column.columns import FeatureColumn, NumericColumn
 from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.feature_types import FeatureType
-from torchest.feature_column.layout import DenseLayout, LinearLayout, as_columns
 from torchest.feature_column.normalizers import TracedNormalizer
 from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.table_layout import DenseLayout, LinearLayout, as_columns
 
 FILE_NAME = "encoder.json"
 FORMAT = "torchest.feature_encoder"
@@ -58,7 +58,7 @@ class FeatureEncoder:
         blocks = DenseLayout(dense).blocks if dense else []
         blocks += LinearLayout(linear, sparse_combiner).blocks if linear else []
         for block in blocks:
-            self._add(stored.key_of(block), block)
+            self._add(serialization.key_of(block), block)
 
     @classmethod
     def of(cls, model: nn.Module, *, keep: Iterable[str] = ()) -> "FeatureEncoder":
@@ -146,7 +146,7 @@ class FeatureEncoder:
                 contents[names[traced]] = TracedNormalizer.of(column).program
             return names[traced]
 
-        blocks = {key: stored.to_json(block, store) for key, block in self._blocks.items()}
+        blocks = {key: serialization.to_json(block, store) for key, block in self._blocks.items()}
         data = {"format": FORMAT, "version": self._version, "keep": self._keep, "blocks": blocks}
         return {**contents, FILE_NAME: json.dumps({**data, "types": self._types}).encode()}
 
@@ -177,7 +177,7 @@ class FeatureEncoder:
             encoder = cls(keep=data["keep"])
             encoder._version = data["version"]
             for key, block in data["blocks"].items():
-                encoder._add(key, stored.from_json(block, fetch))
+                encoder._add(key, serialization.from_json(block, fetch))
             encoder._add_types(data.get("types", {}))
         except ConfigError:
             raise

@@ -8,13 +8,13 @@ from torch import nn
 
 from torchest.core.compiling import uncompiled
 from torchest.core.errors import ConfigError, InputError
-from torchest.distribute.records import Described, Description
 from torchest.feature_column.blocks import TYPES, Bags, Block, Leaves, Numbers
 from torchest.feature_column.columns import FeatureColumn
 from torchest.feature_column.description import describe
 from torchest.feature_column.feature_types import TYPE_CODES, FeatureType, type_changed
 from torchest.feature_column.raw import RawBatch
-from torchest.feature_column.stored import key_of
+from torchest.feature_column.serialization import key_of
+from torchest.nn.descriptions import Described, Description
 
 
 class FeatureLayer(nn.Module, Described):

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
-from torchest.distribute.embedding import Embedding, EmbeddingBag
-from torchest.distribute.records import RowRange
 from torchest.feature_column.blocks import Bags, Numbers
 from torchest.feature_column.columns import EmbeddingColumn, FeatureColumn
 from torchest.feature_column.feature_layer import FeatureLayer
-from torchest.feature_column.layout import DenseLayout, LinearLayout, Source
+from torchest.feature_column.table_layout import DenseLayout, LinearLayout, Source
+from torchest.nn.descriptions import RowRange
+from torchest.nn.embedding import Embedding, EmbeddingBag
 
 
 class Rows(NamedTuple):

@@ -9,7 +9,7 @@ from torchest.core.errors import ConfigError
 from torchest.data.features import Feature, FixedLenFeature
 from torchest.feature_column.builders import numeric_column
 from torchest.feature_column.columns import FeatureColumn, NumericColumn
-from torchest.feature_column.layout import as_columns
+from torchest.feature_column.table_layout import as_columns
 
 
 def make_parse_example_spec(feature_columns: Iterable[FeatureColumn]) -> dict[str, Feature]:

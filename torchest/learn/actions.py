@@ -15,12 +15,11 @@ import torch
 from torch import nn
 
 from torchest.checkpoint.folder import open_checkpoint
-from torchest.cluster.task import Task
+from torchest.cluster.topology.task import Task
 from torchest.core import files, nest
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError
-from torchest.core.spec import EstimatorSpec, ModeKeys
-from torchest.distribute.model_state import restore_model
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.distribute.strategy import OneDeviceStrategy
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.evaluation import evaluating
@@ -30,6 +29,7 @@ from torchest.learn.feeds import Fed, FedFn, feeds_from
 from torchest.learn.graph import graph_event
 from torchest.learn.monitors import BaseMonitor, device_of, replace_monitors_with_hooks
 from torchest.metrics import Metric
+from torchest.state.model_state import restore_model
 from torchest.summary import values
 from torchest.summary.writer import get_writer
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchest.checkpoint.layout import step_of
-from torchest.cluster.spec import EVALUATOR
+from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core import files
 from torchest.core.checks import check_int, check_number, instances
 from torchest.core.errors import ConfigError
 from torchest.distribute import Server
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
-from torchest.estimator.opening import Limits
+from torchest.estimator.train.resume import Limits
 from torchest.learn.monitors import BaseMonitor, replace_monitors_with_hooks
-from torchest.training.coordinator import train_and_evaluate
-from torchest.training.evaluator import run_evaluator
+from torchest.training.evaluation.checkpoint_evaluator import Result
+from torchest.training.evaluation.evaluator_task import run_evaluator
 from torchest.training.exporters import Exporter
-from torchest.training.review import Result
 from torchest.training.specs import EvalSpec, TrainSpec
+from torchest.training.train_and_evaluate import train_and_evaluate
 
 logger = logging.getLogger(__name__)
 

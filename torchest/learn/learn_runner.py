@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchest.cluster.spec import EVALUATOR, PS
+from torchest.cluster.topology.cluster_spec import EVALUATOR, PS
 from torchest.core import files
 from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice

@@ -11,12 +11,12 @@ from torchest.core import nest
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.ranking import Criterion, is_measured
-from torchest.distribute.optimizer_modes import evaluation_weights
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.evaluation import Evaluation, Subject
 from torchest.estimator.hooks import Hook, Run
+from torchest.optim.modes import evaluation_weights
 
 
 class BaseMonitor:

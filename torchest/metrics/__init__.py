@@ -4,8 +4,8 @@ Each function takes one batch and returns a `Metric` for `EstimatorSpec(eval_met
 `weights` may be one number, one per row, or one per value.
 """
 
-from torchest.metrics.base import Metric, collect
 from torchest.metrics.curves import auc
+from torchest.metrics.metric import Metric, collect
 from torchest.metrics.ratios import (
     accuracy,
     mean,

@@ -12,8 +12,8 @@ import torch
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
-from torchest.metrics.base import Metric, Sums, collect, paired, weights_like
 from torchest.metrics.histogram import LogitHistogram
+from torchest.metrics.metric import Metric, Sums, collect, paired, weights_like
 from torchest.metrics.ratios import binary_labels
 
 BINS = ("uniform", "logit", "exact")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchest.metrics.base import Metric
+from torchest.metrics.metric import Metric
 
 BINS_PER_LOGIT = 2**14
 _LARGEST_LOGIT = 750  # beyond that of any float64 between 0 and 1

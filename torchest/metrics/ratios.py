@@ -10,7 +10,7 @@ import torch
 from torchest.core.checks import check_int
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
-from torchest.metrics.base import Metric, Sums, as_values, paired, weights_like
+from torchest.metrics.metric import Metric, Sums, as_values, paired, weights_like
 
 _BOOLEANS = ("True", "False")  # NumPy compares booleans with text as these
 

@@ -23,10 +23,10 @@ from torchest.core.errors import (
 )
 from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator
-from torchest.export import folder
+from torchest.export import export_dir
 from torchest.export.receivers import ReceiverFn
-from torchest.export.writing import Assets
-from torchest.training.ledger import Ledger, is_same_data, stored_metrics
+from torchest.export.write_export import Assets
+from torchest.training.eval_results import Ledger, is_same_data, stored_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class StockExporter(Exporter):
             base, self.serving_input_receiver_fn, self.assets_extra, checkpoint_path=checkpoint.path
         )
         if path is not None:
-            folder.prune(base, self._keep)
+            export_dir.prune(base, self._keep)
         return path
 
 
@@ -262,8 +262,8 @@ class BestExporter(StockExporter):
         """The newest intact export with its result. It was the best when it was made."""
         names = files.list_names(files.join(model_dir, "state"))
         ledgers = [Ledger(files.join(model_dir, n)) for n in names if n.split("_")[0] == "eval"]
-        for path in filter(folder.is_intact, reversed(folder.list_exports(base))):
-            signature = folder.read_signature(path)
+        for path in filter(export_dir.is_intact, reversed(export_dir.list_exports(base))):
+            signature = export_dir.read_signature(path)
             for ledger in ledgers:
                 record = ledger.read(signature["global_step"], signature["weights"])
                 if record is not None and self.name in record.exports:
@@ -293,13 +293,13 @@ def _key(checkpoint: Checkpoint) -> tuple[int, str]:
 
 def _export_of(base: str, step: int, weights: str) -> str | None:
     """The intact export in `base` of the checkpoint with that step and those weights, if any."""
-    for path in reversed(folder.list_exports(base)):
+    for path in reversed(export_dir.list_exports(base)):
         try:
-            signature = folder.read_signature(path)
+            signature = export_dir.read_signature(path)
         except ExportError:
             continue
         if (signature["global_step"], signature["weights"]) == (step, weights):
-            if folder.is_intact(path):
+            if export_dir.is_intact(path):
                 return path
             logger.warning("The export %s is damaged, and does not count.", path)
     return None

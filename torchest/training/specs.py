@@ -8,8 +8,8 @@ from torchest.core.ranking import Criterion
 from torchest.estimator.estimator import Input
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
-from torchest.estimator.opening import Limits
-from torchest.estimator.recipe import InputFn
+from torchest.estimator.input_fn import InputFn
+from torchest.estimator.train.resume import Limits
 from torchest.training.exporters import Exporter
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torchest.core.errors import listing
-from torchest.verification.observer import Step, Trace
+from torchest.verification.recorder import Step, Trace
 from torchest.verification.report import Result
 
 _UNSEEDED = (

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from torchest.distribute import split_checks
-from torchest.verification.observer import Step, Trace
+from torchest.step import split_checks
+from torchest.verification.recorder import Step, Trace
 from torchest.verification.report import Result
 
 Sketches = Mapping[str, torch.Tensor]

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchest.cluster.processes import Process, pack
-from torchest.cluster.task import Task
+from torchest.cluster.launch.processes import Process, pack
+from torchest.cluster.topology.task import Task
 from torchest.core.errors import InputError
 from torchest.core.model_fn import read_model_fn
 from torchest.core.ranking import Criterion
@@ -20,11 +20,11 @@ from torchest.core.tracebacks import describe
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.hooks import Hook
-from torchest.estimator.opening import Limits
-from torchest.estimator.recipe import InputFn
+from torchest.estimator.input_fn import InputFn
+from torchest.estimator.train.resume import Limits
 from torchest.export.receivers import ReceiverFn
 from torchest.verification.exporting import check_export
-from torchest.verification.observer import Enough, Observer, Trace, WarningLog
+from torchest.verification.recorder import Enough, Observer, Trace, WarningLog
 
 _NEVER_SECS = 1e9
 # A trial is a job of its own, even if `verify` runs in a task of a cluster.

@@ -15,7 +15,7 @@ import torchest as te
 from tests.support import toy
 from tests.support.cluster import listening_addresses, wait_for
 from torchest.distribute import ParameterServerStrategy
-from torchest.distribute.parameter_server.tables import RemoteTable
+from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
 
 pytestmark = pytest.mark.processes
 

@@ -10,7 +10,7 @@ import torch
 
 from torchest.core.errors import InputError
 from torchest.data.features import DType
-from torchest.data.formats.columns import Column, RowLocator, first_true
+from torchest.data.formats.column_options import Column, RowLocator, first_true
 from torchest.data.formats.csv_layout import Warn
 from torchest.data.formats.rounding import FLOAT32_EXACT
 

@@ -12,7 +12,7 @@ import torch
 from torchest.core.errors import InputError
 from torchest.data.features import DType
 from torchest.data.formats import storage
-from torchest.data.formats.columns import Column, ColumnOptions
+from torchest.data.formats.column_options import Column, ColumnOptions
 from torchest.data.formats.csv_cells import NumberFormat, find_decimal
 from torchest.data.formats.csv_layout import CsvOptions, Layout, find_layout, unclosed_quote
 from torchest.data.formats.csv_rows import CsvBlock

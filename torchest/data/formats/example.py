@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchest.core import wire
+from torchest.core import protobuf
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data.features import (
     DType,
@@ -24,7 +24,7 @@ from torchest.data.features import (
     numpy_dtype,
 )
 from torchest.data.formats import rounding
-from torchest.data.formats.messages import Buffer, MalformedError, Spans, refuse
+from torchest.data.formats.protobuf_batch import Buffer, MalformedError, Spans, refuse
 from torchest.data.formats.reader import batch_of, objects
 
 Spec = Mapping[str, FixedLenFeature | VarLenFeature | FixedLenSequenceFeature]
@@ -32,7 +32,7 @@ Spec = Mapping[str, FixedLenFeature | VarLenFeature | FixedLenSequenceFeature]
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3
 _LIST_NAMES = {_BYTES: "bytes", _FLOATS: "floats", _INTEGERS: "integers"}
 _STORED_TYPES: dict[int, DType] = {_BYTES: bytes, _FLOATS: torch.float32, _INTEGERS: torch.int64}
-_UNPACKED = {_BYTES: wire.BYTES, _FLOATS: wire.FIXED32, _INTEGERS: wire.VARINT}
+_UNPACKED = {_BYTES: protobuf.BYTES, _FLOATS: protobuf.FIXED32, _INTEGERS: protobuf.VARINT}
 
 
 def parse_example(serialized: Iterable[bytes], features: Spec) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class _Examples:
         self._keys = parts.numbered(1).last()
         lists = buffer.inside(parts.numbered(2).last())
         self._lists = lists.pick(
-            np.isin(lists.tag, [n * 8 + wire.BYTES for n in _LIST_NAMES])
+            np.isin(lists.tag, [n * 8 + protobuf.BYTES for n in _LIST_NAMES])
         ).last()
         self._list_of_entry = np.full(len(entries.owner), -1)
         self._list_of_entry[self._lists.owner] = np.arange(len(self._lists.owner))
@@ -175,7 +175,7 @@ class _Examples:
             ),
         )
         spans = self._buffer.inside(lists)
-        spans = spans.pick((spans.tag == 8 + wire.BYTES) | (spans.tag == 8 + _UNPACKED[kind]))
+        spans = spans.pick((spans.tag == 8 + protobuf.BYTES) | (spans.tag == 8 + _UNPACKED[kind]))
         if kind == _BYTES:
             values, counts = self._strings(name, spans, dtype), np.ones(len(spans.owner), np.int64)
         elif kind == _FLOATS:
@@ -230,11 +230,13 @@ def serialize_example(features: Mapping[str, Any]) -> bytes:
     if not isinstance(features, Mapping) or not all(isinstance(name, str) for name in features):
         raise ConfigTypeError(f"An example is a dict by feature name, not {features!r:.80}.")
     entries = (
-        wire.bytes_field(1, wire.bytes_field(1, name.encode()) + wire.bytes_field(2, feature))
+        protobuf.bytes_field(
+            1, protobuf.bytes_field(1, name.encode()) + protobuf.bytes_field(2, feature)
+        )
         for name, value in features.items()
         if (feature := _feature(name, value))
     )
-    return wire.bytes_field(1, b"".join(entries))
+    return protobuf.bytes_field(1, b"".join(entries))
 
 
 def _feature(name: str, value: Any) -> bytes:
@@ -245,15 +247,19 @@ def _feature(name: str, value: Any) -> bytes:
         return b""
     if all(isinstance(item, (str, bytes)) for item in values):
         encoded = (item.encode() if isinstance(item, str) else item for item in values)
-        return wire.bytes_field(_BYTES, b"".join(wire.bytes_field(1, item) for item in encoded))
+        return protobuf.bytes_field(
+            _BYTES, b"".join(protobuf.bytes_field(1, item) for item in encoded)
+        )
     if all(isinstance(item, int) for item in values):
         if all(-(2**63) <= item < 2**63 for item in values):
-            packed = b"".join(map(wire.varint, values))
-            return wire.bytes_field(_INTEGERS, wire.bytes_field(1, packed))
+            packed = b"".join(map(protobuf.varint, values))
+            return protobuf.bytes_field(_INTEGERS, protobuf.bytes_field(1, packed))
     elif all(isinstance(item, (int, float)) for item in values):
         if any(abs(item) > rounding.FLOAT32_EXACT for item in values):
             _check_float32(name, values)
-        return wire.bytes_field(_FLOATS, wire.bytes_field(1, np.array(values, "<f4").tobytes()))
+        return protobuf.bytes_field(
+            _FLOATS, protobuf.bytes_field(1, np.array(values, "<f4").tobytes())
+        )
     raise InputError(
         f"Feature {name!r} is {value!r:.60}, but an example holds only floats, 64-bit integers "
         "or strings, and one kind in each feature. Convert it."

@@ -13,7 +13,7 @@ import torch
 
 from torchest.core.errors import InputError
 from torchest.data.formats import storage
-from torchest.data.formats.columns import Column, ColumnOptions, RowLocator
+from torchest.data.formats.column_options import Column, ColumnOptions, RowLocator
 from torchest.data.formats.header import Header
 from torchest.data.formats.reader import Chunk, Mark, Reader, block_of
 from torchest.data.formats.storage import File

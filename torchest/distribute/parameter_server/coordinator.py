@@ -16,22 +16,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.cluster import wire
-from torchest.cluster.environment import read_environment
-from torchest.cluster.processes import pack
-from torchest.cluster.rendezvous import Timeouts, absent
-from torchest.cluster.spec import CHIEF, PS, WORKER
-from torchest.cluster.task import Launcher, Task
+from torchest.cluster.launch import local_tasks
+from torchest.cluster.launch.environment import read_environment
+from torchest.cluster.launch.processes import pack
+from torchest.cluster.topology.cluster_spec import CHIEF, PS, WORKER
+from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.transport import pickling
+from torchest.cluster.transport.rpc import Peer
 from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, PeerLostError, TorchestError
-from torchest.distribute import self_start
-from torchest.distribute.parameter_server import directory, executor, variables
-from torchest.distribute.parameter_server.client import first_values, run_long
+from torchest.distribute.parameter_server import directory, executor
+from torchest.distribute.parameter_server.endpoint import serve_one_job
 from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
 from torchest.distribute.parameter_server.placement import place
-from torchest.distribute.parameter_server.server import serve_one_job
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy, tell_all
-from torchest.distribute.parameter_server.transport import Peer
+from torchest.distribute.parameter_server.worker import server_variable
+from torchest.distribute.parameter_server.worker.parameter_client import first_values, run_long
 from torchest.distribute.replica import Settings, using_resources
 
 _MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
@@ -78,12 +79,12 @@ class ClusterCoordinator:
         self._closed = False
         self._workers: dict[directory.TaskId, Peer] = {}
         with contextlib.ExitStack() as stack:
-            self._task, check = stack.enter_context(self_start.started(tasks, serve))
+            self._task, check = stack.enter_context(local_tasks.started(tasks, serve))
             servers = [(PS, index) for index in range(self._task.count(PS))]
             self._servers = directory.find_all(self._task, servers, self._timeouts, check)
             self._stack = stack.pop_all()
         executor.process.servers = self._servers
-        variables.use_server(self._servers[0].call)
+        server_variable.use_server(self._servers[0].call)
         self._threads = [
             threading.Thread(target=self._feed, args=(worker,), daemon=True)
             for worker in self._task.trainers[1:]
@@ -161,8 +162,8 @@ class ClusterCoordinator:
                 self._changed.notify_all()
             for thread in self._threads:
                 thread.join()
-            variables.use_server(None)
-            tell_all([*self._workers.values(), *self._servers], "close", wire.dumps(None))
+            server_variable.use_server(None)
+            tell_all([*self._workers.values(), *self._servers], "close", pickling.dumps(None))
 
     def __enter__(self) -> "ClusterCoordinator":
         return self

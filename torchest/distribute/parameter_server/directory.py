@@ -4,14 +4,14 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from torchest.cluster import addresses, store
-from torchest.cluster.addresses import Address
-from torchest.cluster.rendezvous import Timeouts, absent
-from torchest.cluster.store import Link, poll
-from torchest.cluster.task import Task
+from torchest.cluster.topology.task import Task
+from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.transport import addresses, rpc, store
+from torchest.cluster.transport.addresses import Address
+from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.store import Link
 from torchest.core.errors import PeerLostError
-from torchest.distribute.parameter_server import transport
-from torchest.distribute.parameter_server.transport import Peer
+from torchest.core.polling import poll
 
 TaskId = tuple[str, int]
 
@@ -20,7 +20,7 @@ def start_agent(task: Task) -> str:
     """Starts this process's agent, and the launcher's store if that falls to it."""
     if task.store is not None and task.is_chief and not task.store_is_served:
         store.serve(task.store, task.name)
-    return transport.start(addresses.interface_towards(task.peer_hosts))
+    return rpc.start(addresses.interface_towards(task.peer_hosts))
 
 
 def publish(task: Task, timeouts: Timeouts) -> None:

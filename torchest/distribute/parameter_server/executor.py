@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.cluster import wire
-from torchest.cluster.failures import Failure
-from torchest.cluster.rendezvous import Timeouts
-from torchest.cluster.spec import PS
-from torchest.cluster.task import Task
+from torchest.cluster.health.failures import Failure
+from torchest.cluster.topology.cluster_spec import PS
+from torchest.cluster.topology.task import Task
+from torchest.cluster.topology.timeouts import Timeouts
+from torchest.cluster.transport import pickling
+from torchest.cluster.transport.rpc import Peer
 from torchest.core.errors import ConfigError
 from torchest.distribute import context
 from torchest.distribute.parameter_server import directory
-from torchest.distribute.parameter_server.client import ParameterClient
-from torchest.distribute.parameter_server.host import Host
-from torchest.distribute.parameter_server.membership import Worker
 from torchest.distribute.parameter_server.placement import Placement
-from torchest.distribute.parameter_server.transport import Peer
-from torchest.distribute.parameter_server.variables import use_server
+from torchest.distribute.parameter_server.server.services import Host
+from torchest.distribute.parameter_server.worker.membership import Worker
+from torchest.distribute.parameter_server.worker.parameter_client import ParameterClient
+from torchest.distribute.parameter_server.worker.server_variable import use_server
 
 
 class _Process:
@@ -58,7 +58,7 @@ class WorkerHost(Host):
                 servers = [(PS, index) for index in range(task.count(PS))]
                 process.servers = directory.find_all(task, servers, self._timeouts, None)
                 use_server(process.servers[0].call)
-            strategy, fn, args, kwargs = wire.loads(function)
+            strategy, fn, args, kwargs = pickling.loads(function)
             process.serial = serial, floor
             strategy._replica = Worker(strategy, task, strategy._device(task))
             with context.entered(strategy):

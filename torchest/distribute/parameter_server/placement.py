@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
 from torchest.data.source import Part
-from torchest.distribute.gradients import sparse_tables
-from torchest.distribute.optimizer_state import hyperparameters
+from torchest.nn.embedding import sparse_tables
+from torchest.state.optimizer_state import hyperparameters
 
 
 @dataclass(frozen=True)

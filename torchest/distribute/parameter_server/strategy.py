@@ -7,26 +7,26 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchest.cluster import wire
-from torchest.cluster.failures import Failure
-from torchest.cluster.spec import PS, WORKER
-from torchest.cluster.task import Launcher, Task
+from torchest.cluster.health.failures import Failure
+from torchest.cluster.topology.cluster_spec import PS, WORKER
+from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.transport import pickling
+from torchest.cluster.transport.rpc import Peer
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, PeerLostError, TorchestError
 from torchest.distribute import context
-from torchest.distribute.dataset import DistributedDataset
-from torchest.distribute.embedding import tables_elsewhere
 from torchest.distribute.engine import Engine, EngineInputs
-from torchest.distribute.input_options import InputContext, InputOptions
+from torchest.distribute.input.distributed_dataset import DistributedDataset
+from torchest.distribute.input.input_options import InputContext, InputOptions
 from torchest.distribute.parameter_server import directory
-from torchest.distribute.parameter_server.asynchronous import AsynchronousEngine
-from torchest.distribute.parameter_server.host import MismatchError
-from torchest.distribute.parameter_server.membership import Worker
-from torchest.distribute.parameter_server.server import serve_one_job
-from torchest.distribute.parameter_server.transport import Peer
-from torchest.distribute.parameter_server.variables import ServerVariable, use_server
+from torchest.distribute.parameter_server.endpoint import serve_one_job
+from torchest.distribute.parameter_server.server.services import MismatchError
+from torchest.distribute.parameter_server.worker.asynchronous_engine import AsynchronousEngine
+from torchest.distribute.parameter_server.worker.membership import Worker
+from torchest.distribute.parameter_server.worker.server_variable import ServerVariable, use_server
 from torchest.distribute.replica import Replica, Settings, pick_gpu, using_resources
 from torchest.distribute.strategy import Check, OneDeviceStrategy, Strategy
+from torchest.nn.embedding import tables_elsewhere
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ class ParameterServerStrategy(Strategy):
             assert isinstance(worker, Worker)
             result = job(worker)
             if task.is_chief:
-                tell_all(worker.servers, "close", wire.dumps(result))
+                tell_all(worker.servers, "close", pickling.dumps(result))
             return result
 
     @contextlib.contextmanager

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from torchest.checkpoint.casting import check_cast
-from torchest.distribute.embedding import InitialRows
 from torchest.estimator.warm_start.sources import Source, Stored
+from torchest.nn.embedding import InitialRows
 
 _CHUNK_VALUES = 2**22
 

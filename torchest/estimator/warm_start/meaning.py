@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from torch import nn
 
 from torchest.core.errors import CheckpointError, listing
-from torchest.distribute import records
 from torchest.estimator.warm_start.settings import VocabInfo
 from torchest.estimator.warm_start.sources import TorchestSource
 from torchest.estimator.warm_start.targets import Target
@@ -16,6 +15,7 @@ from torchest.feature_column.description import summarize
 from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.feature_types import kind_of
 from torchest.feature_column.layers import LinearModel
+from torchest.nn import descriptions
 
 
 def check_descriptions(
@@ -31,12 +31,14 @@ def check_descriptions(
     `explained` are the targets with a `VocabInfo` or a former name. Other changes to what is
     loaded may be intended, and the result is a warning about them, if there are any.
     """
-    parts = records.described_in(model)
+    parts = descriptions.described_in(model)
     by_name = {target.names[0]: target for target in targets if target.rows is not None}
     shared = [target for target in targets if target.rows is None]
     as_stored = [target in loaded and target not in explained for target in shared]
     doubtful = []
-    for change in records.changes(model, source.checkpoint.state("model").get("descriptions", {})):
+    for change in descriptions.changes(
+        model, source.checkpoint.state("model").get("descriptions", {})
+    ):
         layer = parts[change.path]
         if isinstance(layer, LinearModel) and _name(change.path, change.name) in former_names:
             continue
@@ -52,7 +54,7 @@ def check_descriptions(
         return None
     return (
         f"The weights from {source.path} were trained for other columns or labels: "
-        f"{records.summary(doubtful)}. They are loaded as they are, and need training. To start "
+        f"{descriptions.summary(doubtful)}. They are loaded as they are, and need training. To start "
         "some of them afresh, leave those out with vars_to_warm_start."
     )
 
@@ -78,7 +80,7 @@ def check_vocabularies(
         for layer in (re.sub(r"(^|\.)dense$", "", path), path)
         for name, settings in description.items()
     }
-    for path, layer in records.described_in(model).items():
+    for path, layer in descriptions.described_in(model).items():
         if not isinstance(layer, FeatureLayer):
             continue
         for name, settings in layer.describe().items():
@@ -141,7 +143,7 @@ def adopt_input_types(
     stored = source.checkpoint.state("model").get("input_types", {})
     by_name = {target.names[0]: target for target in targets if target.rows is not None}
     loads_shared = any(target.rows is None for target in loaded)
-    for path, layer in records.described_in(model).items():
+    for path, layer in descriptions.described_in(model).items():
         if not isinstance(layer, FeatureLayer):
             continue
         for column in layer.columns:

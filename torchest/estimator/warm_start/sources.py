@@ -14,7 +14,7 @@ from torchest.checkpoint.folder import latest_checkpoint, open_checkpoint
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint, is_tensorflow_checkpoint
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
-from torchest.distribute.records import COLUMNS
+from torchest.nn.descriptions import COLUMNS
 
 
 class Stored(NamedTuple):

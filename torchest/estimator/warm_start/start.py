@@ -15,7 +15,6 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files, seeds
 from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing, suggest
 from torchest.core.logs import warn_once
-from torchest.distribute.embedding import InitialRows
 from torchest.distribute.variables import Variable, VariableAggregation
 from torchest.estimator.warm_start import meaning
 from torchest.estimator.warm_start.copying import Copy, WarmRows
@@ -28,6 +27,7 @@ from torchest.estimator.warm_start.sources import (
     open_source,
 )
 from torchest.estimator.warm_start.targets import OtherNames, Target, targets_of
+from torchest.nn.embedding import InitialRows
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torchest.distribute.embedding import Table
-from torchest.distribute.records import column_rows
+from torchest.nn.descriptions import column_rows
+from torchest.nn.embedding import Table
 
 OtherNames = Callable[[str], Sequence[str]]
 

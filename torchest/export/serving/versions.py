@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchest.core import files
 from torchest.core.errors import ExportError, TorchestError
-from torchest.export import folder
+from torchest.export import export_dir
 from torchest.export.model import ExportedModel, load
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Versions:
         self._base, self._keep = base, keep
         self.available: dict[int, ExportedModel] = {}
         self.failed: dict[int, Failure] = {}
-        folder.find_export(base)
+        export_dir.find_export(base)
         self.refresh()
         if not self.available:
             raise ExportError(next((f.message for f in self.failed.values()), f"{base} is empty."))
@@ -67,10 +67,10 @@ class Versions:
                 logger.warning("Could not look for new exports in %s: %s", self._base, error)
 
     def _on_disk(self) -> dict[int, str]:
-        if folder.is_export(self._base):
+        if export_dir.is_export(self._base):
             paths = [self._base]
-        elif paths := folder.list_exports(self._base):
-            folder.warn_of_unfinished(self._base, paths[-1])
+        elif paths := export_dir.list_exports(self._base):
+            export_dir.warn_of_unfinished(self._base, paths[-1])
         names = {files.split(path)[1]: path for path in paths}
         return {int(name) if name.isdecimal() else 1: path for name, path in names.items()}
 

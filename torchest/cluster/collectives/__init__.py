@@ -1,0 +1,1 @@
+"""Forming the group of synchronous replicas, and its all-reduce, all-gather and broadcast."""

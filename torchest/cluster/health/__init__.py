@@ -1,0 +1,1 @@
+"""Heartbeats, noticing a dead peer, and telling other tasks of a failure."""

@@ -1,0 +1,1 @@
+"""Launchers: reading what they hand a task, starting local processes, and exit codes."""

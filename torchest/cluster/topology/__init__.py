@@ -1,0 +1,1 @@
+"""Who is who: the cluster, and each task's role and rank in it."""

@@ -1,0 +1,19 @@
+"""Waiting for a condition, with a deadline and a way to cancel."""
+
+import time
+from collections.abc import Callable
+
+
+def poll(
+    ready: Callable[[], object], seconds: float, check: Callable[[], None] | None = None
+) -> bool:
+    """Waits until `ready()` is true, or for `seconds`. `check` may raise to end the wait."""
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not ready():
+        if check is not None:
+            check()
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.1)
+    return True

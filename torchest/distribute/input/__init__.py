@@ -1,0 +1,1 @@
+"""Dividing an input between replicas, and finding a saved position in it again."""

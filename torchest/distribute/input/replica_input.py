@@ -1,0 +1,149 @@
+"""One replica's view of an input. The Estimator and custom loops both read through it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torchest.core import nest, seeds
+from torchest.core.errors import InputError
+from torchest.data.batches import BatchLayout, measure
+from torchest.data.open_source import open_source
+from torchest.data.source import Part, Request
+from torchest.data.streaming import StreamingPipeline
+from torchest.state.input_state import Place, Position
+
+logger = logging.getLogger(__name__)
+
+_NEW_PASS = "To start a new pass over it, pass resume_input=False."
+
+
+class Share(NamedTuple):
+    """This replica's rows of one batch.
+
+    Attributes:
+        position: The batch's number in its pass.
+        value: The rows, on the replica's device. It may be None when there are none.
+        rows: How many they are.
+        whole_rows: How many all replicas have together, or None if the user did the sharding.
+        layout: Set if the rows were not plain to count.
+        checksum: See `Batch.checksum`.
+    """
+
+    position: int
+    value: Any
+    rows: int
+    whole_rows: int | None
+    layout: BatchLayout | None = None
+    checksum: tuple[int, int] | None = None
+
+
+class Feed:
+    """Reads what `make` returns.
+
+    Args:
+        make: Returns an iterable of batches. It is called again only if that is an iterator.
+        seed: Decides the input's randomness. All replicas have the same.
+        device: Where batches go. None leaves them where they are.
+        sharded: Whether the batches are this replica's own, and not global ones.
+        once: Whether `make` can only ever return the same object.
+        allow_rows: Whether elements without a batch axis will do.
+        trains: Whether the input is for training.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        seed: int,
+        device: torch.device | None,
+        *,
+        sharded: bool = False,
+        once: bool = False,
+        allow_rows: bool = False,
+        trains: bool = False,
+    ) -> None:
+        self.seed, self.device, self.sharded = seed, device, sharded
+        self._allow_rows, self._trains = sharded or allow_rows, trains
+        seeds.seed_all(seeds.derive(seed, "input_fn"))
+        self.source = open_source(
+            make(), None if once else make, sharded=sharded, allow_rows=allow_rows
+        )
+
+    def request(
+        self, epoch: int, positions: Iterator[int], part: Part, state: Any = None
+    ) -> Request:
+        """The request for `positions` of the pass `epoch`."""
+        seed = seeds.derive(self.seed, "epoch", epoch)
+        return Request(seed, epoch, positions, part, state, trains=self._trains)
+
+    def read(self, request: Request) -> Iterator[Share]:
+        """Yields this replica's share of each batch of `request`."""
+        is_whole = request.part.total == 1
+        for position, value, whole_rows, loaded, checksum in self.source.read(request):
+            rows, layout = nest.rows_if_ready(value, self.device), None
+            if rows is None or loaded not in (None, rows):
+                layout = measure(value, loaded, allow_rows=self._allow_rows)
+                rows, value = layout.rows, nest.to_tensors(value, self.device)
+            if is_whole:
+                whole_rows = None if self.sharded else rows
+            yield Share(position, value, rows, whole_rows, layout, checksum)
+
+    @functools.cached_property
+    def identity(self) -> str | None:
+        """See `Source.identity`."""
+        return self.source.identity()
+
+    def stamped(self, place: Place) -> Place:
+        """A copy of `place` that records which input it is in."""
+        return dataclasses.replace(
+            place,
+            done=list(place.done),
+            fingerprint=self.source.fingerprint(),
+            identity=self.identity,
+        )
+
+    def is_other_data(self, place: Place) -> bool:
+        """Whether `place` is known to have been in other data."""
+        return None not in (place.identity, self.identity) and place.identity != self.identity
+
+    def place_in(self, position: Position, shard: int, shards: int) -> Place:
+        """Where this reader goes on from `position`. Refuses one that is not of this input."""
+        count = shards if self.sharded else 1
+        if position.sharded != self.sharded or len(position.places) != count:
+            if not position.is_mid_pass:
+                return Place()
+            then = _describe(position.sharded, len(position.places))
+            raise InputError(
+                f"The checkpoint stopped in the middle of {then}, but this input is "
+                f"{_describe(self.sharded, count)}. {_NEW_PASS}"
+            )
+        place, size = position.places[shard if self.sharded else 0], self.source.fingerprint()
+        if not position.is_mid_pass:
+            return place if place.fingerprint == size and not self.is_other_data(place) else Place()
+        if place.fingerprint not in (None, size):
+            raise InputError(
+                f"The checkpoint stopped in the middle of an input of size {place.fingerprint}, "
+                f"but this one has {size}. {_NEW_PASS}"
+            )
+        if not self.is_other_data(place):
+            return place
+        problem = "The checkpoint stopped in the middle of other data of the same size."
+        if position.insisted:
+            outcome = f"The first {place.batch} batches of this input are skipped, as you asked."
+        elif isinstance(self.source, StreamingPipeline):
+            raise InputError(
+                f"{problem} Give it the files that it was reading. {_NEW_PASS} To keep the place "
+                "all the same, pass resume_input=True."
+            )
+        else:  # a script that draws its data anew on each run must still be able to resume
+            outcome = "This pass starts over. If the data is drawn or split at random, seed that."
+        if self.sharded or shard == 0:
+            logger.warning("%s %s", problem, outcome)
+        return dataclasses.replace(place, probe=None) if position.insisted else Place()
+
+
+def _describe(sharded: bool, shards: int) -> str:
+    return f"{shards} shards by input_context" if sharded else "global batches"

@@ -1,0 +1,1 @@
+"""`MirroredStrategy`: synchronous replicas on DistributedDataParallel."""

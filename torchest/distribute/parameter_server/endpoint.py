@@ -1,0 +1,140 @@
+"""`Server`: a task's endpoint on its cluster port."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
+from typing import Any, Protocol
+
+import torch
+
+from torchest.cluster.topology.cluster_spec import ClusterSpec
+from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.transport import pickling, rpc
+from torchest.core.errors import ConfigError
+from torchest.distribute.parameter_server import directory
+from torchest.distribute.parameter_server.executor import WorkerHost
+from torchest.distribute.parameter_server.server.services import Host
+from torchest.distribute.replica import Settings, take_resources
+
+_INFORM_SECS = 1.0  # a failed job's servers stay this long: two heartbeats, to tell the workers why
+_SIGNALLED_SECS = 25.0  # within torchrun's 30
+
+_host: list[Host] = []
+
+
+def open_endpoint(task: Task, timeouts: Timeouts) -> Host:
+    """Has this process answer calls as `task`, for as long as it lives."""
+    if not _host:
+        _host.append(WorkerHost(task, timeouts) if task.is_trainer else Host(task.name))
+        rpc.answer_with(_host[0])
+    directory.publish(task, timeouts)
+    return _host[0]
+
+
+def serve_one_job(
+    task: Task, timeouts: Timeouts, idle_secs: float, check: Callable[[], None] | None = None
+) -> Any:
+    """Serves until the chief ends its job, and returns what that job returned on the chief."""
+    host = open_endpoint(task, timeouts)
+    with host.taking_a_job() as ending, _outlasting_signals(host):
+        signalled_at = None
+        while not wait([ending], 0.1).done:
+            now = time.monotonic()
+            signalled_at = signalled_at or (now if host.signalled else None)
+            unneeded = now - host.heard_at > _INFORM_SECS * 2
+            if signalled_at and (unneeded or now - signalled_at > _SIGNALLED_SECS):
+                raise SystemExit(128 + signal.SIGTERM)
+            if unneeded and check is not None:
+                check()
+            if now - host.heard_at > idle_secs:
+                raise absent(
+                    [task.trainer_name(0) if task.trainers else "a worker"], task, timeouts
+                )
+        time.sleep(_INFORM_SECS if ending.exception() else 0.05)  # or for the last reply to leave
+        return pickling.loads(ending.result())
+
+
+@contextlib.contextmanager
+def _outlasting_signals(host: Host) -> Iterator[None]:
+    """A launcher signals every task at once, and the chief needs the servers in order to save."""
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    main = threading.current_thread() is threading.main_thread()
+    before = {
+        n: signal.signal(n, lambda *_: setattr(host, "signalled", True)) for n in numbers if main
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class ServerConfig(Protocol):
+    """What a `Server` reads from a `RunConfig`."""
+
+    num_cores: int
+    gpu_memory_fraction: float
+    startup_timeout_secs: float
+    timeout_secs: float
+
+
+class Server:
+    """A task's endpoint. As a `ps` it holds parameters; as a `worker` it runs scheduled functions.
+
+    A task that only calls `Server(...).join()` needs none of the model's code beyond what can be
+    imported. Anyone who can reach the port can run code here: keep the cluster's network private.
+
+    Args:
+        cluster_spec: The cluster.
+        job_name: This task's job. It may be left out if the cluster has only one.
+        task_index: This task's index. It may be left out if the job has only one task.
+        config: A `RunConfig`, for its `num_cores`, `gpu_memory_fraction` and timeouts.
+        start: Whether to start listening at once.
+    """
+
+    def __init__(
+        self,
+        cluster_spec: ClusterSpec | Mapping[str, Any],
+        job_name: str | None = None,
+        task_index: int | None = None,
+        config: ServerConfig | None = None,
+        start: bool = True,
+    ) -> None:
+        cluster = ClusterSpec(cluster_spec)
+        job = (job_name or _only("job_name", cluster.jobs)).lower()
+        index = _only("task_index", cluster.task_indices(job)) if task_index is None else task_index
+        task = Task(job, index, cluster, Launcher.TF_CONFIG)
+        self.target = str(task.address_of(job, index))
+        self._settings = Settings(task)
+        if config is not None:
+            timeouts = Timeouts(config.startup_timeout_secs, config.timeout_secs)
+            self._settings = Settings(
+                task, "auto", timeouts, config.num_cores, config.gpu_memory_fraction
+            )
+        self._started = False
+        if start:
+            self.start()
+
+    def start(self) -> None:
+        """Takes the task's share of the machine, and listens on its port."""
+        if not self._started:
+            task, gpus = self._settings.task, torch.cuda.device_count()
+            open_endpoint(task, self._settings.timeouts)
+            device = torch.device("cuda:0" if gpus and task.is_trainer else "cpu")
+            take_resources(self._settings, device)
+            self._started = True
+
+    def join(self) -> None:
+        """Serves until the job ends, and raises if it fails. It waits for a job without limit."""
+        self.start()
+        serve_one_job(self._settings.task, self._settings.timeouts, float("inf"))
+
+
+def _only(argument: str, choices: list[Any]) -> Any:
+    if len(choices) != 1:
+        raise ConfigError(f"Server needs {argument}, since the cluster offers {choices}.")
+    return choices[0]

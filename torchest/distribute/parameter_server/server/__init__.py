@@ -1,0 +1,1 @@
+"""A parameter server: its shard of the parameters, and the dispatcher of steps."""

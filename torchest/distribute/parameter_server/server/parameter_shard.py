@@ -1,0 +1,191 @@
+"""One server's part of the parameters, and of the optimizers that update them."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index, step_of
+from torchest.checkpoint.reading import Checkpoint
+from torchest.checkpoint.writing import Shard, write_section
+from torchest.distribute.parameter_server.placement import Flat, Placed, Placement
+from torchest.nn.embedding import InitialRows
+from torchest.optim.fused import quick_step
+from torchest.state.finite_check import FiniteCheck
+from torchest.state.optimizer_state import (
+    SHARED,
+    Slots,
+    load_slots,
+    slot_key,
+    split_slots,
+    stored_slots,
+)
+
+
+@dataclass
+class Origin:
+    """Where a server's first values come from: `values` by name, and otherwise `checkpoint`.
+
+    A table's value is this server's rows of it, or a recipe for them.
+    """
+
+    values: dict[str, torch.Tensor | InitialRows] = field(default_factory=dict)
+    checkpoint: str | None = None
+
+
+class Push(NamedTuple):
+    """One step's gradients for one server.
+
+    Attributes:
+        serial: Identifies the step, so that it is applied once however often it arrives.
+        floor: All steps below this serial are applied everywhere.
+        settings: The optimizers that are to step, each with the settings of its groups.
+        dense: The flat gradients.
+        untouched: The numbers of the dense parameters that have no gradient.
+        rows: For each table that was used: distinct row numbers, and their gradients.
+    """
+
+    serial: int
+    floor: int
+    settings: dict[str, list[dict[str, Any]]]
+    dense: list[torch.Tensor]
+    untouched: list[int]
+    rows: dict[str, tuple[np.ndarray, torch.Tensor]]
+
+
+class Values(NamedTuple):
+    """A server's flat dense values, after it has applied `version` updates."""
+
+    version: int
+    dense: list[torch.Tensor]
+
+
+class ParameterShard:
+    """What the server numbered `server` holds of `placement`. Threads may share it."""
+
+    def __init__(self, placement: Placement, server: int, origin: Origin) -> None:
+        self._placement, self._server = placement, server
+        self._lock = threading.Lock()
+        self._version, self._floor = 0, 0
+        self._applied: set[int] = set()
+        checkpoint = Checkpoint(origin.checkpoint) if origin.checkpoint else None
+        self._flat = Flat(placement.dense_on(server))
+        self._dense = self._flat.join(
+            [self._first(p, origin, checkpoint) for p in self._flat.parameters]
+        )
+        self._views = self._flat.split(self._dense)
+        self._tensors = {
+            p.name: view for p, view in zip(self._flat.parameters, self._views, strict=True)
+        }
+        self._tensors |= {t.name: self._first(t, origin, checkpoint) for t in placement.tables}
+        built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
+        self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
+        self._steps = {name: quick_step(optimizer) for name, optimizer in self._optimizers.items()}
+        self._check_finite = FiniteCheck(self._tensors)
+        if checkpoint is not None:
+            self._restore_optimizers(checkpoint)
+
+    def pull(self) -> Values:
+        """The dense values."""
+        with self._lock:
+            return Values(self._version, [flat.clone() for flat in self._dense])
+
+    def lookup(self, table: str, rows: np.ndarray) -> torch.Tensor:
+        """Some rows of a table, by their numbers on this server."""
+        with self._lock:
+            return self._tensors[table].index_select(0, torch.from_numpy(rows))
+
+    def push(self, push: Push) -> Values:
+        """Applies an update unless it has been applied already, and returns the fresh values."""
+        with self._lock:
+            if push.serial >= self._floor and push.serial not in self._applied:
+                self._apply(push)
+                self._floor = max(self._floor, push.floor)
+                self._applied = {s for s in (*self._applied, push.serial) if s >= self._floor}
+            return Values(self._version, [flat.clone() for flat in self._dense])
+
+    def save(self, path: str) -> tuple[Index, dict[str, Slots]]:
+        """Streams this server's slices into a checkpoint, and returns the slots that are left.
+
+        No ticket is out meanwhile, so nothing is locked or copied.
+        """
+        own = [placed for placed in self._placement.parameters if placed.name in self._tensors]
+        weights = {key: self._slice(p, self._tensors[p.name]) for p in own for key in p.keys}
+        tensors: dict[str, Any] = {}
+        others: dict[str, Slots] = {}
+        for name, optimizer in self._optimizers.items():
+            slots: Slots = {}
+            for placed in own:
+                for slot, value in optimizer.state.get(self._tensors[placed.name], {}).items():
+                    if placed.server is None and isinstance(value, torch.Tensor) and value.ndim:
+                        key = slot_key(name, placed.name, slot)
+                        tensors[key] = self._slice(placed, value.to_dense())
+                    elif placed.server is not None or self._server == 0:  # all have the same count
+                        slots.setdefault(placed.name, {})[slot] = value
+            if any(isinstance(key, str) for key in optimizer.state):
+                shared: Any = {k: v for k, v in optimizer.state.items() if isinstance(k, str)}
+                slots.setdefault(SHARED, {}).update(shared)
+            whole, others[name] = split_slots(name, slots)
+            tensors.update(whole)
+        slot_values = {key: t.rows if isinstance(t, Shard) else t for key, t in tensors.items()}
+        self._check_finite(step_of(path) or 0, self._tensors, slot_values)
+        index = write_section(path, MODEL, weights)
+        index.add(write_section(path, OPTIMIZER, tensors))
+        return index, others
+
+    def _apply(self, push: Push) -> None:
+        for number, gradient in enumerate(self._flat.split(push.dense)):
+            self._views[number].grad = None if number in push.untouched else gradient
+        for table in self._placement.tables:
+            weight = self._tensors[table.name]
+            weight.grad = None
+            if table.name in push.rows:  # even with no rows here: step counts must stay equal
+                rows, values = push.rows[table.name]
+                indices = torch.from_numpy(rows[None])
+                weight.grad = torch.sparse_coo_tensor(
+                    indices, values, weight.shape, check_invariants=False, is_coalesced=True
+                )
+        for name, groups in push.settings.items():
+            if (optimizer := self._optimizers.get(name)) is not None:
+                for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                    group.update(settings)
+                self._steps[name]()
+        self._version += 1
+
+    def _rows(self, placed: Placed) -> tuple[int, ...]:
+        return self._placement.rows_on(placed, self._server) if placed.server is None else ()
+
+    def _slice(self, placed: Placed, tensor: torch.Tensor) -> torch.Tensor | Shard:
+        rows = self._rows(placed)
+        return Shard(tensor, rows[0], placed.shape[0]) if rows else tensor
+
+    def _first(self, placed: Placed, origin: Origin, checkpoint: Checkpoint | None) -> torch.Tensor:
+        if placed.name not in origin.values and checkpoint is not None:
+            return checkpoint.tensor(MODEL, placed.name, *self._rows(placed)).to(placed.dtype)
+        value = origin.values[placed.name]
+        if isinstance(value, InitialRows):
+            return value.make(*self._rows(placed)).to(placed.dtype)
+        return value
+
+    def _restore_optimizers(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.state("training")["optimizers"]
+        for name, optimizer in self._optimizers.items():
+            stored = stored_slots(checkpoint, name)
+            shared: Any = load_slots(checkpoint, name, saved[name]["slots"], SHARED, stored)
+            optimizer.state.update(shared)
+            for placed in self._placement.parameters:
+                others = saved[name]["slots"].get(placed.name, {})
+                if placed.name not in self._tensors or not (others or placed.name in stored):
+                    continue
+                # The new state goes first, so that a large table's is never held twice.
+                state = optimizer.state[self._tensors[placed.name]] = dict(others)
+                rows = self._rows(placed)
+                for slot, value in others.items():
+                    if rows and isinstance(value, torch.Tensor):  # a sparse momentum
+                        state[slot] = value.narrow_copy(0, rows[0], rows[1] - rows[0])
+                for slot in stored.get(placed.name, ()):
+                    key = slot_key(name, placed.name, slot)
+                    by_row = checkpoint.entries(OPTIMIZER)[key]["shape"]
+                    state[slot] = checkpoint.tensor(OPTIMIZER, key, *(rows if by_row else ()))

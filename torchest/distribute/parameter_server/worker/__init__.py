@@ -1,0 +1,1 @@
+"""A worker's side of parameter-server training: pulling values and pushing gradients."""

@@ -1,0 +1,80 @@
+"""An asynchronous worker's input: it keeps one batch in hand, so that no ticket is wasted."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from torchest.data.source import Part
+from torchest.distribute.input.replica_input import Feed, Share
+from torchest.state.input_state import Place
+
+
+class LeasedReader:
+    """Reads this worker's own shard, or the global batches that `lease(epoch)` gives it.
+
+    Attributes:
+        epoch: The pass that is being read.
+        batch: The batch in hand, if there is one.
+        end: The first position that does not exist, once this worker has come to it.
+    """
+
+    def __init__(self, feed: Feed, lease: Callable[[int], int | None]) -> None:
+        self._feed, self._lease = feed, lease
+        self._start_of_input = feed.stamped(Place())
+        self.start(0, Place())
+
+    def start(self, epoch: int, place: Place) -> None:
+        """Forgets all leases, and goes to `place` in the pass `epoch`."""
+        self.epoch, self._place = epoch, place
+        self.batch: Share | None = None
+        self.end: int | None = None
+        self._shares: Iterator[Share] | None = None
+        self._spare: deque[int] = deque()
+        self._asked: deque[int] = deque()
+
+    @property
+    def wants_lease(self) -> bool:
+        """Whether it is worth asking for the next position ahead of time."""
+        return not self._feed.sharded and not self._spare and self.batch is not None
+
+    def add_lease(self, position: int) -> None:
+        """Takes a position that came along with another reply."""
+        self._spare.append(position)
+
+    def fill(self, leases_are_waiting: bool = False) -> None:
+        """Gets a batch in hand, unless there is none left for this worker."""
+        may_have_more = self.end is None or leases_are_waiting or self._spare
+        if self.batch is not None or not may_have_more:
+            return
+        if self._shares is None:
+            state = self._place.state if self._feed.sharded else None
+            request = self._feed.request(self.epoch, self._positions(), Part(), state)
+            self._shares = self._feed.read(request)
+        self.batch = next(self._shares, None)
+        if self.batch is not None:
+            self._asked.popleft()
+            return
+        # With no position asked for in vain, the leases ran out and not the input.
+        self.end = self._asked[0] if self._asked else 2**62
+        self._shares = None
+        self._asked.clear()
+
+    def take(self) -> tuple[Share, Place | None]:
+        """Hands the batch over. For a shard, also the place to go on from after it."""
+        share, self.batch = self.batch, None
+        assert share is not None  # a ticket is claimed only with a batch in hand
+        if not self._feed.sharded:
+            return share, None
+        after = share.position + 1
+        state = self._feed.source.state(after)
+        return share, dataclasses.replace(self._start_of_input, batch=after, state=state)
+
+    def _positions(self) -> Iterator[int]:
+        own = itertools.count(self._place.batch)
+        for position in own if self._feed.sharded else iter(self._next_lease, None):
+            self._asked.append(position)
+            yield position
+
+    def _next_lease(self) -> int | None:
+        return self._spare.popleft() if self._spare else self._lease(self.epoch)

@@ -1,0 +1,123 @@
+"""A worker's part in one job on the servers: setting it up or joining it, and staying in it."""
+
+import contextlib
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.transport import pickling
+from torchest.cluster.transport.rpc import Peer
+from torchest.core.errors import TorchestError
+from torchest.core.polling import poll
+from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.replica import Replica
+
+T = TypeVar("T")
+
+_BEAT_SECS = 0.4
+
+
+@dataclass
+class Worker(Replica):
+    """A replica that takes its steps alone, against `servers`.
+
+    Attributes:
+        check: Raises if a process that this one started has failed.
+        key: Names the job on the servers, once this worker has found it.
+        opening: What the chief has for the others.
+    """
+
+    servers: list[Peer] = field(default_factory=list)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    check: Callable[[], None] | None = None
+    key: str | None = None
+    opening: bytes = b""
+
+    @property
+    def input_context(self) -> InputContext:
+        return InputContext(self.task.world_size, self.task.rank, 1)
+
+    def from_chief(self, make: Callable[[], T]) -> T:
+        """The chief's value reaches the others with the job itself, however late they come."""
+        if self.task.is_chief:
+            self.opening = pickling.dumps(value := make())
+            return value
+        if not poll(self.find_job, self.timeouts.startup, self.check):
+            raise absent([self.task.trainer_name(0)], self.task, self.timeouts)
+        return pickling.loads(self.opening)
+
+    def find_job(self) -> bool:
+        """Looks for a job that every server still has its part of."""
+        found = self.servers[0].call("current_job", self.task.rank)
+        if found is None or not all(server.call("holds", found[0])[0] for server in self.servers):
+            return False
+        self.key, self.opening = found
+        return True
+
+
+class Membership:
+    """Calls to the job's dispatcher in this worker's name, and the heartbeat that keeps it there.
+
+    Attributes:
+        servers_signalled: Whether a server has been told to end. Only the chief finds out.
+    """
+
+    def __init__(self, worker: Worker, key: str) -> None:
+        self.servers_signalled = False
+        self._worker, self._key, self._first = worker, key, worker.servers[0]
+        self._rank, self._token = worker.task.rank, uuid.uuid4().hex
+        self._error: TorchestError | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="torchest-heartbeat", daemon=True)
+
+    def join(self) -> Any:
+        """Joins, or joins again after an eviction. Returns this worker's place in the input."""
+        found: list[Any] = []
+
+        def admitted() -> bool:
+            found[:] = [self.ask("join", self._rank, self._token)]
+            return found[0] is not None
+
+        poll(admitted, float("inf"), lambda: self.ask("attendance"))  # which misses a lost chief
+        if self._thread.ident is None:
+            self._thread.start()
+        return found[0]
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the dispatcher."""
+        return self._first.call("dispatch", self._key, method, *arguments)
+
+    def lease(self, epoch: int) -> int | None:
+        """See `Dispatcher.lease`."""
+        return self.ask("lease", self._rank, self._token, epoch)
+
+    def claim_call(self, claim: Any, waits: bool) -> tuple[Any, ...]:
+        """The call that makes `claim`, to send alone or along with a push."""
+        return "claim", self._key, self._rank, self._token, claim, waits
+
+    def check(self) -> None:
+        """Raises what the heartbeat has run into."""
+        if self._error is not None:
+            raise self._error
+
+    def leave(self) -> None:
+        """Says that this worker is done with the job."""
+        self.close()
+        with contextlib.suppress(TorchestError):
+            self.ask("leave", self._rank)
+
+    def close(self) -> None:
+        """Stops the heartbeat."""
+        self._stopping.set()
+
+    def _beat(self) -> None:
+        try:
+            while not self._stopping.wait(_BEAT_SECS):
+                self.ask("beat", self._rank, self._token)
+                for server in self._worker.servers if self._worker.task.is_chief else ():
+                    self.servers_signalled |= server.call("holds", self._key)[1]
+        except TorchestError as error:
+            self._error = error

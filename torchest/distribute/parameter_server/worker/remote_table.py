@@ -1,0 +1,121 @@
+"""A worker's side of a sharded table: it fetches the rows that a batch uses, and no others."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchest.core.compiling import uncompiled
+from torchest.core.errors import ModelFnError
+from torchest.core.model_fn import FETCHED
+from torchest.distribute.parameter_server.placement import Placed, Placement
+from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
+from torchest.nn.embedding import check_ids
+
+Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
+
+
+class RemoteTable:
+    """Stands behind the modules that share one table.
+
+    Around each of their calls it lends them a small weight of the distinct rows that the call
+    needs, and renumbers the ids to match. So they run their own `forward`, whatever class they are.
+    """
+
+    def __init__(
+        self, placed: Placed, placement: Placement, modules: Sequence[nn.Module], fetch: Fetch
+    ) -> None:
+        self.name, self.lookahead = placed.name, Lookahead(placed.shape[0])
+        self._placed, self._fetch = placed, fetch
+        self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
+        self._weight = modules[0].get_parameter("weight")
+        self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
+        self._leaves: Sequence[Any] = ()
+        self._lent: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
+        self._own_settings: tuple[Any, Any] | None = None
+        for module in modules:
+            module.register_forward_pre_hook(uncompiled(self._lend), with_kwargs=True)
+            module.register_forward_hook(uncompiled(self._take_back), always_call=True)
+
+    def begin_step(self, leaves: Sequence[Any]) -> None:
+        """Drops the rows of earlier calls. `leaves` are the batch's, for the lookahead."""
+        self._lent, self._leaves = [], leaves
+
+    def gradient(self) -> tuple[np.ndarray, torch.Tensor] | None:
+        """The sorted, distinct ids that this step has used, and their gradients."""
+        if self._weight.grad is not None:
+            raise ModelFnError(
+                f"The loss uses {self.name} directly, but its rows are on the parameter servers. "
+                "Look rows up by calling the table, or make it dense with sparse=False."
+            )
+        parts = []
+        for ids, rows, padding in self._lent:
+            if rows.grad is not None and padding is None:
+                parts.append((ids, rows.grad.cpu()))
+            elif rows.grad is not None:
+                kept = np.arange(len(ids)) != padding
+                parts.append((ids[kept], rows.grad.cpu()[torch.from_numpy(kept)]))
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        merged = Lookup.of(np.concatenate([ids for ids, _ in parts]))
+        values = torch.cat([values for _, values in parts])
+        sums = values.new_zeros(len(merged.ids), *values.shape[1:])
+        return merged.ids, sums.index_add_(0, torch.from_numpy(merged.places), values)
+
+    def own_numbers(self, ids: np.ndarray) -> list[np.ndarray]:
+        """Each server's own numbers for its stretch of the sorted `ids`."""
+        if len(self._starts) == 1:
+            return [ids]
+        stretches = np.split(ids, ids.searchsorted(self._starts[1:]))
+        return [own - start for own, start in zip(stretches, self._starts, strict=True)]
+
+    def by_server(
+        self, ids: np.ndarray, values: torch.Tensor
+    ) -> list[tuple[np.ndarray, torch.Tensor]]:
+        """Each server's `own_numbers`, with its rows of `values`."""
+        numbers = self.own_numbers(ids)
+        if len(numbers) == 1:
+            return [(ids, values)]
+        parts = values.split([len(own) for own in numbers])
+        return [(own, part.clone()) for own, part in zip(numbers, parts, strict=True)]
+
+    def read(self, ids: np.ndarray) -> torch.Tensor:
+        """The rows of the sorted `ids`."""
+        wanted = enumerate(self.own_numbers(ids))
+        replies = [self._fetch(server, self.name, own) for server, own in wanted if len(own)]
+        parts = [reply() for reply in replies] or [self._weight.detach().cpu()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _look_up(self, given: np.ndarray) -> Lookup:
+        if (lookup := self.lookahead.take(given)) is None:
+            lookup, size = Lookup.of(given), self._placed.shape[0]
+            if not lookup.fits(size):
+                check_ids(torch.from_numpy(lookup.ids), size, f"the table {self.name}")
+            lookup.rows = self.read(lookup.ids)
+            self.lookahead.learn(given, self._leaves)
+        return lookup
+
+    def _lend(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = args[0] if args else kwargs["input"]
+        values = given.numpy(force=True)
+        lookup = self._look_up(values.ravel())
+        assert lookup.rows is not None
+        ids, rows, padding = lookup.ids, lookup.rows.to(self._weight.device), None
+        if module.padding_idx is not None and (found := (ids == module.padding_idx)).any():
+            padding = int(found.argmax())
+        if torch.is_grad_enabled() and self._weight.requires_grad:
+            setattr(rows.requires_grad_(), FETCHED, True)
+            self._lent.append((ids, rows, padding))
+        self._own_settings = module.padding_idx, module.sparse
+        vars(module).update(padding_idx=padding, sparse=False)
+        module._parameters["weight"] = rows
+        places = torch.from_numpy(lookup.places.reshape(values.shape)).to(given)
+        return ((places, *args[1:]), kwargs) if args else (args, {**kwargs, "input": places})
+
+    def _take_back(self, module: Any, args: Any, output: Any) -> None:
+        if self._own_settings is not None:
+            (padding, sparse), self._own_settings = self._own_settings, None
+            vars(module).update(padding_idx=padding, sparse=sparse)
+            module._parameters["weight"] = self._weight

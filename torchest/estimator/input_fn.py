@@ -1,0 +1,69 @@
+"""Calling a user's `input_fn`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchest.core import nest, seeds
+from torchest.core.callables import UserFn
+from torchest.core.errors import ConfigTypeError, InputError
+from torchest.core.estimator_spec import ModeKeys
+from torchest.data.source import Part
+from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.input.replica_input import Feed
+from torchest.estimator.run_config import RunConfig
+
+
+class InputFn:
+    """An `input_fn`, or a re-iterable that stands in its place."""
+
+    def __init__(self, given: Callable[..., Any] | Iterable[Any]) -> None:
+        self.given = given
+        self._fn: UserFn | None = None
+        if callable(given):
+            offered = ("mode", "params", "config", "input_context")
+            self._fn = UserFn(given, "input_fn", offered)
+        elif isinstance(given, Iterator) or not isinstance(given, Iterable):
+            raise ConfigTypeError(
+                f"input_fn must be a function that returns batches, or something that can be "
+                f"iterated again, such as a DataLoader, but is a {type(given).__name__}. For a "
+                "generator, pass the function and do not call it."
+            )
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each replica gets batches of its own."""
+        return self._fn is not None and "input_context" in self._fn.names
+
+    def first_features(
+        self, mode: ModeKeys, params: Any, config: RunConfig, batches: int
+    ) -> list[Any]:
+        """The features of the first few batches, on the CPU."""
+        with seeds.preserved():
+            feed = self.open(mode, params, config, 0, torch.device("cpu"), InputContext())
+            shares = feed.read(feed.request(0, itertools.count(), Part()))
+            first = list(itertools.islice((share for share in shares if share.rows), batches))
+        if not first:
+            raise InputError("The input has no batch to show what an export takes.")
+        return [nest.features_and_labels(share.value)[0] for share in first]
+
+    def open(
+        self,
+        mode: ModeKeys,
+        params: Any,
+        config: RunConfig,
+        seed: int,
+        device: torch.device,
+        context: InputContext,
+    ) -> Feed:
+        """Calls the function, and returns a feed of what it returned."""
+        trains = mode is ModeKeys.TRAIN
+        if self._fn is None:
+            return Feed(lambda: self.given, seed, device, once=True, trains=trains)
+        make = functools.partial(
+            self._fn, mode=mode, params=params, config=config, input_context=context
+        )
+        return Feed(make, seed, device, sharded=self.is_sharded, trains=trains)

@@ -1,0 +1,149 @@
+"""One task's way through a call of `train`: its role, and what it does when a peer is lost."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchest.checkpoint.folder import latest_checkpoint, open_latest
+from torchest.checkpoint.layout import MODEL, STATE, step_of
+from torchest.cluster.health.status_file import CHIEF, FINISHED, Presence
+from torchest.cluster.launch import exit_codes
+from torchest.cluster.topology.task import Launcher
+from torchest.core import files, seeds
+from torchest.core.errors import AbsentPeerError, PeerLostError
+from torchest.core.polling import poll
+from torchest.distribute import context
+from torchest.distribute.strategy import Strategy
+from torchest.estimator.job.chief_monitor import ChiefWatch, JobOver, describe_job, put_behind
+from torchest.estimator.job.model_dir_lock import owning
+from torchest.estimator.train.changed_params import warn_of_changes
+from torchest.estimator.train.loop import TrainingJob, train_on
+from torchest.estimator.train.resume import seed_of
+from torchest.estimator.train.rollback import later_than, set_aside_later
+from torchest.nn.embedding import tables_elsewhere
+from torchest.state.model_state import check_fit
+
+logger = logging.getLogger(__name__)
+
+
+def supervise(job: TrainingJob, strategy: Strategy) -> Any:
+    """Takes this task's part in `job`, and returns the job's result."""
+    task = job.config._task
+    task.check()
+    in_cluster = task.launcher is Launcher.TF_CONFIG
+    if not in_cluster and _is_trained(job) and _is_tidy(job):
+        return _conclude(job)  # which saves no checkpoint, so it needs no claim on the folder
+    with exit_codes.with_exit_code():
+        exit_codes.hold_port(task)
+        result = _lead(job, strategy) if task.is_chief else _follow(job, strategy)
+    exit_codes.leave_last(task)
+    return result
+
+
+def _lead(job: TrainingJob, strategy: Strategy) -> Any:
+    task = job.config._task
+    watched = task.launcher is Launcher.TF_CONFIG or not files.is_local(job.model_dir)
+    presence = Presence(job.model_dir, CHIEF, task.name, describe_job(task, job.limits), watched)
+    job = dataclasses.replace(job, presence=presence)
+    with owning(job.model_dir) if job.config._saves else contextlib.nullcontext(), presence:
+        result = _train(job, strategy, None, lambda: _conclude(job, owns_folder=True))
+        presence.update(state=FINISHED, outcome=result)
+    return result
+
+
+def _follow(job: TrainingJob, strategy: Strategy) -> Any:
+    task, timeouts = job.config._task, job.config._strategy_settings().timeouts
+    watch = ChiefWatch(job.model_dir, task, job.limits, timeouts)
+
+    def stand_by() -> None:
+        poll(lambda: False, float("inf"), watch.check_alive)
+
+    def await_result() -> Any:
+        if job.review is None:
+            return None
+        review = job.review
+        if task.launcher is not Launcher.TF_CONFIG:
+            poll(review.is_complete, float("inf"))  # or torchrun ends us with the chief
+            return review.result()
+        # A chief that is started again checks the stored result, and may find another.
+        poll(lambda: watch.is_absent() and review.is_complete(), float("inf"), watch.check_alive)
+        return review.result()
+
+    try:
+        if not strategy._takes_part(task) and not _is_trained(job):
+            stand_by()
+        return _train(job, strategy, watch.check, await_result)
+    except JobOver as over:
+        return over.result
+
+
+def _train(
+    job: TrainingJob,
+    strategy: Strategy,
+    watch: Callable[[], None] | None,
+    when_trained: Callable[[], Any],
+) -> Any:
+    """Trains. Where only a failed task is started again, the others go back and wait for it."""
+    settings = job.config._strategy_settings()
+    stuck_since = None
+    while not _is_trained(job):
+        job.memory.has_stepped = False
+        try:
+            outcome = strategy._execute(settings, functools.partial(train_on, job), watch)
+        except PeerLostError as error:
+            now = time.monotonic()
+            stuck_since = now if stuck_since is None or job.memory.has_stepped else stuck_since
+            hopeless = (
+                isinstance(error, AbsentPeerError) or now - stuck_since > settings.timeouts.startup
+            )
+            if hopeless or settings.task.launcher is not Launcher.TF_CONFIG:
+                raise
+            if not _is_trained(job):  # or this task came as the others were leaving
+                logger.warning("%s %s waits for the job to form again.", error, settings.task.name)
+            continue
+        if outcome.interruption is not None:
+            logger.info("%s exits, since the job was signalled.", settings.task.name)
+            raise outcome.interruption
+        put_behind(outcome.token)
+        return outcome.result
+    return when_trained()
+
+
+def _is_trained(job: TrainingJob) -> bool:
+    max_steps = job.limits.max_steps
+    if max_steps is None:
+        return False
+    newest = open_latest(job.model_dir, verify=())
+    if newest is not None and newest.step >= max_steps:
+        newest = open_latest(job.model_dir)  # only an intact one counts
+    return newest is not None and newest.step >= max_steps
+
+
+def _is_tidy(job: TrainingJob) -> bool:
+    """Whether a trained job has had its final evaluation, and has not been rolled back."""
+    step = step_of(latest_checkpoint(job.model_dir) or "") or 0
+    is_reviewed = job.review is None or job.review.is_complete()
+    return is_reviewed and not any(later_than(job.model_dir, step))
+
+
+def _conclude(job: TrainingJob, owns_folder: bool = False) -> Any:
+    """Returns the result of a job that has been trained, once that proves to be this job's."""
+    newest = open_latest(job.model_dir, verify=(MODEL, STATE))
+    assert newest is not None
+    with context.entered(Strategy()), seeds.preserved(), tables_elsewhere():
+        check_fit(job.recipe.build_model(job.config, seed_of(newest)), newest)
+    if owns_folder:
+        set_aside_later(job.model_dir, newest.step)
+    if job.config.is_chief:
+        logger.info(
+            "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
+        )
+        warn_of_changes(newest, job.recipe.params)
+    if job.review is None:
+        return None
+    job.review.complete(job.presence)
+    return job.review.result()

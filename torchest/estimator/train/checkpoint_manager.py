@@ -1,0 +1,98 @@
+"""Taking the checkpoints of one call of `train`, and telling the saving listeners."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchest.checkpoint.layout import checkpoint_path
+from torchest.checkpoint.retention import Retention
+from torchest.checkpoint.saver import Saver, Snapshot
+from torchest.estimator.hooks import CheckpointSaverListener, Run
+from torchest.estimator.train.resume import Opening
+
+logger = logging.getLogger(__name__)
+
+
+class Keeper:
+    """Saves on the chief. The other replicas call it alike, since `capture` needs them all."""
+
+    def __init__(
+        self,
+        run: Run,
+        model_dir: str,
+        opening: Opening,
+        listeners: Sequence[CheckpointSaverListener],
+        capture: Callable[[bool], Snapshot],
+        is_wanted: Callable[[int], bool] | None,
+    ) -> None:
+        config = run.config
+        self._run, self._model_dir, self._capture = run, model_dir, capture
+        self._enabled = config._saves
+        self._writes = config._saves and config.is_chief
+        self._listeners = listeners if self._writes else ()
+        retention = Retention(
+            config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours, is_wanted
+        )
+        self._saver = Saver(model_dir, retention, opening.call["since"])
+        self._saved_step = opening.step if opening.checkpoint and not opening.inherited else None
+        self._saved_at = time.monotonic()
+
+    @property
+    def path(self) -> str | None:
+        """The newest checkpoint, once it is committed."""
+        self._saver.wait()
+        step = self._saved_step
+        return (
+            checkpoint_path(self._model_dir, step) if self._enabled and step is not None else None
+        )
+
+    def begin(self) -> None:
+        """Saves the state that the call starts from. Listeners are told, even if it is there."""
+        self._tell("begin")
+        if self._saved_step is None:
+            self.save()
+        else:
+            self._tell("before_save", self._run, self._run.global_step)
+            self._tell("after_save", self._run, self._run.global_step)
+
+    def is_due(self) -> bool:
+        """Whether `save_checkpoints_secs` have passed. Raises the error of a failed write."""
+        self._saver.check()
+        seconds = self._run.config.save_checkpoints_secs
+        return bool(self._writes and seconds and time.monotonic() - self._saved_at >= seconds)
+
+    def save(self, tensors: bool = False) -> None:
+        """Saves this step. If it was saved before, only its state is written, unless `tensors`."""
+        if not self._enabled:
+            return
+        step, is_new = self._run.global_step, self._run.global_step != self._saved_step
+        if is_new:
+            self._tell("before_save", self._run, step)
+        self._saver.wait()
+        snapshot = self._capture(is_new or tensors)
+        self._saved_step, self._saved_at = step, time.monotonic()
+        if not self._writes:
+            return
+        if not (is_new or tensors):
+            self._saver.amend(step, snapshot.state)
+            return
+        logger.info("Saving %s", checkpoint_path(self._model_dir, step))
+        self._saver.save(snapshot)
+        if self._listeners and is_new:
+            self._saver.wait()
+            self._tell("after_save", self._run, step)
+
+    def end(self) -> None:
+        """Waits for the last checkpoint."""
+        self._saver.wait()
+        self._tell("end", self._run, self._run.global_step)
+
+    def close(self) -> None:
+        """Lets a write in flight finish."""
+        self._saver.close()
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for listener in self._listeners:
+            if getattr(listener, event)(*arguments) and event == "after_save":
+                self._run.request_stop()

@@ -1,0 +1,418 @@
+"""The training loop. There is only this one, and it never asks which strategy it runs under."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from torchest.checkpoint.folder import open_latest, steps_on_disk
+from torchest.checkpoint.layout import MODEL, OPTIMIZER
+from torchest.checkpoint.model_dir_id import check_shared, identify
+from torchest.checkpoint.saver import Sections, Snapshot
+from torchest.cluster.health.status_file import Presence
+from torchest.cluster.topology.task import Launcher
+from torchest.core import seeds
+from torchest.core.checksums import tensor_checksums
+from torchest.core.errors import CorruptCheckpointError
+from torchest.core.estimator_spec import ModeKeys
+from torchest.core.ranking import Criterion
+from torchest.distribute.engine import Ending, EngineInputs, Plan, Verdict
+from torchest.distribute.input.replica_input import Feed
+from torchest.distribute.replica import Replica
+from torchest.estimator.evaluation import Subject
+from torchest.estimator.factories import Recipe
+from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
+from torchest.estimator.input_fn import InputFn
+from torchest.estimator.run_config import RunConfig
+from torchest.estimator.train.changed_params import param_checksums
+from torchest.estimator.train.checkpoint_manager import Keeper
+from torchest.estimator.train.preemption import Preemption
+from torchest.estimator.train.reporting import Reporter
+from torchest.estimator.train.resume import Limits, Opening, open_call, settle_history, shortened
+from torchest.estimator.train.rollback import set_aside_later
+from torchest.estimator.warm_start.sources import COLUMNS
+from torchest.estimator.warm_start.start import WarmStart
+from torchest.estimator.warm_start.targets import column_rows
+from torchest.optim.modes import evaluation_weights
+from torchest.state.finite_check import FiniteCheck
+from torchest.state.model_flags import ModelFlags
+from torchest.state.optimizer_state import skipping_known_groups
+from torchest.step.nan_guard import nan_loss_error
+from torchest.step.threads import has_small_steps, using_threads
+from torchest.summary.recording import recording
+
+logger = logging.getLogger(__name__)
+
+_IDLE = (
+    "The learning rate was 0 at step %d and is still 0 at step %d. If the schedule has run out, "
+    "lengthen it, or let the lr_scheduler factory take total_steps."
+)
+_OTHER_DATA = (
+    "The last call was interrupted after %d epoch(s) of other data, and this one trains only the "
+    "epochs that were left. To train all of them, pass resume_input=False."
+)
+_CHANGED_TOO_LATE = (
+    "A hook changed the weights in end(), which runs after the last checkpoint, so the change is "
+    "not saved. Make it in after_step when run.global_step == run.last_step, or in after_evaluate."
+)
+
+
+class Review(Protocol):
+    """What `train_and_evaluate` does with each checkpoint.
+
+    Attributes:
+        criterion: What ranks its evaluations.
+    """
+
+    criterion: Criterion
+
+    def begin(self, subject: Subject, presence: Presence | None) -> None:
+        """Called before the first step."""
+
+    def __call__(self, subject: Subject, final: bool, heard: int) -> list[dict[str, Any]]:
+        """Sees to a checkpoint, and returns the evaluations of the steps after `heard`."""
+
+    def is_complete(self) -> bool:
+        """Whether the newest checkpoint has had its final call, in this process or another."""
+
+    def complete(self, presence: Presence | None) -> None:
+        """Makes that final call, outside any training, or checks the result that it gave."""
+
+    def result(self) -> Any:
+        """What the job returns, after the final call."""
+
+    def is_wanted(self, step: int) -> bool:
+        """Whether the checkpoint of `step` is still needed."""
+
+
+@dataclass
+class Memory:
+    """What a process remembers when it goes back to a checkpoint after losing a peer."""
+
+    call_id: str | None = None
+    has_stepped: bool = False
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """One call of `train`, as every process of the job gets it.
+
+    Attributes:
+        criterion: What ranks the job's evaluations, if it has any.
+        dry: Whether its steps leave the update out, as some of `verify`'s do.
+    """
+
+    recipe: Recipe
+    config: RunConfig
+    model_dir: str
+    input_fn: InputFn
+    limits: Limits
+    hooks: Sequence[Hook] = ()
+    listeners: Sequence[CheckpointSaverListener] = ()
+    review: Review | None = None
+    warm_start: WarmStart | None = None
+    criterion: Criterion | None = None
+    dry: bool = False
+    presence: Presence | None = None
+    memory: Memory = field(default_factory=Memory)
+
+
+class Outcome(NamedTuple):
+    """How a call ended: with its review's result, or with an exception that is still to raise."""
+
+    result: Any
+    token: str | None  # of the chief's presence
+    interruption: BaseException | None = None
+
+
+def train_on(job: TrainingJob, replica: Replica) -> Outcome:
+    """Runs this replica's part of `job`."""
+    with seeds.claimed(), seeds.preserved(), contextlib.ExitStack() as stack:
+        return _Loop(job, replica, stack).run()
+
+
+class _Loop:
+    def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
+        self._job, self._replica, self._rank = job, replica, replica.task.rank
+        recipe, config, device = job.recipe, job.config._as_task(replica.task), replica.device
+        opening = _open(job, config, replica)
+        with replica.strategy._building():
+            module = recipe.wrap(recipe.build_model(config, opening.seed), config, device)
+        if job.warm_start is not None and opening.checkpoint is None:
+            job.warm_start.apply(module.model, opening.seed, replica.task.rank)
+        feed = job.input_fn.open(
+            ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
+        )
+        self._opening = opening = _for_data(opening, feed, job, config, replica)
+        last_step = _last_step(opening.plan, feed)
+        self._learner = recipe.build_learner(module, config, last_step, job.criterion)
+        self._flags = ModelFlags(module.model)
+        self._one_thread = config.fast_paths and has_small_steps(module.model, feed)
+        plan = shortened(opening.plan, job.hooks)
+        inputs = EngineInputs(
+            self._learner,
+            feed,
+            plan,
+            opening.step,
+            opening.position,
+            opening.checkpoint,
+            opening.state,
+            job.model_dir,
+            opening.identity,
+            {**vars(job.limits), "params": param_checksums(recipe.params, by_type=True)},
+            [type(hook).__name__ for hook in job.hooks if hook.needs_synchronous_steps],
+        )
+        self._engine = replica.strategy._engine(replica, inputs)
+        stack.callback(self._engine.close)
+        if opening.state.get("flags"):  # after the engine, which goes by the factory's flags
+            self._flags.load_state_dict(opening.state["flags"])
+        self._finite = FiniteCheck.of(module.model)
+
+        self._run = Run(
+            ModeKeys.TRAIN, config, module.model, opening.step, self._learner.optimizers
+        )
+        self._run.epoch, self._run.last_step = self._engine.epoch, _last_step(plan, feed)
+        self._run.first_step = settle_history(opening, job.limits, feed.identity, bool(job.review))
+        self._requests = self._run._requests
+        is_past_end = plan.last_step is not None and plan.last_step <= opening.step
+        self._requests.stop = opening.call["stopping"] or is_past_end
+        self._hooks = Hooks(job.hooks, self._run, config.is_chief)
+        stack.callback(self._hooks.close)
+        if opening.checkpoint is not None:
+            self._hooks.restore(opening.state["hooks"], replica.group)
+        self._reporter = Reporter(config, job.model_dir, opening.step, bool(opening.checkpoint))
+        stack.callback(self._reporter.flush)
+        is_wanted = job.review.is_wanted if job.review else None
+        self._keeper = Keeper(
+            self._run, job.model_dir, opening, job.listeners, self._capture, is_wanted
+        )
+        stack.callback(self._keeper.close)
+        self._preemption = Preemption()
+        stack.enter_context(self._preemption.listening(self._requests))
+
+    def run(self) -> Outcome:
+        self._announce(self._opening)
+        if self._run.is_chief and self._run.config._saves:  # now that the job has proved to fit
+            set_aside_later(self._job.model_dir, self._opening.step)
+        with skipping_known_groups(self._run.optimizers.values()):
+            self._hooks.begin()
+        was_idle = self._opening.step > 0 and self._learner.is_idle()
+        if self._engine.saves_here:
+            if self._job.review is not None:
+                self._job.review.begin(self._subject(), self._job.presence)
+            self._keeper.begin()
+            if self._engine.step == self._opening.step:
+                self._review(final=False)  # one that a kill came before
+        while (verdict := self._rounds()).ending is None:
+            self._keeper.save()
+            self._review(final=False)
+        if verdict.save:
+            self._wind_up(verdict.ending)
+        self._keeper.end()
+        self._announce_end(verdict.ending)
+        if was_idle and self._learner.is_idle() and self._run.global_step > self._opening.step + 1:
+            self._log(logging.WARNING, _IDLE, self._opening.step, self._run.global_step)
+        if verdict.ending is not Ending.PREEMPTED and self._changes_weights("end", self._hooks.end):
+            self._log(logging.WARNING, _CHANGED_TOO_LATE)
+        review, presence = self._job.review, self._job.presence
+        done, result, token = self._engine.finish(
+            (
+                self._opening.call["finished"],
+                review.result() if review else None,
+                presence.token if presence else None,
+            )
+        )
+        return Outcome(result, token, None if done else self._preemption.exception())
+
+    def _wind_up(self, ending: Ending) -> None:
+        """Saves the last checkpoint. The call is finished only when that has been reviewed too."""
+        call = self._opening.call
+        call["ended"] = ending is not Ending.PREEMPTED
+        call["stopped"] = ending is Ending.STOPPED
+        call["finished"] = call["ended"] and self._job.review is None
+        if not self._run.config._saves:
+            self._finite(self._run.global_step, self._run.model.state_dict(), {})
+        self._keeper.save()
+        if call["ended"] and not call["finished"]:
+            self._review(final=True)
+            if not any(self._replica.group.all_gather(self._requests.preempt)):
+                call["finished"] = True
+                self._keeper.save()
+
+    def _rounds(self) -> Verdict:
+        """Trains until there is a checkpoint to save, or the call ends."""
+        verdict = Verdict()
+        with using_threads(1) if self._one_thread else contextlib.nullcontext():
+            while not verdict.save and verdict.ending is None:
+                verdict = self._round()
+        return verdict
+
+    def _round(self) -> Verdict:
+        engine, run, hooks, requests = self._engine, self._run, self._hooks, self._requests
+        if self._keeper.is_due():
+            requests.checkpoint = True
+        share = engine.next_share(requests)
+        run.global_step, run.epoch = engine.step, engine.epoch
+        seeds.seed_all(seeds.derive(self._opening.seed, engine.step, self._rank))
+        summaries = self._reporter.start_step(engine.step + 1, run.optimizers)
+        with recording(summaries):
+            if share is not None:
+                hooks.before_step()
+            update = engine.compute(share, requests)  # synchronous replicas meet here
+            if update is not None:
+                if share is None:  # only now is it clear that other shards still have rows
+                    hooks.before_step()
+                # A loss that is a tensor is being watched on its device.
+                if isinstance(update.loss, float) and not math.isfinite(update.loss):
+                    cause = self._finite.explain(run.model, share and share.value)
+                    raise nan_loss_error(update.loss, engine.step + 1, cause)
+                run.spec, run._loss = update.spec, update.loss
+                hooks.before_update()
+                engine.apply(update._replace(optimize=()) if self._job.dry else update)
+                run.global_step, self._job.memory.has_stepped = engine.step, True
+                hooks.after_step()
+                self._reporter.end_step(engine.step, update, summaries)
+        verdict = engine.settle(requests)
+        run.global_step, run.epoch = engine.step, engine.epoch
+        return verdict
+
+    def _capture(self, tensors: bool) -> Snapshot:
+        snapshot, group = self._engine.snapshot(tensors), self._replica.group
+        stopping = any(group.all_gather(self._requests.stop))
+        snapshot.state["call"] = {**self._opening.call, "stopping": stopping}
+        snapshot.state["hooks"] = self._hooks.capture(group)
+        snapshot.state["flags"] = self._flags.state_dict()
+        snapshot.state[COLUMNS] = column_rows(self._run.model)
+
+        def check(sections: Sections) -> None:
+            self._finite(snapshot.step, sections.get(MODEL, {}), sections.get(OPTIMIZER, {}))
+
+        snapshot.check = check
+        return snapshot
+
+    def _review(self, final: bool) -> None:
+        call, review = self._opening.call, self._job.review
+        if review is None or not (final or call["reviewed"] < self._run.global_step):
+            return
+        with evaluation_weights(self._run.optimizers.values()):
+            evaluations = review(self._subject(), final, call["reviewed"])
+        if not evaluations:
+            return
+
+        def pass_on() -> None:
+            for metrics in evaluations:
+                self._learner.schedules.after_evaluation(metrics)
+                self._hooks.after_evaluate(dict(metrics))
+                call["reviewed"] = metrics["global_step"]
+
+        # What the hooks and schedulers make of the results belongs to this step's checkpoint.
+        has_changed = self._changes_weights("after_evaluate", pass_on)
+        if has_changed or not final:
+            self._keeper.save(tensors=has_changed)
+        if has_changed and final:
+            self._review(final)  # the job's result is that of the weights which it leaves
+
+    def _changes_weights(self, method: str, call_hooks: Callable[[], None]) -> bool:
+        """Calls the hooks, and tells whether they have changed a tensor on any replica."""
+        if not self._hooks.listen_to(method):
+            call_hooks()
+            return False
+        before = tensor_checksums(self._learner.tensors())
+        call_hooks()
+        has_changed = tensor_checksums(self._learner.tensors()) != before
+        return any(self._replica.group.all_gather(has_changed))
+
+    def _subject(self) -> Subject:
+        return Subject(
+            self._learner.module,
+            self._replica,
+            self._run.config,
+            self._run.global_step,
+            self._opening.seed,
+            lambda: self._keeper.path,
+            lambda: self._requests.preempt,
+        )
+
+    def _log(self, level: int, message: str, *arguments: Any) -> None:
+        if self._run.is_chief:
+            logger.log(level, message, *arguments)
+
+    def _announce(self, opening: Opening) -> None:
+        origin = f"from {opening.checkpoint}" if opening.checkpoint else f"in {self._job.model_dir}"
+        if self._engine.step != opening.step:
+            origin = f"from step {self._engine.step}, which the running job has reached"
+        trainers = self._replica.task.world_size
+        where = f"{trainers} trainers" if trainers > 1 else "1 trainer"
+        self._log(logging.INFO, "Training %s, on %s (%s)", origin, where, self._replica.device.type)
+
+    def _announce_end(self, ending: Ending) -> None:
+        step, opening, limits = self._run.global_step, self._opening, self._job.limits
+        wanted = opening.plan.last_step
+        if ending is Ending.INPUT and step == opening.plan.first_step:
+            left = " left in this pass" if opening.position.is_mid_pass else ""
+            self._log(logging.WARNING, "The input has no batch%s, so nothing was trained.", left)
+        elif step == opening.plan.first_step:
+            reason = self._run.stop_reason or ending.value
+            self._log(logging.WARNING, "Nothing was trained, because %s.", reason)
+        elif ending is Ending.INPUT and wanted is not None and step < wanted:
+            limit = f"max_steps={wanted}" if limits.steps is None else f"step {wanted}"
+            message = (
+                "The input ended at step %d, below %s. To go on, repeat the input or pass "
+                "epochs=None."
+            )
+            self._log(logging.WARNING, message, step, limit)
+        else:
+            self._log(logging.INFO, "Training ended at step %d: %s.", step, ending.value)
+
+
+def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> Opening:
+    retried = replica.group.all_gather(job.memory.call_id)
+
+    def decide() -> Opening:
+        checkpoint = open_latest(job.model_dir)
+        opening = open_call(
+            job.limits, config, job.recipe.params, checkpoint, job.warm_start, retried
+        )
+        if opening.checkpoint is None and (steps := steps_on_disk(job.model_dir)) and steps[-1]:
+            raise CorruptCheckpointError(
+                f"No checkpoint in {job.model_dir} is intact: that of step {steps[-1]} has no "
+                "manifest. Restore the files, or start again in a new model_dir."
+            )
+        if config._saves and replica.task.launcher in (Launcher.TF_CONFIG, Launcher.TORCHRUN):
+            opening.identity = identify(job.model_dir)
+        return opening
+
+    opening = replica.from_chief(decide)
+    if opening.identity is not None:
+        check_shared(job.model_dir, opening.identity, replica.task.name)
+    job.memory.call_id = opening.call["id"]
+    return opening
+
+
+def _for_data(
+    opening: Opening, feed: Feed, job: TrainingJob, config: RunConfig, replica: Replica
+) -> Opening:
+    """`opening`, or a new call if it would leave new data unread because the last one had ended."""
+    if job.limits.resume_input or job.limits.epochs is None:
+        return opening
+    if not replica.group.broadcast(opening.carries_on_with_other(feed.identity)):
+        return opening
+    if not opening.call["stopping"]:
+        if config.is_chief:
+            logger.warning(_OTHER_DATA, opening.position.epoch - opening.plan.first_epoch)
+        return opening
+    anew = replace(job, limits=replace(job.limits, resume_input=False), memory=Memory())
+    opening = _open(anew, config, replica)
+    opening.call["limits"], job.memory.call_id = vars(job.limits), opening.call["id"]
+    return opening
+
+
+def _last_step(plan: Plan, feed: Feed) -> int | None:
+    """Where training is meant to end, for schedules and progress bars."""
+    if plan.last_step is not None or feed.sharded:
+        return plan.last_step
+    if plan.end_epoch is None or feed.source.length is None:
+        return None
+    return plan.first_step + (plan.end_epoch - plan.first_epoch) * feed.source.length

@@ -1,0 +1,60 @@
+"""What the chief writes to TensorBoard and to the log while it trains."""
+
+import logging
+import time
+from typing import Any
+
+from torch.optim import Optimizer
+
+from torchest.distribute.engine import Update
+from torchest.estimator.run_config import RunConfig
+from torchest.summary import values
+from torchest.summary.writer import get_writer
+
+logger = logging.getLogger("torchest.estimator.reporting")  # users set its level by this name
+
+
+class Reporter:
+    """Reports the first step of a call, and then one step in each of the config's intervals."""
+
+    def __init__(self, config: RunConfig, model_dir: str, step: int, resumes: bool) -> None:
+        self._summary_steps = config.save_summary_steps if config.is_chief else None
+        self._log_steps = config.log_step_count_steps if config.is_chief else None
+        self._writer = get_writer(model_dir)
+        self._next_summary = self._next_log = step + 1
+        self._last_log: tuple[int, float] | None = None
+        if self._summary_steps and resumes:
+            self._writer.mark_restart(step + 1)
+
+    def start_step(self, step: int, optimizers: dict[str, Optimizer]) -> dict[str, Any] | None:
+        """The dict that collects the summaries of step number `step`, or None if none are due."""
+        if not self._summary_steps or step < self._next_summary:
+            return None
+        rates = {}
+        for name, optimizer in optimizers.items():
+            for number, group in enumerate(optimizer.param_groups):
+                tag = "learning_rate" + (f"/{name}" if len(optimizers) > 1 else "")
+                tag += f"/group_{number}" if number else ""
+                if group.get("lr") is not None:
+                    rates[tag] = values.scalar(tag, group["lr"])
+        return rates
+
+    def end_step(self, step: int, update: Update, summaries: dict[str, Any] | None) -> None:
+        """Writes what is due, now that step number `step` is complete."""
+        if summaries is not None and self._summary_steps:
+            curves = {"loss": update.loss, **update.curves}
+            summaries.update({tag: values.scalar(tag, value) for tag, value in curves.items()})
+            self._writer.add_values(step, summaries.values())
+            self._next_summary = step + self._summary_steps
+        if self._log_steps and step >= self._next_log:
+            now, speed = time.perf_counter(), ""
+            if self._last_log is not None:
+                rate = (step - self._last_log[0]) / (now - self._last_log[1])
+                self._writer.add_values(step, [values.scalar("global_step/sec", rate)])
+                speed = f", {rate:.1f} steps/s"
+            logger.info("Step %d: loss %.6g%s", step, float(update.loss), speed)
+            self._last_log, self._next_log = (step, now), step + self._log_steps
+
+    def flush(self) -> None:
+        """Writes out the events that an object store has not been sent yet."""
+        self._writer.flush()

@@ -1,0 +1,185 @@
+"""Writing an export, and the trial that shows beforehand whether that will work."""
+
+import posixpath
+import shutil
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchest.checkpoint.documents import write_document
+from torchest.core import files, nest, seeds
+from torchest.core.errors import ConfigError, ExportError, InputError
+from torchest.core.model_fn import ModelFnModule
+from torchest.export import export_dir, tracing
+from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel, as_function
+from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, receive
+from torchest.feature_column import FeatureEncoder
+from torchest.feature_column.normalizers import serialize_program
+from torchest.nn.embedding import Table
+
+Assets = Mapping[str, files.PathLike]
+
+_TRIAL_TABLE_VALUES = 2**24  # a trial fills tables up to this size, so that it can run the model
+
+
+class _NormalizerError(ExportError, ConfigError):
+    """A `normalizer_fn` stands in the way of an export. Callers catch it as either."""
+
+
+class Weights(Protocol):
+    """Where the exported weights are from: a checkpoint, or a warm start."""
+
+    step: int
+
+    @property
+    def weights_id(self) -> str:
+        """Tells them from any others of that step."""
+
+
+def write_export(
+    base: files.PathLike,
+    module: ModelFnModule,
+    checkpoint: Weights,
+    receiver_fn: ReceiverFn | None,
+    assets: Assets | None,
+) -> str:
+    """Exports `module`, which has the weights of `checkpoint`, into a new folder in `base`."""
+    _check_assets(assets or {})
+    _check_finite(module.model)
+    receiver = receive(receiver_fn, module.model)
+    traced, encoder_files = _checked_trace(module, receiver, checkpoint.step)
+    program = _serialized(traced.program)
+    with export_dir.new_export(base) as draft:
+        files.write(files.join(draft.path, PROGRAM), program)
+        written = [PROGRAM]
+        files.make_folder(files.join(draft.path, ENCODER))
+        for name, data in encoder_files.items():
+            written.append(files.join(ENCODER, name))
+            files.write(files.join(draft.path, written[-1]), data)
+        for name, source in (assets or {}).items():
+            written.append(files.join(ASSETS, posixpath.normpath(name)))
+            _copy(source, files.join(draft.path, written[-1]))
+        content = {
+            "global_step": checkpoint.step,
+            "weights": checkpoint.weights_id,
+            "torch": torch.__version__,
+            **traced.signature.to_json(),
+            "files": {name: export_dir.checksum(files.join(draft.path, name)) for name in written},
+        }
+        path = files.join(draft.path, export_dir.SIGNATURE)
+        write_document(path, "export", export_dir.FORMAT_VERSION, content)
+    return draft.path
+
+
+def rehearse_export(
+    module: ModelFnModule, receiver_fn: ReceiverFn | None, assets: Assets | None
+) -> None:
+    """Raises what `write_export` would. The tables of `module` may have been left without rows."""
+    _check_assets(assets or {})
+    receiver = receive(receiver_fn, module.model)
+    tables = [table for table in module.modules() if isinstance(table, Table)]
+    empty = [table for table in tables if not len(table.weight)]
+    small = sum(t.num_embeddings * t.embedding_dim for t in empty) <= _TRIAL_TABLE_VALUES
+    for table in empty:
+        one_row = table.initial_rows.make(0, 1).expand(table.num_embeddings, -1)
+        rows = table.initial_rows.make(0, table.num_embeddings) if small else one_row
+        table.weight = nn.Parameter(rows, table.weight.requires_grad)
+    if small:
+        _serialized(_checked_trace(module, receiver, 0)[0].program)
+    else:
+        _saved(tracing.trace(module, receiver, 0).encoder)
+
+
+def _check_finite(model: nn.Module) -> None:
+    """Infinity is left to what is not learned, where it is how a mask is written."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+            continue
+        values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+        values = values.float() if tensor.itemsize < 2 else values
+        learned = tensor.requires_grad or name.endswith(("running_mean", "running_var"))
+        if values.isnan().any() or (learned and values.isinf().any()):
+            raise ExportError(
+                f"The model is not exported, because {name!r} holds NaN or infinity. Export an "
+                "earlier checkpoint, or train again from one."
+            )
+
+
+def _checked_trace(
+    module: ModelFnModule, receiver: Receiver, step: int
+) -> tuple[tracing.Traced, dict[str, bytes]]:
+    """A trace of `module` and its encoder's files, which together answer as `module` does."""
+    batches = [nest.take_rows(receiver.example, np.arange(n)) for n in (EXAMPLE_ROWS, 1)]
+    with seeds.preserved(), torch.no_grad():
+        expected = []
+        for batch in batches:  # before the trace, which cannot see lazy modules take shape
+            seeds.seed_all(0)
+            with tracing.naming_the_line():
+                expected.append(tracing.predict(module, batch, receiver, step))
+        traced = tracing.trace(
+            module, receiver, step, tracing.features_read(module, receiver, step)
+        )
+        encoder_files = _saved(traced.encoder)
+        encoder = FeatureEncoder.from_files(encoder_files.__getitem__)
+        model = ExportedModel(as_function(traced.program), encoder, traced.signature, "", step)
+        for batch, wanted in zip(batches, expected, strict=True):
+            seeds.seed_all(0)
+            try:
+                _compare(model(batch), wanted)
+            except (InputError, RuntimeError) as error:
+                raise ExportError(
+                    f"The model cannot be exported for {nest.count_rows(batch)} row(s). {error} "
+                    "Let no step of model_fn depend on the number of rows."
+                ) from error
+    return traced, encoder_files
+
+
+def _compare(found: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> None:
+    tensors = {name: value for name, value in wanted.items() if isinstance(value, torch.Tensor)}
+    # Rounding can flip an argmax, so whole numbers count only where there is nothing else.
+    floats = {name: value for name, value in tensors.items() if value.is_floating_point()}
+    for name, tensor in (floats or tensors).items():
+        ours, theirs = found.get(name), nest.to_numpy(tensor)
+        tolerance = 1e-3 if tensor.itemsize > 2 else 5e-2
+        if (
+            ours is None
+            or ours.shape != theirs.shape
+            or not np.allclose(ours, theirs, tolerance, tolerance, equal_nan=True)
+        ):
+            raise ExportError(
+                f"The model cannot be exported: its trace predicts another {name!r} than it does "
+                "itself. model_fn may not change a feature before a column reads it (use a "
+                "normalizer_fn), branch on the number of rows, or draw from NumPy or `random`."
+            )
+
+
+def _saved(encoder: FeatureEncoder) -> dict[str, bytes]:
+    try:
+        return encoder.to_files()
+    except ConfigError as error:
+        raise _NormalizerError(str(error)) from error
+
+
+def _serialized(program: torch.export.ExportedProgram) -> bytes:
+    with tracing.naming_the_line():
+        return serialize_program(program)
+
+
+def _check_assets(assets: Assets) -> None:
+    if not isinstance(assets, Mapping):
+        raise ConfigError(f"assets_extra must be a dict from names to files, not {assets!r}.")
+    for name, source in assets.items():
+        if posixpath.normpath(name).split("/")[0] in ("", ".", ".."):
+            raise ConfigError(f"assets_extra needs names within the export, and {name!r} is not.")
+        fs, inner = files.locate(source)
+        if not fs.isfile(inner):
+            raise ConfigError(f"assets_extra names {source}, but there is no such file.")
+
+
+def _copy(source: files.PathLike, target: str) -> None:
+    files.make_folder(files.split(target)[0])
+    with files.open_file(source) as reader, files.open_file(target, "wb") as writer:
+        shutil.copyfileobj(reader, writer)

@@ -1,0 +1,1 @@
+"""Modules that torchest treats specially when it shards, saves or restores a model."""

@@ -1,0 +1,47 @@
+"""Adagrad with TensorFlow's defaults and results."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from torchest.core.checks import check_number
+from torchest.optim.rowwise import RowwiseOptimizer, Tensors
+
+_PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
+
+
+class Adagrad(RowwiseOptimizer):
+    """Adagrad with TensorFlow's defaults. On sparse gradients it is faster than torch's."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-7,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "initial_accumulator_value": initial_accumulator_value,
+            "epsilon": epsilon,
+        }
+        for name, value in defaults.items():
+            check_number(name, value, zero=True)
+        super().__init__(params, defaults)
+
+    def _slots(self, group: dict[str, Any]) -> dict[str, float]:
+        return {"accumulator": group["initial_accumulator_value"]}
+
+    def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
+        weights, accumulators = weights_and_slots
+        lr, epsilon = group["lr"], group["epsilon"]
+        if all(t.is_cpu and t.is_contiguous() for t in (*weights, *grads, *accumulators)):
+            # One call in place of four for each parameter. Without decay, the step is not used.
+            steps = [torch.ones((), dtype=torch.float32)] * len(weights)
+            torch._fused_adagrad_(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)
+            return
+        torch._foreach_addcmul_(accumulators, grads, grads)
+        roots = torch._foreach_sqrt(accumulators)
+        torch._foreach_add_(roots, epsilon)
+        torch._foreach_addcdiv_(weights, grads, roots, -lr)

@@ -1,0 +1,75 @@
+"""Base classes for optimizers that step on sparse gradients and start quickly."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Tensors = list[torch.Tensor]
+
+
+class EagerOptimizer(torch.optim.Optimizer):
+    """An optimizer that can be built, saved and restored without importing torch's compiler.
+
+    torch shields these methods from `torch.compile`, at the cost of an import of over a second.
+    """
+
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+class RowwiseOptimizer(EagerOptimizer):
+    """An optimizer that updates each value alone, so a sparse gradient touches only its rows.
+
+    A subclass gives one rule for dense tensors. For a sparse gradient, the rule sees copies of the
+    rows in question, which are then written back.
+    """
+
+    def _slots(self, group: dict[str, Any]) -> dict[str, float]:
+        """The name and the first value of each tensor that is kept beside a parameter."""
+        raise NotImplementedError
+
+    def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
+        """Changes the weights, and then each of their slots, in place."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies the gradients. Returns what `closure` returns, if there is one."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            self._step_group(group)
+        return loss
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        slots = self._slots(group)
+        operands, gathered = [], []
+        for weight in group["params"]:
+            if (grad := weight.grad) is None:
+                continue
+            state = self.state[weight]
+            if not state:
+                state.update({name: torch.full_like(weight, slots[name]) for name in slots})
+            tensors = [weight, *map(state.__getitem__, slots)]
+            if grad.is_sparse:
+                rows, grad = _rows_and_values(grad)
+                wholes, tensors = tensors, [whole.index_select(0, rows) for whole in tensors]
+                gathered.append((rows, wholes, tensors))
+            operands.append((grad, *tensors))
+        if operands:
+            self._update(group, *map(list, zip(*operands, strict=True)))
+        for rows, wholes, parts in gathered:
+            for whole, part in zip(wholes, parts, strict=True):
+                whole.index_copy_(0, rows, part)
+
+
+def _rows_and_values(grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if grad.sparse_dim() != 1:
+        grad = grad.to_dense().to_sparse(1)
+    grad = grad.coalesce()  # a row that was looked up twice is updated once, with the sum
+    return grad.indices()[0], grad.values()

@@ -1,0 +1,1 @@
+"""The training state: everything that a checkpoint holds, and how it is saved and restored."""

@@ -1,0 +1,136 @@
+"""A model into and out of a checkpoint, under its own `state_dict` keys."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from torchest.checkpoint.casting import check_cast
+from torchest.checkpoint.layout import MODEL
+from torchest.checkpoint.reading import Checkpoint
+from torchest.cluster.collectives.group import Group
+from torchest.core.errors import CheckpointError, listing
+from torchest.distribute.variables import VariableAggregation, variables_of
+from torchest.nn import descriptions
+from torchest.nn.embedding import Table
+
+
+def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The model's live tensors, and the rest of its state. All of `group` call this together."""
+    state = model.state_dict()
+    for key in [key for key, value in state.items() if is_lazy(value)]:
+        del state[key]  # it has no values until the first batch
+    tensors = {k: v for k, v in state.items() if torch.is_tensor(v) and v.layout is torch.strided}
+    variables = {k: v for k, v in variables_of(model).items() if not v.combines_writes}
+    copies: dict[str, list[torch.Tensor]] = {}
+    if variables:
+        everyone = group.all_gather({key: variable.local for key, variable in variables.items()})
+        copies = {key: [own[key] for own in everyone] for key in variables}
+        tensors.update({key: variables[key].combine(copies[key]) for key in variables})
+    extra = {key: value for key, value in state.items() if key not in tensors}
+    parts = descriptions.described_in(model)
+    for part in parts.values():
+        for types in group.all_gather(part.input_types()):  # a replica may have seen no value yet
+            part.adopt_input_types(types)
+    return tensors, {
+        "extra": extra,
+        "metadata": getattr(state, "_metadata", None),
+        "copies": copies,
+        "descriptions": {path: part.describe() for path, part in parts.items()},
+        "input_types": {path: part.input_types() for path, part in parts.items()},
+    }
+
+
+def restore_model(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    group: Group | None = None,
+    elsewhere: Mapping[str, Sequence[int]] | None = None,
+) -> None:
+    """Loads `checkpoint` into `model`, but for the tensors of the shapes in `elsewhere`."""
+    elsewhere = elsewhere or {}
+    check_fit(model, checkpoint, elsewhere)
+    saved, live = checkpoint.state("model"), model.state_dict()
+    state: Any = OrderedDict({**{k: v for k, v in live.items() if is_lazy(v)}, **saved["extra"]})
+    state._metadata = saved["metadata"]
+    for key in checkpoint.entries(MODEL):
+        state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
+        if torch.is_tensor(live[key]) and not key.endswith("_extra_state"):
+            check_cast(state[key], live[key].dtype, f"{key!r} in {checkpoint.path}")
+    model.load_state_dict(state)
+    for path, part in descriptions.described_in(model).items():
+        part.adopt_input_types(saved.get("input_types", {}).get(path, {}))
+    if group is None:
+        return
+    for key, variable in variables_of(model).items():
+        copies = saved["copies"].get(key, ())
+        if len(copies) == group.size:
+            variable.local.copy_(copies[group.rank])
+        elif variable.on_read and variable.aggregation is VariableAggregation.SUM and group.rank:
+            variable.local.zero_()  # the first replica carries the whole sum
+
+
+def check_fit(
+    model: nn.Module, checkpoint: Checkpoint, elsewhere: Mapping[str, Sequence[int]] | None = None
+) -> None:
+    """Raises `CheckpointError` unless `checkpoint` belongs to `model`. It reads no weights.
+
+    `elsewhere` gives the shapes of tensors that the model does not hold itself. Tables that were
+    built under `tables_elsewhere` need not be listed.
+    """
+    saved = checkpoint.state("model")
+    _check_columns(model, checkpoint, saved.get("descriptions", {}))
+    entries, extra, live = checkpoint.entries(MODEL), saved["extra"], model.state_dict()
+    elsewhere = {
+        f"{path}.weight".removeprefix("."): (table.num_embeddings, table.embedding_dim)
+        for path, table in model.named_modules(remove_duplicate=False)
+        if isinstance(table, Table) and not len(table.weight)
+    } | dict(elsewhere or {})
+    shapes = {
+        key: list(elsewhere.get(key, value.shape))
+        for key, value in live.items()
+        if key in entries and not key.endswith("_extra_state") and not is_lazy(value)
+    }
+    problems = {
+        "it lacks": [k for k in live if not (k in entries or k in extra or is_lazy(live[k]))],
+        "the model lacks": [key for key in (*entries, *extra) if key not in live],
+        "shapes differ:": [
+            f"{key} is {entries[key]['shape']} there and {shape} in the model"
+            for key, shape in shapes.items()
+            if shape != entries[key]["shape"]
+        ],
+    }
+    if found := [f"{what} {listing(keys, 3)}" for what, keys in problems.items() if keys]:
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.path} does not fit the model: {'; '.join(found)}. Build "
+            "the model as it was, or use a new model_dir, with warm_start_from for what still fits."
+        )
+
+
+def _check_columns(
+    model: nn.Module, checkpoint: Checkpoint, descriptions: Mapping[str, descriptions.Description]
+) -> None:
+    found = descriptions.summary(list(descriptions.changes(model, descriptions)))
+    if not found and (stored := checkpoint.state(descriptions.COLUMNS)):
+        # This is all that a checkpoint without descriptions can tell.
+        live = descriptions.column_rows(model)
+        moved = [name for name in stored | live if stored.get(name) != live.get(name)]
+        found = listing(
+            f"the column {name!r} has {_rows(stored.get(name))} in the checkpoint and "
+            f"{_rows(live.get(name))} in the model"
+            for name in moved
+        )
+    if found:
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.path} does not fit the model: {found}. Its weights would "
+            "be read for other values than they were trained on. Undo the change, or use a new "
+            "model_dir and warm start from this one with warm_start_from; a te.VocabInfo carries "
+            "weights over to a changed vocabulary."
+        )
+
+
+def _rows(rows: descriptions.RowRange | None) -> str:
+    return "no weights" if rows is None else f"rows {rows[1]} to {rows[2] - 1} of {rows[0]}"

@@ -1,0 +1,1 @@
+"""One training step: forward, backward, reduce, clip and update, whatever the strategy."""

@@ -1,0 +1,1 @@
+"""Evaluating and exporting checkpoints, on the trainers or on an evaluator task."""

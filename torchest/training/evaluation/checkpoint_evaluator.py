@@ -1,0 +1,165 @@
+"""Evaluating and exporting a checkpoint, once, whoever does it."""
+
+import copy
+import logging
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from torchest.checkpoint.folder import latest_checkpoint, weights_of
+from torchest.checkpoint.layout import step_of
+from torchest.checkpoint.reading import Checkpoint
+from torchest.core import files
+from torchest.core.errors import ConfigError
+from torchest.core.ranking import Criterion
+from torchest.estimator.estimator import Estimator
+from torchest.estimator.evaluation import Subject
+from torchest.training.eval_results import Ledger, Record
+from torchest.training.evaluation.best_checkpoint import update_best
+from torchest.training.exporters import BestExporter, StockExporter
+from torchest.training.specs import EvalSpec
+
+logger = logging.getLogger(__name__)
+
+Result = tuple[dict[str, Any], list[str | None]]
+
+
+class Reviewer:
+    """Does what an `EvalSpec` asks for. The replicas that evaluate together call it together.
+
+    Attributes:
+        ledger: What has been done.
+        last: The record that this process has made or seen last.
+        criterion: What ranks the evaluations.
+    """
+
+    def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
+        if (spec.exporters or spec.best_metric) and not estimator.config._saves:
+            who = "Exporters need" if spec.exporters else "best_metric needs"
+            raise ConfigError(f"{who} checkpoints, but the RunConfig turns them off.")
+        self.criterion = Criterion.of(spec.best_metric or "loss", spec.best_mode, "best_")
+        self._measured: tuple[int, str] | None = None  # what this process evaluated last
+        self.ledger = Ledger(estimator.eval_dir(spec.name))
+        self.last: Record | None = None
+        self._estimator, self._spec = estimator, spec
+        self._evaluation = estimator._evaluation(spec.input_fn, spec.steps, spec.hooks, spec.name)
+        self._not_before = -math.inf
+
+    def start_clock(self) -> None:
+        """Starts to count `start_delay_secs`."""
+        self._not_before = time.monotonic() + self._spec.start_delay_secs
+
+    def is_due(self) -> bool:
+        """Whether the delay and the throttle allow an evaluation now."""
+        return time.monotonic() >= self._not_before
+
+    def open_input(self, subject: Subject) -> None:
+        """Finds the mistakes in the input that would otherwise show at the first checkpoint."""
+        self._evaluation.open(subject.replica, subject.config, subject.seed)
+
+    def rehearse_exports(self) -> None:
+        """The same for the exporters."""
+        for exporter in self._spec.exporters:
+            exporter.rehearse(self._estimator)
+
+    def review(self, subject: Subject, final: bool, stores: bool = True) -> Record | None:
+        """Does whatever is still to be done for `subject`. None if the evaluation was abandoned.
+
+        A job's result is never taken from an earlier run on trust, since the input or the
+        `model_fn` may have changed. It is measured again, and stays as it is if the two agree.
+        Unless `stores`, nothing is written or exported.
+        """
+        started, group = time.monotonic(), subject.replica.group
+        path = subject.checkpoint() if group.rank == 0 else None
+        weights = group.broadcast(Checkpoint(path).weights_id if path else "")
+        stored = group.broadcast(self.ledger.read(subject.step, weights) if path else None)
+        record = copy.deepcopy(stored)
+        if record is not None and final and self._measured != (subject.step, weights):
+            if (metrics := self._evaluation(subject, quiet=True)) is None:
+                return None
+            if not group.broadcast(_agree(metrics, record.metrics)):
+                logger.info("The stored result of step %d is out of date.", subject.step)
+                record = None
+        if record is None:
+            if (metrics := self._evaluation(subject, quiet=not stores)) is None:
+                return None
+            exports = stored.exports if stored and not stores else {}
+            record = Record(
+                subject.step, weights, metrics, exports, data=self._evaluation.identity()
+            )
+            self._not_before = started + self._spec.throttle_secs
+            self._measured = subject.step, weights
+        if path is not None and stores:
+            self._store(record, stored, path, final)
+        self.last = record = group.broadcast(record)
+        return record
+
+    def done(self, step: int) -> Record | None:
+        """The record of the checkpoint of `step`, if nothing is left to do for it."""
+        if (weights := weights_of(self._estimator.model_dir, step)) is None:
+            return None  # it has just been pruned, or is damaged
+        record = self.ledger.read(step, weights)
+        names = {exporter.name for exporter in self._spec.exporters}
+        return record if record is not None and names <= record.exports.keys() else None
+
+    def is_complete(self) -> bool:
+        """Whether the newest checkpoint is done as a job's last. If so, it becomes `last`."""
+        step = step_of(latest_checkpoint(self._estimator.model_dir) or "")
+        if step is None or (record := self.done(step)) is None or not record.final:
+            return False
+        self.last = record
+        return True
+
+    def result(self) -> Result | None:
+        """What `train_and_evaluate` returns for `last`."""
+        if self.last is None:
+            return None
+        return dict(self.last.metrics), [
+            self.last.exports.get(e.name) for e in self._spec.exporters
+        ]
+
+    def _store(self, record: Record, stored: Record | None, path: str, final: bool) -> None:
+        """Records each thing as soon as it is done, so that a restart finds what is left."""
+        estimator, written = self._estimator, stored
+
+        def write() -> None:
+            nonlocal written
+            if written is None or repr(record) != repr(written):  # a finished job may be read-only
+                self.ledger.write(record)
+                written = copy.deepcopy(record)
+
+        if self._spec.best_metric is not None:  # first, so that a recorded best is never pruned
+            update_best(estimator.model_dir, self.criterion, self.ledger, record)
+        write()
+        for exporter in self._spec.exporters:
+            earlier, is_stock = (
+                record.exports.get(exporter.name),
+                isinstance(exporter, StockExporter),
+            )
+            # A stock exporter finds its own export again, or replaces a damaged one.
+            is_doubted = is_stock or not record.final or (earlier and not files.exists(earlier))
+            if exporter.name in record.exports and not (final and is_doubted):
+                continue
+            if isinstance(exporter, BestExporter):
+                exporter.data = record.data
+            folder = files.join(estimator.model_dir, "export", exporter.name)
+            made = exporter.export(estimator, folder, path, dict(record.metrics), final)
+            if made and made != earlier:
+                logger.info("Exported step %d to %s", record.step, made)
+            record.exports[exporter.name] = made if is_stock else made or earlier
+            write()
+        record.final = record.final or final
+        write()
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Whether two results are the same, up to the rounding of another number of replicas."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_agree(first[k], second[k]) for k in first)
+    try:
+        is_close = np.allclose(first, second, rtol=1e-5, atol=1e-9, equal_nan=True)
+        return is_close and np.shape(first) == np.shape(second)
+    except (TypeError, ValueError):  # an object that was stored as its text
+        return str(first) == str(second)

@@ -1,0 +1,189 @@
+"""The evaluator task: it follows the checkpoints that the chief saves."""
+
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchest.checkpoint import folder
+from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complete, step_of
+from torchest.checkpoint.reading import Checkpoint
+from torchest.cluster.health.status_file import EVALUATOR, Presence
+from torchest.cluster.launch import exit_codes
+from torchest.core import seeds
+from torchest.core.errors import CorruptCheckpointError
+from torchest.core.model_fn import ModelFnModule
+from torchest.core.polling import poll
+from torchest.distribute.mirrored.strategy import MirroredStrategy
+from torchest.distribute.replica import Replica
+from torchest.distribute.strategy import OneDeviceStrategy
+from torchest.estimator.estimator import Estimator
+from torchest.estimator.evaluation import Subject
+from torchest.estimator.job.chief_monitor import ChiefWatch, JobOver, put_behind
+from torchest.estimator.train.resume import Limits, seed_of
+from torchest.state.model_state import restore_model
+from torchest.training.evaluation.checkpoint_evaluator import Reviewer
+from torchest.training.specs import EvalSpec
+
+logger = logging.getLogger(__name__)
+
+
+def run_evaluator(
+    estimator: Estimator,
+    limits: Limits,
+    spec: EvalSpec,
+    goes_on: Callable[[dict[str, Any] | None], bool] | None = None,
+    counted_on: bool = True,
+) -> Any:
+    """Evaluates and exports until the job's last checkpoint is done, and returns that result.
+
+    `goes_on` gets each result, at first None, and may end this sooner. Unless `counted_on`, this
+    is a mere onlooker: the chief does not wait for it, and it waits for the chief without limit.
+    """
+    config = estimator.config
+    task, node = config._task, config._environment.node
+    settings = dataclasses.replace(config._strategy_settings(), task=node)
+    chosen = config.eval_distribute or (
+        MirroredStrategy() if node.world_size > 1 else OneDeviceStrategy()
+    )
+    strategy = chosen._for_evaluation(task, chosen=True)
+    watch = ChiefWatch(estimator.model_dir, task, limits, settings.timeouts)
+    # There is work for one evaluator. Its further processes share that only if they are mirrored.
+    works = (task.index == 0 or not counted_on) and (
+        node.is_chief or isinstance(strategy, MirroredStrategy)
+    )
+    present = Presence(
+        estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and counted_on
+    )
+    with exit_codes.with_exit_code(), present:
+        exit_codes.hold_port(task)
+        follower = _Follower(estimator, limits, spec, watch, present, counted_on)
+        if not works:
+            return follower.stand_by()
+        return strategy._execute(settings, functools.partial(follower.follow, goes_on))
+
+
+class _Follower:
+    def __init__(
+        self,
+        estimator: Estimator,
+        limits: Limits,
+        spec: EvalSpec,
+        watch: ChiefWatch,
+        presence: Presence,
+        counted_on: bool,
+    ) -> None:
+        self._estimator, self._limits, self._spec = estimator, limits, spec
+        self._model_dir, self._watch, self._presence = estimator.model_dir, watch, presence
+        self._reviewer = Reviewer(estimator, spec)
+        self._counted_on = counted_on
+        self._last: int | None = None  # the final step, if the chief has ended without naming it
+        self._passed: set[int] = set()
+        # The result of a job that has finished already is checked before it is returned.
+        is_finished = counted_on and self._reviewer.is_complete()
+        self._unchecked = self._reviewer.last.step if is_finished and self._reviewer.last else None
+        self._reviewer.last, self._is_over = None, False
+        self._module: ModelFnModule | None = None
+
+    def follow(self, goes_on: Callable[[Any], bool] | None, replica: Replica) -> Any:
+        reviewer = self._reviewer
+        reviewer.start_clock()
+        while goes_on is None or goes_on(reviewer.last and dict(reviewer.last.metrics)):
+            step, final, result = replica.from_chief(self._next)
+            if step is None:
+                return result
+            checkpoint = Checkpoint(checkpoint_path(self._model_dir, step))
+            self._reviewer.review(self._subject(checkpoint, replica), final)
+            self._presence.update(step=None)
+            if final and replica.from_chief(lambda: self._is_over):
+                break
+        return reviewer.result()
+
+    def stand_by(self) -> Any:
+        try:
+            poll(lambda: False, float("inf"), self._check_over)
+        except JobOver as over:
+            return over.result
+
+    def _next(self) -> tuple[int | None, bool, Any]:
+        """Waits for a checkpoint to evaluate and claims it, or else returns the job's result."""
+        try:
+            while True:
+                self._check_over()
+                if (choice := self._choose()) is not None and self._claim(choice[0]):
+                    return *choice, None
+                time.sleep(0.05)
+        except JobOver as over:
+            step, self._is_over = self._unchecked, True
+            if step is not None and [step] == self._kept_steps()[-1:]:
+                return step, True, None
+            return None, False, over.result
+
+    def _check_over(self) -> None:
+        notice, reviewer, limit = self._watch.notice(), self._reviewer, self._limits.max_steps
+        newest = self._kept_steps()[-1:]
+        at_limit = limit is not None and newest and newest[0] >= limit
+        is_last = at_limit or [self._last] == newest or (notice and [notice.step] == newest)
+        if is_last and reviewer.is_complete():
+            put_behind(notice.token if notice else None)
+            raise JobOver(reviewer.result())
+        try:
+            (self._watch.check_alive if self._counted_on else self._watch.check)()
+        except JobOver as over:
+            if self._counted_on and over.result is not None:
+                raise
+            # The chief was only training, or saw to another evaluation than this one.
+            self._last = max(self._kept_steps(), default=None)
+            if self._last is None:
+                raise
+
+    def _choose(self) -> tuple[int, bool] | None:
+        notice = self._watch.notice()
+        if notice is not None and notice.takes_over and self._counted_on:
+            return None
+        last, limit = notice.step if notice else self._last, self._limits.max_steps
+        steps = [step for step in self._kept_steps() if step or step == last]
+        if steps and limit is not None and steps[-1] >= limit:
+            last = steps[-1]  # no need to wait for the chief to say so
+        for step in steps if self._spec.every_checkpoint else steps[-1:]:
+            if step == last or not (step in self._passed or self._reviewer.done(step)):
+                return (step, step == last) if last is not None or self._reviewer.is_due() else None
+            self._passed.add(step)
+        return None
+
+    def _kept_steps(self) -> list[int]:
+        state = folder.get_checkpoint_state(self._model_dir)
+        listed = [step_of(path) for path in state.all_model_checkpoint_paths] if state else []
+        steps = [step for step in listed if step is not None]
+        if steps and self._spec.every_checkpoint and not self._estimator.config.keep_checkpoint_max:
+            # When nothing is pruned, only the newest is listed.
+            return [step for step in folder.steps_on_disk(self._model_dir) if step <= steps[-1]]
+        return steps
+
+    def _claim(self, step: int) -> bool:
+        """Once the claim is out, a checkpoint that is still listed will not be pruned."""
+        self._presence.update(step=step)
+        path = checkpoint_path(self._model_dir, step)
+        if step not in self._kept_steps() or not is_complete(path):
+            return False
+        try:
+            Checkpoint(path).verify((MODEL, STATE))
+        except CorruptCheckpointError as error:
+            if step in self._passed:
+                raise  # it is the job's last, so there will be no other
+            logger.warning("%s It is not evaluated.", error)
+            self._passed.add(step)
+            return False
+        return True
+
+    def _subject(self, checkpoint: Checkpoint, replica: Replica) -> Subject:
+        recipe, config, seed = self._estimator._recipe, self._estimator.config, seed_of(checkpoint)
+        if self._module is None:
+            with seeds.preserved():
+                self._module = recipe.wrap(recipe.build_model(config, seed), config, replica.device)
+        restore_model(self._module.model, checkpoint, replica.group)
+        return Subject(
+            self._module, replica, config, checkpoint.step, seed, lambda: checkpoint.path
+        )

@@ -1,0 +1,1 @@
+"""Sending a job to servers that are already running, and those servers."""

@@ -1,0 +1,232 @@
+"""`verify`: which trials are run, and which are compared."""
+
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import click
+import torch
+
+from torchest.cluster.launch import processes
+from torchest.cluster.topology.task import Task
+from torchest.core.checks import check_choice, check_int, instances
+from torchest.core.errors import ConfigTypeError
+from torchest.core.ranking import Criterion
+from torchest.distribute.mirrored.strategy import MirroredStrategy
+from torchest.distribute.strategy import OneDeviceStrategy, Strategy
+from torchest.estimator.early_stopping import _EarlyStopping
+from torchest.estimator.estimator import Estimator, Input
+from torchest.estimator.hooks import Hook
+from torchest.estimator.stock_hooks import ProfilerHook, StepCounterHook, StopAtStepHook
+from torchest.estimator.train.resume import Limits
+from torchest.export.receivers import ReceiverFn
+from torchest.training.exporters import StockExporter
+from torchest.training.specs import EvalSpec, TrainSpec
+from torchest.verification.identical import check_repeat, check_resume
+from torchest.verification.recorder import Trace
+from torchest.verification.report import CHECKS, Finding, Report, Result
+from torchest.verification.splitting import check_split
+from torchest.verification.trials import Job, Trial, Trials
+
+DEFAULT_STEPS = 6
+_RESUMED_STEPS = 3
+# They cannot change a step's answer, and some read or write outside the scratch folders.
+_LEFT_OUT = (_EarlyStopping, ProfilerHook, StepCounterHook, StopAtStepHook)
+_UNREPEATABLE: Result = ("skip", "It needs a job that gives the same answer twice.")
+
+
+def verify(
+    estimator: Estimator,
+    input_fn: Input | TrainSpec,
+    eval_spec: EvalSpec | None = None,
+    *,
+    hooks: Iterable[Hook] | None = None,
+    serving_input_receiver_fn: ReceiverFn | None = None,
+    steps: int = DEFAULT_STEPS,
+    skip: Iterable[str] = (),
+) -> Report:
+    """Tries torchest's promises on a job, prints one line for each check, and returns them.
+
+    The job runs for a few steps, several times, in other processes and in scratch folders. Its
+    `model_dir` is neither read nor written.
+
+    Args:
+        estimator: The job's estimator.
+        input_fn: Its training input, or its `TrainSpec`.
+        eval_spec: Its `EvalSpec`, for the exporters' receiver and for `best_metric`.
+        hooks: Its training hooks, in addition to those of a `TrainSpec`.
+        serving_input_receiver_fn: What the export takes. By default that is what the first
+            exporter's does, or else features like those of the input.
+        steps: The steps of each run. More of them reach the end of a pass, or a late hook.
+        skip: The checks to leave out: `repeat`, `replicas`, `micro_batches`, `resume`, `export`.
+    """
+    check_int("steps", steps, 2)
+    skipped = [skip] if isinstance(skip, str) else list(skip)
+    for name in skipped:
+        check_choice("skip", name, CHECKS)
+    job = _job(estimator, input_fn, eval_spec, hooks, serving_input_receiver_fn, steps)
+    strategy = _like_own_strategy(estimator)
+    at_once = 2 if strategy._device(Task()).type == "cpu" else 1
+    threads = max(1, min(torch.get_num_threads(), os.cpu_count() or 1) // 2)
+    findings = {}
+    with (
+        tempfile.TemporaryDirectory(prefix="torchest-verify-") as scratch,
+        ThreadPoolExecutor(at_once) as pool,
+        Trials(job, scratch, threads) as trials,
+    ):
+        processes.warm_up(interpreter=1)
+        checks = _Checks(job, strategy, min(steps, job.limits.max_steps or steps), trials, pool)
+        checks.start([name for name in CHECKS if name not in skipped])
+        for name in CHECKS:
+            result = ("skip", "You asked to skip it.") if name in skipped else checks.result(name)
+            findings[name] = Finding(name, *result)  # type: ignore[arg-type]
+            click.echo(findings[name])
+        said = " ".join(finding.text for finding in findings.values())
+        warnings = tuple(dict.fromkeys(text for text in checks.warnings() if text not in said))
+    for warning in warnings:
+        click.echo(f"Warning: {warning}")
+    return Report(findings, warnings)
+
+
+def _job(
+    estimator: Estimator,
+    input_fn: Input | TrainSpec,
+    eval_spec: EvalSpec | None,
+    hooks: Iterable[Hook] | None,
+    receiver_fn: ReceiverFn | None,
+    steps: int,
+) -> Job:
+    if not isinstance(estimator, Estimator):
+        raise ConfigTypeError(f"estimator must be a te.Estimator, but is {estimator!r}.")
+    if not isinstance(eval_spec, EvalSpec | None):
+        raise ConfigTypeError(f"eval_spec must be a te.EvalSpec, but is {eval_spec!r}.")
+    spec = input_fn if isinstance(input_fn, TrainSpec) else TrainSpec(input_fn)
+    given = [*spec.hooks, *instances("hooks", hooks, Hook)]
+    criterion = None
+    if eval_spec is not None:
+        criterion = Criterion.of(eval_spec.best_metric or "loss", eval_spec.best_mode)
+        stock = (own for own in eval_spec.exporters if isinstance(own, StockExporter))
+        receiver_fn = receiver_fn or next((own.serving_input_receiver_fn for own in stock), None)
+    limits = Limits(None if spec.max_steps else steps, spec.max_steps, None, None)
+    kept = [hook for hook in given if not isinstance(hook, _LEFT_OUT)]
+    return Job(estimator, spec.input_fn, kept, limits, criterion, receiver_fn)
+
+
+def _like_own_strategy(estimator: Estimator) -> Strategy:
+    """The job's strategy, on two replicas at most. Asynchronous runs never repeat: it uses one."""
+    own, task = estimator._train_strategy(), estimator.config._task
+    if isinstance(own, MirroredStrategy) and own._tasks(task)[0].world_size > 1:
+        has_gpus = own._uses_gpus(task) and torch.cuda.device_count() > 1
+        return MirroredStrategy(2, num_gpus=2 if has_gpus else 0)
+    if isinstance(own, MirroredStrategy) and not own._uses_gpus(task):
+        return OneDeviceStrategy("cpu")
+    return own if isinstance(own, OneDeviceStrategy) else OneDeviceStrategy()
+
+
+class _Checks:
+    """Each trial is queued when it is first named, behind the trials that it depends on."""
+
+    def __init__(
+        self, job: Job, strategy: Strategy, steps: int, trials: Trials, pool: ThreadPoolExecutor
+    ) -> None:
+        self._job, self._strategy, self._steps = job, strategy, steps
+        self._trials, self._pool = trials, pool
+        self._saved = steps - min(_RESUMED_STEPS, steps // 2)
+        self._wanted: list[str] = []
+        self._queued: list[Future[Trace]] = []
+
+    def start(self, wanted: list[str]) -> None:
+        """Queues the trials for the checks `wanted`. The longest goes first."""
+        self._wanted = wanted
+        _ = self._saving, self._plain
+        if "replicas" in wanted or "micro_batches" in wanted:
+            _ = self._whole, self._halves
+        _ = "replicas" in wanted and self._mirrored, "resume" in wanted and self._resumed
+
+    def result(self, name: str) -> Result:
+        """Waits for the check `name`."""
+        plain, saving = self._plain.result(), self._saving.result()
+        if (error := plain.error or saving.error) or not plain.steps:
+            if name != self._wanted[0]:
+                return "skip", "It needs a job that runs."
+            return "FAIL", f"The job does not run. {error or 'It trains no step.'}"
+        if name == "export":
+            return saving.export or ("skip", "The job ended before it saved a checkpoint.")
+        repeat = check_repeat(plain, saving)
+        if name == "repeat" or repeat[0] != "ok":
+            return repeat if name in ("repeat", self._wanted[0]) else _UNREPEATABLE
+        return self._resume(saving) if name == "resume" else self._split(name)
+
+    def warnings(self) -> list[str]:
+        """What the trials have logged."""
+        done = (trial.result() for trial in self._queued if trial.done())
+        return [text for trace in done for _, text in trace.warnings]
+
+    def _resume(self, saving: Trace) -> Result:
+        if len(saving.steps) < max(self._steps, 2):
+            return "skip", f"The job ended after {len(saving.steps)} step(s)."
+        if (resumed := self._resumed.result()).error is not None:
+            return "FAIL", f"The job cannot be resumed. {resumed.error}"
+        return check_resume(saving, resumed)
+
+    def _split(self, name: str) -> Result:
+        if (whole := self._whole.result()).error is not None:
+            return "skip", f"The job does not run on the CPU in whole batches. {whole.error}"
+        if (size := self._micro_batch_size(whole)) is None:
+            return "skip", "A batch of one row cannot be split."
+        halves = self._halves.result()
+        if name == "micro_batches":
+            return check_split(whole, halves, f"in micro-batches of {size}")
+        if self._job.is_sharded:
+            return "skip", "The input_fn takes input_context, so it decides what a replica reads."
+        return check_split(whole, self._mirrored.result(), "on 2 replicas", halves)
+
+    def _micro_batch_size(self, whole: Trace) -> int | None:
+        rows = max((sum(step.rows) for step in whole.steps), default=0)
+        half = -(-rows // 2)
+        return min(self._job.estimator.config.micro_batch_size or half, half) if rows > 1 else None
+
+    def _queue(self, make: Callable[[], Trial | None]) -> Future[Trace]:
+        def run() -> Trace:
+            return Trace() if (trial := make()) is None else self._trials.run(trial)
+
+        self._queued.append(self._pool.submit(run))
+        return self._queued[-1]
+
+    def _dry(self, name: str, strategy: Strategy, micro_batch_size: int | None = None) -> Trial:
+        settings = {"precision": "fp32", "backend": "auto", "micro_batch_size": micro_batch_size}
+        return Trial(name, self._steps, strategy, settings, dry=True)
+
+    @functools.cached_property
+    def _plain(self) -> Future[Trace]:
+        return self._queue(lambda: Trial("plain", self._steps, self._strategy, interpreter=1))
+
+    @functools.cached_property
+    def _saving(self) -> Future[Trace]:
+        trial = Trial("saving", self._steps, self._strategy, save_after=self._saved)
+        return self._queue(lambda: dataclasses.replace(trial, exports="export" in self._wanted))
+
+    @functools.cached_property
+    def _resumed(self) -> Future[Trace]:
+        trial = Trial("saving", self._steps - self._saved, self._strategy, interpreter=1)
+        return self._queue(lambda: None if self._saving.result().error else trial)
+
+    @functools.cached_property
+    def _whole(self) -> Future[Trace]:
+        return self._queue(lambda: self._dry("whole", OneDeviceStrategy("cpu")))
+
+    @functools.cached_property
+    def _halves(self) -> Future[Trace]:
+        def make() -> Trial | None:
+            size = self._micro_batch_size(self._whole.result())
+            return self._dry("halves", OneDeviceStrategy("cpu"), size) if size else None
+
+        return self._queue(make)
+
+    @functools.cached_property
+    def _mirrored(self) -> Future[Trace]:
+        trial = self._dry("mirrored", MirroredStrategy(2, num_gpus=0))
+        return self._queue(lambda: None if self._job.is_sharded else trial)
