@@ -152,7 +152,7 @@ def test_one_checkpoint_in_every_n_hours_is_kept_for_good(tmp_path, monkeypatch)
 def test_a_wanted_checkpoint_is_pruned_once_it_is_let_go(tmp_path):
     wanted = {1}
     for step in 1, 2, 3:
-        save(tmp_path, step, retention=Retention(1, is_wanted=wanted.__contains__))
+        save(tmp_path, step, retention=Retention(1, is_pinned=wanted.__contains__))
     assert toy.saved_steps(tmp_path) == [1, 3]
     save(tmp_path, 4, retention=Retention(1))
     assert toy.saved_steps(tmp_path) == [4]

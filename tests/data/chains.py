@@ -6,7 +6,7 @@ from collections import Counter
 from hypothesis import strategies as st
 
 from torchest.data.dataset import pipeline_of
-from torchest.data.source import Part, Request
+from torchest.data.source import Partition, ReadRequest
 
 HORIZON = 25  # the elements that are compared of an endless dataset
 _ENDLESS = 1500  # enough of one to leave the model that many after any chain
@@ -73,7 +73,7 @@ def _plus(element, amount):
 
 def read(dataset, positions=range(HORIZON), **request):
     """The ids in each of the requested batches."""
-    batches = pipeline_of(dataset).read(Request(positions=iter(positions), **request))
+    batches = pipeline_of(dataset).read(ReadRequest(positions=iter(positions), **request))
     return [[] if batch.value is None else batch.value["id"].tolist() for batch in batches]
 
 
@@ -94,7 +94,7 @@ def check_any_reading_agrees(make, random):
     assert read(make(), wandering, state=state, **request) == [whole[at] for at in wandering]
 
     for total in (2, 3, 5):
-        parts = [read(used, part=Part(number, total), **request) for number in range(total)]
+        parts = [read(used, part=Partition(number, total), **request) for number in range(total)]
         assert [list(itertools.chain(*slices)) for slices in zip(*parts, strict=True)] == whole
 
 

@@ -13,7 +13,7 @@ from tests.data.chains import build, model, read
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import Dataset
 from torchest.data.dataset import pipeline_of
-from torchest.data.source import Part, Request
+from torchest.data.source import Partition, ReadRequest
 
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 sizes = st.integers(0, 11)
@@ -80,7 +80,9 @@ def test_iterating_follows_the_global_seed_and_reshuffles():
 
 
 def test_a_range_is_never_held_in_memory():
-    last = pipeline_of(Dataset.range(5, 10**15, 5).batch(2)).read(Request(positions=iter([10**13])))
+    last = pipeline_of(Dataset.range(5, 10**15, 5).batch(2)).read(
+        ReadRequest(positions=iter([10**13]))
+    )
     assert next(last).value.tolist() == [10**14 + 5, 10**14 + 10]
 
 
@@ -115,12 +117,12 @@ def test_a_replica_maps_only_its_own_rows(batch_first):
         return element
 
     dataset = ids(13).batch(4).map(note) if batch_first else ids(13).map(note).batch(4)
-    assert read(dataset, [1, 2, 3], part=Part(1, 2)) == [[6, 7], [10, 11], []]
+    assert read(dataset, [1, 2, 3], part=Partition(1, 2)) == [[6, 7], [10, 11], []]
     assert seen == [6, 7, 10, 11]
 
 
 def test_single_rows_are_not_split_into_parts():
-    assert read(ids(3), part=Part(1, 2)) == [0, 1, 2]
+    assert read(ids(3), part=Partition(1, 2)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_single_rows_are_not_split_into_parts():
 )
 def test_a_random_map_of_rows_draws_alike_on_any_replica(draw):
     dataset = ids(12).map(lambda row: {"id": draw()}).batch(6)
-    left, right = (read(dataset, seed=3, part=Part(number, 2)) for number in (0, 1))
+    left, right = (read(dataset, seed=3, part=Partition(number, 2)) for number in (0, 1))
     whole = read(dataset, seed=3)
     assert [a + b for a, b in zip(left, right, strict=True)] == whole != read(dataset, seed=4)
     assert len(set(itertools.chain(*whole))) > 6
@@ -154,7 +156,7 @@ def test_cached_batches_keep_their_own_widths_and_can_be_split():
 
     dataset = ids(5).batch(3).map(pad).cache()
     assert read(dataset) == [[[0, 0], [1, 1], [2, 2]], [[3] * 4, [4] * 4]]
-    assert read(dataset, part=Part(2, 3)) == [[[2, 2]], []]
+    assert read(dataset, part=Partition(2, 3)) == [[[2, 2]], []]
 
 
 def test_a_cache_runs_its_function_once_on_all_rows():

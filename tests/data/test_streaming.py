@@ -22,16 +22,16 @@ from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data import Dataset, FixedLenFeature, TFRecordWriter, serialize_example
 from torchest.data.dataset import pipeline_of
 from torchest.data.formats import storage
-from torchest.data.formats.reader import Chunk, Mark, Reader, block_of
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
 from torchest.data.formats.storage import File
-from torchest.data.source import Part
+from torchest.data.source import Partition
 from torchest.data.streaming import StreamingPipeline
 
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 file_sizes = st.lists(st.integers(0, 7), min_size=1, max_size=3)
 
 
-class Numbers(Reader):
+class Numbers(FormatReader):
     """Files of consecutive ids, in chunks of three. It notes those that it passes and loads."""
 
     def __init__(self, sizes):
@@ -43,7 +43,7 @@ class Numbers(Reader):
         for row in range(mark.row, file.size, 3):
             ids = range(first + row, first + min(row + 3, file.size))
             self.passed.append(ids[0])
-            yield Chunk(Mark(row), len(ids), functools.partial(self.load, ids))
+            yield Chunk(FilePosition(row), len(ids), functools.partial(self.load, ids))
 
     def load(self, ids):
         self.loaded.append(ids[0])
@@ -255,7 +255,7 @@ def test_prefetching_changes_nothing(tmp_path):
     dataset = Dataset.from_csv(tmp_path).shuffle(8).batch(4)
     dataset = dataset.map(lambda batch: {"id": batch["id"] + torch.rand(len(batch["note"]))})
     ahead, plain = (
-        read(d, itertools.count(1), part=Part(1, 2)) for d in (dataset.prefetch(), dataset)
+        read(d, itertools.count(1), part=Partition(1, 2)) for d in (dataset.prefetch(), dataset)
     )
     assert ahead == plain
     assert len(plain) == 4

@@ -22,7 +22,7 @@ from torchest.core import files
 from torchest.core.logs import warn_once
 from torchest.export import export_dir
 from torchest.export.serving import protocol
-from torchest.export.serving.versions import Versions
+from torchest.export.serving.versions import ModelRegistry
 
 STORED = Path(__file__).parent / "formats"
 raw = te.export.build_raw_serving_input_receiver_fn
@@ -240,7 +240,7 @@ def test_a_changed_or_missing_file_is_noticed_even_among_the_assets(trained, tmp
 
 def test_a_newer_folder_without_a_signature_draws_one_warning(trained, tmp_path, caplog):
     older, newer = (trained.export_saved_model(tmp_path, TOY_RECEIVER) for _ in range(2))
-    versions = Versions(str(tmp_path))
+    versions = ModelRegistry(str(tmp_path))
 
     def warnings():
         return [record.message for record in caplog.records if record.levelname == "WARNING"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from torchest import feature_column as fc
 from torchest.core.errors import ConfigError, InputError
-from torchest.nn.embedding import Table, tables_elsewhere
+from torchest.nn.embedding import Table, defer_table_allocation
 
 COLOR = fc.categorical_column_with_vocabulary_list("color", ["red", "green", "blue"])
 A, B = (fc.categorical_column_with_identity(key, 5) for key in "ab")
@@ -124,7 +124,7 @@ def test_given_vectors_fill_a_table_of_several_blocks():
 
 def test_tables_for_parameter_servers_hold_no_rows_and_nothing_is_a_buffer():
     huge = fc.categorical_column_with_hash_bucket("s", 10**10)
-    with tables_elsewhere():
+    with defer_table_allocation():
         model = fc.LinearModel([huge, fc.embedding_column(huge, 8), fc.indicator_column(COLOR)])
     assert [len(table.weight) for table in model.modules() if isinstance(table, Table)] == [0, 0]
     assert not list(model.buffers())

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchest as te
 from tests.support import toy
-from torchest.optim.fused import quick_step
+from torchest.optim.fused import fast_optimizer_step
 from torchest.step import nan_guard
 
 ADAMS = {
@@ -46,7 +46,7 @@ def test_adam_is_fused_only_where_the_choice_is_open_and_learns_the_same(tmp_pat
 def test_calling_the_kernel_directly_skips_no_step_hook():
     model, calls = toy.net(), []
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    step = quick_step(optimizer)
+    step = fast_optimizer_step(optimizer)
     model(toy.X).sum().backward()
     step()
     optimizer.register_step_post_hook(lambda *_: calls.append(1))

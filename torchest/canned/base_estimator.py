@@ -10,7 +10,7 @@ from torchest.canned.classification import BinaryClassHead, MultiClassHead
 from torchest.canned.encoding import encoding_once
 from torchest.canned.head import Head, WeightColumn
 from torchest.canned.networks import SumOfLogits
-from torchest.canned.parts import DNNPart, LinearPart, Part
+from torchest.canned.parts import DNNPart, LinearPart, ModelPart
 from torchest.canned.tensorflow_names import tensorflow_names
 from torchest.core import files
 from torchest.core.checks import check_int
@@ -105,13 +105,15 @@ def _model_fn(
     return head.create_estimator_spec(features, mode, model(features), labels)
 
 
-def _build_model(parts: Mapping[str, Part], head: Head, params: Any, config: Any) -> SumOfLogits:
+def _build_model(
+    parts: Mapping[str, ModelPart], head: Head, params: Any, config: Any
+) -> SumOfLogits:
     units = head.logits_dimension
     built = {name: part.build(units, params, config) for name, part in parts.items()}
     return SumOfLogits(built, head.describe())
 
 
 def _build_optimizers(
-    parts: Mapping[str, Part], model: SumOfLogits, params: Any, config: Any
+    parts: Mapping[str, ModelPart], model: SumOfLogits, params: Any, config: Any
 ) -> dict[str, torch.optim.Optimizer]:
     return {name: part.optimizer(model[name], params, config) for name, part in parts.items()}

@@ -15,14 +15,14 @@ from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.feature_column import DenseFeatures, FeatureColumn, LinearModel
 from torchest.feature_column.table_layout import DenseLayout, LinearLayout, as_columns
-from torchest.nn.embedding import tables_elsewhere
+from torchest.nn.embedding import defer_table_allocation
 
 Columns = Iterable[FeatureColumn]
 
 _ACTIVATIONS = ("elu", "gelu", "leaky_relu", "relu", "selu", "sigmoid", "silu", "softplus", "tanh")
 
 
-class Part(abc.ABC):
+class ModelPart(abc.ABC):
     """A module from features to logits, with an optimizer of its own."""
 
     def __init__(self, columns: Columns, optimizer: OptimizerFactory) -> None:
@@ -33,7 +33,7 @@ class Part(abc.ABC):
         """A new module. Its tables are sparse if the optimizer allows that."""
         if self.optimizer.surely_sparse:
             return self._build(units, sparse=True)
-        with seeds.preserved(), tables_elsewhere():  # a rehearsal needs no rows
+        with seeds.preserved(), defer_table_allocation():  # a rehearsal needs no rows
             sparse = self.optimizer.takes_sparse(self._build(units, sparse=True), params, config)
         return self._build(units, sparse=sparse)
 
@@ -41,7 +41,7 @@ class Part(abc.ABC):
     def _build(self, units: int, *, sparse: bool) -> nn.Module: ...
 
 
-class LinearPart(Part):
+class LinearPart(ModelPart):
     """See `LinearClassifier`."""
 
     def __init__(self, columns: Columns, optimizer: OptimizerFactory, combiner: str) -> None:
@@ -55,7 +55,7 @@ class LinearPart(Part):
         return LinearModel(self.columns, units, self.combiner, sparse=sparse)
 
 
-class DNNPart(Part):
+class DNNPart(ModelPart):
     """See `DNNClassifier`."""
 
     def __init__(

@@ -10,7 +10,7 @@ from torchest.core.errors import CheckpointError, ConfigError
 _CACHE_SECS = 3.0  # how long a network file system may take to show a new file
 
 
-def identify(model_dir: str) -> str:
+def ensure_model_dir_id(model_dir: str) -> str:
     """A random name for `model_dir`, which is made on first use and stays with it."""
     if (known := _read_identity(model_dir)) is None:
         with naming_write_errors(path := files.join(model_dir, "state", "id")):
@@ -18,7 +18,7 @@ def identify(model_dir: str) -> str:
     return known
 
 
-def check_shared(model_dir: str, identity: str, name: str) -> None:
+def check_shared_model_dir(model_dir: str, identity: str, name: str) -> None:
     """Refuses a `model_dir` that is not the one that the chief knows as `identity`."""
     deadline = time.monotonic() + _CACHE_SECS
     while _read_identity(model_dir) != identity:

@@ -21,12 +21,12 @@ class Retention:
     Attributes:
         keep_max: How many of the newest. None or 0 keeps all.
         keep_every_hours: One older checkpoint per this span stays for good.
-        is_wanted: Whether a step is still needed, by an evaluator for example.
+        is_pinned: Whether a step is still needed, by an evaluator for example.
     """
 
     keep_max: int | None = None
     keep_every_hours: float = float("inf")
-    is_wanted: Callable[[int], bool] | None = None
+    is_pinned: Callable[[int], bool] | None = None
     _listed: list[int] | None = field(default=None, init=False)
     _unlisted: list[int] = field(default_factory=list, init=False)  # found, and not yet judged
     _last_kept_at: float = field(default=0.0, init=False)
@@ -43,19 +43,19 @@ class Retention:
         old, newest = listed[: -self.keep_max], listed[-self.keep_max :]
         # An evaluator claims a checkpoint and then checks that it is still listed, while we
         # unlist it and then look for a claim: at least one of us sees the other.
-        wanted = self._wanted(model_dir, old)
-        folder.write_checkpoint_state(model_dir, [*wanted, *newest])
-        if late := self._wanted(model_dir, sorted({*old} - {*wanted})):
-            wanted = sorted([*wanted, *late])
-            folder.write_checkpoint_state(model_dir, [*wanted, *newest])
-        self._listed = [*wanted, *newest]
+        pinned = self._pinned(model_dir, old)
+        folder.write_checkpoint_state(model_dir, [*pinned, *newest])
+        if late := self._pinned(model_dir, sorted({*old} - {*pinned})):
+            pinned = sorted([*pinned, *late])
+            folder.write_checkpoint_state(model_dir, [*pinned, *newest])
+        self._listed = [*pinned, *newest]
         self._judge_unlisted(model_dir, step)
-        for expired in sorted({*old} - {*wanted}):
+        for expired in sorted({*old} - {*pinned}):
             self._expire(layout.checkpoint_path(model_dir, expired))
 
-    def _wanted(self, model_dir: str, steps: list[int]) -> list[int]:
+    def _pinned(self, model_dir: str, steps: list[int]) -> list[int]:
         # In this order, because an evaluator records the best before it gives up its claim.
-        claimed = {step for step in steps if self.is_wanted is not None and self.is_wanted(step)}
+        claimed = {step for step in steps if self.is_pinned is not None and self.is_pinned(step)}
         best = read_best(model_dir) if steps else None
         return [step for step in steps if step in claimed or (best and best.step == step)]
 

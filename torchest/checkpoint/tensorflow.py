@@ -41,7 +41,7 @@ _WHOLE_AXIS = -1
 _Extents = tuple[tuple[int, int], ...]  # the start and the length of a slice, on each axis
 
 
-class _Entry(NamedTuple):
+class _BundleEntry(NamedTuple):
     dtype: torch.dtype | None
     shape: tuple[int, ...]
     shard: int
@@ -51,7 +51,7 @@ class _Entry(NamedTuple):
     slices: list[_Extents]
 
     @classmethod
-    def parse(cls, data: bytes) -> "_Entry":
+    def parse(cls, data: bytes) -> "_BundleEntry":
         """The entry that a serialized `BundleEntryProto` describes."""
         entry = Message(data)
         return cls(
@@ -98,7 +98,7 @@ class TensorFlowCheckpoint:
             if b"" not in table:
                 raise WireError("it has no header")
             header = Message(table.pop(b""))
-            self._entries = {key: _Entry.parse(value) for key, value in table.items()}
+            self._entries = {key: _BundleEntry.parse(value) for key, value in table.items()}
         except WireError as error:
             raise _corrupt(f"{prefix}.index", str(error)) from None
         if header.integer(2):
@@ -138,7 +138,7 @@ class TensorFlowCheckpoint:
             place.copy_(self._stored(name, part))
         return whole
 
-    def _entry(self, name: str) -> _Entry:
+    def _entry(self, name: str) -> _BundleEntry:
         entry = self._entries.get(name.encode(errors="surrogateescape"))
         if entry is None:
             hint = suggest(name, self.names)
@@ -150,7 +150,7 @@ class TensorFlowCheckpoint:
             )
         return entry
 
-    def _stored(self, name: str, entry: _Entry) -> torch.Tensor:
+    def _stored(self, name: str, entry: _BundleEntry) -> torch.Tensor:
         path = f"{self.prefix}.data-{entry.shard:05d}-of-{self._shards:05d}"
         if entry.dtype is None or entry.size != math.prod(entry.shape) * entry.dtype.itemsize:
             raise _corrupt(f"{self.prefix}.index", f"the size of {name!r} does not fit its shape")

@@ -8,7 +8,7 @@ from torchest.cli.progress import show_log
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.transport.addresses import Address
 from torchest.core.errors import ConfigError
-from torchest.training.remote.job_server import StandingServer
+from torchest.training.remote.job_server import JobServer
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,6 @@ def server(address: str | None) -> None:
     if address is None and (task.problem or not task.cluster):
         raise ConfigError("Say where to listen: pass --address HOST:PORT, or set TF_CONFIG.")
     own = Address.parse(address, "--address") if address else task.address_of(task.type, task.index)
-    standing = StandingServer(own)
+    standing = JobServer(own)
     logger.info("Waiting for jobs at %s.", standing.address)
     standing.serve_forever()

@@ -39,7 +39,7 @@ def parse_cluster(text: str) -> dict[str, int]:
     return {role: counts[role] for role in _ROLES if counts.get(role)}
 
 
-def rehearse(counts: dict[str, int], command: Callable[[], None]) -> int:
+def run_local_cluster(counts: dict[str, int], command: Callable[[], None]) -> int:
     """Runs `command` as each task, with its name before each line. Returns the job's exit code."""
     with contextlib.ExitStack() as stack:
 
@@ -56,7 +56,7 @@ def rehearse(counts: dict[str, int], command: Callable[[], None]) -> int:
             for index in range(count)
         }
         (chief,) = [name for name, text in configs.items() if parse_tf_config(text).task.is_chief]
-        packed = pack(functools.partial(_apart, command))
+        packed = pack(functools.partial(_in_own_process_group, command))
         printed: list[str] = []
         tasks: list[Process] = []
         for name, config in configs.items():
@@ -72,7 +72,7 @@ def rehearse(counts: dict[str, int], command: Callable[[], None]) -> int:
     return code
 
 
-def _apart(command: Callable[[], None]) -> None:
+def _in_own_process_group(command: Callable[[], None]) -> None:
     os.setpgid(0, 0)  # so that a Ctrl-C reaches a task once: by way of us
     command()
 

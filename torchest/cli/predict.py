@@ -73,7 +73,7 @@ def predict(
       torchest predict job.yaml new.csv --keep id --key probabilities -o scored.csv
     """
     show_log(everything=False)
-    writer = predict_output.Output(output, form, escape_formulas=not raw_cells)
+    writer = predict_output.PredictionWriter(output, form, escape_formulas=not raw_cells)
     if output is not None:
         _refuse_to_replace(output, [job_file, *(found.path for found in storage.find(file))])
     job = Job(job_file, overrides)

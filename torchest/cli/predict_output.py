@@ -56,7 +56,7 @@ def count_rows(column: Any) -> int | None:
     return len(column.values) if isinstance(column, Kept) else nest.leaf_rows(column)
 
 
-class Output:
+class PredictionWriter:
     """Standard output, or a file whose name gives its format and its compression."""
 
     def __init__(self, path: str | None, form: str | None, escape_formulas: bool) -> None:

@@ -11,7 +11,7 @@ from torchest.cli import options
 from torchest.cli.error_messages import reporting_errors
 from torchest.cli.evaluate import print_result
 from torchest.cli.job import Job
-from torchest.cli.local_cluster import parse_cluster, rehearse
+from torchest.cli.local_cluster import parse_cluster, run_local_cluster
 from torchest.cli.progress import Progress, show_log
 from torchest.cluster.launch import processes
 from torchest.cluster.topology.cluster_spec import EVALUATOR
@@ -69,7 +69,7 @@ def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
         )
     processes.warm_up()
     _ = job.estimator, job.train_spec, job.eval_spec  # a mistake is reported once, and not by all
-    raise SystemExit(rehearse(counts, functools.partial(_run_task, job_file, overrides)))
+    raise SystemExit(run_local_cluster(counts, functools.partial(_run_task, job_file, overrides)))
 
 
 def _run_task(job_file: str, overrides: tuple[str, ...]) -> None:

@@ -9,7 +9,8 @@ import click
 from torchest.cli.progress import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, import_extra
-from torchest.export.serving.versions import Versions
+from torchest.export.export_dir import is_export
+from torchest.export.serving.versions import ModelRegistry
 
 _POSITIVE = click.FloatRange(0, min_open=True)
 _SHUTDOWN_SECS = 30
@@ -49,7 +50,7 @@ def serve(
     show_log(everything=True)
     if name is not None and not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f"--name may hold letters, digits and . _ - but is {name!r}.")
-    served = Versions(export_dir, versions)
+    served = ModelRegistry(export_dir, versions)
     name = name or _default_name(export_dir)
     app = build_app(served, name, int(max_body_mb * 2**20))
     config = uvicorn.Config(
@@ -68,7 +69,7 @@ def serve(
 
 def _default_name(export_dir: str) -> str:
     parent, name = files.split(files.locate(export_dir)[1])
-    if name.isdecimal() and export_dir.is_export(export_dir):
+    if name.isdecimal() and is_export(export_dir):
         name = files.split(parent)[1]
     return re.sub(r"[^\w.-]", "_", name) or "model"
 

@@ -20,7 +20,7 @@ from torchest.data.formats.labels import Vocabulary
 from torchest.data.formats.once import warn_once
 from torchest.data.formats.storage import Patterns
 from torchest.data.indexed import IndexedPipeline, StoredBatches
-from torchest.data.source import Request
+from torchest.data.source import ReadRequest
 from torchest.data.streaming import StreamingPipeline
 
 _ALL_ROWS = 2**48  # a batch size that no dataset reaches, and that leaves room for arithmetic
@@ -303,7 +303,9 @@ class Dataset:
         if map_func is not None:
             batches = batches.map(map_func)
         with seeds.preserved():
-            values = [nest.to_tensors(batch.value) for batch in batches._pipeline.read(Request())]
+            values = [
+                nest.to_tensors(batch.value) for batch in batches._pipeline.read(ReadRequest())
+            ]
         if self._pipeline.batched:
             return Dataset(StoredBatches.of(values))
         return _in_memory(values[0]) if values else Dataset.range(0)
@@ -318,7 +320,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         seed = int(torch.randint(2**62, ()))
-        request = Request(seed, self._passes, itertools.count(), reseed=False)
+        request = ReadRequest(seed, self._passes, itertools.count(), reseed=False)
         self._passes += 1
         return (batch.value for batch in self._pipeline.read(request))
 

@@ -14,7 +14,7 @@ from torch.utils.data import (
 )
 
 from torchest.core import seeds
-from torchest.data.source import Request
+from torchest.data.source import ReadRequest
 
 
 def samplers(loader: DataLoader[Any]) -> list[Any]:
@@ -23,7 +23,7 @@ def samplers(loader: DataLoader[Any]) -> list[Any]:
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
-def start_epoch(loader: DataLoader[Any], request: Request) -> None:
+def start_epoch(loader: DataLoader[Any], request: ReadRequest) -> None:
     """Makes the order of the next pass over `loader` depend on `request` alone."""
     for owner in (loader, *samplers(loader)):
         if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
@@ -63,7 +63,7 @@ class PersistentStream(IterableDataset[Any]):
         self._dataset, self._init_fn = dataset, init_fn
         self._pass = torch.zeros(3, dtype=torch.int64).share_memory_()
 
-    def announce(self, request: Request) -> None:
+    def announce(self, request: ReadRequest) -> None:
         """Tells the workers about the pass that starts next."""
         self._pass.copy_(torch.tensor([request.seed, request.epoch, request.trains]))
 

@@ -11,16 +11,16 @@ import torch
 
 from torchest.core import nest
 from torchest.data.order import Batches, Order
-from torchest.data.pipeline import Chain
+from torchest.data.pipeline import BasePipeline
 from torchest.data.rows import SAMPLED_ROWS, identity_of, spaced_rows
-from torchest.data.source import Request
+from torchest.data.source import ReadRequest
 from torchest.data.stages import Arrangement, Batching
 
 _PLANNED_ROWS = 16_384  # indices are worked out this many at a time, to share NumPy's overhead
 
 
 @dataclass(frozen=True, eq=False)
-class IndexedPipeline(Chain):
+class IndexedPipeline(BasePipeline):
     """Rows in memory, or a `range`. A chain comes down to an order of rows and one of batches."""
 
     columns: Any
@@ -51,7 +51,7 @@ class IndexedPipeline(Chain):
 
     def identity(self) -> str:
         # The first rows in their order show which part of the columns a take() or skip() chose.
-        chosen = (rows.tolist() for _, rows in self._choose(Request()))
+        chosen = (rows.tolist() for _, rows in self._choose(ReadRequest()))
         first = list(itertools.islice(itertools.chain.from_iterable(chosen), SAMPLED_ROWS))
         samples = [self._gather(np.array(first, np.int64)), self._gather(spaced_rows(self.size))]
         return identity_of(self.rows.length, samples)
@@ -65,7 +65,7 @@ class IndexedPipeline(Chain):
             batches = dataclasses.replace(self.batches, order=self.batches.order.then(stage))
         return dataclasses.replace(self, batches=batches)
 
-    def _choose(self, request: Request) -> Iterator[tuple[int, np.ndarray]]:
+    def _choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
         batches = self.batches or Batches.of(self.rows, 1, drop_remainder=False)
         length = self.length
         planned: list[np.ndarray] = []
@@ -86,7 +86,7 @@ class IndexedPipeline(Chain):
 
 
 @dataclass(frozen=True, eq=False)
-class StoredBatches(Chain):
+class StoredBatches(BasePipeline):
     """Finished batches in memory. They stay apart, since each may be padded to its own width.
 
     Attributes:
@@ -125,7 +125,7 @@ class StoredBatches(Chain):
         assert not isinstance(stage, Batching)
         return dataclasses.replace(self, order=self.order.then(stage))
 
-    def _choose(self, request: Request) -> Iterator[tuple[int, np.ndarray]]:
+    def _choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
         for position in request.positions:
             if self.length is not None and position >= self.length:
                 return

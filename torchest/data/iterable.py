@@ -15,7 +15,7 @@ from torchest.data.batches import measure, slice_batch
 from torchest.data.duplicates import DuplicateRows
 from torchest.data.epochs import PersistentStream, start_epoch
 from torchest.data.rows import collate, identity_of, spaced_rows
-from torchest.data.source import Batch, Request, Source
+from torchest.data.source import Batch, ReadRequest, Source
 from torchest.data.workers import start_worker
 
 _END = object()
@@ -59,7 +59,7 @@ class IterableSource(Source):
             return None
         return self._stateful.state_dict()
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         batches = None
         for position in request.positions:
             if batches is None:
@@ -76,11 +76,11 @@ class IterableSource(Source):
                 value = nest.as_batch(value)
                 if self._duplicates is not None:
                     self._duplicates.add(value)
-            if request.witness is None:
-                request.witness = value
+            if request.first_batch_probe is None:
+                request.first_batch_probe = value
             yield self._part(position, value, request)
 
-    def _start(self, request: Request, position: int, state: Any) -> Iterator[Any]:
+    def _start(self, request: ReadRequest, position: int, state: Any) -> Iterator[Any]:
         seeds.seed_all(request.seed)
         if self._used and isinstance(self._iterable, Iterator):
             if self._again is None:
@@ -111,7 +111,7 @@ class IterableSource(Source):
             self._cursor = position
         return iter(iterable) if batches is None else batches
 
-    def _part(self, position: int, value: Any, request: Request) -> Batch:
+    def _part(self, position: int, value: Any, request: ReadRequest) -> Batch:
         checksum = None
         if request.trains and self.is_replayed:
             checksum = 1, batch_checksum(value, sampled=True)

@@ -15,7 +15,7 @@ from torchest.core.errors import InputError
 from torchest.data.batches import measure
 from torchest.data.epochs import samplers, set_dataset_epoch, show_dataset, start_epoch
 from torchest.data.rows import RowLoader, collate, identity_of, spaced_rows
-from torchest.data.source import Batch, Part, Request, Source
+from torchest.data.source import Batch, Partition, ReadRequest, Source
 from torchest.data.workers import Workers
 
 _SAMPLED_BATCHES = 64  # drawn per seeding. Saved positions depend on this number.
@@ -31,10 +31,10 @@ def is_indexed(loader: object) -> bool:
     )
 
 
-class _Job(NamedTuple):
+class _LoadTask(NamedTuple):
     position: int
     indices: list[Any]  # of the whole batch
-    part: Part
+    part: Partition
     seed: int
     epoch: int | None  # None unless it trains
 
@@ -62,15 +62,15 @@ class LoaderSource(Source):
     def identity(self) -> str | None:
         return self._load.identity()
 
-    def skip_passes(self, requests: Iterable[Request]) -> None:
+    def skip_passes(self, requests: Iterable[ReadRequest]) -> None:
         for request in requests if self._may_keep_state else ():
             collections.deque(self._sample(request), maxlen=0)
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         jobs = self._plan(request)
         return self._workers.run(jobs) if self._workers else map(self._load, jobs)
 
-    def _plan(self, request: Request) -> Iterator[_Job]:
+    def _plan(self, request: ReadRequest) -> Iterator[_LoadTask]:
         sampled, cursor = self._sample(request), 0
         for position in request.positions:
             if position < cursor:
@@ -79,12 +79,14 @@ class LoaderSource(Source):
             if indices is None:
                 return
             cursor = position + 1
-            if request.witness is None:
-                request.witness = self._load.witness(indices)
+            if request.first_batch_probe is None:
+                request.first_batch_probe = self._load.first_batch_probe(indices)
             seed, epoch = seeds.derive(request.seed, position), request.epoch
-            yield _Job(position, indices, request.part, seed, epoch if request.trains else None)
+            yield _LoadTask(
+                position, indices, request.part, seed, epoch if request.trains else None
+            )
 
-    def _sample(self, request: Request) -> Iterator[list[Any]]:
+    def _sample(self, request: ReadRequest) -> Iterator[list[Any]]:
         start_epoch(self._loader, request)
         seeds.seed_all(seeds.derive(request.seed, "order"))
         batches = iter(self._loader.batch_sampler or ())
@@ -115,7 +117,7 @@ class _Fetcher:
         if self._init_fn is not None:
             self._init_fn(worker_id)
 
-    def witness(self, indices: list[Any]) -> Any:
+    def first_batch_probe(self, indices: list[Any]) -> Any:
         """What identifies a batch, short of running the user's code to load it."""
         if self._gather is not None:
             return self._gather(indices)
@@ -128,7 +130,7 @@ class _Fetcher:
         rows = len(self._dataset)  # type: ignore[arg-type]
         return identity_of(rows, [self._dataset[row] for row in spaced_rows(rows).tolist()])
 
-    def __call__(self, job: _Job) -> Batch:
+    def __call__(self, job: _LoadTask) -> Batch:
         (first, last), whole_rows = job.part.bounds(len(job.indices)), len(job.indices)
         if first == last:
             return Batch(job.position, None, whole_rows)
@@ -141,7 +143,7 @@ class _Fetcher:
         checksum = job.part.total, batch_checksum(value, sampled=True)
         return Batch(job.position, value, whole_rows, last - first, checksum)
 
-    def _collated(self, job: _Job, first: int, last: int) -> Any:
+    def _collated(self, job: _LoadTask, first: int, last: int) -> Any:
         if job.epoch not in (None, self._epoch) and torch.utils.data.get_worker_info():
             set_dataset_epoch(self._dataset, job.epoch)  # a persistent worker has an old copy
             self._epoch = job.epoch
@@ -159,7 +161,7 @@ class _Fetcher:
                 "only its own rows, so collate_fn must accept any part of a batch."
             ) from error
 
-    def _fetch(self, job: _Job, first: int, last: int) -> Any:
+    def _fetch(self, job: _LoadTask, first: int, last: int) -> Any:
         indices, batch_seed = job.indices[first:last], seeds.derive(job.seed, first)
         if getattr(_unwrapped(self._dataset, [])[0], "__getitems__", None):
             seeds.seed_all(batch_seed)
@@ -168,7 +170,7 @@ class _Fetcher:
         seeds.seed_all(batch_seed)
         return rows
 
-    def _drops_all(self, job: _Job, first: int, last: int) -> bool:
+    def _drops_all(self, job: _LoadTask, first: int, last: int) -> bool:
         """Whether `collate_fn` leaves out all of these rows when it is given the whole batch."""
         rows = self._fetch(job, 0, len(job.indices))
         whole = measure(nest.as_batch(self._collate(rows)))  # if this fails, one process would

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchest.core import seeds
 from torchest.core.errors import InputError
-from torchest.data.source import Request
+from torchest.data.source import ReadRequest
 from torchest.data.stages import Repeat, Select, Shuffle
 
 
@@ -34,7 +34,7 @@ class Order:
         """`length` elements in their given order."""
         return Order(length, max(length, 1))
 
-    def resolve(self, indices: np.ndarray, request: Request) -> np.ndarray:
+    def resolve(self, indices: np.ndarray, request: ReadRequest) -> np.ndarray:
         """The indices, laps included, of the elements that stand at `indices`."""
         return indices
 
@@ -47,33 +47,35 @@ class Order:
                     "An endless dataset cannot be shuffled whole. Call shuffle() before repeat()."
                 )
             window = max(window, 1)
-            return _Shuffled(self.length, math.lcm(self.period, window), self, stage, window)
+            return _ShuffledOrder(self.length, math.lcm(self.period, window), self, stage, window)
         if isinstance(stage, Repeat):
             if self.length == 0 or stage.count == 0:
-                return _Repeated(0, 1, self)
+                return _RepeatedOrder(0, 1, self)
             if self.length is None or stage.count is None:
-                return _Repeated(None, self.period, self)
-            return _Repeated(self.length * stage.count, self.period * stage.count, self)
+                return _RepeatedOrder(None, self.period, self)
+            return _RepeatedOrder(self.length * stage.count, self.period * stage.count, self)
         length = stage.limit
         if self.length is not None:
             length = len(range(stage.start, self.length, stage.step)[: stage.limit])
-        return _Selected(length, self.period if length is None else max(length, 1), self, stage)
+        return _SelectedOrder(
+            length, self.period if length is None else max(length, 1), self, stage
+        )
 
 
 @dataclass(frozen=True)
-class _Repeated(Order):
+class _RepeatedOrder(Order):
     before: Order
 
-    def resolve(self, indices: np.ndarray, request: Request) -> np.ndarray:
+    def resolve(self, indices: np.ndarray, request: ReadRequest) -> np.ndarray:
         return self.before.resolve(indices, request)
 
 
 @dataclass(frozen=True)
-class _Selected(Order):
+class _SelectedOrder(Order):
     before: Order
     stage: Select
 
-    def resolve(self, indices: np.ndarray, request: Request) -> np.ndarray:
+    def resolve(self, indices: np.ndarray, request: ReadRequest) -> np.ndarray:
         start, step = self.stage.start, self.stage.step
         if self.length is None:
             return self.before.resolve(start + indices * step, request)
@@ -85,12 +87,12 @@ class _Selected(Order):
 
 
 @dataclass(frozen=True)
-class _Shuffled(Order):
+class _ShuffledOrder(Order):
     before: Order
     stage: Shuffle
     window: int
 
-    def resolve(self, indices: np.ndarray, request: Request) -> np.ndarray:
+    def resolve(self, indices: np.ndarray, request: ReadRequest) -> np.ndarray:
         laps, within = np.divmod(indices, self.window)
         shuffled = laps * self.window
         for lap in np.unique(laps).tolist():
@@ -133,7 +135,7 @@ class Batches:
         count = rows.length // size if drop_remainder else -(-rows.length // size)
         return cls(rows, size, count, Order.of(count))
 
-    def resolve(self, start: int, stop: int, request: Request, size: int) -> list[np.ndarray]:
+    def resolve(self, start: int, stop: int, request: ReadRequest, size: int) -> list[np.ndarray]:
         """Which of the source's `size` rows are in each batch from position `start` to `stop`."""
         batches = self.order.resolve(np.arange(start, stop), request)
         if self.rows.length is None or self.count is None:

@@ -12,12 +12,12 @@ from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.rows import RowLoader, collate
-from torchest.data.source import Batch, Part, Request
+from torchest.data.source import Batch, Partition, ReadRequest
 from torchest.data.stages import Arrangement, Batching, Map, Pipeline, Prefetch, Stage
 from torchest.data.workers import load_ahead
 
 
-class _Job(NamedTuple):
+class _MapTask(NamedTuple):
     position: int
     rows: np.ndarray
     first: int
@@ -27,7 +27,7 @@ class _Job(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Chain(Pipeline):
+class BasePipeline(Pipeline):
     """A pipeline that arranges first and maps last.
 
     Maps act on each element alone, so they commute with the stages that only arrange. Running them
@@ -40,18 +40,18 @@ class Chain(Pipeline):
     _row_loader: RowLoader = field(default_factory=RowLoader, init=False)
 
     @abc.abstractmethod
-    def _arranged(self, stage: Arrangement) -> "Chain":
+    def _arranged(self, stage: Arrangement) -> "BasePipeline":
         """A new pipeline whose elements are arranged by `stage`."""
 
     @abc.abstractmethod
-    def _choose(self, request: Request) -> Iterator[tuple[int, np.ndarray]]:
+    def _choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
         """Each requested position that exists, and an array with an item for each of its rows."""
 
     @abc.abstractmethod
     def _gather(self, rows: np.ndarray) -> Any:
         """The batch of some chosen rows: a copy, so that a map may work in place."""
 
-    def then(self, stage: Stage) -> "Chain":
+    def then(self, stage: Stage) -> "BasePipeline":
         if isinstance(stage, Prefetch):
             return dataclasses.replace(self, prefetch=stage.size)
         if isinstance(stage, Map):
@@ -62,7 +62,7 @@ class Chain(Pipeline):
             raise InputError("This dataset is batched already. Call batch() once.")
         return self._arranged(stage)
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         jobs = self._plan(request)
         if self.prefetch and self._mapped:  # a gather leaves nothing to hide
             return load_ahead(self._load, jobs, self.prefetch)
@@ -72,17 +72,19 @@ class Chain(Pipeline):
     def _mapped(self) -> bool:
         return bool(self.row_maps or self.batch_maps)
 
-    def _plan(self, request: Request) -> Iterator[_Job]:
+    def _plan(self, request: ReadRequest) -> Iterator[_MapTask]:
         seeded = request.reseed and self._mapped
-        part = request.part if self.batched else Part()
+        part = request.part if self.batched else Partition()
         for position, rows in self._choose(request):
-            if request.witness is None and part.total > 1:
-                request.witness = self._gather(rows)  # before any map, so no user's code runs
+            if request.first_batch_probe is None and part.total > 1:
+                request.first_batch_probe = self._gather(
+                    rows
+                )  # before any map, so no user's code runs
             first, last = part.bounds(len(rows))
             seed = seeds.derive(request.seed, position) if seeded else None
-            yield _Job(position, rows[first:last], first, len(rows), seed, part.total)
+            yield _MapTask(position, rows[first:last], first, len(rows), seed, part.total)
 
-    def _load(self, job: _Job) -> Batch:
+    def _load(self, job: _MapTask) -> Batch:
         if not self.batched:
             return Batch(job.position, self._mapped_rows(job)[0], None)
         if not len(job.rows) and self._mapped:
@@ -97,7 +99,7 @@ class Chain(Pipeline):
         checksum = job.parts, batch_checksum(value, sampled=True)
         return Batch(job.position, value, job.whole_rows, len(job.rows), checksum)
 
-    def _mapped_rows(self, job: _Job) -> list[Any]:
+    def _mapped_rows(self, job: _MapTask) -> list[Any]:
         def mapped(place: int) -> Any:
             row = nest.map_leaves(_only_row, self._gather(job.rows[place : place + 1]))
             for stage in self.row_maps:

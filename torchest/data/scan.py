@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from torchest.data.formats.reader import Chunk, Mark, Reader
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.streams import Stream
 
 _KEPT_MARKS = 256  # enough chunks to reach back to the start of a large shuffle window
 
 
-class Landmarks:
+class SeekIndex:
     """The row counts of the files read so far, and the places of the latest chunks.
 
     They only save time: they let a scan pass over whole files, and seek within one.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: FormatReader) -> None:
         self._stamp = reader.stamp()
         self.counts: dict[int, int] = {}
-        self.marks: collections.deque[tuple[int, Mark]] = collections.deque(maxlen=_KEPT_MARKS)
+        self.marks: collections.deque[tuple[int, FilePosition]] = collections.deque(
+            maxlen=_KEPT_MARKS
+        )
 
-    def nearest(self, file: int, row: int) -> Mark:
+    def nearest(self, file: int, row: int) -> FilePosition:
         """The last known place in `file` that is not past `row`."""
         known = (mark for owner, mark in self.marks if owner == file and mark.row <= row)
-        return max(known, default=Mark())
+        return max(known, default=FilePosition())
 
     def save(self) -> dict[str, Any]:
         """All of it, as values that a checkpoint can hold."""
@@ -40,13 +42,13 @@ class Landmarks:
         """Takes over what `save` returned, provided that it is about these very files."""
         if isinstance(saved, dict) and saved.get("stamp") == self._stamp:
             self.counts.update(saved["counts"])
-            self.marks.extend((file, Mark(*mark)) for file, *mark in saved["marks"])
+            self.marks.extend((file, FilePosition(*mark)) for file, *mark in saved["marks"])
 
 
 class Scan(Stream):
     """The rows of the files numbered `order`, one file after another. It holds one chunk."""
 
-    def __init__(self, reader: Reader, landmarks: Landmarks, order: Sequence[int]) -> None:
+    def __init__(self, reader: FormatReader, landmarks: SeekIndex, order: Sequence[int]) -> None:
         self._reader, self._landmarks, self._order = reader, landmarks, order
         self._place = 0  # of the current file, in `order`
         self._passed = 0  # the rows in the files before it

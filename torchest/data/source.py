@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Part(NamedTuple):
+class Partition(NamedTuple):
     """One of `total` even, contiguous slices of a batch."""
 
     number: int = 0
@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Request:
+class ReadRequest:
     """What to read of one pass over an input.
 
     Attributes:
@@ -38,18 +38,18 @@ class Request:
         state: What `Source.state` returned for the first of `positions`, if anything.
         reseed: Whether to seed the global generators before running the user's code.
         trains: Whether this is a pass of training, and not of evaluation or prediction.
-        witness: Filled in by the source: the whole first batch, or what stands for it without
-            being loaded. Replicas compare it, to find out whether they read the same input.
+        first_batch_probe: Set by the source to the whole first batch, or to its row indices.
+            Replicas compare it to check that they read the same input.
     """
 
     seed: int = 0
     epoch: int = 0
     positions: Iterator[int] = field(default_factory=itertools.count)
-    part: Part = field(default_factory=Part)
+    part: Partition = field(default_factory=Partition)
     state: Any = None
     reseed: bool = True
     trains: bool = False
-    witness: Any = None
+    first_batch_probe: Any = None
 
 
 class Batch(NamedTuple):
@@ -87,7 +87,7 @@ class Source(abc.ABC):
     is_stateful: bool = False
 
     @abc.abstractmethod
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         """Yields the requested batches. What they hold depends on `request` alone."""
 
     def state(self, position: int) -> Any:
@@ -105,8 +105,8 @@ class Source(abc.ABC):
         """A checksum of a sample of the data, if one can be had without running the user's code."""
         return None
 
-    def skip_passes(self, requests: Iterable[Request]) -> None:  # noqa: B027
+    def skip_passes(self, requests: Iterable[ReadRequest]) -> None:  # noqa: B027
         """Leaves the input as it would be after those passes, where that is cheap to do."""
 
     def forget_state(self) -> None:  # noqa: B027
-        """Undoes the loading of a `Request.state`."""
+        """Undoes the loading of a `ReadRequest.state`."""

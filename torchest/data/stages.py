@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchest.core import seeds
-from torchest.data.source import Request, Source
+from torchest.data.source import ReadRequest, Source
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Shuffle:
     seed: int | None
     reshuffle: bool
 
-    def key(self, request: Request, lap: int) -> int:
+    def key(self, request: ReadRequest, lap: int) -> int:
         """The seed for one lap: the `lap`th time in this pass that the shuffle starts over."""
         if not self.reshuffle:
             return seeds.derive(self.seed or 0)

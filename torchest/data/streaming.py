@@ -10,25 +10,25 @@ import numpy as np
 from torchest.core import seeds
 from torchest.core.errors import InputError
 from torchest.data import streams
-from torchest.data.formats.reader import Reader
-from torchest.data.pipeline import Chain
-from torchest.data.scan import Landmarks, Scan
-from torchest.data.source import Request
+from torchest.data.formats.reader import FormatReader
+from torchest.data.pipeline import BasePipeline
+from torchest.data.scan import Scan, SeekIndex
+from torchest.data.source import ReadRequest
 from torchest.data.stages import Arrangement, Batching, Repeat, Select, Shuffle
 
 
 @dataclass(frozen=True, eq=False)
-class StreamingPipeline(Chain):
+class StreamingPipeline(BasePipeline):
     """The rows of a reader's files, arranged by `stages`."""
 
-    reader: Reader
-    landmarks: Landmarks
+    reader: FormatReader
+    landmarks: SeekIndex
     stages: tuple[Arrangement, ...] = ()
 
     @classmethod
-    def of(cls, reader: Reader) -> "StreamingPipeline":
+    def of(cls, reader: FormatReader) -> "StreamingPipeline":
         """The rows that `reader` finds, in order."""
-        return cls(reader, Landmarks(reader))
+        return cls(reader, SeekIndex(reader))
 
     @property
     def endless(self) -> bool:  # type: ignore[override]
@@ -66,7 +66,7 @@ class StreamingPipeline(Chain):
             )
         return dataclasses.replace(self, stages=(*self.stages, stage))
 
-    def _choose(self, request: Request) -> Iterator[tuple[int, np.ndarray]]:
+    def _choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
         self.landmarks.restore(request.state)
         stream, batched = self._open(self.stages, request, lap=0), self.batched
         for position in request.positions:
@@ -78,7 +78,9 @@ class StreamingPipeline(Chain):
     def _gather(self, rows: np.ndarray) -> Any:
         return self.reader.as_batch(rows)
 
-    def _open(self, stages: Sequence[Arrangement], request: Request, lap: int) -> streams.Stream:
+    def _open(
+        self, stages: Sequence[Arrangement], request: ReadRequest, lap: int
+    ) -> streams.Stream:
         files = len(self.reader.files)
         if not stages:
             return Scan(self.reader, self.landmarks, range(files))

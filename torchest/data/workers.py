@@ -24,7 +24,7 @@ class _Loads(torch.utils.data.Dataset[Batch]):
         return self.load(job)
 
 
-class _Jobs:
+class _Tasks:
     """A sampler that can be pointed at each new pass, so that workers may outlive a pass."""
 
     jobs: Iterator[Any]
@@ -50,7 +50,7 @@ class Workers:
     """Processes that run `load` on jobs, in order. `options` are `DataLoader`'s."""
 
     def __init__(self, load: Callable[[Any], Batch], **options: Any) -> None:
-        self._jobs = _Jobs()
+        self._jobs = _Tasks()
         self._loader: DataLoader[Batch] = DataLoader(
             _Loads(load),
             batch_size=None,

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchest.checkpoint.saver import Snapshot
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.distribute.input.replica_input import Feed, Share
-from torchest.state.input_state import Position
+from torchest.distribute.input.replica_input import LocalBatch, ReplicaInput
+from torchest.state.input_state import InputState
 from torchest.step.train_step import Learner
 
 T = TypeVar("T")
 
 
-class Ending(enum.Enum):
+class StopReason(enum.Enum):
     """Why a call of `train` ended."""
 
     STEPS = "it reached its last step"
@@ -24,7 +24,7 @@ class Ending(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     """Where one call of `train` began, where it ends, and where it saves.
 
     A call that is resumed keeps its beginning, so a kill does not move the later checkpoints.
@@ -49,7 +49,7 @@ class Plan:
 
 
 @dataclass
-class Requests:
+class ControlFlags:
     """What this replica's hooks, timers and signal handlers have asked for."""
 
     stop: bool = False
@@ -57,14 +57,14 @@ class Requests:
     preempt: bool = False
 
 
-class Verdict(NamedTuple):
+class StepDecision(NamedTuple):
     """What happens after a round. Replicas that save together get the same one."""
 
     save: bool = False
-    ending: Ending | None = None
+    stop_reason: StopReason | None = None
 
 
-class Update(NamedTuple):
+class StepResult(NamedTuple):
     """A step whose gradients are ready.
 
     Attributes:
@@ -82,12 +82,12 @@ class Update(NamedTuple):
 
 
 @dataclass
-class EngineInputs:
+class EngineSetup:
     """What an engine starts from.
 
     Attributes:
         learner: The model and its optimizers, freshly built.
-        feed: The training input.
+        inputs: The training input.
         plan: The limits of this call.
         step: The steps that are complete.
         position: Where the input goes on.
@@ -100,10 +100,10 @@ class EngineInputs:
     """
 
     learner: Learner
-    feed: Feed
-    plan: Plan
+    inputs: ReplicaInput
+    plan: StepPlan
     step: int
-    position: Position
+    position: InputState
     checkpoint: str | None
     state: dict[str, Any]
     model_dir: str
@@ -115,7 +115,7 @@ class EngineInputs:
 class Engine(abc.ABC):
     """Takes the steps of one call of `train`, in rounds.
 
-    A round is `next_share`, `compute`, `apply` if that gave an update, and `settle`. A round
+    A round is `next_batch`, `compute`, `apply` if that gave an update, and `end_step`. A round
     without an update finds out that an epoch has ended, or that someone has asked to stop.
 
     Attributes:
@@ -129,19 +129,19 @@ class Engine(abc.ABC):
     saves_here: bool = True
 
     @abc.abstractmethod
-    def next_share(self, requests: Requests) -> Share | None:
+    def next_batch(self, control: ControlFlags) -> LocalBatch | None:
         """Starts a round, and returns this replica's rows in it, if it has any to work on."""
 
     @abc.abstractmethod
-    def compute(self, share: Share | None, requests: Requests) -> Update | None:
+    def compute(self, batch: LocalBatch | None, control: ControlFlags) -> StepResult | None:
         """Runs forward and backward, and leaves the step's gradients on the parameters."""
 
     @abc.abstractmethod
-    def apply(self, update: Update) -> None:
+    def apply(self, update: StepResult) -> None:
         """Updates the model, and counts the step."""
 
     @abc.abstractmethod
-    def settle(self, requests: Requests) -> Verdict:
+    def end_step(self, control: ControlFlags) -> StepDecision:
         """Ends the round."""
 
     @abc.abstractmethod

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RuntimeSettings:
     """What a strategy needs to know in order to run a job."""
 
     task: Task = field(default_factory=Task)
@@ -43,8 +43,8 @@ class Replica:
         task: Who this process is.
         device: Where it computes.
         group: The replicas that take each step together with it.
-        meetings: How often the user's code has waited for the group.
-        apart: Set while the other replicas are known not to be making the same calls.
+        collective_calls: How often the user's code has waited for the group.
+        ranks_diverged: Set while the other replicas are known not to be making the same calls.
         may_rejoin: Set while those replicas wait to hear whether any calls a collective.
         collectives: Handles on the collectives of the running `model_fn`, for its backward pass.
         has_combined: Whether `model_fn` has called `all_gather` or `all_reduce`.
@@ -55,8 +55,8 @@ class Replica:
     task: Task
     device: torch.device
     group: Group = field(default_factory=Group)
-    meetings: int = 0
-    apart: bool = False
+    collective_calls: int = 0
+    ranks_diverged: bool = False
     may_rejoin: bool = False
     collectives: list[torch.Tensor] | None = None
     has_combined: bool = False
@@ -70,7 +70,7 @@ class Replica:
     def rejoin(self, wanted: bool) -> None:
         """Tells the others whether this replica calls a collective. If any does, all take part."""
         self.may_rejoin = False
-        self.apart = not any(self.group.all_gather(wanted))
+        self.ranks_diverged = not any(self.group.all_gather(wanted))
 
     def from_chief(self, make: Callable[[], T]) -> T:
         """What `make` returns on the first replica, which alone calls it."""
@@ -87,7 +87,7 @@ def pick_gpu(index: int, task: Task) -> torch.device:
     return torch.device("cuda", index)
 
 
-def take_resources(settings: Settings, device: torch.device) -> None:
+def take_resources(settings: RuntimeSettings, device: torch.device) -> None:
     """Takes this process's share of the cores and of its GPU."""
     threads = settings.num_cores or max(1, torch.get_num_threads() // _neighbours(settings.task))
     if threads != torch.get_num_threads():
@@ -99,7 +99,7 @@ def take_resources(settings: Settings, device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def using_resources(settings: Settings, device: torch.device) -> Iterator[None]:
+def using_resources(settings: RuntimeSettings, device: torch.device) -> Iterator[None]:
     """`take_resources`, with the number of threads put back after the block."""
     with using_threads(None):
         take_resources(settings, device)

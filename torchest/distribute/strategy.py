@@ -17,11 +17,11 @@ from torchest.cluster.topology.task import Task
 from torchest.core.errors import ClusterError, ConfigError, ModelFnError
 from torchest.distribute import context, reduction
 from torchest.distribute.context import ReplicaContext
-from torchest.distribute.engine import Engine, EngineInputs
+from torchest.distribute.engine import Engine, EngineSetup
 from torchest.distribute.input.distributed_dataset import DistributedDataset
 from torchest.distribute.input.input_options import InputContext, InputOptions
 from torchest.distribute.reduction import ReduceOp
-from torchest.distribute.replica import Replica, Settings, pick_gpu, using_resources
+from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, using_resources
 from torchest.distribute.synchronous_engine import SynchronousEngine
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ class Strategy:
             torch.set_rng_state(random_state)
             return replica.group.all_gather(fn(*args, **(kwargs or {})))
 
-        return self._execute(Settings(read_environment().task), job)
+        return self._execute(RuntimeSettings(read_environment().task), job)
 
     def distribute_dataset(
         self, dataset: Any, options: InputOptions | None = None
@@ -155,18 +155,20 @@ class Strategy:
         return torch.device("cpu")
 
     @contextlib.contextmanager
-    def _join(self, settings: Settings, device: torch.device, check: Check) -> Iterator[Replica]:
+    def _join(
+        self, settings: RuntimeSettings, device: torch.device, check: Check
+    ) -> Iterator[Replica]:
         """Meets the other tasks. `check` is to be called while waiting for them."""
         yield Replica(self, settings.task, device)
 
-    def _engine(self, replica: Replica, inputs: EngineInputs) -> Engine:
+    def _engine(self, replica: Replica, setup: EngineSetup) -> Engine:
         """What takes the steps of one call of `train`."""
         if replica.task.world_size != replica.group.size:
             raise ConfigError(
                 f"This job has {replica.task.world_size} trainers, but {self!r} trains alone. "
                 "Use MirroredStrategy, or leave train_distribute unset."
             )
-        return SynchronousEngine(replica, inputs)
+        return SynchronousEngine(replica, setup)
 
     def _takes_part(self, task: Task) -> bool:
         """Whether `task` has anything to do while the job trains."""
@@ -180,7 +182,9 @@ class Strategy:
         """The strategy that evaluates. `chosen` says that the user picked this one for that."""
         return self
 
-    def _execute(self, settings: Settings, job: Callable[[Replica], T], watch: Check = None) -> T:
+    def _execute(
+        self, settings: RuntimeSettings, job: Callable[[Replica], T], watch: Check = None
+    ) -> T:
         """Runs `job` on this process, and on any that the strategy has to start.
 
         `watch` is called while this process waits for others, and may raise to end the wait.
@@ -190,7 +194,10 @@ class Strategy:
                 return job(self._replica)
         settings.task.check()
         run = functools.partial(self._run_task, settings, job)
-        with local_tasks.started(self._tasks(settings.task), run) as (task, check_children):
+        with local_tasks.start_local_tasks(self._tasks(settings.task), run) as (
+            task,
+            check_children,
+        ):
 
             def check() -> None:
                 check_children()
@@ -200,14 +207,18 @@ class Strategy:
             return run(task, check)
 
     def _run_task(
-        self, settings: Settings, job: Callable[[Replica], T], task: Task, check: Check = None
+        self,
+        settings: RuntimeSettings,
+        job: Callable[[Replica], T],
+        task: Task,
+        check: Check = None,
     ) -> T:
         settings = dataclasses.replace(settings, task=task)
         with self._joined(settings, check) as replica, context.entered(self):
             return job(replica)
 
     @contextlib.contextmanager
-    def _joined(self, settings: Settings, check: Check = None) -> Iterator[Replica]:
+    def _joined(self, settings: RuntimeSettings, check: Check = None) -> Iterator[Replica]:
         device = self._device(settings.task)
         with using_resources(settings, device), self._join(settings, device, check) as replica:
             self._replica = replica
@@ -229,17 +240,17 @@ class Strategy:
                 f"The other replicas of {self!r} are not running. Put this code in a function and "
                 "call strategy.launch(fn), or start the script with torchrun."
             )
-        joined = self._joined(Settings(task))
+        joined = self._joined(RuntimeSettings(task))
         atexit.register(_leave, joined)
         return joined.__enter__()
 
     def _meet(self) -> Group:
         """The group, for a call that the user's code makes on all replicas together."""
         replica = self._current()
-        replica.meetings += 1
+        replica.collective_calls += 1
         if replica.may_rejoin:
             replica.rejoin(wanted=True)
-        if replica.apart:
+        if replica.ranks_diverged:
             raise ModelFnError(
                 "model_fn waits for the other replicas, but it did so for the first time on a "
                 "batch that is too small for all of them to have rows. Call it in every step."

@@ -11,18 +11,25 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.saver import Snapshot
 from torchest.cluster.collectives.group import ProcessGroup
 from torchest.core.errors import ModelFnError
-from torchest.distribute.engine import Ending, Engine, EngineInputs, Requests, Update, Verdict
-from torchest.distribute.input.replica_input import Share
-from torchest.distribute.input.sync_iterator import Reader, different_lengths
-from torchest.distribute.lockstep import Lockstep, Piece
-from torchest.distribute.mirrored.ddp_reducer import GradientSum
+from torchest.distribute.batcher import MicroBatch, MicroBatcher
+from torchest.distribute.engine import (
+    ControlFlags,
+    Engine,
+    EngineSetup,
+    StepDecision,
+    StepResult,
+    StopReason,
+)
+from torchest.distribute.input.replica_input import LocalBatch
+from torchest.distribute.input.sync_iterator import SyncInputIterator, different_lengths
+from torchest.distribute.mirrored.ddp_reducer import DDPReducer
 from torchest.distribute.mirrored.drift_check import DriftCheck
 from torchest.distribute.replica import Replica
 from torchest.optim.modes import evaluation_weights, with_modes
 from torchest.state.model_state import capture_model, restore_model
 from torchest.state.optimizer_state import OptimizerState
-from torchest.step.nan_guard import CHECK_STEPS, DeferredGuard
-from torchest.step.train_step import Totals
+from torchest.step.nan_guard import CHECK_STEPS, DeviceNanGuard
+from torchest.step.train_step import LossTotals
 
 # Stands in for a step's weight when replicas cannot know it beforehand. It is near enough to keep
 # fp16 gradients in range, and dividing by a power of two is exact.
@@ -31,7 +38,7 @@ _UNKNOWN_WEIGHT = 1024.0
 _FIRST_INSPECTED, _INSPECTED_EVERY = 4, 500
 
 
-class _Votes(NamedTuple):
+class _StepFlags(NamedTuple):
     """What each replica says in a round, and then the sum of what all said."""
 
     has_batch: float = 0
@@ -48,21 +55,21 @@ class _Votes(NamedTuple):
 class SynchronousEngine(Engine):
     """Each round ends in one all-reduce, after which every replica knows the same."""
 
-    def __init__(self, replica: Replica, inputs: EngineInputs) -> None:
-        self.step = inputs.step
-        self._group, self._plan, self._learner = replica.group, inputs.plan, inputs.learner
-        self._sharded = inputs.feed.sharded
-        since = inputs.plan.first_epoch, inputs.step - inputs.plan.first_step
-        self._reader = Reader(inputs.feed, replica.group, inputs.position, since=since)
+    def __init__(self, replica: Replica, setup: EngineSetup) -> None:
+        self.step = setup.step
+        self._group, self._plan, self._learner = replica.group, setup.plan, setup.learner
+        self._sharded = setup.inputs.sharded
+        since = setup.plan.first_epoch, setup.step - setup.plan.first_step
+        self._reader = SyncInputIterator(setup.inputs, replica.group, setup.position, since=since)
         self._replica, self._rounds = replica, 0
-        learner, model = inputs.learner, inputs.learner.model
+        learner, model = setup.learner, setup.learner.model
         self._optimizers = OptimizerState(learner)
-        if inputs.checkpoint is not None:
-            checkpoint = Checkpoint(inputs.checkpoint)
+        if setup.checkpoint is not None:
+            checkpoint = Checkpoint(setup.checkpoint)
             restore_model(model, checkpoint, replica.group)
-            self._optimizers.restore(inputs.state["training"], checkpoint.path, checkpoint)
-        self._lockstep = Lockstep(replica, model, learner.micro_batch_size)
-        self._votes, self._goes_on = _Votes(), True
+            self._optimizers.restore(setup.state["training"], checkpoint.path, checkpoint)
+        self._batcher = MicroBatcher(replica, model, learner.micro_batch_size)
+        self._step_flags, self._goes_on = _StepFlags(), True
         self._halting = self._stepped = False
         self._buffers = [
             (module, name)
@@ -70,52 +77,54 @@ class SynchronousEngine(Engine):
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
-        self._guard: DeferredGuard | None = None
+        self._guard: DeviceNanGuard | None = None
         optimizers = learner.optimizers.values()
         needs_loss = replica.group.size > 1 or learner.scaler or learner.schedules.needs_loss
         if (
             learner.fast_paths
             and not needs_loss
-            and DeferredGuard.can_guard(optimizers, replica.device)
+            and DeviceNanGuard.can_guard(optimizers, replica.device)
         ):
-            self._guard = DeferredGuard(optimizers, replica.device, self.step)
-        self._sum: GradientSum | None = None
+            self._guard = DeviceNanGuard(optimizers, replica.device, self.step)
+        self._sum: DDPReducer | None = None
         self._check_drift: DriftCheck | None = None
         if isinstance(replica.group, ProcessGroup):
             self._mirror_model()
             self._check_drift = DriftCheck(model, replica.group)
-            votes = len(_Votes._fields) + len(learner.optimizers) + self._group.size
-            self._sum = GradientSum(replica.group, model, learner.forward, replica.device, votes)
+            step_flags = len(_StepFlags._fields) + len(learner.optimizers) + self._group.size
+            self._sum = DDPReducer(
+                replica.group, model, learner.forward, replica.device, step_flags
+            )
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
         return self._reader.epoch
 
-    def next_share(self, requests: Requests) -> Share | None:
-        self._halting = requests.stop
-        share = self._reader.next()  # even when halting: the replicas compare their first batches
-        return None if self._halting else share
+    def next_batch(self, control: ControlFlags) -> LocalBatch | None:
+        self._halting = control.stop
+        batch = self._reader.next()  # even when halting: the replicas compare their first batches
+        return None if self._halting else batch
 
-    def compute(self, share: Share | None, requests: Requests) -> Update | None:
-        learner, lockstep = self._learner, self._lockstep
-        pieces = lockstep.pieces(share, self._reader.template) or []
+    def compute(self, batch: LocalBatch | None, control: ControlFlags) -> StepResult | None:
+        learner, batcher = self._learner, self._batcher
+        micro_batches = batcher.micro_batches(batch, self._reader.template) or []
         inspect = self._rounds < _FIRST_INSPECTED or self._rounds % _INSPECTED_EVERY == 0
         nominal: float | None = None
-        if self._sum is not None or len(pieces) > 1:
-            nominal = (share.whole_rows if share else None) or _UNKNOWN_WEIGHT
+        if self._sum is not None or len(micro_batches) > 1:
+            nominal = (batch.whole_rows if batch else None) or _UNKNOWN_WEIGHT
         # DDP reduces during the backward pass. That needs each gradient to be ready only once, and
         # no other collective meanwhile. The first round shows whether the model allows it.
-        overlaps = self._rounds and len(pieces) == 1 and not learner.is_reentrant
+        overlaps = self._rounds and len(micro_batches) == 1 and not learner.is_reentrant
         forward = None
         if self._sum is not None and overlaps and not self._replica.has_combined:
             forward = self._sum.forward
         with (
-            self._watching_layers(share, pieces) if inspect else contextlib.nullcontext(),
-            lockstep,
+            self._watching_layers(batch, micro_batches) if inspect else contextlib.nullcontext(),
+            batcher,
         ):
             totals = learner.backward(
-                lockstep,
-                pieces,
+                batcher,
+                micro_batches,
                 self.step,
                 nominal,
                 forward=forward,
@@ -123,38 +132,38 @@ class SynchronousEngine(Engine):
                 inspect=inspect,
             )
         if self._sum is not None and totals.spec is not None:
-            lockstep.checks.check_count(totals.spec, share)
-        if self._replica.has_combined and len(pieces) > 1:
-            lockstep.checks.note_gather()
+            batcher.checks.check_count(totals.spec, batch)
+        if self._replica.has_combined and len(micro_batches) > 1:
+            batcher.checks.note_gather()
         self._rounds += 1
 
-        self._votes = _Votes(
-            has_batch=share is not None,
+        self._step_flags = _StepFlags(
+            has_batch=batch is not None,
             halt=self._halting,
-            stop=requests.stop,
-            checkpoint=requests.checkpoint,
-            preempt=requests.preempt,
+            stop=control.stop,
+            checkpoint=control.checkpoint,
+            preempt=control.preempt,
             loss=totals.loss,
             weight=totals.weight,
             summed=totals.summed,
-            has_findings=lockstep.checks.has_news,
+            has_findings=batcher.checks.has_news,
         )
-        requests.checkpoint = False
+        control.checkpoint = False
         if self._sum is not None:
             self._meet(self._sum, totals, under_ddp=forward is not None)
-        if self._votes.has_findings:
-            lockstep.checks.report()
-        self._stepped = bool(self._votes.has_batch and not self._votes.halt)
+        if self._step_flags.has_findings:
+            batcher.checks.report()
+        self._stepped = bool(self._step_flags.has_batch and not self._step_flags.halt)
         if not self._stepped:
             return None
-        if not self._sharded and self._votes.has_batch != self._group.size:
+        if not self._sharded and self._step_flags.has_batch != self._group.size:
             raise different_lengths()
         loss = totals.batch_loss
         if self._guard is not None:
             self._guard.watch(torch.as_tensor(loss, device=learner.module.device))
-        return Update(loss, learner.normalize(totals, nominal), totals.spec, {})
+        return StepResult(loss, learner.normalize(totals, nominal), totals.spec, {})
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: StepResult) -> None:
         self._learner.clip(update.optimize)
         self._learner.step(update.optimize)
         self._learner.schedules.after_step(update.loss)
@@ -163,14 +172,14 @@ class SynchronousEngine(Engine):
         if self._check_drift is not None and self._rounds == 1:  # long before the first checkpoint
             self._check_drift(self.step)
 
-    def settle(self, requests: Requests) -> Verdict:
-        verdict = self._decide(requests)
-        if self._guard is not None and (verdict.save or self.step % CHECK_STEPS == 0):
+    def end_step(self, control: ControlFlags) -> StepDecision:
+        decision = self._decide(control)
+        if self._guard is not None and (decision.save or self.step % CHECK_STEPS == 0):
             self._guard.check()
-        if self._check_drift is not None and verdict.save:
+        if self._check_drift is not None and decision.save:
             self._check_drift(self.step)
-        self._goes_on = verdict.ending in (None, Ending.PREEMPTED)
-        return verdict
+        self._goes_on = decision.stop_reason in (None, StopReason.PREEMPTED)
+        return decision
 
     def snapshot(self, tensors: bool = True) -> Snapshot:
         optimizers = self._learner.optimizers.values()
@@ -189,48 +198,58 @@ class SynchronousEngine(Engine):
     def close(self) -> None:
         self._reader.close()
 
-    def _watching_layers(self, share: Share | None, pieces: list[Piece]) -> Any:
-        if self._group.size == 1 and len(pieces) < 2:
+    def _watching_layers(self, batch: LocalBatch | None, micro_batches: list[MicroBatch]) -> Any:
+        if self._group.size == 1 and len(micro_batches) < 2:
             return contextlib.nullcontext()
         # A hook on a layer would make torch compile the model once more.
-        is_sliced = len(pieces) > 1 or (not self._sharded and share is not None)
+        is_sliced = len(micro_batches) > 1 or (not self._sharded and batch is not None)
         is_eager = self._learner.forward is self._learner.module
-        rows = [piece.rows for piece in pieces if piece.rows]
+        rows = [micro_batch.rows for micro_batch in micro_batches if micro_batch.rows]
         may_cut = self._learner.micro_batch_size is not None
-        return self._lockstep.checks.watching_layers(rows, is_sliced and is_eager, may_cut)
+        return self._batcher.checks.watching_layers(rows, is_sliced and is_eager, may_cut)
 
-    def _decide(self, requests: Requests) -> Verdict:
-        votes, plan = self._votes, self._plan
-        stop, save, preempt = bool(votes.stop), bool(votes.checkpoint), bool(votes.preempt)
+    def _decide(self, control: ControlFlags) -> StepDecision:
+        step_flags, plan = self._step_flags, self._plan
+        stop, save, preempt = (
+            bool(step_flags.stop),
+            bool(step_flags.checkpoint),
+            bool(step_flags.preempt),
+        )
         if self._group.size == 1:  # with no one to agree with, the latest requests count at once
-            stop, save, preempt = requests.stop, save or requests.checkpoint, requests.preempt
-            requests.checkpoint = False
+            stop, save, preempt = control.stop, save or control.checkpoint, control.preempt
+            control.checkpoint = False
         if self._stepped:
             if self.step == plan.last_step:
-                return Verdict(True, Ending.STEPS)
+                return StepDecision(True, StopReason.STEPS)
             save = save or plan.saves_at_step(self.step)
-        elif not votes.halt:
+        elif not step_flags.halt:
             was_empty = not self._reader.is_mid_pass
             self._reader.next_epoch()
             if not was_empty:
                 self._learner.schedules.after_epoch()
             if was_empty or self.epoch == plan.end_epoch:
-                return Verdict(True, Ending.INPUT)
+                return StepDecision(True, StopReason.INPUT)
             save = save or plan.saves_at_epoch(self.epoch)
         if stop or preempt:
-            return Verdict(True, Ending.STOPPED if stop else Ending.PREEMPTED)
-        return Verdict(save)
+            return StepDecision(True, StopReason.STOPPED if stop else StopReason.PREEMPTED)
+        return StepDecision(save)
 
-    def _meet(self, gradients: GradientSum, totals: Totals, under_ddp: bool) -> None:
+    def _meet(self, gradients: DDPReducer, totals: LossTotals, under_ddp: bool) -> None:
         names = list(self._learner.optimizers)
         # Buffers come from the first replica that has the right ones: usually the chief.
         offer = [0.0] * self._group.size
         offer[self._group.rank] = 2 if self._halting else totals.spec is not None
         optimize = [name in totals.optimize for name in names]
-        sums = gradients.finish([*self._votes, *optimize, *offer], under_ddp)
-        self._votes = votes = _Votes(*sums[: len(self._votes)])
-        totals.loss, totals.weight, totals.summed = votes.loss, votes.weight, bool(votes.summed)
-        totals.optimize = {n for n, count in zip(names, sums[len(votes) :], strict=False) if count}
+        sums = gradients.finish([*self._step_flags, *optimize, *offer], under_ddp)
+        self._step_flags = step_flags = _StepFlags(*sums[: len(self._step_flags)])
+        totals.loss, totals.weight, totals.summed = (
+            step_flags.loss,
+            step_flags.weight,
+            bool(step_flags.summed),
+        )
+        totals.optimize = {
+            n for n, count in zip(names, sums[len(step_flags) :], strict=False) if count
+        }
         offers = sums[-self._group.size :]
         if any(offers) and self._buffers:
             self._group.broadcast_(self._buffer_values(), offers.index(max(offers)))

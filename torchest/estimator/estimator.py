@@ -30,20 +30,20 @@ from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy
-from torchest.estimator.evaluation import Evaluation, Subject, eval_dir
-from torchest.estimator.factories import Factory, Recipe
+from torchest.estimator.evaluation import EvalTarget, Evaluation, eval_dir
+from torchest.estimator.factories import Factory, ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
-from torchest.estimator.job.recovery import supervise
+from torchest.estimator.job.recovery import run_with_recovery
 from torchest.estimator.prediction import predict_batches, single_examples
 from torchest.estimator.run_config import CoordinatorMode, RunConfig
-from torchest.estimator.train.loop import Review, TrainingJob
-from torchest.estimator.train.resume import Limits, seed_of
+from torchest.estimator.train.loop import EvalCallback, TrainingJob
+from torchest.estimator.train.resume import TrainLimits, seed_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart
 from torchest.export.receivers import ReceiverFn
-from torchest.export.write_export import Assets, rehearse_export, write_export
-from torchest.nn.embedding import tables_elsewhere
+from torchest.export.write_export import Assets, dry_run_export, write_export
+from torchest.nn.embedding import defer_table_allocation
 from torchest.state.model_state import restore_model
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Estimator:
         lr_scheduler_interval: str = "step",
     ) -> None:
         params = {} if params is None else copy.copy(params)
-        self._recipe = Recipe(
+        self._factories = ModelFactories(
             model_fn, model, optimizer, lr_scheduler, lr_scheduler_interval, params
         )
         if not isinstance(config, RunConfig | None):
@@ -116,12 +116,12 @@ class Estimator:
     @property
     def params(self) -> Any:
         """A copy of the hyperparameters."""
-        return copy.copy(self._recipe.params)
+        return copy.copy(self._factories.params)
 
     @property
     def model_fn(self) -> Callable[..., EstimatorSpec]:
         """The `model_fn` that was given."""
-        return self._recipe.model_fn.fn
+        return self._factories.model_fn.fn
 
     def train(
         self,
@@ -149,7 +149,7 @@ class Estimator:
             resume_input: Whether to go on from the checkpoint's place in the input. By default
                 it does if the last call was interrupted, and starts a new pass if not.
         """
-        limits = Limits(steps, max_steps, epochs, resume_input)
+        limits = TrainLimits(steps, max_steps, epochs, resume_input)
         if self._config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
             logger.warning("train() runs here. Only train_and_evaluate goes to the remote_cluster.")
         self._train(self._training_job(input_fn, limits, hooks, saving_listeners))
@@ -170,7 +170,7 @@ class Estimator:
         methods, `checkpoint_path="best"` is the best checkpoint by `EvalSpec.best_metric`.
         """
         evaluation = self._evaluation(input_fn, steps, hooks, name)
-        results = self._with_subject(checkpoint_path, evaluation)
+        results = self._with_target(checkpoint_path, evaluation)
         assert results is not None  # only a training loop abandons one
         return results
 
@@ -190,16 +190,16 @@ class Estimator:
         checkpoint, module = self._load_for_prediction(checkpoint_path)
         with seeds.preserved():
             seed = seeds.derive(seed_of(checkpoint), "predict")
-            feed = source.open(
+            inputs = source.open(
                 ModeKeys.PREDICT,
-                self._recipe.params,
+                self._factories.params,
                 self._config,
                 seed,
                 module.device,
                 InputContext(),
             )
         run = Run(ModeKeys.PREDICT, self._config, module.model, checkpoint.step)
-        batches = predict_batches(module, feed, run, Hooks(hooks, run, True), predict_keys)
+        batches = predict_batches(module, inputs, run, Hooks(hooks, run, True), predict_keys)
         if not yield_single_examples:
             return batches
         return (row for batch in batches for row in single_examples(batch))
@@ -228,7 +228,9 @@ class Estimator:
             return None
         checkpoint = self._open(checkpoint_path)
         with context.entered(Strategy()):
-            module = self._recipe.wrap(self._restored(checkpoint, self._config), self._config, _CPU)
+            module = self._factories.wrap(
+                self._restored(checkpoint, self._config), self._config, _CPU
+            )
             return write_export(
                 export_dir_base, module.eval(), checkpoint, serving_input_receiver_fn, assets_extra
             )
@@ -269,13 +271,13 @@ class Estimator:
     def _training_job(
         self,
         input_fn: Input,
-        limits: Limits,
+        limits: TrainLimits,
         hooks: Iterable[Hook] | None,
         listeners: Iterable[CheckpointSaverListener] | None,
-        review: Review | None = None,
+        review: EvalCallback | None = None,
     ) -> TrainingJob:
         return TrainingJob(
-            self._recipe,
+            self._factories,
             self._config,
             self._model_dir,
             InputFn(input_fn),
@@ -288,18 +290,18 @@ class Estimator:
         )
 
     def _train(self, job: TrainingJob) -> Any:
-        return supervise(job, self._train_strategy())
+        return run_with_recovery(job, self._train_strategy())
 
     def _evaluation(
         self, input_fn: Input, steps: int | None, hooks: Iterable[Hook] | None, name: str | None
     ) -> Evaluation:
         checked = instances("hooks", hooks, Hook)
         return Evaluation(
-            InputFn(input_fn), self._recipe.params, steps, checked, self.eval_dir(name)
+            InputFn(input_fn), self._factories.params, steps, checked, self.eval_dir(name)
         )
 
-    def _with_subject(
-        self, path: files.PathLike | None, use: Callable[[Subject], T], alone: bool = False
+    def _with_target(
+        self, path: files.PathLike | None, use: Callable[[EvalTarget], T], alone: bool = False
     ) -> T:
         """Calls `use` with the model of a checkpoint, on each replica that evaluates."""
 
@@ -307,9 +309,9 @@ class Estimator:
             config = self._config if alone else self._config._as_task(replica.task)
             checkpoint = replica.from_chief(lambda: self._open(path))
             model = self._restored(checkpoint, config, replica)
-            module = self._recipe.wrap(model, config, replica.device)
+            module = self._factories.wrap(model, config, replica.device)
             step, seed = checkpoint.step, seed_of(checkpoint)
-            return use(Subject(module, replica, config, step, seed, lambda: checkpoint.path))
+            return use(EvalTarget(module, replica, config, step, seed, lambda: checkpoint.path))
 
         settings = self._config._strategy_settings()
         alone = alone or not settings.task.is_trainer
@@ -319,12 +321,12 @@ class Estimator:
         strategy = chosen or self._train_strategy()
         return strategy._for_evaluation(settings.task, chosen is not None)._execute(settings, job)
 
-    def _rehearse_export(self, receiver_fn: ReceiverFn | None, assets: Assets | None) -> None:
+    def _dry_run_export(self, receiver_fn: ReceiverFn | None, assets: Assets | None) -> None:
         with context.entered(Strategy()), seeds.preserved():
-            with tables_elsewhere():
-                model = self._recipe.build_model(self._config, seed=0)
-            rehearse_export(
-                self._recipe.wrap(model, self._config, _CPU).eval(), receiver_fn, assets
+            with defer_table_allocation():
+                model = self._factories.build_model(self._config, seed=0)
+            dry_run_export(
+                self._factories.wrap(model, self._config, _CPU).eval(), receiver_fn, assets
             )
 
     @staticmethod
@@ -343,7 +345,7 @@ class Estimator:
         self, checkpoint: Weights, config: RunConfig, replica: Replica | None = None
     ) -> nn.Module:
         with seeds.preserved():
-            model = self._recipe.build_model(config, seed_of(checkpoint))
+            model = self._factories.build_model(config, seed_of(checkpoint))
         if isinstance(checkpoint, WarmStart):
             checkpoint.apply(model, checkpoint.seed, replica.group.rank if replica else 0)
         else:
@@ -359,7 +361,7 @@ class Estimator:
             strategy = self._train_strategy()._for_evaluation(Task(), chosen=False)
             with context.entered(Strategy()):
                 model = self._restored(checkpoint, self._config)
-            module = self._recipe.wrap(model, self._config, strategy.device)
+            module = self._factories.wrap(model, self._config, strategy.device)
             self._loaded = key, (checkpoint, module.eval())
         return self._loaded[1]
 

@@ -19,16 +19,16 @@ from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule
+from torchest.distribute.batcher import MicroBatcher
 from torchest.distribute.input.input_options import InputContext
-from torchest.distribute.input.replica_input import Feed
-from torchest.distribute.input.sync_iterator import Reader, different_lengths
-from torchest.distribute.lockstep import Lockstep
+from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.distribute.input.sync_iterator import SyncInputIterator, different_lengths
 from torchest.distribute.replica import Replica
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
 from torchest.estimator.run_config import RunConfig
-from torchest.metrics.metric import Metric, Rows, Sums
-from torchest.state.input_state import Position
+from torchest.metrics.metric import CollectedRows, Metric, Sums
+from torchest.state.input_state import InputState
 from torchest.summary import values
 from torchest.summary.recording import recording
 from torchest.summary.writer import get_writer
@@ -40,7 +40,7 @@ _SUSPICIOUS_BATCHES = 100_000
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvalTarget:
     """A model as it is at one step, on one of the replicas that will evaluate it.
 
     Attributes:
@@ -57,7 +57,7 @@ class Subject:
     abandoned: Callable[[], bool] = bool
 
     @property
-    def leads(self) -> bool:
+    def is_writer(self) -> bool:
         """Whether this is the process that writes the results."""
         return self.replica.group.rank == 0 and (
             self.config.is_chief or self.config.task_type == "evaluator"
@@ -96,100 +96,100 @@ class Evaluation:
         check_int("steps", steps, optional=True)
         self._input_fn, self._params = input_fn, params
         self._steps, self._hooks, self._folder = steps, hooks, folder
-        self._feed: Feed | None = None
+        self._inputs: ReplicaInput | None = None
 
-    def open(self, replica: Replica, config: RunConfig, seed: int) -> Feed:
+    def open(self, replica: Replica, config: RunConfig, seed: int) -> ReplicaInput:
         """The input. Opening it early finds mistakes early."""
-        if self._feed is None:
+        if self._inputs is None:
             context = InputContext(replica.group.size, replica.group.rank, replica.group.size)
             seed = seeds.derive(seed, "eval")
             with seeds.preserved():
-                feed = self._input_fn.open(
+                inputs = self._input_fn.open(
                     ModeKeys.EVAL, self._params, config, seed, replica.device, context
                 )
-            if feed.source.endless and self._steps is None:
+            if inputs.source.endless and self._steps is None:
                 raise InputError(
                     "The evaluation input never ends. Remove its repeat(), or give steps."
                 )
-            self._feed = feed
-        return self._feed
+            self._inputs = inputs
+        return self._inputs
 
     def identity(self) -> str | None:
         """Tells the data that was evaluated from other data, if that can be told."""
-        feed = self._feed
-        if feed is None or feed.sharded or feed.identity is None:
+        inputs = self._inputs
+        if inputs is None or inputs.sharded or inputs.identity is None:
             return None
-        return f"{feed.identity}/{self._steps or 'all'}"
+        return f"{inputs.identity}/{self._steps or 'all'}"
 
-    def __call__(self, subject: Subject, quiet: bool = False) -> dict[str, Any] | None:
+    def __call__(self, target: EvalTarget, quiet: bool = False) -> dict[str, Any] | None:
         """Evaluates. Returns None if it was abandoned. If `quiet`, no hook or event sees it."""
-        feed, group = (
-            self.open(subject.replica, subject.config, subject.seed),
-            subject.replica.group,
+        inputs, group = (
+            self.open(target.replica, target.config, target.seed),
+            target.replica.group,
         )
-        run = Run(ModeKeys.EVAL, subject.config, subject.module.model, subject.step)
-        hooks = Hooks(() if quiet else self._hooks, run, subject.leads)
+        run = Run(ModeKeys.EVAL, target.config, target.module.model, target.step)
+        hooks = Hooks(() if quiet else self._hooks, run, target.is_writer)
         summaries: dict[str, Any] = {}
-        with seeds.claimed(), evaluating(subject.module):
+        with seeds.claimed(), evaluating(target.module):
             hooks.begin()
-            lockstep = Lockstep(subject.replica, run.model, subject.config.micro_batch_size)
-            own = self._go_through(feed, subject, lockstep, run, hooks, summaries)
-            lockstep.checks.report()
-            tallies = group.all_gather(own.compact())
-            if any(tally.abandoned for tally in tallies):
+            batcher = MicroBatcher(target.replica, run.model, target.config.micro_batch_size)
+            own = self._accumulate(inputs, target, batcher, run, hooks, summaries)
+            batcher.checks.report()
+            all_totals = group.all_gather(own.compact())
+            if any(totals.abandoned for totals in all_totals):
                 return None
-            ended = {tally.batches for tally in tallies if not tally.stopped}
-            if len(ended) > 1 and not feed.sharded:
+            ended = {totals.batches for totals in all_totals if not totals.stopped}
+            if len(ended) > 1 and not inputs.sharded:
                 raise different_lengths()
-            results = {**_Tally.results(tallies), "global_step": subject.step}
-            if subject.leads and not quiet:
-                _warn_unless_measured(results, tallies)
-                self._write(results, summaries, subject.checkpoint())
+            results = {**_EvalAccumulator.results(all_totals), "global_step": target.step}
+            if target.is_writer and not quiet:
+                _warn_unless_measured(results, all_totals)
+                self._write(results, summaries, target.checkpoint())
             hooks.after_evaluate(dict(results))
             hooks.end()
         return results
 
-    def _go_through(
+    def _accumulate(
         self,
-        feed: Feed,
-        subject: Subject,
-        lockstep: Lockstep,
+        inputs: ReplicaInput,
+        target: EvalTarget,
+        batcher: MicroBatcher,
         run: Run,
         hooks: Hooks,
         summaries: dict[str, Any],
-    ) -> "_Tally":
-        replica, tally = subject.replica, _Tally()
-        reader = Reader(feed, replica.group, Position())
+    ) -> "_EvalAccumulator":
+        replica, totals = target.replica, _EvalAccumulator()
+        reader = SyncInputIterator(inputs, replica.group, InputState())
         for number in itertools.islice(itertools.count(), self._steps):
-            share = None if tally.stopped else reader.next()
-            if share is not None:
-                seeds.seed_all(seeds.derive(feed.seed, number, replica.group.rank))
+            batch = None if totals.stopped else reader.next()
+            if batch is not None:
+                seeds.seed_all(seeds.derive(inputs.seed, number, replica.group.rank))
                 hooks.before_step()
-            pieces = lockstep.pieces(share, reader.template)
-            is_split = replica.group.size > 1 or len(pieces or ()) > 1
-            if share is not None:
+            micro_batches = batcher.micro_batches(batch, reader.template)
+            is_split = replica.group.size > 1 or len(micro_batches or ()) > 1
+            if batch is not None:
                 run.spec = None
-            with lockstep:
-                for place, (features, labels, rows) in enumerate(lockstep.run(pieces or [])):
-                    with recording(summaries if subject.leads and not number else None):
-                        spec = subject.module(features, labels, ModeKeys.EVAL, subject.step)
+            with batcher:
+                for place, (features, labels, rows) in enumerate(batcher.run(micro_batches or [])):
+                    with recording(summaries if target.is_writer and not number else None):
+                        spec = target.module(features, labels, ModeKeys.EVAL, target.step)
                     if rows:
                         run.spec = spec
-                        tally.add(spec, rows, (number, replica.group.rank, place))
+                        totals.add(spec, rows, (number, replica.group.rank, place))
                         if is_split:
-                            lockstep.checks.check_batch(spec, features, labels)
+                            batcher.checks.check_batch(spec, features, labels)
                         if is_split or number:
-                            lockstep.checks.check_count(spec, share)
-            if pieces is None or (share is None and not lockstep.needed):
+                            batcher.checks.check_count(spec, batch)
+            if micro_batches is None or (batch is None and not batcher.needed):
                 break
-            if share is not None:
-                tally.batches += 1
+            if batch is not None:
+                totals.batches += 1
                 hooks.after_step()
-            tally.abandoned = subject.abandoned()
-            tally.stopped = run._requests.stop or tally.abandoned
-            if number == _SUSPICIOUS_BATCHES and not self._steps and feed.source.length is None:
+            totals.abandoned = target.abandoned()
+            totals.stopped = run._control.stop or totals.abandoned
+            if number == _SUSPICIOUS_BATCHES and not self._steps and inputs.source.length is None:
                 logger.warning("Evaluated %d batches. If the input is endless, give steps.", number)
-        return tally
+        return totals
 
     def _write(self, results: dict[str, Any], summaries: dict[str, Any], path: str | None) -> None:
         step = results["global_step"]
@@ -206,7 +206,7 @@ class Evaluation:
 
 
 @dataclass
-class _Tally:
+class _EvalAccumulator:
     """One replica's statistics."""
 
     loss: float = 0.0
@@ -232,44 +232,44 @@ class _Tally:
                     f"{type(metric).__name__}. For a mean over rows, use te.metrics.mean(values)."
                 )
             parts = self.metrics.setdefault(name, [])
-            parts.append(metric.placed(place) if isinstance(metric, Rows) else metric)
+            parts.append(metric.placed(place) if isinstance(metric, CollectedRows) else metric)
             if len(parts) > 256:
                 parts[:] = [parts[0].merge(_merged(parts[1:]))]
 
-    def compact(self) -> "_Tally":
+    def compact(self) -> "_EvalAccumulator":
         self.metrics = {name: [_merged(parts)] for name, parts in self.metrics.items()}
         return self
 
     @staticmethod
-    def results(tallies: list["_Tally"]) -> dict[str, Any]:
+    def results(all_totals: list["_EvalAccumulator"]) -> dict[str, Any]:
         metrics: dict[str, list[Metric]] = {}
-        for tally in tallies:
-            for name, parts in tally.metrics.items():
+        for totals in all_totals:
+            for name, parts in totals.metrics.items():
                 metrics.setdefault(name, []).extend(parts)
-        weight = sum(tally.weight for tally in tallies)
-        loss = sum(tally.loss for tally in tallies) / weight if weight else math.nan
+        weight = sum(totals.weight for totals in all_totals)
+        loss = sum(totals.loss for totals in all_totals) / weight if weight else math.nan
         results = {name: _plain(_merged(parts).result()) for name, parts in metrics.items()}
-        return {**results, "loss": math.nan if _heads_had_no_weight(tallies) else loss}
+        return {**results, "loss": math.nan if _heads_had_no_weight(all_totals) else loss}
 
 
-def _heads_had_no_weight(tallies: list[_Tally]) -> bool:
+def _heads_had_no_weight(all_totals: list[_EvalAccumulator]) -> bool:
     """A head divides its loss by the rows, so with weights of 0 it would look perfect."""
     means = [
         part
-        for tally in tallies
-        for name, parts in tally.metrics.items()
+        for totals in all_totals
+        for name, parts in totals.metrics.items()
         for part in parts
         if name.partition("/")[0] == "average_loss" and isinstance(part, Sums)
     ]
     return bool(means) and not any(mean.totals[1] for mean in means)
 
 
-def _warn_unless_measured(results: dict[str, Any], tallies: list[_Tally]) -> None:
+def _warn_unless_measured(results: dict[str, Any], all_totals: list[_EvalAccumulator]) -> None:
     if math.isfinite(results["loss"]):
         return
-    if not any(tally.batches for tally in tallies):
+    if not any(totals.batches for totals in all_totals):
         cause = "The evaluation input is empty"
-    elif not any(tally.weight for tally in tallies) or _heads_had_no_weight(tallies):
+    elif not any(totals.weight for totals in all_totals) or _heads_had_no_weight(all_totals):
         cause = "No row of the evaluation input has any weight"
     else:
         cause = "The evaluation input, or the model's output on it, has values that are not finite"

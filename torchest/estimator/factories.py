@@ -17,7 +17,7 @@ from torchest.core.model_fn import ModelFnModule, read_model_fn
 from torchest.core.ranking import Criterion
 from torchest.estimator.run_config import RunConfig
 from torchest.optim.fused import prefer_fused
-from torchest.optim.lr_schedulers import Schedules
+from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.state.model_flags import start_training
 from torchest.step.train_step import Learner
 
@@ -49,7 +49,7 @@ def _missing(role: str) -> ModelFnError:
     return ModelFnError(f"This Estimator has no {role}. Pass one: {_EXAMPLES[role]}.")
 
 
-class Recipe:
+class ModelFactories:
     """All that is needed to build a model and to train it."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Recipe:
         return Learner(
             module,
             optimizers,
-            Schedules(schedulers, self._interval, criterion, total_steps if is_told else None),
+            LRSchedulers(schedulers, self._interval, criterion, total_steps if is_told else None),
             fast_paths=config.fast_paths,
             compile=config.compile,
             scale_loss=config.precision == "fp16",

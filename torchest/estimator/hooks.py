@@ -12,7 +12,7 @@ from torchest.cluster.collectives.group import Group
 from torchest.cluster.transport import pickling
 from torchest.core.errors import ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
-from torchest.distribute.engine import Requests
+from torchest.distribute.engine import ControlFlags
 from torchest.estimator.run_config import RunConfig
 
 _SESSION_RUN_HOOK = {
@@ -55,7 +55,7 @@ class Run:
         self.spec: EstimatorSpec | None = None
         self.stop_reason: str | None = None
         self._loss: Any = None
-        self._requests = Requests()
+        self._control = ControlFlags()
 
     @property
     def loss(self) -> float | None:
@@ -72,7 +72,7 @@ class Run:
 
         If that leaves a call with nothing trained, the warning gives `reason`.
         """
-        self._requests.stop, self.stop_reason = True, reason or self.stop_reason
+        self._control.stop, self.stop_reason = True, reason or self.stop_reason
 
     def request_checkpoint(self) -> None:
         """Saves a checkpoint after this step.
@@ -80,7 +80,7 @@ class Run:
         Replicas agree while they reduce gradients. With several of them, a request that is made
         later than `before_step` is therefore met after the next step.
         """
-        self._requests.checkpoint = True
+        self._control.checkpoint = True
 
 
 class Hook:
@@ -152,9 +152,9 @@ class CheckpointSaverListener:
 class Hooks:
     """The hooks that run in this process."""
 
-    def __init__(self, hooks: Sequence[Hook], run: Run, leads: bool) -> None:
+    def __init__(self, hooks: Sequence[Hook], run: Run, is_writer: bool) -> None:
         self._run = run
-        active = [hook for hook in hooks if leads or hook.run_on_all_workers]
+        active = [hook for hook in hooks if is_writer or hook.run_on_all_workers]
         self.begin = self._caller(active, "begin")
         self.before_step = self._caller(active, "before_step")
         self.before_update = self._caller(active, "before_update")

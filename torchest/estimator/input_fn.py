@@ -11,9 +11,9 @@ from torchest.core import nest, seeds
 from torchest.core.callables import UserFn
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.core.estimator_spec import ModeKeys
-from torchest.data.source import Part
+from torchest.data.source import Partition
 from torchest.distribute.input.input_options import InputContext
-from torchest.distribute.input.replica_input import Feed
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.estimator.run_config import RunConfig
 
 
@@ -43,12 +43,12 @@ class InputFn:
     ) -> list[Any]:
         """The features of the first few batches, on the CPU."""
         with seeds.preserved():
-            feed = self.open(mode, params, config, 0, torch.device("cpu"), InputContext())
-            shares = feed.read(feed.request(0, itertools.count(), Part()))
-            first = list(itertools.islice((share for share in shares if share.rows), batches))
+            inputs = self.open(mode, params, config, 0, torch.device("cpu"), InputContext())
+            read = inputs.read(inputs.request(0, itertools.count(), Partition()))
+            first = list(itertools.islice((batch for batch in read if batch.rows), batches))
         if not first:
             raise InputError("The input has no batch to show what an export takes.")
-        return [nest.features_and_labels(share.value)[0] for share in first]
+        return [nest.features_and_labels(batch.value)[0] for batch in first]
 
     def open(
         self,
@@ -58,12 +58,12 @@ class InputFn:
         seed: int,
         device: torch.device,
         context: InputContext,
-    ) -> Feed:
+    ) -> ReplicaInput:
         """Calls the function, and returns a feed of what it returned."""
         trains = mode is ModeKeys.TRAIN
         if self._fn is None:
-            return Feed(lambda: self.given, seed, device, once=True, trains=trains)
+            return ReplicaInput(lambda: self.given, seed, device, once=True, trains=trains)
         make = functools.partial(
             self._fn, mode=mode, params=params, config=config, input_context=context
         )
-        return Feed(make, seed, device, sharded=self.is_sharded, trains=trains)
+        return ReplicaInput(make, seed, device, sharded=self.is_sharded, trains=trains)

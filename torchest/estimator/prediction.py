@@ -12,27 +12,27 @@ from torchest.core import nest, seeds
 from torchest.core.errors import ConfigError, ModelFnError, listing
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
-from torchest.data.source import Part
-from torchest.distribute.input.replica_input import Feed
+from torchest.data.source import Partition
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.estimator.hooks import Hooks, Run
 
 
 def predict_batches(
-    module: ModelFnModule, feed: Feed, run: Run, hooks: Hooks, keys: Sequence[str] | None
+    module: ModelFnModule, inputs: ReplicaInput, run: Run, hooks: Hooks, keys: Sequence[str] | None
 ) -> Iterator[Any]:
-    """Yields the predictions for each batch of `feed`."""
-    shares = feed.read(feed.request(0, itertools.count(), Part()))
+    """Yields the predictions for each batch of `inputs`."""
+    batches = inputs.read(inputs.request(0, itertools.count(), Partition()))
     hooks.begin()
-    while not run._requests.stop:
+    while not run._control.stop:
         # Nothing may stay switched across a yield: the caller's code runs there.
         with torch.no_grad(), seeds.preserved():
-            if (share := next(shares, None)) is None:
+            if (batch := next(batches, None)) is None:
                 break
-            if not share.rows:
+            if not batch.rows:
                 continue
-            seeds.seed_all(seeds.derive(feed.seed, share.position))
+            seeds.seed_all(seeds.derive(inputs.seed, batch.position))
             hooks.before_step()
-            features, _ = nest.features_and_labels(share.value)
+            features, _ = nest.features_and_labels(batch.value)
             run.spec = spec = module(features, None, ModeKeys.PREDICT, run.global_step)
             hooks.after_step()
         yield nest.map_leaves(_to_array, _select(spec.predictions, keys))

@@ -23,7 +23,7 @@ from torchest.core import files
 from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.model_fn import AUTOCAST_DTYPES
-from torchest.distribute.replica import Settings
+from torchest.distribute.replica import RuntimeSettings
 from torchest.distribute.strategy import Strategy
 
 _UNSET: Any = object()
@@ -288,9 +288,9 @@ class RunConfig:
         vars(other)["_environment"] = dataclasses.replace(self._environment, task=task)
         return other
 
-    def _strategy_settings(self) -> Settings:
+    def _strategy_settings(self) -> RuntimeSettings:
         timeouts = Timeouts(self.startup_timeout_secs, self.timeout_secs)
-        return Settings(
+        return RuntimeSettings(
             self._task,
             self.backend,
             timeouts,

@@ -74,7 +74,7 @@ def write_export(
     return draft.path
 
 
-def rehearse_export(
+def dry_run_export(
     module: ModelFnModule, receiver_fn: ReceiverFn | None, assets: Assets | None
 ) -> None:
     """Raises what `write_export` would. The tables of `module` may have been left without rows."""

@@ -13,7 +13,7 @@ from torchest.core.checks import check_int
 from torchest.feature_column.blocks import Bags, Numbers
 from torchest.feature_column.columns import EmbeddingColumn, FeatureColumn
 from torchest.feature_column.feature_layer import FeatureLayer
-from torchest.feature_column.table_layout import DenseLayout, LinearLayout, Source
+from torchest.feature_column.table_layout import BlockOutput, DenseLayout, LinearLayout
 from torchest.nn.descriptions import RowRange
 from torchest.nn.embedding import Embedding, EmbeddingBag
 
@@ -113,7 +113,7 @@ def _runs(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[int]]]:
     return order, sizes
 
 
-def _table_name(source: Source) -> str:
+def _table_name(source: BlockOutput) -> str:
     assert source.vectors is not None
     name = source.vectors.name.replace(".", "%2E")  # a dot would read as a submodule
     return f"{name}_embedding" if hasattr(nn.ModuleDict, name) else name
@@ -124,7 +124,7 @@ def _rows(parameter: str, block: Bags) -> list[Rows]:
     return [Rows(parameter, slice(b.first_row, s)) for b, s in zip(block.bags, stops, strict=True)]
 
 
-def _make_table(source: Source, sparse: bool) -> nn.Module:
+def _make_table(source: BlockOutput, sparse: bool) -> nn.Module:
     vectors, block = source.vectors, source.block
     assert vectors is not None
     assert isinstance(block, Bags)

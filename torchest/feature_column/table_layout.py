@@ -59,7 +59,7 @@ def _one_table(columns: list[CategoricalColumn], combiner: str, *, strict: bool)
 
 
 @dataclass(frozen=True)
-class Source:
+class BlockOutput:
     """A block, and the dense columns whose values it yields, side by side.
 
     Attributes:
@@ -102,10 +102,14 @@ class DenseLayout:
         _check_names({column.vectors for columns in tables.values() for column in columns})
         self.sources = [_embedded(columns) for columns in tables.values()]
         if numeric:
-            self.sources.append(Source(Numbers(tuple(numeric)), {c.name: c.width for c in numeric}))
+            self.sources.append(
+                BlockOutput(Numbers(tuple(numeric)), {c.name: c.width for c in numeric})
+            )
         if counted:
             block = _one_table(list(counted.values()), "sum", strict=False)
-            self.sources.append(Source(block, {name: c.num_buckets for name, c in counted.items()}))
+            self.sources.append(
+                BlockOutput(block, {name: c.num_buckets for name, c in counted.items()})
+            )
         widths = dict(sorted(item for source in self.sources for item in source.widths.items()))
         self.spans = dict(zip(widths, _stacked(widths.values()), strict=True))
         self.blocks = [source.block for source in self.sources]
@@ -128,7 +132,7 @@ def _table_kind(vectors: Vectors) -> object:
     return vectors.dimension, vectors.max_norm, vectors.trainable
 
 
-def _embedded(columns: list[EmbeddingColumn]) -> Source:
+def _embedded(columns: list[EmbeddingColumn]) -> BlockOutput:
     readers = collections.Counter(column.vectors for column in columns)
     for vectors, count in readers.items():
         if count != vectors.readers:
@@ -140,7 +144,7 @@ def _embedded(columns: list[EmbeddingColumn]) -> Source:
     rows = dict(zip(readers, _stacked(vectors.count for vectors in readers), strict=True))
     bags = tuple(Bag(c.categorical_column, rows[c.vectors].start, c.combiner) for c in columns)
     block = Bags(bags, sum(vectors.count for vectors in readers), apart=len(bags) > 1)
-    return Source(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)
+    return BlockOutput(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)
 
 
 class LinearLayout:

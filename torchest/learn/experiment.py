@@ -13,7 +13,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute import Server
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
-from torchest.estimator.train.resume import Limits
+from torchest.estimator.train.resume import TrainLimits
 from torchest.learn.monitors import BaseMonitor, replace_monitors_with_hooks
 from torchest.training.evaluation.checkpoint_evaluator import Result
 from torchest.training.evaluation.evaluator_task import run_evaluator
@@ -217,7 +217,7 @@ class Experiment:
                 f"continuous_eval_predicate_fn must be a function, not {predicate!r}."
             )
         result = run_evaluator(
-            self.estimator, Limits(max_steps=self.train_steps), spec, predicate, counted_on
+            self.estimator, TrainLimits(max_steps=self.train_steps), spec, predicate, counted_on
         )
         return result and result[0]
 

@@ -14,7 +14,7 @@ from torchest.core.ranking import Criterion, is_measured
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.estimator import Estimator, Input
-from torchest.estimator.evaluation import Evaluation, Subject
+from torchest.estimator.evaluation import EvalTarget, Evaluation
 from torchest.estimator.hooks import Hook, Run
 from torchest.optim.modes import evaluation_weights
 
@@ -160,11 +160,11 @@ class ValidationMonitor(EveryN):
         assert run is not None
         assert evaluation is not None
         device = device_of(run.model)
-        module = estimator._recipe.wrap(run.model, run.config, device)
+        module = estimator._factories.wrap(run.model, run.config, device)
         alone = Replica(Strategy(), run.config._task, device)
         seed = run.config.random_seed or 0
         with evaluation_weights(run.optimizers.values()):
-            return evaluation(Subject(module, alone, run.config, step, seed, lambda: None)) or {}
+            return evaluation(EvalTarget(module, alone, run.config, step, seed, lambda: None)) or {}
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -40,18 +40,18 @@ class Sums(Metric):
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Metric):
+class CollectedRows(Metric):
     """The rows themselves, in chunks that remember their place in the input."""
 
     chunks: tuple[tuple[tuple[int, ...], tuple[Any, ...]], ...]
     finish: Callable[..., Any]
 
-    def placed(self, place: tuple[int, ...]) -> "Rows":
+    def placed(self, place: tuple[int, ...]) -> "CollectedRows":
         """The same rows, to be sorted at `place`."""
         return replace(self, chunks=tuple((place, values) for _, values in self.chunks))
 
-    def merge(self, other: "Rows") -> "Rows":
-        return Rows(self.chunks + other.chunks, self.finish)
+    def merge(self, other: "CollectedRows") -> "CollectedRows":
+        return CollectedRows(self.chunks + other.chunks, self.finish)
 
     def result(self) -> Any:
         ordered = [values for _, values in sorted(self.chunks, key=lambda chunk: chunk[0])]
@@ -69,7 +69,7 @@ def collect(fn: Callable[..., Any], *values: Any) -> Metric:
     kept = tuple(nest.to_numpy(v) if isinstance(v, torch.Tensor) else v for v in values)
     if any(nest.leaf_rows(value) is None for value in kept):
         raise ModelFnError("Each value for collect must be a tensor, an array or a list of rows.")
-    return Rows((((), kept),), fn)
+    return CollectedRows((((), kept),), fn)
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:

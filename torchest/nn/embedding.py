@@ -23,7 +23,7 @@ _building = threading.local()
 
 
 @contextlib.contextmanager
-def tables_elsewhere() -> Iterator[None]:
+def defer_table_allocation() -> Iterator[None]:
     """Tables that are built inside allocate no rows, because parameter servers will hold them."""
     before = getattr(_building, "elsewhere", False)
     _building.elsewhere = True

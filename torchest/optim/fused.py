@@ -28,7 +28,7 @@ def _can_fuse(parameter: torch.Tensor) -> bool:
     )
 
 
-def quick_step(optimizer: Optimizer) -> Callable[[], Any]:
+def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
     """A function with the effect of `optimizer.step`, less the Python that nothing is using.
 
     torch wraps each step for its hooks and its profiler, and on a small model the code around a

@@ -10,7 +10,7 @@ from torchest.core.errors import ConfigError
 from torchest.core.ranking import Criterion
 
 
-class Schedules:
+class LRSchedulers:
     """One scheduler per optimizer, stepped after each global step or after each epoch.
 
     `ReduceLROnPlateau` needs a number. If the job evaluates, it gets each evaluation's value of

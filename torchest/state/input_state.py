@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass
-class Place:
+class ShardCursor:
     """How far one reader has come in a pass.
 
     Attributes:
@@ -26,7 +26,7 @@ class Place:
 
 
 @dataclass
-class Position:
+class InputState:
     """How far a job has come in its input. It has one place per shard, or one for all replicas.
 
     `insisted` is not saved. It says that the user has asked to go on from here, even in other data.
@@ -34,20 +34,22 @@ class Position:
 
     epoch: int = 0
     sharded: bool = False
-    places: list[Place] = field(default_factory=list)
+    cursors: list[ShardCursor] = field(default_factory=list)
     insisted: bool = False
 
     def to_state(self) -> dict[str, Any]:
         """Plain values for a checkpoint."""
-        places = [vars(place) for place in self.places]
-        return {"epoch": self.epoch, "sharded": self.sharded, "places": places}
+        cursors = [vars(cursor) for cursor in self.cursors]
+        return {"epoch": self.epoch, "sharded": self.sharded, "places": cursors}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Position":
+    def from_state(cls, state: dict[str, Any]) -> "InputState":
         """The reverse of `to_state`."""
-        return cls(state["epoch"], state["sharded"], [Place(**place) for place in state["places"]])
+        return cls(
+            state["epoch"], state["sharded"], [ShardCursor(**cursor) for cursor in state["places"]]
+        )
 
     @property
     def is_mid_pass(self) -> bool:
         """Whether any of the pass `epoch` has been read."""
-        return any(place.batch or place.done for place in self.places)
+        return any(cursor.batch or cursor.done for cursor in self.cursors)

@@ -111,9 +111,9 @@ def check_fit(
 
 
 def _check_columns(
-    model: nn.Module, checkpoint: Checkpoint, descriptions: Mapping[str, descriptions.Description]
+    model: nn.Module, checkpoint: Checkpoint, saved: Mapping[str, descriptions.Description]
 ) -> None:
-    found = descriptions.summary(list(descriptions.changes(model, descriptions)))
+    found = descriptions.summary(list(descriptions.changes(model, saved)))
     if not found and (stored := checkpoint.state(descriptions.COLUMNS)):
         # This is all that a checkpoint without descriptions can tell.
         live = descriptions.column_rows(model)

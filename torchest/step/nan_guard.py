@@ -20,7 +20,7 @@ def nan_loss_error(loss: float, step: int, cause: str | None = None) -> Exceptio
     )
 
 
-class DeferredGuard:
+class DeviceNanGuard:
     """Keeps the verdict on the device. From the first bad loss on, no update has any effect.
 
     A fused optimizer skips its kernel while its `found_inf` is set, which is how loss scaling

@@ -16,7 +16,7 @@ from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import listing
 from torchest.core.estimator_spec import EstimatorSpec
 from torchest.core.model_fn import graph_nodes
-from torchest.distribute.input.replica_input import Share
+from torchest.distribute.input.replica_input import LocalBatch
 from torchest.distribute.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -56,11 +56,11 @@ class SplitChecks:
         if any(map(_has_ignored_labels, nest.leaves(labels))):
             self._miscounted(f"skips labels of {_IGNORED_LABEL}", f"({name} != -100).sum()")
 
-    def check_count(self, spec: EstimatorSpec, share: Share | None) -> None:
+    def check_count(self, spec: EstimatorSpec, batch: LocalBatch | None) -> None:
         """Notes a loss that is weighed against others by a number of rows that was guessed."""
-        if share and share.layout and share.layout.is_guess and spec.loss_weight is None:
+        if batch and batch.layout and batch.layout.is_guess and spec.loss_weight is None:
             self._found["count"] = (
-                f"The rows of a batch cannot be counted, because {share.layout.obstacle}. Losses "
+                f"The rows of a batch cannot be counted, because {batch.layout.obstacle}. Losses "
                 "of batches of unequal size are therefore averaged wrongly. Give the number of "
                 "rows: te.EstimatorSpec(..., loss_weight=rows)."
             )
@@ -107,11 +107,11 @@ class SplitChecks:
         after = tensor_checksums(self._buffers())
         own, group = (after, len(rows)), self._replica.group
         everyone = group.all_gather(own) if may_cut or self._has_buffers else [own]
-        is_cut = any(pieces > 1 for _, pieces in everyone)
+        is_cut = any(micro_batches > 1 for _, micro_batches in everyone)
         if group.size == 1 and not is_cut:
             return
         # Each micro-batch updates a buffer once more, and the first replica's buffers are kept.
-        others = [before] if is_cut else [sums for sums, pieces in everyone if pieces]
+        others = [before] if is_cut else [sums for sums, micro_batches in everyone if micro_batches]
         moved = {k for k in after if rows and any(sums.get(k) != after[k] for sums in others)}
         self._check_layers(modules, {key.rpartition(".")[0] for key in moved}, is_cut)
 

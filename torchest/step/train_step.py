@@ -11,14 +11,14 @@ from torchest.core import nest
 from torchest.core.errors import ModelFnError, suggest
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule, check_ownership, graph_nodes
-from torchest.distribute.lockstep import Lockstep, Piece
-from torchest.optim.fused import quick_step
-from torchest.optim.lr_schedulers import Schedules
+from torchest.distribute.batcher import MicroBatch, MicroBatcher
+from torchest.optim.fused import fast_optimizer_step
+from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import with_modes
 
 
 @dataclass
-class Totals:
+class LossTotals:
     """What the calls of `model_fn` in one step add up to, on one replica or on all.
 
     Attributes:
@@ -60,7 +60,7 @@ class Learner:
         self,
         module: ModelFnModule,
         optimizers: dict[str, Optimizer],
-        schedules: Schedules,
+        schedules: LRSchedulers,
         *,
         fast_paths: bool = False,
         compile: bool = False,
@@ -74,7 +74,9 @@ class Learner:
         self.micro_batch_size, self.fast_paths = micro_batch_size, fast_paths
         self.parameters = list(module.model.parameters())
         self.scaler = torch.amp.GradScaler(module.device.type) if scale_loss else None
-        self._steps = {n: quick_step(o) if fast_paths else o.step for n, o in optimizers.items()}
+        self._steps = {
+            n: fast_optimizer_step(o) if fast_paths else o.step for n, o in optimizers.items()
+        }
         self._clip_grad_norm = clip_grad_norm
         self._checked: set[tuple[str, ...]] = set()
         self.is_reentrant = False
@@ -83,15 +85,15 @@ class Learner:
 
     def backward(
         self,
-        lockstep: Lockstep,
-        pieces: list[Piece],
+        batcher: MicroBatcher,
+        micro_batches: list[MicroBatch],
         step: int,
         nominal_weight: float | None,
         *,
         forward: Callable[..., EstimatorSpec] | None = None,
         on_device: bool = False,
         inspect: bool = False,
-    ) -> Totals:
+    ) -> LossTotals:
         """Runs forward and backward on each piece, and leaves the sum of the gradients.
 
         The total weight of a step is known only when all pieces on all replicas have run. So each
@@ -101,23 +103,23 @@ class Learner:
         """
         for parameter in self.parameters:
             parameter.grad = None
-        totals = Totals()
-        for features, labels, rows in lockstep.run(pieces):
+        totals = LossTotals()
+        for features, labels, rows in batcher.run(micro_batches):
             spec = (forward or self.forward)(features, labels, ModeKeys.TRAIN, step)
             loss: Any = spec.loss
             # The other replicas' gradients for our rows arrive in the collectives' backward pass.
-            collectives = lockstep.take_collectives()
+            collectives = batcher.take_collectives()
             if not rows:
-                zero = [loss * 0] if lockstep.backward_waits else []
+                zero = [loss * 0] if batcher.backward_waits else []
                 if zero or collectives:
                     torch.autograd.backward([*zero, *collectives])
                 continue
             if nominal_weight is not None:
-                lockstep.checks.check_batch(spec, features, labels)
+                batcher.checks.check_batch(spec, features, labels)
             if inspect and loss.requires_grad:
                 self.is_reentrant |= any("Checkpoint" in n.name() for n in graph_nodes(loss))
                 if nominal_weight is not None:
-                    lockstep.checks.check_loss(spec, rows)
+                    batcher.checks.check_loss(spec, rows)
             optimize = self._optimizers_for(spec)
             weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
             is_first, totals.spec, totals.summed = totals.spec is None, spec, summed
@@ -143,7 +145,7 @@ class Learner:
         return totals
 
     def normalize(
-        self, totals: Totals, nominal_weight: float | None, further: Sequence[torch.Tensor] = ()
+        self, totals: LossTotals, nominal_weight: float | None, further: Sequence[torch.Tensor] = ()
     ) -> tuple[str, ...]:
         """Makes the summed gradients those of one batch. Returns the optimizers that will step."""
         if nominal_weight is not None and not totals.summed and totals.weight:
@@ -220,8 +222,8 @@ class Learner:
                 )
         return names
 
-    def _check_first(self, loss: torch.Tensor, rows: int, first_piece: bool) -> None:
-        if first_piece and _gradients(self.parameters):
+    def _check_first(self, loss: torch.Tensor, rows: int, is_first: bool) -> None:
+        if is_first and _gradients(self.parameters):
             raise ModelFnError(
                 "model_fn called backward(). torchest runs backward and the update: return only "
                 "the loss. For a gradient inside the loss, use torch.autograd.grad."

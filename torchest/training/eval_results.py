@@ -19,7 +19,7 @@ _INSIDE = "{model_dir}/"
 
 
 @dataclass
-class Record:
+class EvalRecord:
     """The evaluation of one checkpoint.
 
     Attributes:
@@ -51,7 +51,7 @@ def stored_metrics(metrics: Any, version: int) -> dict[str, Any]:
     return {**decoded, "loss": math.nan} if was_empty else decoded
 
 
-class Ledger:
+class EvalResultStore:
     """The records of one evaluation name, a file each, so that nothing is ever rewritten whole."""
 
     def __init__(self, eval_dir: str) -> None:
@@ -64,7 +64,7 @@ class Ledger:
         stems = (name.removesuffix(".json") for name in files.list_names(self.folder))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
-    def read(self, step: int, weights: str | None = None) -> Record | None:
+    def read(self, step: int, weights: str | None = None) -> EvalRecord | None:
         """The record of `step`, unless there is none or it is of other `weights`."""
         try:
             saved = read_document(self._path(step), "evaluation", FORMAT_VERSION)
@@ -75,10 +75,12 @@ class Ledger:
             return None
         metrics = stored_metrics(saved["metrics"], saved["version"])
         exports = {name: path and self._whole(path) for name, path in saved["exports"].items()}
-        record = Record(step, saved["weights"], metrics, exports, saved["final"], saved.get("data"))
+        record = EvalRecord(
+            step, saved["weights"], metrics, exports, saved["final"], saved.get("data")
+        )
         return record if weights in (None, record.weights) else None
 
-    def write(self, record: Record) -> None:
+    def write(self, record: EvalRecord) -> None:
         """Stores `record`."""
         with naming_write_errors(path := self._path(record.step)):
             exports = {name: made and self._relative(made) for name, made in record.exports.items()}

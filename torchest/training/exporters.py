@@ -26,7 +26,7 @@ from torchest.estimator.estimator import Estimator
 from torchest.export import export_dir
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets
-from torchest.training.eval_results import Ledger, is_same_data, stored_metrics
+from torchest.training.eval_results import EvalResultStore, is_same_data, stored_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class StockExporter(Exporter):
         return self._name
 
     def rehearse(self, estimator: Estimator) -> None:
-        estimator._rehearse_export(self.serving_input_receiver_fn, self.assets_extra)
+        estimator._dry_run_export(self.serving_input_receiver_fn, self.assets_extra)
 
     def _export_once(self, estimator: Estimator, base: str, checkpoint: Checkpoint) -> str | None:
         path = _export_of(base, checkpoint.step, checkpoint.weights_id)
@@ -261,11 +261,13 @@ class BestExporter(StockExporter):
     def _newest_export(self, model_dir: str, base: str) -> dict[str, Any] | None:
         """The newest intact export with its result. It was the best when it was made."""
         names = files.list_names(files.join(model_dir, "state"))
-        ledgers = [Ledger(files.join(model_dir, n)) for n in names if n.split("_")[0] == "eval"]
+        ledgers = [
+            EvalResultStore(files.join(model_dir, n)) for n in names if n.split("_")[0] == "eval"
+        ]
         for path in filter(export_dir.is_intact, reversed(export_dir.list_exports(base))):
             signature = export_dir.read_signature(path)
-            for ledger in ledgers:
-                record = ledger.read(signature["global_step"], signature["weights"])
+            for store in ledgers:
+                record = store.read(signature["global_step"], signature["weights"])
                 if record is not None and self.name in record.exports:
                     return {
                         "checkpoint": checkpoint_path_of(model_dir, record.step),

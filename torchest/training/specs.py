@@ -9,7 +9,7 @@ from torchest.estimator.estimator import Input
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import InputFn
-from torchest.estimator.train.resume import Limits
+from torchest.estimator.train.resume import TrainLimits
 from torchest.training.exporters import Exporter
 
 
@@ -34,8 +34,8 @@ class TrainSpec:
         )
         self._limits()
 
-    def _limits(self) -> Limits:
-        return Limits(None, self.max_steps, self.epochs, self.resume_input)
+    def _limits(self) -> TrainLimits:
+        return TrainLimits(None, self.max_steps, self.epochs, self.resume_input)
 
 
 class EvalSpec:

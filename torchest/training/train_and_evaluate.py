@@ -6,7 +6,7 @@ from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import CoordinatorMode
 from torchest.training.evaluation.checkpoint_evaluator import Result
 from torchest.training.evaluation.evaluator_task import run_evaluator
-from torchest.training.evaluation.inline_evaluator import TrainerReview
+from torchest.training.evaluation.inline_evaluator import InlineEvaluator
 from torchest.training.remote.job_client import run_remotely
 from torchest.training.specs import EvalSpec, TrainSpec
 
@@ -31,6 +31,6 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
         train_spec._limits(),
         train_spec.hooks,
         train_spec.saving_listeners,
-        TrainerReview(estimator, eval_spec),
+        InlineEvaluator(estimator, eval_spec),
     )
     return estimator._train(job)

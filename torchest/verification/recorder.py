@@ -83,7 +83,7 @@ class Enough(Exception):
     """Ends a trial as a kill would, without a last checkpoint."""
 
 
-class Observer(Hook):
+class StepRecorder(Hook):
     """Goes after the job's own hooks, and stands in for its `model_fn`.
 
     Args:

@@ -21,10 +21,10 @@ from torchest.distribute.strategy import Strategy
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.hooks import Hook
 from torchest.estimator.input_fn import InputFn
-from torchest.estimator.train.resume import Limits
+from torchest.estimator.train.resume import TrainLimits
 from torchest.export.receivers import ReceiverFn
 from torchest.verification.exporting import check_export
-from torchest.verification.recorder import Enough, Observer, Trace, WarningLog
+from torchest.verification.recorder import Enough, StepRecorder, Trace, WarningLog
 
 _NEVER_SECS = 1e9
 # A trial is a job of its own, even if `verify` runs in a task of a cluster.
@@ -32,13 +32,13 @@ _LAUNCHERS_VARIABLES = ("TF_CONFIG", "RANK", "WORLD_SIZE", "LOCAL_", "PET_", "TO
 
 
 @dataclass(frozen=True)
-class Job:
+class VerifiedJob:
     """The parts of the user's job that decide its answer."""
 
     estimator: Estimator
     input_fn: Input
     hooks: Sequence[Hook]
-    limits: Limits
+    limits: TrainLimits
     criterion: Criterion | None
     receiver_fn: ReceiverFn | None
 
@@ -77,7 +77,7 @@ class Trial:
 class Trials(contextlib.AbstractContextManager["Trials"]):
     """Runs trials of `job` in `scratch`, with `threads` each. It ends those that still run."""
 
-    def __init__(self, job: Job, scratch: str, threads: int) -> None:
+    def __init__(self, job: VerifiedJob, scratch: str, threads: int) -> None:
         self._packed = pack(functools.partial(_run, job, threads))
         self._scratch = scratch
         self._is_closed = False
@@ -107,15 +107,15 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
         self._is_closed = True
 
 
-def _run(job: Job, threads: int, trial: Trial, folder: str) -> Trace:
+def _run(job: VerifiedJob, threads: int, trial: Trial, folder: str) -> Trace:
     """Runs in the trial's own process."""
     estimator = _in_scratch(job.estimator, trial, folder, threads)
-    observer = Observer(
-        estimator._recipe.model_fn, job.hooks, trial.steps, trial.save_after, trial.dry
+    observer = StepRecorder(
+        estimator._factories.model_fn, job.hooks, trial.steps, trial.save_after, trial.dry
     )
     trace, observed = observer.trace, copy.copy(estimator)
-    observed._recipe = copy.copy(estimator._recipe)
-    observed._recipe.model_fn = read_model_fn(observer.model_fn)
+    observed._factories = copy.copy(estimator._factories)
+    observed._factories.model_fn = read_model_fn(observer.model_fn)
     logging.getLogger("torchest").addHandler(WarningLog(trace))
     try:
         training = observed._training_job(job.input_fn, job.limits, [*job.hooks, observer], ())

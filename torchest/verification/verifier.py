@@ -21,7 +21,7 @@ from torchest.estimator.early_stopping import _EarlyStopping
 from torchest.estimator.estimator import Estimator, Input
 from torchest.estimator.hooks import Hook
 from torchest.estimator.stock_hooks import ProfilerHook, StepCounterHook, StopAtStepHook
-from torchest.estimator.train.resume import Limits
+from torchest.estimator.train.resume import TrainLimits
 from torchest.export.receivers import ReceiverFn
 from torchest.training.exporters import StockExporter
 from torchest.training.specs import EvalSpec, TrainSpec
@@ -29,7 +29,7 @@ from torchest.verification.identical import check_repeat, check_resume
 from torchest.verification.recorder import Trace
 from torchest.verification.report import CHECKS, Finding, Report, Result
 from torchest.verification.splitting import check_split
-from torchest.verification.trials import Job, Trial, Trials
+from torchest.verification.trials import Trial, Trials, VerifiedJob
 
 DEFAULT_STEPS = 6
 _RESUMED_STEPS = 3
@@ -98,7 +98,7 @@ def _job(
     hooks: Iterable[Hook] | None,
     receiver_fn: ReceiverFn | None,
     steps: int,
-) -> Job:
+) -> VerifiedJob:
     if not isinstance(estimator, Estimator):
         raise ConfigTypeError(f"estimator must be a te.Estimator, but is {estimator!r}.")
     if not isinstance(eval_spec, EvalSpec | None):
@@ -110,9 +110,9 @@ def _job(
         criterion = Criterion.of(eval_spec.best_metric or "loss", eval_spec.best_mode)
         stock = (own for own in eval_spec.exporters if isinstance(own, StockExporter))
         receiver_fn = receiver_fn or next((own.serving_input_receiver_fn for own in stock), None)
-    limits = Limits(None if spec.max_steps else steps, spec.max_steps, None, None)
+    limits = TrainLimits(None if spec.max_steps else steps, spec.max_steps, None, None)
     kept = [hook for hook in given if not isinstance(hook, _LEFT_OUT)]
-    return Job(estimator, spec.input_fn, kept, limits, criterion, receiver_fn)
+    return VerifiedJob(estimator, spec.input_fn, kept, limits, criterion, receiver_fn)
 
 
 def _like_own_strategy(estimator: Estimator) -> Strategy:
@@ -130,7 +130,12 @@ class _Checks:
     """Each trial is queued when it is first named, behind the trials that it depends on."""
 
     def __init__(
-        self, job: Job, strategy: Strategy, steps: int, trials: Trials, pool: ThreadPoolExecutor
+        self,
+        job: VerifiedJob,
+        strategy: Strategy,
+        steps: int,
+        trials: Trials,
+        pool: ThreadPoolExecutor,
     ) -> None:
         self._job, self._strategy, self._steps = job, strategy, steps
         self._trials, self._pool = trials, pool

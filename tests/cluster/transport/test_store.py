@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import torchest as te
 from torchest.cluster.transport.addresses import LOOPBACK, Address
-from torchest.cluster.transport.store import Link
+from torchest.cluster.transport.store import StoreClient
 
 
 @pytest.mark.timeout(30, method="thread")
@@ -21,4 +21,4 @@ def test_a_silent_store_is_given_up_even_if_it_is_dialled_after_the_deadline(mon
     with socket.create_server((LOOPBACK, 0)) as frozen:
         address = Address(LOOPBACK, frozen.getsockname()[1])
         with pytest.raises(te.PeerLostError, match=r"ps:1, at .* has been silent for 0\.2 s"):
-            Link(address, "ps:1", 0.2)
+            StoreClient(address, "ps:1", 0.2)

@@ -21,7 +21,7 @@ from torchest.cli.job import Job
 from torchest.core.logs import warn_once
 from torchest.estimator.warm_start import copying
 from torchest.estimator.warm_start.start import WarmStart
-from torchest.nn.embedding import tables_elsewhere
+from torchest.nn.embedding import defer_table_allocation
 
 fc = te.feature_column
 RECORDS = FOLDER / "records"
@@ -181,7 +181,7 @@ def test_a_ready_made_model_starts_from_its_own_state_dict(tmp_path, saved):
 
 def test_a_table_on_servers_is_read_only_by_range(tmp_path, saved, monkeypatch):
     rows = torch.randn(1000, 4)
-    with tables_elsewhere():
+    with defer_table_allocation():
         table = te.distribute.Embedding(1000, 4)
     WarmStart(saved(weight=rows), lambda name: (), 0).apply(table, 0)
     source, reads = table.initial_rows.copies[0].source, []
@@ -365,7 +365,7 @@ def test_a_partitioned_table_gives_each_id_the_row_that_tensorflow_gave(tmp_path
 
 
 def test_a_server_makes_any_range_of_an_interleaved_tables_rows():
-    with tables_elsewhere():
+    with defer_table_allocation():
         model = te.distribute.Embedding(200, 2)
     settings = te.WarmStartSettings(
         SHARDED, var_name_to_prev_var_name={"weight": "table"}, partition_strategy="mod"

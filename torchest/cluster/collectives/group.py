@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchest.cluster.collectives.rendezvous import meet
+from torchest.cluster.collectives.rendezvous import rendezvous
 from torchest.cluster.collectives.shared_memory import SharedMemory
 from torchest.cluster.health.failures import Failure
 from torchest.cluster.health.watchdog import Watchdog
@@ -128,8 +128,8 @@ def join_group(
     if task.world_size == 1:
         yield Group()
         return
-    link = meet(task, timeouts, check)
-    connection = _Connection(backend)
+    link = rendezvous(task, timeouts, check)
+    connection = _AbortableGroup(backend)
     watchdog = Watchdog(link, task, connection.abort)
     try:
         connection.open(task, dist.PrefixStore(link.prefix, link.branch("group").raw))
@@ -161,7 +161,7 @@ def _is_broken_connection(error: BaseException) -> bool:
     )
 
 
-class _Connection:
+class _AbortableGroup:
     """A torch.distributed group that another thread can abort."""
 
     def __init__(self, backend: str) -> None:

@@ -11,16 +11,18 @@ import uuid
 from collections.abc import Callable
 
 from torchest.cluster.topology.task import Task
-from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import store
-from torchest.cluster.transport.store import Link
+from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import AbsentPeerError, ClusterError, PeerLostError
 from torchest.core.polling import poll
 
 _ANSWER_SECS = 3.0
 
 
-def meet(task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None) -> Link:
+def rendezvous(
+    task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None
+) -> StoreClient:
     """Waits for all trainers, and returns a link to keys that belong to this meeting alone.
 
     `check` is called while waiting, and may raise.
@@ -33,8 +35,10 @@ def meet(task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None
         address = store.near(store.serve(address, task.name))
     while poll(lambda: store.is_listening(address), deadline - time.monotonic(), check):
         try:
-            link = Link(address, owner, timeouts.silence, store.PREFIX)
-            meeting = (_lead if task.is_chief else _follow)(link, task, deadline, timeouts, check)
+            link = StoreClient(address, owner, timeouts.silence, store.PREFIX)
+            meeting = (_host_round if task.is_chief else _join_round)(
+                link, task, deadline, timeouts, check
+            )
             if meeting is not None:
                 return link.branch(meeting)
         except AbsentPeerError:
@@ -44,11 +48,15 @@ def meet(task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None
                 check()
             if time.monotonic() > deadline:
                 raise
-    raise absent([f"{owner} at {address}"], task, timeouts)
+    raise startup_timeout_error([f"{owner} at {address}"], task, timeouts)
 
 
-def _lead(
-    link: Link, task: Task, deadline: float, timeouts: Timeouts, check: Callable[[], None] | None
+def _host_round(
+    link: StoreClient,
+    task: Task,
+    deadline: float,
+    timeouts: Timeouts,
+    check: Callable[[], None] | None,
 ) -> str | None:
     others = range(1, task.world_size)
     greetings: dict[int, dict[str, str]] = {}
@@ -71,7 +79,7 @@ def _lead(
         missing = [task.trainer_name(rank) for rank in others if rank not in greetings]
         invite({"absent": missing})
         poll(all_answered, _ANSWER_SECS)  # our store ends with us: let them read that first
-        raise absent(missing, task, timeouts)
+        raise startup_timeout_error(missing, task, timeouts)
     for greeting in greetings.values():
         if greeting["size"] != task.world_size:
             problem = (
@@ -88,8 +96,12 @@ def _lead(
     return meeting if _decide(link, meeting, confirmed) else None
 
 
-def _follow(
-    link: Link, task: Task, deadline: float, timeouts: Timeouts, check: Callable[[], None] | None
+def _join_round(
+    link: StoreClient,
+    task: Task,
+    deadline: float,
+    timeouts: Timeouts,
+    check: Callable[[], None] | None,
 ) -> str | None:
     token = uuid.uuid4().hex
     greeting = {"token": token, "name": task.name, "size": task.world_size}
@@ -98,11 +110,13 @@ def _follow(
         ranks = range(1, task.world_size)
         greeted = link.get_all([f"hello/{rank}" for rank in ranks])
         missing = [rank for rank, text in zip(ranks, greeted, strict=True) if text is None]
-        raise absent([task.trainer_name(rank) for rank in missing or [0]], task, timeouts)
+        raise startup_timeout_error(
+            [task.trainer_name(rank) for rank in missing or [0]], task, timeouts
+        )
     reply = json.loads(link.get(f"invited/{token}") or "")
     link.set(f"answered/{token}", "yes")
     if "absent" in reply:
-        raise absent(reply["absent"], task, timeouts)
+        raise startup_timeout_error(reply["absent"], task, timeouts)
     if "problem" in reply:
         if not poll(
             lambda: reply["cause"] == token or link.get(f"answered/{reply['cause']}"), _ANSWER_SECS
@@ -114,6 +128,6 @@ def _follow(
     return meeting if _decide(link, meeting, False) else None
 
 
-def _decide(link: Link, meeting: str, confirmed: bool) -> bool:
+def _decide(link: StoreClient, meeting: str, confirmed: bool) -> bool:
     """Whoever decides first decides for all, so no trainer goes ahead while another gives up."""
     return link.set_once(f"{meeting}/confirmed", str(confirmed)) == "True"

@@ -29,7 +29,7 @@ _RECENT_SECS = 60.0  # generous, since another machine's clock wrote the time
 
 
 @dataclass(frozen=True)
-class Notice:
+class TaskStatus:
     """What a task says of itself.
 
     Attributes:
@@ -55,32 +55,32 @@ def _path(model_dir: str, role: str) -> str:
     return files.join(model_dir, "state", f"{role}.json")
 
 
-class Presence:
+class HeartbeatWriter:
     """Keeps the notice of `role` fresh for the length of a `with` block, if it is `needed`."""
 
     def __init__(self, model_dir: str, role: str, name: str, job: Any, needed: bool = True) -> None:
         self._path, self._name, self._needed = _path(model_dir, role), name, needed
-        self._notice = Notice(uuid.uuid4().hex, job)
+        self._status = TaskStatus(uuid.uuid4().hex, job)
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._beat, name="torchest-presence", daemon=True)
 
     @property
     def token(self) -> str:
-        """See `Notice`."""
-        return self._notice.token
+        """See `TaskStatus`."""
+        return self._status.token
 
     def update(self, **changes: Any) -> None:
         """Changes the notice, and returns when others can see that."""
         if self._needed:
             with self._lock, naming_write_errors(self._path):
-                self._notice = dataclasses.replace(self._notice, time=time.time(), **changes)
+                self._status = dataclasses.replace(self._status, time=time.time(), **changes)
                 content = {
-                    **vars(self._notice),
-                    "outcome": codec.encode_lossily(self._notice.outcome),
+                    **vars(self._status),
+                    "outcome": codec.encode_lossily(self._status.outcome),
                 }
                 write_document(self._path, "presence", FORMAT_VERSION, content)
 
-    def __enter__(self) -> "Presence":
+    def __enter__(self) -> "HeartbeatWriter":
         self.update()
         if self._needed:
             self._thread.start()
@@ -90,7 +90,7 @@ class Presence:
         self._stopping.set()
         if self._needed:
             self._thread.join()
-        if self._notice.state == RUNNING:
+        if self._status.state == RUNNING:
             failure = None if error is None else Failure.of(error, self._name)
             with contextlib.suppress(CheckpointError):  # the first error matters more
                 if failure is None or failure.lost:
@@ -99,7 +99,7 @@ class Presence:
                     self.update(state=FAILED, outcome=failure.message)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Presence, ("", "", "", None, False)  # a copy in another process stays silent
+        return HeartbeatWriter, ("", "", "", None, False)  # a copy in another process stays silent
 
     def _beat(self) -> None:
         while not self._stopping.wait(_BEAT_SECS):
@@ -107,7 +107,7 @@ class Presence:
                 self.update()
 
 
-class Observer:
+class HeartbeatReader:
     """Watches the notice of `role`. Only its own clock measures silence.
 
     Attributes:
@@ -118,7 +118,7 @@ class Observer:
         self.is_new = False
         self._path = _path(model_dir, role)
         self._pause = 0.05 if files.is_local(model_dir) else 0.5
-        self._notice = self._read()
+        self._status = self._read()
         self._read_at = self._changed_at = time.monotonic()
 
     @property
@@ -126,33 +126,33 @@ class Observer:
         """For how many seconds the notice is known to have stayed the same."""
         return self._read_at - self._changed_at
 
-    def look(self, fresh: bool = False) -> Notice | None:
+    def look(self, fresh: bool = False) -> TaskStatus | None:
         """The notice. Unless `fresh`, it may be a moment old."""
         if fresh or time.monotonic() - self._read_at > self._pause:
-            notice, self._read_at = self._read(), time.monotonic()
-            if _version(notice) != _version(self._notice):
-                self._notice, self._changed_at, self.is_new = notice, self._read_at, True
-        return self._notice
+            status, self._read_at = self._read(), time.monotonic()
+            if _version(status) != _version(self._status):
+                self._status, self._changed_at, self.is_new = status, self._read_at, True
+        return self._status
 
     def seems_running(self) -> bool:
         """Whether the notice says so, and is not plainly an old one."""
-        notice = self.look()
-        if notice is None or notice.state != RUNNING:
+        status = self.look()
+        if status is None or status.state != RUNNING:
             return False
-        return self.is_new or abs(time.time() - notice.time) < _RECENT_SECS
+        return self.is_new or abs(time.time() - status.time) < _RECENT_SECS
 
     def is_beating(self) -> bool:
         """Waits long enough to see whether the task is running."""
         return self.seems_running() and poll(lambda: self.look() and self.is_new, 3 * _BEAT_SECS)
 
-    def _read(self) -> Notice | None:
+    def _read(self) -> TaskStatus | None:
         try:
             saved = read_document(self._path, "presence", FORMAT_VERSION)
         except (OSError, CorruptCheckpointError):
             return None
-        values = {field.name: saved[field.name] for field in dataclasses.fields(Notice)}
-        return Notice(**{**values, "outcome": codec.decode(saved["outcome"])})
+        values = {field.name: saved[field.name] for field in dataclasses.fields(TaskStatus)}
+        return TaskStatus(**{**values, "outcome": codec.decode(saved["outcome"])})
 
 
-def _version(notice: Notice | None) -> Any:
-    return notice and (notice.token, notice.time, notice.state)
+def _version(status: TaskStatus | None) -> Any:
+    return status and (status.token, status.time, status.state)

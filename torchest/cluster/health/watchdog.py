@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from torchest.cluster.health.failures import Failure
 from torchest.cluster.topology.task import Task
-from torchest.cluster.transport.store import Link
+from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import PeerLostError, listing
 from torchest.core.polling import poll
 
@@ -23,7 +23,7 @@ _SAME = "All replicas must make the same collective calls."
 class Watchdog:
     """Calls `on_failure`, from its own thread, as soon as any trainer has failed."""
 
-    def __init__(self, link: Link, task: Task, on_failure: Callable[[], None]) -> None:
+    def __init__(self, link: StoreClient, task: Task, on_failure: Callable[[], None]) -> None:
         self.failure: Failure | None = None
         self._link, self._task, self._on_failure = link, task, on_failure
         self._others = [rank for rank in range(task.world_size) if rank != task.rank]

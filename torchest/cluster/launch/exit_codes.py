@@ -43,7 +43,7 @@ def hold_port(task: Task) -> None:
             store.serve(task.address_of(task.type, task.index), task.name)
 
 
-def leave_last(task: Task) -> None:
+def exit_last(task: Task) -> None:
     """Has the chief wait at exit for the other tasks: an operator ends the job when it is gone."""
     if task.launcher is Launcher.TF_CONFIG and task.is_chief:
         atexit.unregister(_wait_for)

@@ -15,7 +15,7 @@ _EXIT_SECS = 30.0
 
 
 @contextlib.contextmanager
-def started(
+def start_local_tasks(
     tasks: Sequence[Task], run: Callable[[Task], Any]
 ) -> Iterator[tuple[Task, Callable[[], None]]]:
     """Runs `run(task)` in a new process for each of `tasks` but the first, which is the caller.

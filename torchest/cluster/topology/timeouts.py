@@ -14,7 +14,7 @@ class Timeouts:
     silence: float = 300.0
 
 
-def absent(names: list[str], task: Task, timeouts: Timeouts) -> AbsentPeerError:
+def startup_timeout_error(names: list[str], task: Task, timeouts: Timeouts) -> AbsentPeerError:
     """The error for tasks that `task` has waited for in vain."""
     return AbsentPeerError(
         f"{task.name} waited {timeouts.startup:g} s, but {listing(names, 8)} did not appear. "

@@ -58,7 +58,7 @@ def is_listening(address: Address) -> bool:
         return False
 
 
-class Link:
+class StoreClient:
     """A connection to the store that `owner` serves. Any failure is a `PeerLostError`.
 
     A TCPStore ignores its own timeout when its server is frozen, so each call here is timed from
@@ -72,9 +72,9 @@ class Link:
             timeout = timedelta(seconds=min(patience, 10))
             self.raw = dist.TCPStore(*address, timeout=timeout, wait_for_workers=False)
 
-    def branch(self, prefix: str) -> "Link":
+    def branch(self, prefix: str) -> "StoreClient":
         """A new connection, for keys under `prefix`. Threads must not wait on the same one."""
-        return Link(self.address, self.owner, self.patience, f"{self.prefix}{prefix}/")
+        return StoreClient(self.address, self.owner, self.patience, f"{self.prefix}{prefix}/")
 
     def set(self, key: str, value: str) -> None:
         """Sets `key`, and returns once the server has it."""

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError
-from torchest.data.formats.csv_text import NO_QUOTES, CsvDialect, Record, count_lines
+from torchest.data.formats.csv_text import NO_QUOTES, CsvDialect, CsvRecord, count_lines
 from torchest.data.formats.header import Header, normalize_name
-from torchest.data.formats.reader import Mark
+from torchest.data.formats.reader import FilePosition
 
 Warn = Callable[[str, str], None]  # takes the option that would settle a guess, and the message
 
@@ -95,17 +95,20 @@ class Layout(NamedTuple):
 
     dialect: CsvDialect
     header: Header
-    start: Mark
+    start: FilePosition
 
 
 def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layout | None:
     """The layout of the file that starts with `text`, or None if there is nothing in it."""
-    start = Mark()
+    start = FilePosition()
     for match in itertools.islice(re.finditer(rb"\r\n|\r|\n", text), options.skip_lines or 0):
-        start = Mark(0, match.end(), start.line + 1)
+        start = FilePosition(0, match.end(), start.line + 1)
     delimiter = options.delimiter
     if hint := _SEP_LINE.match(text, start.offset):
-        delimiter, start = delimiter or hint[1].decode(), Mark(0, hint.end(), start.line + 1)
+        delimiter, start = (
+            delimiter or hint[1].decode(),
+            FilePosition(0, hint.end(), start.line + 1),
+        )
     text = text[start.offset :]
     dialect = options.dialect(path, delimiter or _delimiter(path, text, start.line, options))
     records = _sample(dialect, text, start.line)
@@ -147,8 +150,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
     )
 
 
-def _after(start: Mark, text: bytes, size: int) -> Mark:
-    return Mark(0, start.offset + size, start.line + count_lines(text[:size]))
+def _after(start: FilePosition, text: bytes, size: int) -> FilePosition:
+    return FilePosition(0, start.offset + size, start.line + count_lines(text[:size]))
 
 
 def unclosed_quote(path: str, line: int) -> InputError:
@@ -159,7 +162,7 @@ def unclosed_quote(path: str, line: int) -> InputError:
     )
 
 
-def _sample(dialect: CsvDialect, text: bytes, line: int) -> list[Record]:
+def _sample(dialect: CsvDialect, text: bytes, line: int) -> list[CsvRecord]:
     """The first records, trimmed. A malformed one ends them: the reader reports it in its turn."""
     records = []
     filled = (record for record in dialect.records(text, line) if not record.blank)
@@ -198,7 +201,7 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
     return best
 
 
-def _below_titles(records: list[Record]) -> Record:
+def _below_titles(records: list[CsvRecord]) -> CsvRecord:
     """The first record that is not much emptier than the usual one."""
     lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index has no name above it
     later = collections.Counter(lengths[1:] or lengths)
@@ -209,17 +212,17 @@ def _below_titles(records: list[Record]) -> Record:
     return next(full)
 
 
-def _could_be_lists(records: list[Record], delimiter: str) -> bool:
+def _could_be_lists(records: list[CsvRecord], delimiter: str) -> bool:
     """Whether this looks as much like one named column of lists, such as `Action|Comedy`."""
     name, first, *_ = records
     adjacent = len(name.cells) == 1 and first.line == name.line + 1
     return delimiter == "|" and adjacent and not any(map(_first_number, records))
 
 
-def _trimmed(record: Record) -> Sequence[str]:
+def _trimmed(record: CsvRecord) -> Sequence[str]:
     """The cells, up to the last that is filled."""
     return record.cells[: max(at for at, cell in enumerate(record.cells, 1) if cell)]
 
 
-def _first_number(record: Record) -> str | None:
+def _first_number(record: CsvRecord) -> str | None:
     return next(filter(NUMBER.fullmatch, record.cells), None)

@@ -18,7 +18,7 @@ from torchest.data.formats.csv_layout import CsvOptions, Layout, find_layout, un
 from torchest.data.formats.csv_rows import CsvBlock
 from torchest.data.formats.csv_text import NO_QUOTES, count_lines
 from torchest.data.formats.once import warn_once
-from torchest.data.formats.reader import Mark
+from torchest.data.formats.reader import FilePosition
 from torchest.data.formats.storage import File
 from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
 from torchest.data.formats.text import encoding_of, line_of
@@ -102,7 +102,7 @@ class CsvReader(TableReader):
         self._known[file] = start.coding, start.layout, numbers
         return numbers
 
-    def _rows(self, file: File, mark: Mark, names: Sequence[str]) -> Iterator[StoredRows]:
+    def _rows(self, file: File, mark: FilePosition, names: Sequence[str]) -> Iterator[StoredRows]:
         if file not in self._known:
             if (start := self._start(file)) is None:
                 return
@@ -146,7 +146,7 @@ class CsvReader(TableReader):
         return count_lines(b"".join(text.split(quote.encode())[::2]) if quote else text) > 1
 
     def _blocks(
-        self, file: File, coding: _Coding, layout: Layout, mark: Mark
+        self, file: File, coding: _Coding, layout: Layout, mark: FilePosition
     ) -> Iterator[CsvBlock]:
         least = chunk_bytes(len(layout.header.names)) - storage.BLOCK_BYTES
         pending, wanted = bytearray(), least
@@ -158,7 +158,9 @@ class CsvReader(TableReader):
             if size := layout.dialect.complete(text, mark.line):
                 block = self._block(file, layout, mark, text[:size])
                 yield block
-                mark = Mark(mark.row + block.size, mark.offset + size, mark.line + block.lines)
+                mark = FilePosition(
+                    mark.row + block.size, mark.offset + size, mark.line + block.lines
+                )
                 pending, wanted = pending[size:], least
             elif len(text) > MAX_RECORD_BYTES:
                 raise _too_long(file, mark.line)
@@ -167,7 +169,7 @@ class CsvReader(TableReader):
         if pending:
             raise unclosed_quote(file.path, mark.line)
 
-    def _block(self, file: File, layout: Layout, mark: Mark, text: bytes) -> CsvBlock:
+    def _block(self, file: File, layout: Layout, mark: FilePosition, text: bytes) -> CsvBlock:
         _check_utf8(file, text, mark.line)
         block = CsvBlock(layout, self._csv, mark, text)
         block.check_for_a_second_header(self._warn)

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from torchest.core.errors import InputError
 from torchest.data.formats.csv_layout import NUMBER, CsvOptions, Layout, Warn
-from torchest.data.formats.csv_text import NO_QUOTES, Record, count_lines
-from torchest.data.formats.reader import Mark
+from torchest.data.formats.csv_text import NO_QUOTES, CsvRecord, count_lines
+from torchest.data.formats.reader import FilePosition
 
 
 class CsvBlock:
@@ -23,7 +23,9 @@ class CsvBlock:
         first_blank: The line of the first row that was left out because its cells are empty.
     """
 
-    def __init__(self, layout: Layout, options: CsvOptions, mark: Mark, text: bytes) -> None:
+    def __init__(
+        self, layout: Layout, options: CsvOptions, mark: FilePosition, text: bytes
+    ) -> None:
         self.mark, self._text, self._options = mark, text, options
         self._dialect, self._names = layout.dialect, layout.header.names
         self._width = len(self._names)
@@ -49,7 +51,7 @@ class CsvBlock:
         """The file and the line of a row."""
         return f"{self._dialect.path}, line {self.line(row)}"
 
-    def _rows(self) -> Iterator[Record]:
+    def _rows(self) -> Iterator[CsvRecord]:
         for record in self._dialect.records(self._text, self.mark.line):
             if not record.blank:
                 yield record

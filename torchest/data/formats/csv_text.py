@@ -23,7 +23,7 @@ _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
 _SPARE_DELIMITER = "\x1f"  # Arrow takes only one byte, so this stands in for a longer delimiter
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     """The cells of one record, the line that it starts on, and the offset of its end."""
 
     cells: list[str]
@@ -52,7 +52,7 @@ class CsvDialect:
     quote: str | None
     comment: str | None
 
-    def records(self, text: bytes, line: int) -> Iterator[Record]:
+    def records(self, text: bytes, line: int) -> Iterator[CsvRecord]:
         """The complete records, blank ones too. `text` starts on `line`."""
         start = 0
         while match := _LINE.match(text, start):
@@ -65,7 +65,7 @@ class CsvDialect:
                 cells, end = quoted
             else:
                 return
-            yield Record(cells, line, end)
+            yield CsvRecord(cells, line, end)
             line += count_lines(text[start:end])
             start = end
 

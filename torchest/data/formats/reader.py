@@ -12,7 +12,7 @@ from torchest.core import seeds
 from torchest.data.formats.storage import File, checksum
 
 
-class Mark(NamedTuple):
+class FilePosition(NamedTuple):
     """A place in a file: the rows before it, its byte offset once decompressed, and its line."""
 
     row: int = 0
@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
         load: Returns the rows as a block: an array of records, with a field for each column.
     """
 
-    mark: Mark
+    mark: FilePosition
     size: int
     load: Callable[[], np.ndarray]
 
@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
         return self.mark.row + self.size
 
 
-class Reader(abc.ABC):
+class FormatReader(abc.ABC):
     """Reads some files of one format.
 
     Attributes:
@@ -49,7 +49,7 @@ class Reader(abc.ABC):
         self.files, self.label, self.settings = files, label, settings
 
     @abc.abstractmethod
-    def chunks(self, file: File, mark: Mark) -> Iterator[Chunk]:
+    def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
         """The rest of `file`, from `mark` or from some earlier chunk."""
 
     def as_batch(self, block: np.ndarray) -> Any:

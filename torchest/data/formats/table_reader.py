@@ -15,7 +15,7 @@ from torchest.core.errors import InputError
 from torchest.data.formats import storage
 from torchest.data.formats.column_options import Column, ColumnOptions, RowLocator
 from torchest.data.formats.header import Header
-from torchest.data.formats.reader import Chunk, Mark, Reader, block_of
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
 from torchest.data.formats.storage import File
 
 
@@ -35,7 +35,7 @@ class StoredRows(NamedTuple):
         parse: Prepares one column's stored values for `Column.to_numpy`.
     """
 
-    mark: Mark
+    mark: FilePosition
     size: int
     load: Callable[[], dict[str, pa.Array]]
     parse: Callable[[Column, pa.Array], pa.Array]
@@ -47,7 +47,7 @@ def chunk_bytes(columns: int) -> int:
     return storage.BLOCK_BYTES * min(max(columns // 256, 1), 64)
 
 
-class TableReader(Reader):
+class TableReader(FormatReader):
     """Files of named columns. The first file with rows in a column decides its type."""
 
     def __init__(self, files: list[File], options: ColumnOptions, settings: object = None) -> None:
@@ -80,10 +80,10 @@ class TableReader(Reader):
         """The start of `file`, or None if it has not even a header."""
 
     @abc.abstractmethod
-    def _rows(self, file: File, mark: Mark, names: Sequence[str]) -> Iterator[StoredRows]:
+    def _rows(self, file: File, mark: FilePosition, names: Sequence[str]) -> Iterator[StoredRows]:
         """The columns `names` in the rest of `file`, from `mark` or from some earlier row."""
 
-    def chunks(self, file: File, mark: Mark) -> Iterator[Chunk]:
+    def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
         for rows in self._rows(file, mark, self._names):
             yield Chunk(rows.mark, rows.size, functools.partial(self._load, file, rows))
 
@@ -91,7 +91,7 @@ class TableReader(Reader):
         """The columns `names` as the files hold them, with no type or default applied."""
         for file in self.files:
             folders = file.partition()
-            for rows in self._rows(file, Mark(), names):
+            for rows in self._rows(file, FilePosition(), names):
                 values = rows.load()
                 yield {
                     name: values[name]

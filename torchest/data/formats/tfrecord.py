@@ -15,7 +15,7 @@ from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature
 from torchest.data.formats import example, storage
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-from torchest.data.formats.reader import Chunk, Mark, Reader, block_of, objects
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of, objects
 from torchest.data.formats.storage import File
 
 MAX_RECORD_BYTES = 256 << 20
@@ -68,7 +68,7 @@ class TFRecordWriter:
         self.close()
 
 
-class RecordReader(Reader):
+class RecordReader(FormatReader):
     """TFRecord files, as raw records or, given `features`, as parsed examples."""
 
     def __init__(
@@ -93,11 +93,11 @@ class RecordReader(Reader):
         )
         self._checksum = masked_crc32c()
 
-    def chunks(self, file: File, mark: Mark) -> Iterator[Chunk]:
+    def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
         row, offset = mark.row, mark.offset
         for records in self._records(file, offset):
             load = functools.partial(self._load, file, offset, records)
-            yield Chunk(Mark(row, offset), len(records), load)
+            yield Chunk(FilePosition(row, offset), len(records), load)
             row, offset = row + len(records), offset + _stored_size(records)
 
     def as_batch(self, block: np.ndarray) -> Any:

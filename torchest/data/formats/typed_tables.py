@@ -14,7 +14,7 @@ from torchest.data.features import DType
 from torchest.data.formats import storage
 from torchest.data.formats.column_options import Column, ColumnOptions
 from torchest.data.formats.header import Header
-from torchest.data.formats.reader import Mark, batch_of
+from torchest.data.formats.reader import FilePosition, batch_of
 from torchest.data.formats.storage import File
 from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
 
@@ -91,14 +91,18 @@ class ParquetReader(TableReader):
             for name, field in fields.items()
             if self._options.needs_sample(name, _kind(field, file.path)[0] or str)
         ]
-        first = next((r.load() for r in self._rows(file, Mark(), numbers)), {}) if numbers else {}
+        first = (
+            next((r.load() for r in self._rows(file, FilePosition(), numbers)), {})
+            if numbers
+            else {}
+        )
         self._types.update((name, (field.type, file.path)) for name, field in fields.items())
         return [
             _column(name, first.get(name, pa.nulls(0, field.type)), self._options, file.path)
             for name, field in fields.items()
         ]
 
-    def _rows(self, file: File, mark: Mark, names: Sequence[str]) -> Iterator[StoredRows]:
+    def _rows(self, file: File, mark: FilePosition, names: Sequence[str]) -> Iterator[StoredRows]:
         # The footer holds the row counts, so starting from the top costs nothing.
         with _opened(file) as parquet:
             header, row = Header(parquet.schema_arrow.names, file.path), 0
@@ -114,7 +118,7 @@ class ParquetReader(TableReader):
                     stop = min(first + size, row + group.num_rows)
                     load = functools.partial(_load, file, found, cursor, first, stop)
                     where = functools.partial(_place, file, first)
-                    yield StoredRows(Mark(first), stop - first, load, parse, where)
+                    yield StoredRows(FilePosition(first), stop - first, load, parse, where)
                 row += group.num_rows
 
     def _conform(self, file: File, column: Column, values: pa.Array) -> pa.Array:

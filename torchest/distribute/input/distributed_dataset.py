@@ -10,7 +10,7 @@ import torch
 from torchest.cluster.topology.task import Launcher
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
-from torchest.data.source import Part
+from torchest.data.source import Partition
 from torchest.distribute.input.input_options import (
     InputContext,
     InputOptions,
@@ -18,10 +18,10 @@ from torchest.distribute.input.input_options import (
     InputWorkers,
     TensorSpec,
 )
-from torchest.distribute.input.replica_input import Feed
-from torchest.distribute.input.sync_iterator import Reader
+from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.distribute.input.sync_iterator import SyncInputIterator
 from torchest.distribute.replica import Replica
-from torchest.state.input_state import Position
+from torchest.state.input_state import InputState
 
 _STATE_VERSION = 2
 
@@ -42,7 +42,7 @@ class DistributedDataset:
         make: Callable[[], Any],
         options: InputOptions,
         input_workers: InputWorkers,
-        turn: Part | None,
+        turn: Partition | None,
     ) -> None:
         self.input_workers = input_workers
         self._group, self._turn = replica.group, turn
@@ -51,7 +51,7 @@ class DistributedDataset:
         self._peeked: DistributedIterator | None = None  # the pass that element_spec began
         seed = replica.group.broadcast(int(torch.randint(2**62, ())))
         with seeds.preserved():
-            self._feed = Feed(
+            self._inputs = ReplicaInput(
                 make,
                 seed,
                 replica.device if options.fetch_to_device else None,
@@ -80,9 +80,9 @@ class DistributedDataset:
         """See `Strategy.distribute_datasets_from_function`."""
         options = options or InputOptions()
         workers = _input_workers(replica, options)
-        pipeline, place = workers.locate(replica.group.rank)
+        pipeline, cursor = workers.locate(replica.group.rank)
         context = InputContext(workers.num_workers, pipeline, replica.group.size)
-        turn = Part(place, len(workers.compute_devices_for_worker(pipeline)))
+        turn = Partition(cursor, len(workers.compute_devices_for_worker(pipeline)))
         return cls(replica, lambda: fn(context), options, workers, turn)
 
     def __iter__(self) -> "DistributedIterator":
@@ -97,12 +97,12 @@ class DistributedDataset:
             return self._peeked.element_spec
         return nest.map_leaves(_spec_of, self._sample)
 
-    def _next_pass(self) -> Reader:
+    def _next_pass(self) -> SyncInputIterator:
         self._passes += 1
-        return self._reader(Position(self._passes - 1))
+        return self._reader(InputState(self._passes - 1))
 
-    def _reader(self, position: Position) -> Reader:
-        return Reader(self._feed, self._group, position, self._turn)
+    def _reader(self, position: InputState) -> SyncInputIterator:
+        return SyncInputIterator(self._inputs, self._group, position, self._turn)
 
 
 class Optional:
@@ -155,13 +155,13 @@ class DistributedIterator:
     def _fetch(self) -> Optional:
         dataset = self._dataset
         with seeds.preserved():
-            share = self._reader.next()
-        has_batch = share is not None
-        if dataset._feed.sharded:
+            batch = self._reader.next()
+        has_batch = batch is not None
+        if dataset._inputs.sharded:
             has_batch = any(dataset._group.all_gather(has_batch))
         if not has_batch:
             return Optional()
-        value = self._reader.template if share is None or share.value is None else share.value
+        value = self._reader.template if batch is None or batch.value is None else batch.value
         if dataset._sample is None:
             dataset._sample = value
         return Optional(value)
@@ -180,7 +180,7 @@ class DistributedIterator:
     def state_dict(self) -> dict[str, Any]:
         """The place in the input, as plain values. All replicas call this, and get the same."""
         position = self._reader.position().to_state()
-        return {"version": _STATE_VERSION, "seed": self._dataset._feed.seed, "position": position}
+        return {"version": _STATE_VERSION, "seed": self._dataset._inputs.seed, "position": position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from where `state_dict` was called, in this process or in a later one."""
@@ -189,10 +189,10 @@ class DistributedIterator:
                 f"This iterator state has version {state['version']}, but this torchest reads up "
                 f"to version {_STATE_VERSION}. Upgrade torchest."
             )
-        dataset, position = self._dataset, Position.from_state(copy.deepcopy(state["position"]))
+        dataset, position = self._dataset, InputState.from_state(copy.deepcopy(state["position"]))
         position.insisted = True
         self._reader, self._ahead = dataset._reader(position), None
-        dataset._feed.seed, dataset._passes = state["seed"], position.epoch + 1
+        dataset._inputs.seed, dataset._passes = state["seed"], position.epoch + 1
 
 
 def _input_workers(replica: Replica, options: InputOptions) -> InputWorkers:

@@ -89,8 +89,10 @@ class InputWorkers:
 
     def locate(self, replica_id: int) -> tuple[int, int]:
         """The pipeline that feeds a replica, and the replica's place among those that it feeds."""
-        places = [(w, i) for w, (_, devices) in enumerate(self._pairs) for i in range(len(devices))]
-        return places[replica_id]
+        cursors = [
+            (w, i) for w, (_, devices) in enumerate(self._pairs) for i in range(len(devices))
+        ]
+        return cursors[replica_id]
 
     def __repr__(self) -> str:
         return f"InputWorkers({self._pairs})"

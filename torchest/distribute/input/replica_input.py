@@ -12,16 +12,16 @@ from torchest.core import nest, seeds
 from torchest.core.errors import InputError
 from torchest.data.batches import BatchLayout, measure
 from torchest.data.open_source import open_source
-from torchest.data.source import Part, Request
+from torchest.data.source import Partition, ReadRequest
 from torchest.data.streaming import StreamingPipeline
-from torchest.state.input_state import Place, Position
+from torchest.state.input_state import InputState, ShardCursor
 
 logger = logging.getLogger(__name__)
 
 _NEW_PASS = "To start a new pass over it, pass resume_input=False."
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """This replica's rows of one batch.
 
     Attributes:
@@ -41,7 +41,7 @@ class Share(NamedTuple):
     checksum: tuple[int, int] | None = None
 
 
-class Feed:
+class ReplicaInput:
     """Reads what `make` returns.
 
     Args:
@@ -73,13 +73,13 @@ class Feed:
         )
 
     def request(
-        self, epoch: int, positions: Iterator[int], part: Part, state: Any = None
-    ) -> Request:
+        self, epoch: int, positions: Iterator[int], part: Partition, state: Any = None
+    ) -> ReadRequest:
         """The request for `positions` of the pass `epoch`."""
         seed = seeds.derive(self.seed, "epoch", epoch)
-        return Request(seed, epoch, positions, part, state, trains=self._trains)
+        return ReadRequest(seed, epoch, positions, part, state, trains=self._trains)
 
-    def read(self, request: Request) -> Iterator[Share]:
+    def read(self, request: ReadRequest) -> Iterator[LocalBatch]:
         """Yields this replica's share of each batch of `request`."""
         is_whole = request.part.total == 1
         for position, value, whole_rows, loaded, checksum in self.source.read(request):
@@ -89,50 +89,54 @@ class Feed:
                 rows, value = layout.rows, nest.to_tensors(value, self.device)
             if is_whole:
                 whole_rows = None if self.sharded else rows
-            yield Share(position, value, rows, whole_rows, layout, checksum)
+            yield LocalBatch(position, value, rows, whole_rows, layout, checksum)
 
     @functools.cached_property
     def identity(self) -> str | None:
         """See `Source.identity`."""
         return self.source.identity()
 
-    def stamped(self, place: Place) -> Place:
-        """A copy of `place` that records which input it is in."""
+    def stamped(self, cursor: ShardCursor) -> ShardCursor:
+        """A copy of `cursor` that records which input it is in."""
         return dataclasses.replace(
-            place,
-            done=list(place.done),
+            cursor,
+            done=list(cursor.done),
             fingerprint=self.source.fingerprint(),
             identity=self.identity,
         )
 
-    def is_other_data(self, place: Place) -> bool:
-        """Whether `place` is known to have been in other data."""
-        return None not in (place.identity, self.identity) and place.identity != self.identity
+    def is_other_data(self, cursor: ShardCursor) -> bool:
+        """Whether `cursor` is known to have been in other data."""
+        return None not in (cursor.identity, self.identity) and cursor.identity != self.identity
 
-    def place_in(self, position: Position, shard: int, shards: int) -> Place:
+    def cursor_in(self, position: InputState, shard: int, shards: int) -> ShardCursor:
         """Where this reader goes on from `position`. Refuses one that is not of this input."""
         count = shards if self.sharded else 1
-        if position.sharded != self.sharded or len(position.places) != count:
+        if position.sharded != self.sharded or len(position.cursors) != count:
             if not position.is_mid_pass:
-                return Place()
-            then = _describe(position.sharded, len(position.places))
+                return ShardCursor()
+            then = _describe(position.sharded, len(position.cursors))
             raise InputError(
                 f"The checkpoint stopped in the middle of {then}, but this input is "
                 f"{_describe(self.sharded, count)}. {_NEW_PASS}"
             )
-        place, size = position.places[shard if self.sharded else 0], self.source.fingerprint()
+        cursor, size = position.cursors[shard if self.sharded else 0], self.source.fingerprint()
         if not position.is_mid_pass:
-            return place if place.fingerprint == size and not self.is_other_data(place) else Place()
-        if place.fingerprint not in (None, size):
+            return (
+                cursor
+                if cursor.fingerprint == size and not self.is_other_data(cursor)
+                else ShardCursor()
+            )
+        if cursor.fingerprint not in (None, size):
             raise InputError(
-                f"The checkpoint stopped in the middle of an input of size {place.fingerprint}, "
+                f"The checkpoint stopped in the middle of an input of size {cursor.fingerprint}, "
                 f"but this one has {size}. {_NEW_PASS}"
             )
-        if not self.is_other_data(place):
-            return place
+        if not self.is_other_data(cursor):
+            return cursor
         problem = "The checkpoint stopped in the middle of other data of the same size."
         if position.insisted:
-            outcome = f"The first {place.batch} batches of this input are skipped, as you asked."
+            outcome = f"The first {cursor.batch} batches of this input are skipped, as you asked."
         elif isinstance(self.source, StreamingPipeline):
             raise InputError(
                 f"{problem} Give it the files that it was reading. {_NEW_PASS} To keep the place "
@@ -142,7 +146,7 @@ class Feed:
             outcome = "This pass starts over. If the data is drawn or split at random, seed that."
         if self.sharded or shard == 0:
             logger.warning("%s %s", problem, outcome)
-        return dataclasses.replace(place, probe=None) if position.insisted else Place()
+        return dataclasses.replace(cursor, probe=None) if position.insisted else ShardCursor()
 
 
 def _describe(sharded: bool, shards: int) -> str:

@@ -30,8 +30,8 @@ class _Mirrored(nn.Module):
         return self._run(*arguments) if arguments else None
 
 
-class GradientSum:
-    """Sums the gradients of `model`, and `num_votes` numbers, over `group`.
+class DDPReducer:
+    """Sums the gradients of `model`, and `num_flags` numbers, over `group`.
 
     Attributes:
         forward: Runs `model_fn` under DDP, so that reducing overlaps the backward pass.
@@ -43,7 +43,7 @@ class GradientSum:
         model: nn.Module,
         forward: Callable[..., EstimatorSpec],
         device: torch.device,
-        num_votes: int,
+        num_flags: int,
     ) -> None:
         self._group = group
         self._parameters = list(model.parameters())
@@ -51,15 +51,15 @@ class GradientSum:
         self._dense = [p for p in self._parameters if p.requires_grad and id(p) not in sparse]
         self._is_dense = {id(parameter) for parameter in self._dense}
         double = any(parameter.dtype == torch.float64 for parameter in self._dense)
-        self._ballot = nn.Parameter(
+        self._control_tensor = nn.Parameter(
             torch.zeros(
-                num_votes + len(self._parameters),
+                num_flags + len(self._parameters),
                 dtype=torch.float64 if double else torch.float32,
                 device=device,
             )
         )
         self.forward = DistributedDataParallel(
-            _Mirrored(forward, [self._ballot, *self._dense]),
+            _Mirrored(forward, [self._control_tensor, *self._dense]),
             process_group=group.handle,
             init_sync=False,
         )
@@ -70,12 +70,12 @@ class GradientSum:
         # DDP orders its buckets by the first backward pass that it sees. On three replicas or more
         # that order decides the rounding, so a resumed run needs the very same one.
         self.forward()
-        for parameter in (*reversed(self._dense), self._ballot):
+        for parameter in (*reversed(self._dense), self._control_tensor):
             parameter.backward(torch.zeros_like(parameter))
-        for parameter in (*self._dense, self._ballot):
+        for parameter in (*self._dense, self._control_tensor):
             parameter.grad = None
 
-    def finish(self, votes: Sequence[float], under_ddp: bool) -> list[float]:
+    def finish(self, step_flags: Sequence[float], under_ddp: bool) -> list[float]:
         """Completes the sum, and returns that of the votes.
 
         `under_ddp` says that the gradients came from one call of `forward`. A parameter that no
@@ -87,25 +87,25 @@ class GradientSum:
         late = [p for p in self._dense if not under_ddp or p.grad is None]
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in late]
         frozen = [parameter for parameter in late if not parameter.requires_grad]
-        for parameter in (*late, self._ballot):
+        for parameter in (*late, self._control_tensor):
             parameter.grad = None
         for parameter in frozen:
             parameter.requires_grad_(True)
-        ballot = self._ballot.new_tensor([*votes, *touched])
-        torch.autograd.backward([*late, self._ballot], [*gradients, ballot])
+        control_tensor = self._control_tensor.new_tensor([*step_flags, *touched])
+        torch.autograd.backward([*late, self._control_tensor], [*gradients, control_tensor])
         for parameter in frozen:
             parameter.requires_grad_(False)
 
-        totals: list[float] = self._ballot.grad.tolist()  # type: ignore[union-attr]
+        totals: list[float] = self._control_tensor.grad.tolist()  # type: ignore[union-attr]
         others = []
-        for parameter, count in zip(self._parameters, totals[len(votes) :], strict=True):
+        for parameter, count in zip(self._parameters, totals[len(step_flags) :], strict=True):
             if not count:
                 parameter.grad = None
             elif id(parameter) not in self._is_dense:
                 others.append(parameter)
         if others:
             self._sum_by_gathering(others)
-        return totals[: len(votes)]
+        return totals[: len(step_flags)]
 
     def _sum_by_gathering(self, parameters: list[nn.Parameter]) -> None:
         """For sparse gradients, which NCCL cannot reduce, and for parameters unfrozen later."""

@@ -12,7 +12,7 @@ from torchest.cluster.topology.cluster_spec import WORKER
 from torchest.cluster.topology.task import Launcher, Task
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError
-from torchest.distribute.replica import Replica, Settings, pick_gpu
+from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu
 from torchest.distribute.strategy import Check, OneDeviceStrategy, Strategy
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,9 @@ class MirroredStrategy(Strategy):
         return pick_gpu(task.local_rank, task) if self._uses_gpus(task) else torch.device("cpu")
 
     @contextlib.contextmanager
-    def _join(self, settings: Settings, device: torch.device, check: Check) -> Iterator[Replica]:
+    def _join(
+        self, settings: RuntimeSettings, device: torch.device, check: Check
+    ) -> Iterator[Replica]:
         task, backend = settings.task, settings.backend
         if not task.is_trainer:
             raise ConfigError(f"{task.name} is not a trainer, so it has no replica in {self!r}.")

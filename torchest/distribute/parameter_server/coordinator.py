@@ -21,7 +21,7 @@ from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.processes import pack
 from torchest.cluster.topology.cluster_spec import CHIEF, PS, WORKER
 from torchest.cluster.topology.task import Launcher, Task
-from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer
 from torchest.core import nest
@@ -32,8 +32,8 @@ from torchest.distribute.parameter_server.executor import PerWorkerValues, Share
 from torchest.distribute.parameter_server.placement import place
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy, tell_all
 from torchest.distribute.parameter_server.worker import server_variable
-from torchest.distribute.parameter_server.worker.parameter_client import first_values, run_long
-from torchest.distribute.replica import Settings, using_resources
+from torchest.distribute.parameter_server.worker.parameter_client import initial_values, run_long
+from torchest.distribute.replica import RuntimeSettings, using_resources
 
 _MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
 
@@ -79,14 +79,14 @@ class ClusterCoordinator:
         self._closed = False
         self._workers: dict[directory.TaskId, Peer] = {}
         with contextlib.ExitStack() as stack:
-            self._task, check = stack.enter_context(local_tasks.started(tasks, serve))
+            self._task, check = stack.enter_context(local_tasks.start_local_tasks(tasks, serve))
             servers = [(PS, index) for index in range(self._task.count(PS))]
             self._servers = directory.find_all(self._task, servers, self._timeouts, check)
             self._stack = stack.pop_all()
         executor.process.servers = self._servers
         server_variable.use_server(self._servers[0].call)
         self._threads = [
-            threading.Thread(target=self._feed, args=(worker,), daemon=True)
+            threading.Thread(target=self._feed_worker, args=(worker,), daemon=True)
             for worker in self._task.trainers[1:]
         ]
         for thread in self._threads:
@@ -145,7 +145,7 @@ class ClusterCoordinator:
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
         key, placement = uuid.uuid4().hex, place(model, optimizers, len(self._servers))
         numbers = range(placement.servers)
-        calls = [(key, placement, n, first_values(model, placement, n), False) for n in numbers]
+        calls = [(key, placement, n, initial_values(model, placement, n), False) for n in numbers]
         run_long(self._servers, "hold", calls)
         self._servers[0].call("blueprint", key, pack((model, optimizers)))
         return SharedModel(key, placement)
@@ -177,7 +177,7 @@ class ClusterCoordinator:
             while not self._changed.wait_for(lambda: not self._unfinished, 0.2):
                 deserted_at = time.monotonic() if self._workers else deserted_at
                 if time.monotonic() - deserted_at > self._timeouts.startup:
-                    self._give_up(absent(["any worker"], self._task, self._timeouts))
+                    self._give_up(startup_timeout_error(["any worker"], self._task, self._timeouts))
 
     def _raise_error(self) -> None:
         if self._error is not None:
@@ -192,7 +192,7 @@ class ClusterCoordinator:
             value._future.set_exception(CancelledError(f"An earlier function failed: {error}"))
             self._unfinished.discard(serial)
 
-    def _feed(self, name: directory.TaskId) -> None:
+    def _feed_worker(self, name: directory.TaskId) -> None:
         """Keeps one worker busy, and waits for it whenever it is away."""
         deadline = time.monotonic() + 5  # a worker that is only late must still be told the end
         while not self._closed or (name not in self._workers and time.monotonic() < deadline):
@@ -262,5 +262,5 @@ def _tasks(strategy: ParameterServerStrategy) -> list[Task]:
 
 
 def _serve(timeouts: Timeouts, task: Task) -> None:
-    with using_resources(Settings(task), torch.device("cpu")):
+    with using_resources(RuntimeSettings(task), torch.device("cpu")):
         serve_one_job(task, timeouts, float("inf"))

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from torchest.cluster.topology.task import Task
-from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import addresses, rpc, store
 from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.rpc import Peer
-from torchest.cluster.transport.store import Link
+from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import PeerLostError
 from torchest.core.polling import poll
 
@@ -29,7 +29,7 @@ def publish(task: Task, timeouts: Timeouts) -> None:
     address = task.store or store.near(store.serve(task.address_of(*own), task.name))
     url = start_agent(task)
     if not poll(lambda: store.is_listening(address), timeouts.startup):
-        raise absent([f"the store at {address}"], task, timeouts)
+        raise startup_timeout_error([f"the store at {address}"], task, timeouts)
     _link(task, address, task.name, timeouts).set(_key(own), url)
 
 
@@ -67,12 +67,12 @@ def find_all(
         names = [
             f"{t}:{i}" + ("" if task.store else f" at {task.address_of(t, i)}") for t, i in missing
         ]
-        raise absent(names, task, timeouts)
+        raise startup_timeout_error(names, task, timeouts)
     return [found[other] for other in others]
 
 
-def _link(task: Task, address: Address, owner: str, timeouts: Timeouts) -> Link:
-    return Link(address, owner, timeouts.silence, store.PREFIX)
+def _link(task: Task, address: Address, owner: str, timeouts: Timeouts) -> StoreClient:
+    return StoreClient(address, owner, timeouts.silence, store.PREFIX)
 
 
 def _key(task: TaskId) -> str:

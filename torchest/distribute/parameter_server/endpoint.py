@@ -12,13 +12,13 @@ import torch
 
 from torchest.cluster.topology.cluster_spec import ClusterSpec
 from torchest.cluster.topology.task import Launcher, Task
-from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling, rpc
 from torchest.core.errors import ConfigError
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.executor import WorkerHost
 from torchest.distribute.parameter_server.server.services import Host
-from torchest.distribute.replica import Settings, take_resources
+from torchest.distribute.replica import RuntimeSettings, take_resources
 
 _INFORM_SECS = 1.0  # a failed job's servers stay this long: two heartbeats, to tell the workers why
 _SIGNALLED_SECS = 25.0  # within torchrun's 30
@@ -40,9 +40,9 @@ def serve_one_job(
 ) -> Any:
     """Serves until the chief ends its job, and returns what that job returned on the chief."""
     host = open_endpoint(task, timeouts)
-    with host.taking_a_job() as ending, _outlasting_signals(host):
+    with host.taking_a_job() as result_future, _outlasting_signals(host):
         signalled_at = None
-        while not wait([ending], 0.1).done:
+        while not wait([result_future], 0.1).done:
             now = time.monotonic()
             signalled_at = signalled_at or (now if host.signalled else None)
             unneeded = now - host.heard_at > _INFORM_SECS * 2
@@ -51,11 +51,13 @@ def serve_one_job(
             if unneeded and check is not None:
                 check()
             if now - host.heard_at > idle_secs:
-                raise absent(
+                raise startup_timeout_error(
                     [task.trainer_name(0) if task.trainers else "a worker"], task, timeouts
                 )
-        time.sleep(_INFORM_SECS if ending.exception() else 0.05)  # or for the last reply to leave
-        return pickling.loads(ending.result())
+        time.sleep(
+            _INFORM_SECS if result_future.exception() else 0.05
+        )  # or for the last reply to leave
+        return pickling.loads(result_future.result())
 
 
 @contextlib.contextmanager
@@ -109,10 +111,10 @@ class Server:
         index = _only("task_index", cluster.task_indices(job)) if task_index is None else task_index
         task = Task(job, index, cluster, Launcher.TF_CONFIG)
         self.target = str(task.address_of(job, index))
-        self._settings = Settings(task)
+        self._settings = RuntimeSettings(task)
         if config is not None:
             timeouts = Timeouts(config.startup_timeout_secs, config.timeout_secs)
-            self._settings = Settings(
+            self._settings = RuntimeSettings(
                 task, "auto", timeouts, config.num_cores, config.gpu_memory_fraction
             )
         self._started = False

@@ -27,7 +27,7 @@ from torchest.distribute.parameter_server.worker.parameter_client import Paramet
 from torchest.distribute.parameter_server.worker.server_variable import use_server
 
 
-class _Process:
+class _WorkerState:
     """What this process keeps between scheduled functions."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class _Process:
         self.serial: tuple[int, int] | None = None  # of the function that is running, and its floor
 
 
-process = _Process()
+process = _WorkerState()
 
 
 class WorkerHost(Host):

@@ -11,13 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
-from torchest.data.source import Part
+from torchest.data.source import Partition
 from torchest.nn.embedding import sparse_tables
 from torchest.state.optimizer_state import hyperparameters
 
 
 @dataclass(frozen=True)
-class Placed:
+class ParameterInfo:
     """One parameter.
 
     Attributes:
@@ -39,7 +39,7 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class OptimizerRecipe:
+class OptimizerConfig:
     """An optimizer's class and settings, and the parameter names in each of its groups."""
 
     kind: type[Optimizer]
@@ -66,21 +66,21 @@ class Placement:
     """A model's trained parameters, spread over `servers` servers."""
 
     servers: int
-    parameters: list[Placed]
-    optimizers: dict[str, OptimizerRecipe]
+    parameters: list[ParameterInfo]
+    optimizers: dict[str, OptimizerConfig]
 
     @property
-    def tables(self) -> list[Placed]:
+    def tables(self) -> list[ParameterInfo]:
         """The parameters that are sharded by row."""
         return [placed for placed in self.parameters if placed.server is None]
 
-    def dense_on(self, server: int) -> list[Placed]:
+    def dense_on(self, server: int) -> list[ParameterInfo]:
         """The parameters that `server` holds whole."""
         return [placed for placed in self.parameters if placed.server == server]
 
-    def rows_on(self, table: Placed, server: int) -> tuple[int, int]:
+    def rows_on(self, table: ParameterInfo, server: int) -> tuple[int, int]:
         """Where the rows of `table` that `server` holds start and stop."""
-        return Part(server, self.servers).bounds(table.shape[0])
+        return Partition(server, self.servers).bounds(table.shape[0])
 
     def signature(self) -> dict[str, Any]:
         """What two processes must agree on in order to train together."""
@@ -104,12 +104,14 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
         owners[id(parameter)] = server = loads.index(min(loads))
         loads[server] += parameter.nbytes
     parameters = [
-        Placed(tuple(keys[id(p)]), tables.get(id(p), tuple(p.shape)), p.dtype, owners.get(id(p)))
+        ParameterInfo(
+            tuple(keys[id(p)]), tables.get(id(p), tuple(p.shape)), p.dtype, owners.get(id(p))
+        )
         for p in model.parameters()
         if id(p) in tables or id(p) in owners
     ]
     recipes = {
-        name: OptimizerRecipe(
+        name: OptimizerConfig(
             type(optimizer),
             dict(optimizer.defaults),
             hyperparameters(optimizer),
@@ -119,7 +121,7 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
     }
     placement = Placement(servers, parameters, recipes)
     for name in recipes:
-        _rehearse(name, placement)
+        _dry_run_optimizer(name, placement)
     return placement
 
 
@@ -139,7 +141,7 @@ def _tables(
         yield id(table.weight), (table.num_embeddings, table.embedding_dim)
 
 
-def _rehearse(name: str, placement: Placement) -> None:
+def _dry_run_optimizer(name: str, placement: Placement) -> None:
     """Builds an optimizer as a server would, on tiny parameters, and takes one step with it."""
     recipe = placement.optimizers[name]
     tiny = {p.name: torch.ones([2] * len(p.shape), dtype=p.dtype) for p in placement.parameters}
@@ -161,10 +163,10 @@ def _rehearse(name: str, placement: Placement) -> None:
         ) from error
 
 
-class Flat:
+class FlatLayout:
     """How one server's dense parameters are laid end to end: one tensor for each dtype."""
 
-    def __init__(self, parameters: Sequence[Placed]) -> None:
+    def __init__(self, parameters: Sequence[ParameterInfo]) -> None:
         self.parameters = parameters
         dtypes = dict.fromkeys(placed.dtype for placed in parameters)
         self._groups = [
@@ -180,6 +182,6 @@ class Flat:
         """A view into `flats` for each parameter."""
         views: dict[int, torch.Tensor] = {}
         for group, sizes, flat in zip(self._groups, self._sizes, flats, strict=True):
-            for i, piece in zip(group, flat.split_with_sizes(sizes), strict=True):
-                views[i] = piece.view(self.parameters[i].shape)
+            for i, micro_batch in zip(group, flat.split_with_sizes(sizes), strict=True):
+                views[i] = micro_batch.view(self.parameters[i].shape)
         return [views[i] for i in range(len(views))]

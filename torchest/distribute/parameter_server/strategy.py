@@ -15,7 +15,7 @@ from torchest.cluster.transport.rpc import Peer
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, PeerLostError, TorchestError
 from torchest.distribute import context
-from torchest.distribute.engine import Engine, EngineInputs
+from torchest.distribute.engine import Engine, EngineSetup
 from torchest.distribute.input.distributed_dataset import DistributedDataset
 from torchest.distribute.input.input_options import InputContext, InputOptions
 from torchest.distribute.parameter_server import directory
@@ -24,9 +24,9 @@ from torchest.distribute.parameter_server.server.services import MismatchError
 from torchest.distribute.parameter_server.worker.asynchronous_engine import AsynchronousEngine
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.server_variable import ServerVariable, use_server
-from torchest.distribute.replica import Replica, Settings, pick_gpu, using_resources
+from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, using_resources
 from torchest.distribute.strategy import Check, OneDeviceStrategy, Strategy
-from torchest.nn.embedding import tables_elsewhere
+from torchest.nn.embedding import defer_table_allocation
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class ParameterServerStrategy(Strategy):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Strategy]:
-        with super().scope(), tables_elsewhere():
+        with super().scope(), defer_table_allocation():
             yield self
 
     def distribute_datasets_from_function(
@@ -124,17 +124,21 @@ class ParameterServerStrategy(Strategy):
         )
 
     def _building(self) -> contextlib.AbstractContextManager[Any]:
-        return tables_elsewhere()
+        return defer_table_allocation()
 
-    def _engine(self, replica: Replica, inputs: EngineInputs) -> Engine:
+    def _engine(self, replica: Replica, setup: EngineSetup) -> Engine:
         assert isinstance(replica, Worker)
-        return AsynchronousEngine(replica, inputs, self._max_staleness)
+        return AsynchronousEngine(replica, setup, self._max_staleness)
 
     def _for_evaluation(self, task: Task, chosen: bool) -> Strategy:
         return OneDeviceStrategy(None if self._num_gpus and task.type != PS else "cpu")
 
     def _run_task(
-        self, settings: Settings, job: Callable[[Replica], T], task: Task, check: Check = None
+        self,
+        settings: RuntimeSettings,
+        job: Callable[[Replica], T],
+        task: Task,
+        check: Check = None,
     ) -> T:
         settings = dataclasses.replace(settings, task=task)
         if task.type == PS:
@@ -148,7 +152,9 @@ class ParameterServerStrategy(Strategy):
             return result
 
     @contextlib.contextmanager
-    def _join(self, settings: Settings, device: torch.device, check: Check) -> Iterator[Replica]:
+    def _join(
+        self, settings: RuntimeSettings, device: torch.device, check: Check
+    ) -> Iterator[Replica]:
         task, timeouts = settings.task, settings.timeouts
         servers = directory.find_all(
             task, [(PS, i) for i in range(task.count(PS))], timeouts, check

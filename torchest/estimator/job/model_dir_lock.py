@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 
 from torchest.checkpoint.writing import naming_write_errors
-from torchest.cluster.health.status_file import CHIEF, Observer
+from torchest.cluster.health.status_file import CHIEF, HeartbeatReader
 from torchest.core import files
 from torchest.core.errors import ConfigError
 
@@ -16,10 +16,10 @@ _held: set[str] = set()  # a POSIX lock does not keep its own process out
 
 
 @contextlib.contextmanager
-def owning(model_dir: str) -> Iterator[None]:
+def lock_model_dir(model_dir: str) -> Iterator[None]:
     """Refuses a `model_dir` that a running job writes to. A crashed job leaves no lock behind."""
     if not files.is_local(model_dir):
-        chief = Observer(model_dir, CHIEF)
+        chief = HeartbeatReader(model_dir, CHIEF)
         if chief.is_beating():
             raise _taken(model_dir, "its chief's heartbeat goes on")
         yield

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchest.checkpoint.folder import latest_checkpoint, open_latest
 from torchest.checkpoint.layout import MODEL, STATE, step_of
-from torchest.cluster.health.status_file import CHIEF, FINISHED, Presence
+from torchest.cluster.health.status_file import CHIEF, FINISHED, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
 from torchest.cluster.topology.task import Launcher
 from torchest.core import files, seeds
@@ -18,46 +18,58 @@ from torchest.core.errors import AbsentPeerError, PeerLostError
 from torchest.core.polling import poll
 from torchest.distribute import context
 from torchest.distribute.strategy import Strategy
-from torchest.estimator.job.chief_monitor import ChiefWatch, JobOver, describe_job, put_behind
-from torchest.estimator.job.model_dir_lock import owning
+from torchest.estimator.job.chief_monitor import (
+    ChiefMonitor,
+    JobFinished,
+    describe_job,
+    mark_run_seen,
+)
+from torchest.estimator.job.model_dir_lock import lock_model_dir
 from torchest.estimator.train.changed_params import warn_of_changes
 from torchest.estimator.train.loop import TrainingJob, train_on
 from torchest.estimator.train.resume import seed_of
 from torchest.estimator.train.rollback import later_than, set_aside_later
-from torchest.nn.embedding import tables_elsewhere
+from torchest.nn.embedding import defer_table_allocation
 from torchest.state.model_state import check_fit
 
 logger = logging.getLogger(__name__)
 
 
-def supervise(job: TrainingJob, strategy: Strategy) -> Any:
+def run_with_recovery(job: TrainingJob, strategy: Strategy) -> Any:
     """Takes this task's part in `job`, and returns the job's result."""
     task = job.config._task
     task.check()
     in_cluster = task.launcher is Launcher.TF_CONFIG
-    if not in_cluster and _is_trained(job) and _is_tidy(job):
-        return _conclude(job)  # which saves no checkpoint, so it needs no claim on the folder
+    if not in_cluster and _is_trained(job) and _needs_no_writes(job):
+        return _finished_result(
+            job
+        )  # which saves no checkpoint, so it needs no claim on the folder
     with exit_codes.with_exit_code():
         exit_codes.hold_port(task)
-        result = _lead(job, strategy) if task.is_chief else _follow(job, strategy)
-    exit_codes.leave_last(task)
+        result = _run_chief(job, strategy) if task.is_chief else _run_follower(job, strategy)
+    exit_codes.exit_last(task)
     return result
 
 
-def _lead(job: TrainingJob, strategy: Strategy) -> Any:
+def _run_chief(job: TrainingJob, strategy: Strategy) -> Any:
     task = job.config._task
     watched = task.launcher is Launcher.TF_CONFIG or not files.is_local(job.model_dir)
-    presence = Presence(job.model_dir, CHIEF, task.name, describe_job(task, job.limits), watched)
-    job = dataclasses.replace(job, presence=presence)
-    with owning(job.model_dir) if job.config._saves else contextlib.nullcontext(), presence:
-        result = _train(job, strategy, None, lambda: _conclude(job, owns_folder=True))
-        presence.update(state=FINISHED, outcome=result)
+    heartbeat = HeartbeatWriter(
+        job.model_dir, CHIEF, task.name, describe_job(task, job.limits), watched
+    )
+    job = dataclasses.replace(job, heartbeat=heartbeat)
+    with (
+        lock_model_dir(job.model_dir) if job.config._saves else contextlib.nullcontext(),
+        heartbeat,
+    ):
+        result = _train(job, strategy, None, lambda: _finished_result(job, owns_folder=True))
+        heartbeat.update(state=FINISHED, outcome=result)
     return result
 
 
-def _follow(job: TrainingJob, strategy: Strategy) -> Any:
+def _run_follower(job: TrainingJob, strategy: Strategy) -> Any:
     task, timeouts = job.config._task, job.config._strategy_settings().timeouts
-    watch = ChiefWatch(job.model_dir, task, job.limits, timeouts)
+    watch = ChiefMonitor(job.model_dir, task, job.limits, timeouts)
 
     def stand_by() -> None:
         poll(lambda: False, float("inf"), watch.check_alive)
@@ -77,7 +89,7 @@ def _follow(job: TrainingJob, strategy: Strategy) -> Any:
         if not strategy._takes_part(task) and not _is_trained(job):
             stand_by()
         return _train(job, strategy, watch.check, await_result)
-    except JobOver as over:
+    except JobFinished as over:
         return over.result
 
 
@@ -91,12 +103,12 @@ def _train(
     settings = job.config._strategy_settings()
     stuck_since = None
     while not _is_trained(job):
-        job.memory.has_stepped = False
+        job.retry.has_stepped = False
         try:
             outcome = strategy._execute(settings, functools.partial(train_on, job), watch)
         except PeerLostError as error:
             now = time.monotonic()
-            stuck_since = now if stuck_since is None or job.memory.has_stepped else stuck_since
+            stuck_since = now if stuck_since is None or job.retry.has_stepped else stuck_since
             hopeless = (
                 isinstance(error, AbsentPeerError) or now - stuck_since > settings.timeouts.startup
             )
@@ -108,7 +120,7 @@ def _train(
         if outcome.interruption is not None:
             logger.info("%s exits, since the job was signalled.", settings.task.name)
             raise outcome.interruption
-        put_behind(outcome.token)
+        mark_run_seen(outcome.token)
         return outcome.result
     return when_trained()
 
@@ -123,27 +135,27 @@ def _is_trained(job: TrainingJob) -> bool:
     return newest is not None and newest.step >= max_steps
 
 
-def _is_tidy(job: TrainingJob) -> bool:
+def _needs_no_writes(job: TrainingJob) -> bool:
     """Whether a trained job has had its final evaluation, and has not been rolled back."""
     step = step_of(latest_checkpoint(job.model_dir) or "") or 0
     is_reviewed = job.review is None or job.review.is_complete()
     return is_reviewed and not any(later_than(job.model_dir, step))
 
 
-def _conclude(job: TrainingJob, owns_folder: bool = False) -> Any:
+def _finished_result(job: TrainingJob, owns_folder: bool = False) -> Any:
     """Returns the result of a job that has been trained, once that proves to be this job's."""
     newest = open_latest(job.model_dir, verify=(MODEL, STATE))
     assert newest is not None
-    with context.entered(Strategy()), seeds.preserved(), tables_elsewhere():
-        check_fit(job.recipe.build_model(job.config, seed_of(newest)), newest)
+    with context.entered(Strategy()), seeds.preserved(), defer_table_allocation():
+        check_fit(job.factories.build_model(job.config, seed_of(newest)), newest)
     if owns_folder:
         set_aside_later(job.model_dir, newest.step)
     if job.config.is_chief:
         logger.info(
             "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
         )
-        warn_of_changes(newest, job.recipe.params)
+        warn_of_changes(newest, job.factories.params)
     if job.review is None:
         return None
-    job.review.complete(job.presence)
+    job.review.complete(job.heartbeat)
     return job.review.result()

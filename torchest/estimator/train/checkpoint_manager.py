@@ -9,22 +9,22 @@ from torchest.checkpoint.layout import checkpoint_path
 from torchest.checkpoint.retention import Retention
 from torchest.checkpoint.saver import Saver, Snapshot
 from torchest.estimator.hooks import CheckpointSaverListener, Run
-from torchest.estimator.train.resume import Opening
+from torchest.estimator.train.resume import ResumePlan
 
 logger = logging.getLogger(__name__)
 
 
-class Keeper:
+class CheckpointManager:
     """Saves on the chief. The other replicas call it alike, since `capture` needs them all."""
 
     def __init__(
         self,
         run: Run,
         model_dir: str,
-        opening: Opening,
+        resume: ResumePlan,
         listeners: Sequence[CheckpointSaverListener],
         capture: Callable[[bool], Snapshot],
-        is_wanted: Callable[[int], bool] | None,
+        is_pinned: Callable[[int], bool] | None,
     ) -> None:
         config = run.config
         self._run, self._model_dir, self._capture = run, model_dir, capture
@@ -32,10 +32,10 @@ class Keeper:
         self._writes = config._saves and config.is_chief
         self._listeners = listeners if self._writes else ()
         retention = Retention(
-            config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours, is_wanted
+            config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours, is_pinned
         )
-        self._saver = Saver(model_dir, retention, opening.call["since"])
-        self._saved_step = opening.step if opening.checkpoint and not opening.inherited else None
+        self._saver = Saver(model_dir, retention, resume.call["since"])
+        self._saved_step = resume.step if resume.checkpoint and not resume.inherited else None
         self._saved_at = time.monotonic()
 
     @property

@@ -9,28 +9,34 @@ from typing import Any, NamedTuple, Protocol
 
 from torchest.checkpoint.folder import open_latest, steps_on_disk
 from torchest.checkpoint.layout import MODEL, OPTIMIZER
-from torchest.checkpoint.model_dir_id import check_shared, identify
+from torchest.checkpoint.model_dir_id import check_shared_model_dir, ensure_model_dir_id
 from torchest.checkpoint.saver import Sections, Snapshot
-from torchest.cluster.health.status_file import Presence
+from torchest.cluster.health.status_file import HeartbeatWriter
 from torchest.cluster.topology.task import Launcher
 from torchest.core import seeds
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import CorruptCheckpointError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.ranking import Criterion
-from torchest.distribute.engine import Ending, EngineInputs, Plan, Verdict
-from torchest.distribute.input.replica_input import Feed
+from torchest.distribute.engine import EngineSetup, StepDecision, StepPlan, StopReason
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.replica import Replica
-from torchest.estimator.evaluation import Subject
-from torchest.estimator.factories import Recipe
+from torchest.estimator.evaluation import EvalTarget
+from torchest.estimator.factories import ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.train.changed_params import param_checksums
-from torchest.estimator.train.checkpoint_manager import Keeper
+from torchest.estimator.train.checkpoint_manager import CheckpointManager
 from torchest.estimator.train.preemption import Preemption
 from torchest.estimator.train.reporting import Reporter
-from torchest.estimator.train.resume import Limits, Opening, open_call, settle_history, shortened
+from torchest.estimator.train.resume import (
+    ResumePlan,
+    TrainLimits,
+    clip_to_stop_hooks,
+    plan_resume,
+    settle_history,
+)
 from torchest.estimator.train.rollback import set_aside_later
 from torchest.estimator.warm_start.sources import COLUMNS
 from torchest.estimator.warm_start.start import WarmStart
@@ -59,7 +65,7 @@ _CHANGED_TOO_LATE = (
 )
 
 
-class Review(Protocol):
+class EvalCallback(Protocol):
     """What `train_and_evaluate` does with each checkpoint.
 
     Attributes:
@@ -68,27 +74,29 @@ class Review(Protocol):
 
     criterion: Criterion
 
-    def begin(self, subject: Subject, presence: Presence | None) -> None:
+    def begin(self, target: EvalTarget, heartbeat: HeartbeatWriter | None) -> None:
         """Called before the first step."""
 
-    def __call__(self, subject: Subject, final: bool, heard: int) -> list[dict[str, Any]]:
-        """Sees to a checkpoint, and returns the evaluations of the steps after `heard`."""
+    def __call__(
+        self, target: EvalTarget, final: bool, last_seen_step: int
+    ) -> list[dict[str, Any]]:
+        """Sees to a checkpoint, and returns the evaluations of the steps after `last_seen_step`."""
 
     def is_complete(self) -> bool:
         """Whether the newest checkpoint has had its final call, in this process or another."""
 
-    def complete(self, presence: Presence | None) -> None:
+    def complete(self, heartbeat: HeartbeatWriter | None) -> None:
         """Makes that final call, outside any training, or checks the result that it gave."""
 
     def result(self) -> Any:
         """What the job returns, after the final call."""
 
-    def is_wanted(self, step: int) -> bool:
+    def is_pinned(self, step: int) -> bool:
         """Whether the checkpoint of `step` is still needed."""
 
 
 @dataclass
-class Memory:
+class RetryState:
     """What a process remembers when it goes back to a checkpoint after losing a peer."""
 
     call_id: str | None = None
@@ -104,22 +112,22 @@ class TrainingJob:
         dry: Whether its steps leave the update out, as some of `verify`'s do.
     """
 
-    recipe: Recipe
+    factories: ModelFactories
     config: RunConfig
     model_dir: str
     input_fn: InputFn
-    limits: Limits
+    limits: TrainLimits
     hooks: Sequence[Hook] = ()
     listeners: Sequence[CheckpointSaverListener] = ()
-    review: Review | None = None
+    review: EvalCallback | None = None
     warm_start: WarmStart | None = None
     criterion: Criterion | None = None
     dry: bool = False
-    presence: Presence | None = None
-    memory: Memory = field(default_factory=Memory)
+    heartbeat: HeartbeatWriter | None = None
+    retry: RetryState = field(default_factory=RetryState)
 
 
-class Outcome(NamedTuple):
+class TrainOutcome(NamedTuple):
     """How a call ended: with its review's result, or with an exception that is still to raise."""
 
     result: Any
@@ -127,161 +135,161 @@ class Outcome(NamedTuple):
     interruption: BaseException | None = None
 
 
-def train_on(job: TrainingJob, replica: Replica) -> Outcome:
+def train_on(job: TrainingJob, replica: Replica) -> TrainOutcome:
     """Runs this replica's part of `job`."""
     with seeds.claimed(), seeds.preserved(), contextlib.ExitStack() as stack:
-        return _Loop(job, replica, stack).run()
+        return _TrainLoop(job, replica, stack).run()
 
 
-class _Loop:
+class _TrainLoop:
     def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
         self._job, self._replica, self._rank = job, replica, replica.task.rank
-        recipe, config, device = job.recipe, job.config._as_task(replica.task), replica.device
-        opening = _open(job, config, replica)
+        factories, config, device = job.factories, job.config._as_task(replica.task), replica.device
+        resume = _open(job, config, replica)
         with replica.strategy._building():
-            module = recipe.wrap(recipe.build_model(config, opening.seed), config, device)
-        if job.warm_start is not None and opening.checkpoint is None:
-            job.warm_start.apply(module.model, opening.seed, replica.task.rank)
-        feed = job.input_fn.open(
-            ModeKeys.TRAIN, recipe.params, config, opening.seed, device, replica.input_context
+            module = factories.wrap(factories.build_model(config, resume.seed), config, device)
+        if job.warm_start is not None and resume.checkpoint is None:
+            job.warm_start.apply(module.model, resume.seed, replica.task.rank)
+        inputs = job.input_fn.open(
+            ModeKeys.TRAIN, factories.params, config, resume.seed, device, replica.input_context
         )
-        self._opening = opening = _for_data(opening, feed, job, config, replica)
-        last_step = _last_step(opening.plan, feed)
-        self._learner = recipe.build_learner(module, config, last_step, job.criterion)
+        self._resume = resume = _for_data(resume, inputs, job, config, replica)
+        last_step = _last_step(resume.plan, inputs)
+        self._learner = factories.build_learner(module, config, last_step, job.criterion)
         self._flags = ModelFlags(module.model)
-        self._one_thread = config.fast_paths and has_small_steps(module.model, feed)
-        plan = shortened(opening.plan, job.hooks)
-        inputs = EngineInputs(
+        self._one_thread = config.fast_paths and has_small_steps(module.model, inputs)
+        plan = clip_to_stop_hooks(resume.plan, job.hooks)
+        setup = EngineSetup(
             self._learner,
-            feed,
+            inputs,
             plan,
-            opening.step,
-            opening.position,
-            opening.checkpoint,
-            opening.state,
+            resume.step,
+            resume.position,
+            resume.checkpoint,
+            resume.state,
             job.model_dir,
-            opening.identity,
-            {**vars(job.limits), "params": param_checksums(recipe.params, by_type=True)},
+            resume.identity,
+            {**vars(job.limits), "params": param_checksums(factories.params, by_type=True)},
             [type(hook).__name__ for hook in job.hooks if hook.needs_synchronous_steps],
         )
-        self._engine = replica.strategy._engine(replica, inputs)
+        self._engine = replica.strategy._engine(replica, setup)
         stack.callback(self._engine.close)
-        if opening.state.get("flags"):  # after the engine, which goes by the factory's flags
-            self._flags.load_state_dict(opening.state["flags"])
+        if resume.state.get("flags"):  # after the engine, which goes by the factory's flags
+            self._flags.load_state_dict(resume.state["flags"])
         self._finite = FiniteCheck.of(module.model)
 
-        self._run = Run(
-            ModeKeys.TRAIN, config, module.model, opening.step, self._learner.optimizers
-        )
-        self._run.epoch, self._run.last_step = self._engine.epoch, _last_step(plan, feed)
-        self._run.first_step = settle_history(opening, job.limits, feed.identity, bool(job.review))
-        self._requests = self._run._requests
-        is_past_end = plan.last_step is not None and plan.last_step <= opening.step
-        self._requests.stop = opening.call["stopping"] or is_past_end
+        self._run = Run(ModeKeys.TRAIN, config, module.model, resume.step, self._learner.optimizers)
+        self._run.epoch, self._run.last_step = self._engine.epoch, _last_step(plan, inputs)
+        self._run.first_step = settle_history(resume, job.limits, inputs.identity, bool(job.review))
+        self._control = self._run._control
+        is_past_end = plan.last_step is not None and plan.last_step <= resume.step
+        self._control.stop = resume.call["stopping"] or is_past_end
         self._hooks = Hooks(job.hooks, self._run, config.is_chief)
         stack.callback(self._hooks.close)
-        if opening.checkpoint is not None:
-            self._hooks.restore(opening.state["hooks"], replica.group)
-        self._reporter = Reporter(config, job.model_dir, opening.step, bool(opening.checkpoint))
+        if resume.checkpoint is not None:
+            self._hooks.restore(resume.state["hooks"], replica.group)
+        self._reporter = Reporter(config, job.model_dir, resume.step, bool(resume.checkpoint))
         stack.callback(self._reporter.flush)
-        is_wanted = job.review.is_wanted if job.review else None
-        self._keeper = Keeper(
-            self._run, job.model_dir, opening, job.listeners, self._capture, is_wanted
+        is_pinned = job.review.is_pinned if job.review else None
+        self._checkpoints = CheckpointManager(
+            self._run, job.model_dir, resume, job.listeners, self._capture, is_pinned
         )
-        stack.callback(self._keeper.close)
+        stack.callback(self._checkpoints.close)
         self._preemption = Preemption()
-        stack.enter_context(self._preemption.listening(self._requests))
+        stack.enter_context(self._preemption.listening(self._control))
 
-    def run(self) -> Outcome:
-        self._announce(self._opening)
+    def run(self) -> TrainOutcome:
+        self._announce(self._resume)
         if self._run.is_chief and self._run.config._saves:  # now that the job has proved to fit
-            set_aside_later(self._job.model_dir, self._opening.step)
+            set_aside_later(self._job.model_dir, self._resume.step)
         with skipping_known_groups(self._run.optimizers.values()):
             self._hooks.begin()
-        was_idle = self._opening.step > 0 and self._learner.is_idle()
+        was_idle = self._resume.step > 0 and self._learner.is_idle()
         if self._engine.saves_here:
             if self._job.review is not None:
-                self._job.review.begin(self._subject(), self._job.presence)
-            self._keeper.begin()
-            if self._engine.step == self._opening.step:
+                self._job.review.begin(self._target(), self._job.heartbeat)
+            self._checkpoints.begin()
+            if self._engine.step == self._resume.step:
                 self._review(final=False)  # one that a kill came before
-        while (verdict := self._rounds()).ending is None:
-            self._keeper.save()
+        while (decision := self._rounds()).stop_reason is None:
+            self._checkpoints.save()
             self._review(final=False)
-        if verdict.save:
-            self._wind_up(verdict.ending)
-        self._keeper.end()
-        self._announce_end(verdict.ending)
-        if was_idle and self._learner.is_idle() and self._run.global_step > self._opening.step + 1:
-            self._log(logging.WARNING, _IDLE, self._opening.step, self._run.global_step)
-        if verdict.ending is not Ending.PREEMPTED and self._changes_weights("end", self._hooks.end):
+        if decision.save:
+            self._wind_up(decision.stop_reason)
+        self._checkpoints.end()
+        self._announce_end(decision.stop_reason)
+        if was_idle and self._learner.is_idle() and self._run.global_step > self._resume.step + 1:
+            self._log(logging.WARNING, _IDLE, self._resume.step, self._run.global_step)
+        if decision.stop_reason is not StopReason.PREEMPTED and self._changes_weights(
+            "end", self._hooks.end
+        ):
             self._log(logging.WARNING, _CHANGED_TOO_LATE)
-        review, presence = self._job.review, self._job.presence
+        review, heartbeat = self._job.review, self._job.heartbeat
         done, result, token = self._engine.finish(
             (
-                self._opening.call["finished"],
+                self._resume.call["finished"],
                 review.result() if review else None,
-                presence.token if presence else None,
+                heartbeat.token if heartbeat else None,
             )
         )
-        return Outcome(result, token, None if done else self._preemption.exception())
+        return TrainOutcome(result, token, None if done else self._preemption.exception())
 
-    def _wind_up(self, ending: Ending) -> None:
+    def _wind_up(self, stop_reason: StopReason) -> None:
         """Saves the last checkpoint. The call is finished only when that has been reviewed too."""
-        call = self._opening.call
-        call["ended"] = ending is not Ending.PREEMPTED
-        call["stopped"] = ending is Ending.STOPPED
+        call = self._resume.call
+        call["ended"] = stop_reason is not StopReason.PREEMPTED
+        call["stopped"] = stop_reason is StopReason.STOPPED
         call["finished"] = call["ended"] and self._job.review is None
         if not self._run.config._saves:
             self._finite(self._run.global_step, self._run.model.state_dict(), {})
-        self._keeper.save()
+        self._checkpoints.save()
         if call["ended"] and not call["finished"]:
             self._review(final=True)
-            if not any(self._replica.group.all_gather(self._requests.preempt)):
+            if not any(self._replica.group.all_gather(self._control.preempt)):
                 call["finished"] = True
-                self._keeper.save()
+                self._checkpoints.save()
 
-    def _rounds(self) -> Verdict:
+    def _rounds(self) -> StepDecision:
         """Trains until there is a checkpoint to save, or the call ends."""
-        verdict = Verdict()
+        decision = StepDecision()
         with using_threads(1) if self._one_thread else contextlib.nullcontext():
-            while not verdict.save and verdict.ending is None:
-                verdict = self._round()
-        return verdict
+            while not decision.save and decision.stop_reason is None:
+                decision = self._round()
+        return decision
 
-    def _round(self) -> Verdict:
-        engine, run, hooks, requests = self._engine, self._run, self._hooks, self._requests
-        if self._keeper.is_due():
-            requests.checkpoint = True
-        share = engine.next_share(requests)
+    def _round(self) -> StepDecision:
+        engine, run, hooks, control = self._engine, self._run, self._hooks, self._control
+        if self._checkpoints.is_due():
+            control.checkpoint = True
+        batch = engine.next_batch(control)
         run.global_step, run.epoch = engine.step, engine.epoch
-        seeds.seed_all(seeds.derive(self._opening.seed, engine.step, self._rank))
+        seeds.seed_all(seeds.derive(self._resume.seed, engine.step, self._rank))
         summaries = self._reporter.start_step(engine.step + 1, run.optimizers)
         with recording(summaries):
-            if share is not None:
+            if batch is not None:
                 hooks.before_step()
-            update = engine.compute(share, requests)  # synchronous replicas meet here
+            update = engine.compute(batch, control)  # synchronous replicas meet here
             if update is not None:
-                if share is None:  # only now is it clear that other shards still have rows
+                if batch is None:  # only now is it clear that other shards still have rows
                     hooks.before_step()
                 # A loss that is a tensor is being watched on its device.
                 if isinstance(update.loss, float) and not math.isfinite(update.loss):
-                    cause = self._finite.explain(run.model, share and share.value)
+                    cause = self._finite.explain(run.model, batch and batch.value)
                     raise nan_loss_error(update.loss, engine.step + 1, cause)
                 run.spec, run._loss = update.spec, update.loss
                 hooks.before_update()
                 engine.apply(update._replace(optimize=()) if self._job.dry else update)
-                run.global_step, self._job.memory.has_stepped = engine.step, True
+                run.global_step, self._job.retry.has_stepped = engine.step, True
                 hooks.after_step()
                 self._reporter.end_step(engine.step, update, summaries)
-        verdict = engine.settle(requests)
+        decision = engine.end_step(control)
         run.global_step, run.epoch = engine.step, engine.epoch
-        return verdict
+        return decision
 
     def _capture(self, tensors: bool) -> Snapshot:
         snapshot, group = self._engine.snapshot(tensors), self._replica.group
-        stopping = any(group.all_gather(self._requests.stop))
-        snapshot.state["call"] = {**self._opening.call, "stopping": stopping}
+        stopping = any(group.all_gather(self._control.stop))
+        snapshot.state["call"] = {**self._resume.call, "stopping": stopping}
         snapshot.state["hooks"] = self._hooks.capture(group)
         snapshot.state["flags"] = self._flags.state_dict()
         snapshot.state[COLUMNS] = column_rows(self._run.model)
@@ -293,11 +301,11 @@ class _Loop:
         return snapshot
 
     def _review(self, final: bool) -> None:
-        call, review = self._opening.call, self._job.review
+        call, review = self._resume.call, self._job.review
         if review is None or not (final or call["reviewed"] < self._run.global_step):
             return
         with evaluation_weights(self._run.optimizers.values()):
-            evaluations = review(self._subject(), final, call["reviewed"])
+            evaluations = review(self._target(), final, call["reviewed"])
         if not evaluations:
             return
 
@@ -310,7 +318,7 @@ class _Loop:
         # What the hooks and schedulers make of the results belongs to this step's checkpoint.
         has_changed = self._changes_weights("after_evaluate", pass_on)
         if has_changed or not final:
-            self._keeper.save(tensors=has_changed)
+            self._checkpoints.save(tensors=has_changed)
         if has_changed and final:
             self._review(final)  # the job's result is that of the weights which it leaves
 
@@ -324,39 +332,39 @@ class _Loop:
         has_changed = tensor_checksums(self._learner.tensors()) != before
         return any(self._replica.group.all_gather(has_changed))
 
-    def _subject(self) -> Subject:
-        return Subject(
+    def _target(self) -> EvalTarget:
+        return EvalTarget(
             self._learner.module,
             self._replica,
             self._run.config,
             self._run.global_step,
-            self._opening.seed,
-            lambda: self._keeper.path,
-            lambda: self._requests.preempt,
+            self._resume.seed,
+            lambda: self._checkpoints.path,
+            lambda: self._control.preempt,
         )
 
     def _log(self, level: int, message: str, *arguments: Any) -> None:
         if self._run.is_chief:
             logger.log(level, message, *arguments)
 
-    def _announce(self, opening: Opening) -> None:
-        origin = f"from {opening.checkpoint}" if opening.checkpoint else f"in {self._job.model_dir}"
-        if self._engine.step != opening.step:
+    def _announce(self, resume: ResumePlan) -> None:
+        origin = f"from {resume.checkpoint}" if resume.checkpoint else f"in {self._job.model_dir}"
+        if self._engine.step != resume.step:
             origin = f"from step {self._engine.step}, which the running job has reached"
         trainers = self._replica.task.world_size
         where = f"{trainers} trainers" if trainers > 1 else "1 trainer"
         self._log(logging.INFO, "Training %s, on %s (%s)", origin, where, self._replica.device.type)
 
-    def _announce_end(self, ending: Ending) -> None:
-        step, opening, limits = self._run.global_step, self._opening, self._job.limits
-        wanted = opening.plan.last_step
-        if ending is Ending.INPUT and step == opening.plan.first_step:
-            left = " left in this pass" if opening.position.is_mid_pass else ""
+    def _announce_end(self, stop_reason: StopReason) -> None:
+        step, resume, limits = self._run.global_step, self._resume, self._job.limits
+        wanted = resume.plan.last_step
+        if stop_reason is StopReason.INPUT and step == resume.plan.first_step:
+            left = " left in this pass" if resume.position.is_mid_pass else ""
             self._log(logging.WARNING, "The input has no batch%s, so nothing was trained.", left)
-        elif step == opening.plan.first_step:
-            reason = self._run.stop_reason or ending.value
+        elif step == resume.plan.first_step:
+            reason = self._run.stop_reason or stop_reason.value
             self._log(logging.WARNING, "Nothing was trained, because %s.", reason)
-        elif ending is Ending.INPUT and wanted is not None and step < wanted:
+        elif stop_reason is StopReason.INPUT and wanted is not None and step < wanted:
             limit = f"max_steps={wanted}" if limits.steps is None else f"step {wanted}"
             message = (
                 "The input ended at step %d, below %s. To go on, repeat the input or pass "
@@ -364,55 +372,55 @@ class _Loop:
             )
             self._log(logging.WARNING, message, step, limit)
         else:
-            self._log(logging.INFO, "Training ended at step %d: %s.", step, ending.value)
+            self._log(logging.INFO, "Training ended at step %d: %s.", step, stop_reason.value)
 
 
-def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> Opening:
-    retried = replica.group.all_gather(job.memory.call_id)
+def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> ResumePlan:
+    retried = replica.group.all_gather(job.retry.call_id)
 
-    def decide() -> Opening:
+    def decide() -> ResumePlan:
         checkpoint = open_latest(job.model_dir)
-        opening = open_call(
-            job.limits, config, job.recipe.params, checkpoint, job.warm_start, retried
+        resume = plan_resume(
+            job.limits, config, job.factories.params, checkpoint, job.warm_start, retried
         )
-        if opening.checkpoint is None and (steps := steps_on_disk(job.model_dir)) and steps[-1]:
+        if resume.checkpoint is None and (steps := steps_on_disk(job.model_dir)) and steps[-1]:
             raise CorruptCheckpointError(
                 f"No checkpoint in {job.model_dir} is intact: that of step {steps[-1]} has no "
                 "manifest. Restore the files, or start again in a new model_dir."
             )
         if config._saves and replica.task.launcher in (Launcher.TF_CONFIG, Launcher.TORCHRUN):
-            opening.identity = identify(job.model_dir)
-        return opening
+            resume.identity = ensure_model_dir_id(job.model_dir)
+        return resume
 
-    opening = replica.from_chief(decide)
-    if opening.identity is not None:
-        check_shared(job.model_dir, opening.identity, replica.task.name)
-    job.memory.call_id = opening.call["id"]
-    return opening
+    resume = replica.from_chief(decide)
+    if resume.identity is not None:
+        check_shared_model_dir(job.model_dir, resume.identity, replica.task.name)
+    job.retry.call_id = resume.call["id"]
+    return resume
 
 
 def _for_data(
-    opening: Opening, feed: Feed, job: TrainingJob, config: RunConfig, replica: Replica
-) -> Opening:
-    """`opening`, or a new call if it would leave new data unread because the last one had ended."""
+    resume: ResumePlan, inputs: ReplicaInput, job: TrainingJob, config: RunConfig, replica: Replica
+) -> ResumePlan:
+    """`resume`, or a new call if it would leave new data unread because the last one had ended."""
     if job.limits.resume_input or job.limits.epochs is None:
-        return opening
-    if not replica.group.broadcast(opening.carries_on_with_other(feed.identity)):
-        return opening
-    if not opening.call["stopping"]:
+        return resume
+    if not replica.group.broadcast(resume.carries_on_with_other(inputs.identity)):
+        return resume
+    if not resume.call["stopping"]:
         if config.is_chief:
-            logger.warning(_OTHER_DATA, opening.position.epoch - opening.plan.first_epoch)
-        return opening
-    anew = replace(job, limits=replace(job.limits, resume_input=False), memory=Memory())
-    opening = _open(anew, config, replica)
-    opening.call["limits"], job.memory.call_id = vars(job.limits), opening.call["id"]
-    return opening
+            logger.warning(_OTHER_DATA, resume.position.epoch - resume.plan.first_epoch)
+        return resume
+    anew = replace(job, limits=replace(job.limits, resume_input=False), retry=RetryState())
+    resume = _open(anew, config, replica)
+    resume.call["limits"], job.retry.call_id = vars(job.limits), resume.call["id"]
+    return resume
 
 
-def _last_step(plan: Plan, feed: Feed) -> int | None:
+def _last_step(plan: StepPlan, inputs: ReplicaInput) -> int | None:
     """Where training is meant to end, for schedules and progress bars."""
-    if plan.last_step is not None or feed.sharded:
+    if plan.last_step is not None or inputs.sharded:
         return plan.last_step
-    if plan.end_epoch is None or feed.source.length is None:
+    if plan.end_epoch is None or inputs.source.length is None:
         return None
-    return plan.first_step + (plan.end_epoch - plan.first_epoch) * feed.source.length
+    return plan.first_step + (plan.end_epoch - plan.first_epoch) * inputs.source.length

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from torchest.distribute.engine import Requests
+from torchest.distribute.engine import ControlFlags
 
 EXIT_CODE = 143  # what a process that SIGTERM killed has, so that launchers start it again
 
@@ -18,14 +18,14 @@ class Preemption:
         self._interrupted = False
 
     @contextlib.contextmanager
-    def listening(self, requests: Requests) -> Iterator[None]:
-        """Makes signals set `requests.preempt`, and then puts the earlier handlers back."""
+    def listening(self, control: ControlFlags) -> Iterator[None]:
+        """Makes signals set `control.preempt`, and then puts the earlier handlers back."""
 
         def handle(number: int, frame: FrameType | None) -> None:
             if number == signal.SIGINT and self._interrupted:
                 raise KeyboardInterrupt
             self._interrupted = self._interrupted or number == signal.SIGINT
-            requests.preempt = True
+            control.preempt = True
 
         numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
         if threading.current_thread() is not threading.main_thread():

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from torchest.distribute.engine import Update
+from torchest.distribute.engine import StepResult
 from torchest.estimator.run_config import RunConfig
 from torchest.summary import values
 from torchest.summary.writer import get_writer
@@ -39,7 +39,7 @@ class Reporter:
                     rates[tag] = values.scalar(tag, group["lr"])
         return rates
 
-    def end_step(self, step: int, update: Update, summaries: dict[str, Any] | None) -> None:
+    def end_step(self, step: int, update: StepResult, summaries: dict[str, Any] | None) -> None:
         """Writes what is due, now that step number `step` is complete."""
         if summaries is not None and self._summary_steps:
             curves = {"loss": update.loss, **update.curves}

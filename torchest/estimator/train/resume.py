@@ -10,16 +10,16 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.core import seeds
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError
-from torchest.distribute.engine import Plan
+from torchest.distribute.engine import StepPlan
 from torchest.estimator.hooks import Hook
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.train.changed_params import param_checksums, warn_of_changes
 from torchest.estimator.warm_start.start import WarmStart
-from torchest.state.input_state import Position
+from torchest.state.input_state import InputState
 
 
 @dataclass(frozen=True)
-class Limits:
+class TrainLimits:
     """The arguments of `train` that say how long it goes on."""
 
     steps: int | None = None
@@ -39,7 +39,7 @@ class Limits:
 
 
 @dataclass
-class Opening:
+class ResumePlan:
     """Where a call starts. The chief decides, and every trainer is told.
 
     Attributes:
@@ -56,8 +56,8 @@ class Opening:
 
     seed: int
     step: int
-    position: Position
-    plan: Plan
+    position: InputState
+    plan: StepPlan
     checkpoint: str | None = None
     state: dict[str, Any] = field(default_factory=dict)
     call: dict[str, Any] = field(default_factory=dict)
@@ -71,14 +71,14 @@ class Opening:
         return is_other and before["id"] == self.call["id"] and not self.position.is_mid_pass
 
 
-def open_call(
-    limits: Limits,
+def plan_resume(
+    limits: TrainLimits,
     config: RunConfig,
     params: Any,
     checkpoint: Checkpoint | None,
     warm_start: WarmStart | None = None,
     retried: Collection[str | None] = (),
-) -> Opening:
+) -> ResumePlan:
     """Plans a call that goes on from `checkpoint`, or else from the training state of another."""
     source = warm_start.whole_checkpoint() if warm_start and not checkpoint else None
     checkpoint = checkpoint or source
@@ -90,14 +90,14 @@ def open_call(
         state["hooks"], state["flags"] = [{}], None
     before: dict[str, Any] = state.get("call", {})
     step = checkpoint.step if checkpoint else 0
-    position = Position.from_state(state["input"]) if checkpoint else Position()
+    position = InputState.from_state(state["input"]) if checkpoint else InputState()
     is_retry = bool(before) and before["id"] in retried
     interrupted = is_retry or (bool(before) and not before["finished"])
     if interrupted and before["ended"] and before["limits"] != vars(limits):
         interrupted = False  # only its last evaluation was missing, and this is another call
     if not is_retry and not (interrupted if limits.resume_input is None else limits.resume_input):
         interrupted = False
-        position = Position(position.epoch + position.is_mid_pass)
+        position = InputState(position.epoch + position.is_mid_pass)
 
     position.insisted = limits.resume_input is True
 
@@ -105,7 +105,7 @@ def open_call(
     continued = interrupted and before["limits"]["steps"] == limits.steps
     first_step = before["first_step"] if continued else step
     first_epoch = before["first_epoch"] if interrupted else position.epoch
-    plan = Plan(
+    plan = StepPlan(
         first_step,
         first_epoch,
         limits.max_steps if limits.steps is None else first_step + limits.steps,
@@ -131,10 +131,10 @@ def open_call(
     if checkpoint is not None:
         warn_of_changes(checkpoint, params)
     path = checkpoint.path if checkpoint else None
-    return Opening(call["seed"], step, position, plan, path, state, call, source is not None)
+    return ResumePlan(call["seed"], step, position, plan, path, state, call, source is not None)
 
 
-def _check_room(limits: Limits, source: Checkpoint) -> None:
+def _check_room(limits: TrainLimits, source: Checkpoint) -> None:
     if limits.max_steps is not None and limits.max_steps <= source.step:
         raise ConfigError(
             f"max_steps is {limits.max_steps}, but it counts the {source.step} steps that come "
@@ -142,15 +142,17 @@ def _check_room(limits: Limits, source: Checkpoint) -> None:
         )
 
 
-def settle_history(opening: Opening, limits: Limits, data: str | None, evaluates: bool) -> int:
+def settle_history(
+    resume: ResumePlan, limits: TrainLimits, data: str | None, evaluates: bool
+) -> int:
     """Records which data the call reads, and returns the step from which its evaluations count.
 
     A call has its own early-stopping patience, unless it carries the last one's work on: it
     finishes that call, repeats a job that was stopped, or has no evaluations of its own.
     """
-    call, before = opening.call, opening.state.get("call")
+    call, before = resume.call, resume.state.get("call")
     call["data"], call["history_from"] = data, call["first_step"]
-    if before is None or opening.inherited:
+    if before is None or resume.inherited:
         return int(call["history_from"])
     is_same_data = None in (data, before.get("data")) or data == before["data"]
     is_repeat = before["limits"] == vars(limits) and (
@@ -161,7 +163,7 @@ def settle_history(opening: Opening, limits: Limits, data: str | None, evaluates
     return int(call["history_from"])
 
 
-def shortened(plan: Plan, hooks: Iterable[Hook]) -> Plan:
+def clip_to_stop_hooks(plan: StepPlan, hooks: Iterable[Hook]) -> StepPlan:
     """`plan`, ending at the first step at which one of `hooks` is going to stop it."""
     ends = (plan.last_step, *(hook._stops_at(plan.first_step) for hook in hooks))
     return replace(plan, last_step=min((end for end in ends if end is not None), default=None))

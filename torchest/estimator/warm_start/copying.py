@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torchest.checkpoint.casting import check_cast
-from torchest.estimator.warm_start.sources import Source, Stored
+from torchest.estimator.warm_start.sources import Stored, WeightSource
 from torchest.nn.embedding import InitialRows
 
 _CHUNK_VALUES = 2**22
@@ -27,7 +27,7 @@ class Copy:
         interleaved: The number of stored partitions, if id `i` is in partition `i % interleaved`.
     """
 
-    source: Source
+    source: WeightSource
     stored: Stored
     rows: range
     axes: tuple[int, ...] | None = None
@@ -89,10 +89,10 @@ class WarmRows(InitialRows):
     copies: tuple[Copy, ...] = ()
 
     @classmethod
-    def of(cls, recipe: InitialRows, copy: Copy) -> "WarmRows":
-        """`recipe`, followed by `copy`."""
-        earlier = recipe.copies if isinstance(recipe, WarmRows) else ()
-        return cls(**{**vars(recipe), "copies": (*earlier, copy)})
+    def of(cls, factories: InitialRows, copy: Copy) -> "WarmRows":
+        """`factories`, followed by `copy`."""
+        earlier = factories.copies if isinstance(factories, WarmRows) else ()
+        return cls(**{**vars(factories), "copies": (*earlier, copy)})
 
     def make(self, start: int, stop: int) -> torch.Tensor:
         values = super().make(start, stop)

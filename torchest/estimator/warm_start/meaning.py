@@ -54,7 +54,8 @@ def check_descriptions(
         return None
     return (
         f"The weights from {source.path} were trained for other columns or labels: "
-        f"{descriptions.summary(doubtful)}. They are loaded as they are, and need training. To start "
+        f"{descriptions.summary(doubtful)}. They are loaded as they are, and need training. "
+        "To start "
         "some of them afresh, leave those out with vars_to_warm_start."
     )
 

@@ -25,7 +25,7 @@ class Stored(NamedTuple):
     first_row: int = 0
 
 
-class Source(abc.ABC):
+class WeightSource(abc.ABC):
     """Named tensors on disk. It is pickled as its path, so a parameter server reads for itself.
 
     Attributes:
@@ -44,7 +44,7 @@ class Source(abc.ABC):
         return type(self), (self.path,)
 
 
-class TorchestSource(Source):
+class TorchestSource(WeightSource):
     """A checkpoint of torchest's, or the newest one in a `model_dir`."""
 
     def __init__(self, path: str) -> None:
@@ -59,7 +59,7 @@ class TorchestSource(Source):
         return torch.atleast_1d(self.checkpoint.tensor(layout.MODEL, key, start, stop))
 
 
-class TensorFlowSource(Source):
+class TensorFlowSource(WeightSource):
     """A checkpoint of TensorFlow's. A checksum covers a whole variable, so one is read whole."""
 
     def __init__(self, path: str) -> None:
@@ -79,7 +79,7 @@ class TensorFlowSource(Source):
         return self._checkpoint.partitions(key)
 
 
-class SafetensorsSource(Source):
+class SafetensorsSource(WeightSource):
     """A safetensors file. A local one is mapped, and any other is read whole."""
 
     def __init__(self, path: str) -> None:
@@ -102,7 +102,7 @@ def _download(url: str) -> dict[str, torch.Tensor]:
     return safetensors.torch.load(files.read(url))
 
 
-def open_source(given: files.PathLike) -> Source:
+def open_source(given: files.PathLike) -> WeightSource:
     """Whatever kind of source is at `given`."""
     system, inner = files.locate(given)
     path = inner if files.is_local(given) else os.fspath(given)

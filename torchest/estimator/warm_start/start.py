@@ -20,10 +20,10 @@ from torchest.estimator.warm_start import meaning
 from torchest.estimator.warm_start.copying import Copy, WarmRows
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 from torchest.estimator.warm_start.sources import (
-    Source,
     Stored,
     TensorFlowSource,
     TorchestSource,
+    WeightSource,
     open_source,
 )
 from torchest.estimator.warm_start.targets import OtherNames, Target, targets_of
@@ -174,7 +174,11 @@ def _is_summed(owner: nn.Module | None) -> bool:
 
 
 def _plan(
-    target: Target, source: Source, old_name: str | None, vocabulary: VocabInfo | None, seed: int
+    target: Target,
+    source: WeightSource,
+    old_name: str | None,
+    vocabulary: VocabInfo | None,
+    seed: int,
 ) -> Copy:
     stored = _find(target, source, old_name)
     axes, old_shape = None, stored.shape
@@ -209,7 +213,7 @@ def _plan(
     return dataclasses.replace(copy, old_ids=old_ids, axis=free, backup=backup)
 
 
-def _find(target: Target, source: Source, old_name: str | None) -> Stored:
+def _find(target: Target, source: WeightSource, old_name: str | None) -> Stored:
     names = target.names if old_name is None else (old_name,)
     for name in names:
         if name in source.variables:

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from torchest.core.errors import TorchestError, listing
 from torchest.export.model import ExportedModel
 from torchest.export.serving import protocol
-from torchest.export.serving.versions import Versions
+from torchest.export.serving.versions import ModelRegistry
 
 _PATH = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,19}))?"
@@ -22,7 +22,7 @@ _PATH = re.compile(
 )
 
 
-def build_app(versions: Versions, name: str, max_body_bytes: int) -> Starlette:
+def build_app(versions: ModelRegistry, name: str, max_body_bytes: int) -> Starlette:
     """An application that serves `versions` as the model `name`."""
     service = _Service(versions, name, max_body_bytes)
     route = Route("/{path:path}", service.handle, methods=["GET", "POST"])
@@ -30,7 +30,7 @@ def build_app(versions: Versions, name: str, max_body_bytes: int) -> Starlette:
 
 
 class _Service:
-    def __init__(self, versions: Versions, name: str, max_body_bytes: int) -> None:
+    def __init__(self, versions: ModelRegistry, name: str, max_body_bytes: int) -> None:
         self._versions, self._name, self._max_body_bytes = versions, name, max_body_bytes
         # One request computes at a time, on torch's own threads, while the loop answers the rest.
         self._worker = ThreadPoolExecutor(1, "torchest-serve")

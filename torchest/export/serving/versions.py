@@ -16,7 +16,7 @@ _FIRST_RETRY_SECS, _LAST_RETRY_SECS = 1.0, 60.0
 
 
 @dataclass(frozen=True)
-class Failure:
+class LoadFailure:
     """Why a version did not load. It is tried again, because a copy may have been under way."""
 
     message: str
@@ -24,7 +24,7 @@ class Failure:
     retry_at: float
 
 
-class Versions:
+class ModelRegistry:
     """The newest `keep` exports in `base` that load. If `base` is one export, that one.
 
     A refresh replaces the two dicts whole, so a request needs no lock, and keeps the model that it
@@ -38,7 +38,7 @@ class Versions:
     def __init__(self, base: str, keep: int = 1) -> None:
         self._base, self._keep = base, keep
         self.available: dict[int, ExportedModel] = {}
-        self.failed: dict[int, Failure] = {}
+        self.failed: dict[int, LoadFailure] = {}
         export_dir.find_export(base)
         self.refresh()
         if not self.available:
@@ -47,12 +47,12 @@ class Versions:
     def refresh(self) -> None:
         """Loads what is new, and only then lets go of what it replaces."""
         available: dict[int, ExportedModel] = {}
-        failed: dict[int, Failure] = {}
+        failed: dict[int, LoadFailure] = {}
         for version, path in sorted(self._on_disk().items(), reverse=True):
             if len(available) == self._keep:
                 break
             found = self.available.get(version) or self._load(version, path)
-            if isinstance(found, Failure):
+            if isinstance(found, LoadFailure):
                 failed[version] = found
             else:
                 available[version] = found
@@ -74,7 +74,7 @@ class Versions:
         names = {files.split(path)[1]: path for path in paths}
         return {int(name) if name.isdecimal() else 1: path for name, path in names.items()}
 
-    def _load(self, version: int, path: str) -> ExportedModel | Failure:
+    def _load(self, version: int, path: str) -> ExportedModel | LoadFailure:
         last = self.failed.get(version)
         if last is not None and time.monotonic() < last.retry_at:
             return last
@@ -84,6 +84,6 @@ class Versions:
             if last is None:
                 logger.warning("Version %d is not served. %s", version, error)
             pause = min(2 * last.pause, _LAST_RETRY_SECS) if last else _FIRST_RETRY_SECS
-            return Failure(str(error), pause, time.monotonic() + pause)
+            return LoadFailure(str(error), pause, time.monotonic() + pause)
         logger.info("Loaded version %d, of step %d.", version, model.global_step)
         return model

@@ -5,12 +5,14 @@ import logging
 from torchest.checkpoint.best import BestCheckpoint, read_best, write_best
 from torchest.checkpoint.folder import steps_on_disk, weights_of
 from torchest.core.ranking import Criterion
-from torchest.training.eval_results import Ledger, Record, is_same_data
+from torchest.training.eval_results import EvalRecord, EvalResultStore, is_same_data
 
 logger = logging.getLogger(__name__)
 
 
-def update_best(model_dir: str, criterion: Criterion, ledger: Ledger, record: Record) -> None:
+def update_best(
+    model_dir: str, criterion: Criterion, store: EvalResultStore, record: EvalRecord
+) -> None:
     """Ranks the checkpoint of `record`, which has just been evaluated."""
     stored = best = read_best(model_dir)
     records = [record]
@@ -22,7 +24,7 @@ def update_best(model_dir: str, criterion: Criterion, ledger: Ledger, record: Re
         )
         best = None
     elif best is None or best.step == record.step or not _stands(best, model_dir, criterion):
-        best, records = None, [*_earlier_records(model_dir, ledger, record), record]
+        best, records = None, [*_earlier_records(model_dir, store, record), record]
     for own in records:
         value = criterion.value(own.metrics, "EvalSpec")
         if criterion.is_better(value, best.value if best else None):
@@ -38,8 +40,10 @@ def _stands(best: BestCheckpoint, model_dir: str, criterion: Criterion) -> bool:
     return is_there and Criterion(best.metric, best.mode) == criterion
 
 
-def _earlier_records(model_dir: str, ledger: Ledger, newest: Record) -> list[Record]:
+def _earlier_records(
+    model_dir: str, store: EvalResultStore, newest: EvalRecord
+) -> list[EvalRecord]:
     """The results, on the data of `newest`, of the earlier checkpoints that are still there."""
     steps = [step for step in steps_on_disk(model_dir) if step < newest.step]
-    records = (ledger.read(step, weights_of(model_dir, step) or "") for step in steps)
+    records = (store.read(step, weights_of(model_dir, step) or "") for step in steps)
     return [own for own in records if own is not None and is_same_data(own.data, newest.data)]

@@ -15,8 +15,8 @@ from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.core.ranking import Criterion
 from torchest.estimator.estimator import Estimator
-from torchest.estimator.evaluation import Subject
-from torchest.training.eval_results import Ledger, Record
+from torchest.estimator.evaluation import EvalTarget
+from torchest.training.eval_results import EvalRecord, EvalResultStore
 from torchest.training.evaluation.best_checkpoint import update_best
 from torchest.training.exporters import BestExporter, StockExporter
 from torchest.training.specs import EvalSpec
@@ -26,11 +26,11 @@ logger = logging.getLogger(__name__)
 Result = tuple[dict[str, Any], list[str | None]]
 
 
-class Reviewer:
+class CheckpointEvaluator:
     """Does what an `EvalSpec` asks for. The replicas that evaluate together call it together.
 
     Attributes:
-        ledger: What has been done.
+        store: What has been done.
         last: The record that this process has made or seen last.
         criterion: What ranks the evaluations.
     """
@@ -41,8 +41,8 @@ class Reviewer:
             raise ConfigError(f"{who} checkpoints, but the RunConfig turns them off.")
         self.criterion = Criterion.of(spec.best_metric or "loss", spec.best_mode, "best_")
         self._measured: tuple[int, str] | None = None  # what this process evaluated last
-        self.ledger = Ledger(estimator.eval_dir(spec.name))
-        self.last: Record | None = None
+        self.store = EvalResultStore(estimator.eval_dir(spec.name))
+        self.last: EvalRecord | None = None
         self._estimator, self._spec = estimator, spec
         self._evaluation = estimator._evaluation(spec.input_fn, spec.steps, spec.hooks, spec.name)
         self._not_before = -math.inf
@@ -55,52 +55,52 @@ class Reviewer:
         """Whether the delay and the throttle allow an evaluation now."""
         return time.monotonic() >= self._not_before
 
-    def open_input(self, subject: Subject) -> None:
+    def open_input(self, target: EvalTarget) -> None:
         """Finds the mistakes in the input that would otherwise show at the first checkpoint."""
-        self._evaluation.open(subject.replica, subject.config, subject.seed)
+        self._evaluation.open(target.replica, target.config, target.seed)
 
-    def rehearse_exports(self) -> None:
+    def dry_run_exports(self) -> None:
         """The same for the exporters."""
         for exporter in self._spec.exporters:
             exporter.rehearse(self._estimator)
 
-    def review(self, subject: Subject, final: bool, stores: bool = True) -> Record | None:
-        """Does whatever is still to be done for `subject`. None if the evaluation was abandoned.
+    def review(self, target: EvalTarget, final: bool, stores: bool = True) -> EvalRecord | None:
+        """Does whatever is still to be done for `target`. None if the evaluation was abandoned.
 
         A job's result is never taken from an earlier run on trust, since the input or the
         `model_fn` may have changed. It is measured again, and stays as it is if the two agree.
         Unless `stores`, nothing is written or exported.
         """
-        started, group = time.monotonic(), subject.replica.group
-        path = subject.checkpoint() if group.rank == 0 else None
+        started, group = time.monotonic(), target.replica.group
+        path = target.checkpoint() if group.rank == 0 else None
         weights = group.broadcast(Checkpoint(path).weights_id if path else "")
-        stored = group.broadcast(self.ledger.read(subject.step, weights) if path else None)
+        stored = group.broadcast(self.store.read(target.step, weights) if path else None)
         record = copy.deepcopy(stored)
-        if record is not None and final and self._measured != (subject.step, weights):
-            if (metrics := self._evaluation(subject, quiet=True)) is None:
+        if record is not None and final and self._measured != (target.step, weights):
+            if (metrics := self._evaluation(target, quiet=True)) is None:
                 return None
             if not group.broadcast(_agree(metrics, record.metrics)):
-                logger.info("The stored result of step %d is out of date.", subject.step)
+                logger.info("The stored result of step %d is out of date.", target.step)
                 record = None
         if record is None:
-            if (metrics := self._evaluation(subject, quiet=not stores)) is None:
+            if (metrics := self._evaluation(target, quiet=not stores)) is None:
                 return None
             exports = stored.exports if stored and not stores else {}
-            record = Record(
-                subject.step, weights, metrics, exports, data=self._evaluation.identity()
+            record = EvalRecord(
+                target.step, weights, metrics, exports, data=self._evaluation.identity()
             )
             self._not_before = started + self._spec.throttle_secs
-            self._measured = subject.step, weights
+            self._measured = target.step, weights
         if path is not None and stores:
             self._store(record, stored, path, final)
         self.last = record = group.broadcast(record)
         return record
 
-    def done(self, step: int) -> Record | None:
+    def done(self, step: int) -> EvalRecord | None:
         """The record of the checkpoint of `step`, if nothing is left to do for it."""
         if (weights := weights_of(self._estimator.model_dir, step)) is None:
             return None  # it has just been pruned, or is damaged
-        record = self.ledger.read(step, weights)
+        record = self.store.read(step, weights)
         names = {exporter.name for exporter in self._spec.exporters}
         return record if record is not None and names <= record.exports.keys() else None
 
@@ -120,18 +120,18 @@ class Reviewer:
             self.last.exports.get(e.name) for e in self._spec.exporters
         ]
 
-    def _store(self, record: Record, stored: Record | None, path: str, final: bool) -> None:
+    def _store(self, record: EvalRecord, stored: EvalRecord | None, path: str, final: bool) -> None:
         """Records each thing as soon as it is done, so that a restart finds what is left."""
         estimator, written = self._estimator, stored
 
         def write() -> None:
             nonlocal written
             if written is None or repr(record) != repr(written):  # a finished job may be read-only
-                self.ledger.write(record)
+                self.store.write(record)
                 written = copy.deepcopy(record)
 
         if self._spec.best_metric is not None:  # first, so that a recorded best is never pruned
-            update_best(estimator.model_dir, self.criterion, self.ledger, record)
+            update_best(estimator.model_dir, self.criterion, self.store, record)
         write()
         for exporter in self._spec.exporters:
             earlier, is_stock = (

@@ -10,7 +10,7 @@ from typing import Any
 from torchest.checkpoint import folder
 from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complete, step_of
 from torchest.checkpoint.reading import Checkpoint
-from torchest.cluster.health.status_file import EVALUATOR, Presence
+from torchest.cluster.health.status_file import EVALUATOR, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
 from torchest.core import seeds
 from torchest.core.errors import CorruptCheckpointError
@@ -20,11 +20,11 @@ from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import OneDeviceStrategy
 from torchest.estimator.estimator import Estimator
-from torchest.estimator.evaluation import Subject
-from torchest.estimator.job.chief_monitor import ChiefWatch, JobOver, put_behind
-from torchest.estimator.train.resume import Limits, seed_of
+from torchest.estimator.evaluation import EvalTarget
+from torchest.estimator.job.chief_monitor import ChiefMonitor, JobFinished, mark_run_seen
+from torchest.estimator.train.resume import TrainLimits, seed_of
 from torchest.state.model_state import restore_model
-from torchest.training.evaluation.checkpoint_evaluator import Reviewer
+from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator
 from torchest.training.specs import EvalSpec
 
 logger = logging.getLogger(__name__)
@@ -32,15 +32,15 @@ logger = logging.getLogger(__name__)
 
 def run_evaluator(
     estimator: Estimator,
-    limits: Limits,
+    limits: TrainLimits,
     spec: EvalSpec,
-    goes_on: Callable[[dict[str, Any] | None], bool] | None = None,
-    counted_on: bool = True,
+    should_continue: Callable[[dict[str, Any] | None], bool] | None = None,
+    required: bool = True,
 ) -> Any:
     """Evaluates and exports until the job's last checkpoint is done, and returns that result.
 
-    `goes_on` gets each result, at first None, and may end this sooner. Unless `counted_on`, this
-    is a mere onlooker: the chief does not wait for it, and it waits for the chief without limit.
+    `should_continue` gets each result, starting with None, and may end this sooner. Unless the
+    evaluator is `required`, the chief does not wait for it, and it never gives up on the chief.
     """
     config = estimator.config
     task, node = config._task, config._environment.node
@@ -49,62 +49,68 @@ def run_evaluator(
         MirroredStrategy() if node.world_size > 1 else OneDeviceStrategy()
     )
     strategy = chosen._for_evaluation(task, chosen=True)
-    watch = ChiefWatch(estimator.model_dir, task, limits, settings.timeouts)
+    watch = ChiefMonitor(estimator.model_dir, task, limits, settings.timeouts)
     # There is work for one evaluator. Its further processes share that only if they are mirrored.
-    works = (task.index == 0 or not counted_on) and (
+    works = (task.index == 0 or not required) and (
         node.is_chief or isinstance(strategy, MirroredStrategy)
     )
-    present = Presence(
-        estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and counted_on
+    present = HeartbeatWriter(
+        estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and required
     )
     with exit_codes.with_exit_code(), present:
         exit_codes.hold_port(task)
-        follower = _Follower(estimator, limits, spec, watch, present, counted_on)
+        follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
         if not works:
             return follower.stand_by()
-        return strategy._execute(settings, functools.partial(follower.follow, goes_on))
+        return strategy._execute(settings, functools.partial(follower.follow, should_continue))
 
 
-class _Follower:
+class _EvaluatorTask:
     def __init__(
         self,
         estimator: Estimator,
-        limits: Limits,
+        limits: TrainLimits,
         spec: EvalSpec,
-        watch: ChiefWatch,
-        presence: Presence,
-        counted_on: bool,
+        watch: ChiefMonitor,
+        heartbeat: HeartbeatWriter,
+        required: bool,
     ) -> None:
         self._estimator, self._limits, self._spec = estimator, limits, spec
-        self._model_dir, self._watch, self._presence = estimator.model_dir, watch, presence
-        self._reviewer = Reviewer(estimator, spec)
-        self._counted_on = counted_on
+        self._model_dir, self._watch, self._heartbeat = estimator.model_dir, watch, heartbeat
+        self._checkpoint_evaluator = CheckpointEvaluator(estimator, spec)
+        self._required = required
         self._last: int | None = None  # the final step, if the chief has ended without naming it
         self._passed: set[int] = set()
         # The result of a job that has finished already is checked before it is returned.
-        is_finished = counted_on and self._reviewer.is_complete()
-        self._unchecked = self._reviewer.last.step if is_finished and self._reviewer.last else None
-        self._reviewer.last, self._is_over = None, False
+        is_finished = required and self._checkpoint_evaluator.is_complete()
+        self._unchecked = (
+            self._checkpoint_evaluator.last.step
+            if is_finished and self._checkpoint_evaluator.last
+            else None
+        )
+        self._checkpoint_evaluator.last, self._is_over = None, False
         self._module: ModelFnModule | None = None
 
-    def follow(self, goes_on: Callable[[Any], bool] | None, replica: Replica) -> Any:
-        reviewer = self._reviewer
-        reviewer.start_clock()
-        while goes_on is None or goes_on(reviewer.last and dict(reviewer.last.metrics)):
+    def follow(self, should_continue: Callable[[Any], bool] | None, replica: Replica) -> Any:
+        evaluator = self._checkpoint_evaluator
+        evaluator.start_clock()
+        while should_continue is None or should_continue(
+            evaluator.last and dict(evaluator.last.metrics)
+        ):
             step, final, result = replica.from_chief(self._next)
             if step is None:
                 return result
             checkpoint = Checkpoint(checkpoint_path(self._model_dir, step))
-            self._reviewer.review(self._subject(checkpoint, replica), final)
-            self._presence.update(step=None)
+            self._checkpoint_evaluator.review(self._target(checkpoint, replica), final)
+            self._heartbeat.update(step=None)
             if final and replica.from_chief(lambda: self._is_over):
                 break
-        return reviewer.result()
+        return evaluator.result()
 
     def stand_by(self) -> Any:
         try:
             poll(lambda: False, float("inf"), self._check_over)
-        except JobOver as over:
+        except JobFinished as over:
             return over.result
 
     def _next(self) -> tuple[int | None, bool, Any]:
@@ -115,24 +121,28 @@ class _Follower:
                 if (choice := self._choose()) is not None and self._claim(choice[0]):
                     return *choice, None
                 time.sleep(0.05)
-        except JobOver as over:
+        except JobFinished as over:
             step, self._is_over = self._unchecked, True
             if step is not None and [step] == self._kept_steps()[-1:]:
                 return step, True, None
             return None, False, over.result
 
     def _check_over(self) -> None:
-        notice, reviewer, limit = self._watch.notice(), self._reviewer, self._limits.max_steps
+        status, evaluator, limit = (
+            self._watch.status(),
+            self._checkpoint_evaluator,
+            self._limits.max_steps,
+        )
         newest = self._kept_steps()[-1:]
         at_limit = limit is not None and newest and newest[0] >= limit
-        is_last = at_limit or [self._last] == newest or (notice and [notice.step] == newest)
-        if is_last and reviewer.is_complete():
-            put_behind(notice.token if notice else None)
-            raise JobOver(reviewer.result())
+        is_last = at_limit or [self._last] == newest or (status and [status.step] == newest)
+        if is_last and evaluator.is_complete():
+            mark_run_seen(status.token if status else None)
+            raise JobFinished(evaluator.result())
         try:
-            (self._watch.check_alive if self._counted_on else self._watch.check)()
-        except JobOver as over:
-            if self._counted_on and over.result is not None:
+            (self._watch.check_alive if self._required else self._watch.check)()
+        except JobFinished as over:
+            if self._required and over.result is not None:
                 raise
             # The chief was only training, or saw to another evaluation than this one.
             self._last = max(self._kept_steps(), default=None)
@@ -140,16 +150,20 @@ class _Follower:
                 raise
 
     def _choose(self) -> tuple[int, bool] | None:
-        notice = self._watch.notice()
-        if notice is not None and notice.takes_over and self._counted_on:
+        status = self._watch.status()
+        if status is not None and status.takes_over and self._required:
             return None
-        last, limit = notice.step if notice else self._last, self._limits.max_steps
+        last, limit = status.step if status else self._last, self._limits.max_steps
         steps = [step for step in self._kept_steps() if step or step == last]
         if steps and limit is not None and steps[-1] >= limit:
             last = steps[-1]  # no need to wait for the chief to say so
         for step in steps if self._spec.every_checkpoint else steps[-1:]:
-            if step == last or not (step in self._passed or self._reviewer.done(step)):
-                return (step, step == last) if last is not None or self._reviewer.is_due() else None
+            if step == last or not (step in self._passed or self._checkpoint_evaluator.done(step)):
+                return (
+                    (step, step == last)
+                    if last is not None or self._checkpoint_evaluator.is_due()
+                    else None
+                )
             self._passed.add(step)
         return None
 
@@ -164,7 +178,7 @@ class _Follower:
 
     def _claim(self, step: int) -> bool:
         """Once the claim is out, a checkpoint that is still listed will not be pruned."""
-        self._presence.update(step=step)
+        self._heartbeat.update(step=step)
         path = checkpoint_path(self._model_dir, step)
         if step not in self._kept_steps() or not is_complete(path):
             return False
@@ -178,12 +192,18 @@ class _Follower:
             return False
         return True
 
-    def _subject(self, checkpoint: Checkpoint, replica: Replica) -> Subject:
-        recipe, config, seed = self._estimator._recipe, self._estimator.config, seed_of(checkpoint)
+    def _target(self, checkpoint: Checkpoint, replica: Replica) -> EvalTarget:
+        factories, config, seed = (
+            self._estimator._factories,
+            self._estimator.config,
+            seed_of(checkpoint),
+        )
         if self._module is None:
             with seeds.preserved():
-                self._module = recipe.wrap(recipe.build_model(config, seed), config, replica.device)
+                self._module = factories.wrap(
+                    factories.build_model(config, seed), config, replica.device
+                )
         restore_model(self._module.model, checkpoint, replica.group)
-        return Subject(
+        return EvalTarget(
             self._module, replica, config, checkpoint.step, seed, lambda: checkpoint.path
         )

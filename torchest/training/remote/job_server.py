@@ -22,7 +22,7 @@ _HANDSHAKE_SECS = 10.0
 _MAX_STRANGERS = 64
 
 
-class StandingServer:
+class JobServer:
     """Listens at `address`. It unpickles nothing itself, and runs nothing for a stranger."""
 
     def __init__(self, address: Address) -> None:

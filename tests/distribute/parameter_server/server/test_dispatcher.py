@@ -9,24 +9,30 @@ from hypothesis import strategies as st
 
 import torchest as te
 from torchest.cluster.topology.timeouts import Timeouts
-from torchest.distribute.engine import Ending, Plan
-from torchest.distribute.input.replica_input import Feed
+from torchest.distribute.engine import StepPlan, StopReason
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.parameter_server.placement import place
 from torchest.distribute.parameter_server.server.dispatcher import Claim, Dispatcher
 from torchest.distribute.parameter_server.server.parameter_shard import ParameterShard, Push
 from torchest.distribute.parameter_server.worker.leases import LeasedReader
-from torchest.distribute.parameter_server.worker.parameter_client import first_values
-from torchest.state.input_state import Place, Position
+from torchest.distribute.parameter_server.worker.parameter_client import initial_values
+from torchest.state.input_state import InputState, ShardCursor
 
 
 class Simulation:
     def __init__(self, workers, batches, plan, bound):
         self.now, self.batches = 0.0, batches
-        position, names = Position(0, False, [Place()]), [str(r) for r in range(workers)]
+        position, names = InputState(0, False, [ShardCursor()]), [str(r) for r in range(workers)]
         self.dispatcher = Dispatcher(
             plan, 0, position, names, bound, Timeouts(1e9, 1e9), lambda: self.now
         )
-        self.applied, self.used, self.cuts, self.worst, self.ending = {}, Counter(), [], 0, None
+        self.applied, self.used, self.cuts, self.worst, self.stop_reason = (
+            {},
+            Counter(),
+            [],
+            0,
+            None,
+        )
 
     def worker(self, rank, token):
         """One incarnation. It yields wherever another worker could get in, or it could die."""
@@ -48,10 +54,10 @@ class Simulation:
             done, resumes, waiting = None, None, answer.has_leases
             if answer.epoch != epoch:
                 epoch, batch, end = answer.epoch, None, None
-            if answer.verdict and rank == 0:
+            if answer.decision and rank == 0:
                 assert len(self.applied) == answer.step  # the cut is consistent
                 self.cuts.append(answer.step)
-                self.ending, resumes = answer.verdict.ending, "settings"
+                self.stop_reason, resumes = answer.decision.stop_reason, "settings"
             version = len(self.applied)
             yield
             if ticket := answer.ticket:
@@ -75,7 +81,7 @@ def test_every_step_and_batch_counts_once_whoever_dies(
     workers, batches, every, last, bound, deaths, seed
 ):
     chance = random.Random(seed)
-    simulation = Simulation(workers, batches, Plan(0, 0, last, 2, every, None), bound)
+    simulation = Simulation(workers, batches, StepPlan(0, 0, last, 2, every, None), bound)
     running = {}
     for turn in range(20_000):
         rank = chance.randrange(workers)
@@ -84,10 +90,10 @@ def test_every_step_and_batch_counts_once_whoever_dies(
         simulation.now += 0.2 * bool(deaths)  # so that slow workers are also taken for dead
         if next(running[rank], "evicted"):
             del running[rank]
-        if simulation.ending:
+        if simulation.stop_reason:
             break
     steps = min(last or 99, 2 * batches)
-    assert simulation.ending is (Ending.STEPS if steps == last else Ending.INPUT)
+    assert simulation.stop_reason is (StopReason.STEPS if steps == last else StopReason.INPUT)
     assert sorted(simulation.applied.values()) == list(range(steps))
     assert list(simulation.used.values()) == [1] * steps
     assert sorted(set(simulation.cuts)) == sorted({*range(every, steps, every), steps})
@@ -97,7 +103,7 @@ def test_every_step_and_batch_counts_once_whoever_dies(
 def test_a_push_that_arrives_twice_is_applied_once():
     model = torch.nn.Linear(1, 1, bias=False)
     placement = place(model, {"sgd": torch.optim.SGD(model.parameters(), 1.0)}, 1)
-    shard = ParameterShard(placement, 0, first_values(model, placement, 0))
+    shard = ParameterShard(placement, 0, initial_values(model, placement, 0))
     for serial, floor in [(0, 0), (1, 0), (0, 0), (2, 2), (1, 0), (2, 2)]:
         values = shard.push(Push(serial, floor, {"sgd": [{"lr": 1.0}]}, [torch.ones(1)], [], {}))
     assert values.version == 3
@@ -112,7 +118,7 @@ def test_dense_parameters_are_balanced_by_bytes():
 
 def test_a_worker_that_had_run_out_takes_up_every_batch_that_a_dead_one_left():
     left = []
-    feed = Feed(lambda: te.data.Dataset.range(3).batch(1), 0, None)
+    feed = ReplicaInput(lambda: te.data.Dataset.range(3).batch(1), 0, None)
     reader = LeasedReader(feed, lambda epoch: left.pop() if left else None)
     reader.fill()
     assert reader.batch is None

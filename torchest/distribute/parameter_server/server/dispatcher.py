@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core.errors import AbsentPeerError
-from torchest.distribute.engine import Ending, Plan, Verdict
-from torchest.state.input_state import Place, Position
+from torchest.distribute.engine import StepDecision, StepPlan, StopReason
+from torchest.state.input_state import InputState, ShardCursor
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Claim(NamedTuple):
 
     epoch: int
     has_batch: bool
-    confirms: tuple[int, int, Place | None] | None = None
+    confirms: tuple[int, int, ShardCursor | None] | None = None
     returns: Ticket | None = None
     end: int | None = None
     wants_lease: bool = False
@@ -62,7 +62,7 @@ class Claim(NamedTuple):
     resumes: Any = None
 
 
-class Answer(NamedTuple):
+class ClaimReply(NamedTuple):
     """The reply to a `Claim`.
 
     Attributes:
@@ -71,8 +71,8 @@ class Answer(NamedTuple):
         step: The steps that are confirmed.
         epoch: The current pass.
         has_leases: Whether global batches are waiting to be taken.
-        cuts: How many checkpoints the chief has finished.
-        verdict: Set while no ticket is out and the chief is to save.
+        checkpoints_taken: How many checkpoints the chief has finished.
+        decision: Set while no ticket is out and the chief is to save.
         evicted: The worker was taken for dead. It must forget its batches and join again.
     """
 
@@ -81,8 +81,8 @@ class Answer(NamedTuple):
     step: int = 0
     epoch: int = 0
     has_leases: bool = False
-    cuts: int = 0
-    verdict: Verdict | None = None
+    checkpoints_taken: int = 0
+    decision: StepDecision | None = None
     evicted: bool = False
 
 
@@ -102,25 +102,25 @@ class Dispatcher:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: StepPlan,
         step: int,
-        position: Position,
+        position: InputState,
         names: list[str],
         max_staleness: int | None,
         timeouts: Timeouts,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.epoch = position.epoch
-        self.verdict: Verdict | None = None
+        self.decision: StepDecision | None = None
         self._settings: Any = None
         self._plan, self._names, self._timeouts, self._clock = plan, names, timeouts, clock
         self._max_staleness = max_staleness
-        self._sharded, self._places = position.sharded, position.places
+        self._sharded, self._cursors = position.sharded, position.cursors
         self._members: dict[int, _Member] = {}
-        self._began, self._opened, self._cuts = clock(), False, 0
+        self._began, self._opened, self._checkpoints_taken = clock(), False, 0
         self._issued, self._serial = step, 0
         self._limit = self._next_limit()
-        self._wish: Ending | None = None
+        self._wish: StopReason | None = None
         self._orphans: list[Ticket] = []
         self._last_evicted = -1  # such a ticket may be half applied, so it is never taken back
         self._overlaps: dict[int, int] = {}  # for each ticket that is out: how many were beside it
@@ -142,11 +142,11 @@ class Dispatcher:
         """What the chief last resumed the job with."""
         return self._settings
 
-    def position(self) -> Position:
+    def position(self) -> InputState:
         """How far the confirmed steps have come in the input."""
-        return Position(self.epoch, self._sharded, copy.deepcopy(self._places))
+        return InputState(self.epoch, self._sharded, copy.deepcopy(self._cursors))
 
-    def join(self, rank: int, token: str) -> Place | None:
+    def join(self, rank: int, token: str) -> ShardCursor | None:
         """Admits a worker, or its replacement. None until the chief has had the first ticket."""
         member = self._members.setdefault(rank, _Member(None, 0.0))
         if member.token != token:
@@ -159,7 +159,7 @@ class Dispatcher:
         )
         if rank and not self._opened:
             return None
-        return self._places[rank] if self._sharded else Place()
+        return self._cursors[rank] if self._sharded else ShardCursor()
 
     def beat(self, rank: int, token: str) -> bool:
         """Notes that a worker lives. False if it has been evicted."""
@@ -194,32 +194,42 @@ class Dispatcher:
         self._leased_to = max(self._leased_to, position + 1)
         return position
 
-    def claim(self, rank: int, token: str, claim: Claim) -> Answer:
+    def claim(self, rank: int, token: str, claim: Claim) -> ClaimReply:
         """Takes in what a worker reports, and gives it a ticket if one is to be had."""
         if not self.beat(rank, token):
-            return Answer(evicted=True)
+            return ClaimReply(evicted=True)
         member, self._opened = self._members[rank], True
         if claim.confirms is not None:
             self._confirm(rank, *claim.confirms)
         if claim.end is not None and claim.epoch == self.epoch:
             member.exhausted, self._end = True, min(self._end, claim.end)
         ticket = self._take_back(member, claim.returns)
-        if claim.resumes is not None and self.verdict is not None:
-            self.verdict, self._settings, self._cuts = None, claim.resumes, self._cuts + 1
+        if claim.resumes is not None and self.decision is not None:
+            self.decision, self._settings, self._checkpoints_taken = (
+                None,
+                claim.resumes,
+                self._checkpoints_taken + 1,
+            )
             self._limit = self._next_limit()
         if claim.stop or (claim.preempt and rank == 0):
-            self._wish = self._wish or (Ending.STOPPED if claim.stop else Ending.PREEMPTED)
+            self._wish = self._wish or (StopReason.STOPPED if claim.stop else StopReason.PREEMPTED)
         if claim.checkpoint or self._wish:
             self._limit = self._issued
         self._watch()
-        self._settle()
+        self._end_step()
         if ticket is None and claim.has_batch and claim.epoch == self.epoch:
             ticket = self._grant(rank)
         else:
             self._queue.pop(rank, None)
         lease = self.lease(rank, token, claim.epoch) if claim.wants_lease else None
-        return Answer(
-            ticket, lease, self.step, self.epoch, self._has_leases(), self._cuts, self.verdict
+        return ClaimReply(
+            ticket,
+            lease,
+            self.step,
+            self.epoch,
+            self._has_leases(),
+            self._checkpoints_taken,
+            self.decision,
         )
 
     def _next_limit(self) -> float:
@@ -229,7 +239,7 @@ class Dispatcher:
         return min(*limits, plan.last_step or limits[0])
 
     def _start_pass(self) -> None:
-        first = self._places[0]
+        first = self._cursors[0]
         self._fresh = itertools.filterfalse(
             set(first.done).__contains__, itertools.count(first.batch)
         )
@@ -243,7 +253,7 @@ class Dispatcher:
         return not self._sharded and (bool(self._returned) or self._leased_to < self._end)
 
     def _grant(self, rank: int) -> Ticket | None:
-        if self.verdict is not None or not (self._orphans or self._issued < self._limit):
+        if self.decision is not None or not (self._orphans or self._issued < self._limit):
             return None
         if (bound := self._max_staleness) is not None:
             # A gradient is at most as stale as the number of tickets that were out beside it.
@@ -269,14 +279,14 @@ class Dispatcher:
         self._serial, self._issued = self._serial - 1, self._issued - 1
         return None
 
-    def _confirm(self, rank: int, serial: int, position: int, place: Place | None) -> None:
+    def _confirm(self, rank: int, serial: int, position: int, cursor: ShardCursor | None) -> None:
         member = self._members[rank]
         del member.tickets[serial], self._overlaps[serial]
-        if place is not None:
-            self._places[rank] = place
+        if cursor is not None:
+            self._cursors[rank] = cursor
             return
         member.leases.discard(position)
-        used = self._places[0]
+        used = self._cursors[0]
         used.done.append(position)
         used.state = None
         while used.batch in used.done:
@@ -307,11 +317,11 @@ class Dispatcher:
 
     def _pass_is_over(self) -> bool:
         if not self._sharded:
-            return self._places[0].batch >= self._end
+            return self._cursors[0].batch >= self._end
         now, timeouts = self._clock(), self._timeouts
         waiting = [
             r
-            for r in range(len(self._places))
+            for r in range(len(self._cursors))
             if r not in self._members or not self._members[r].exhausted
         ]
         for rank in waiting:
@@ -324,25 +334,27 @@ class Dispatcher:
             )
         return True
 
-    def _settle(self) -> None:
-        if self.verdict is not None or self._overlaps:
+    def _end_step(self) -> None:
+        if self.decision is not None or self._overlaps:
             return
         pass_is_over, plan = self._pass_is_over(), self._plan
         if self._orphans and not pass_is_over:
             return
         self._issued, self._orphans = self._issued - len(self._orphans), []  # no batch is left
-        save, ending = self._issued >= self._limit, self._wish
+        save, stop_reason = self._issued >= self._limit, self._wish
         if self._issued == plan.last_step:
-            ending = Ending.STEPS
-        elif pass_is_over and ending is not Ending.STOPPED:
+            stop_reason = StopReason.STEPS
+        elif pass_is_over and stop_reason is not StopReason.STOPPED:
             was_empty = not self.position().is_mid_pass
-            self._places = [
-                Place(fingerprint=place.fingerprint, identity=place.identity)
-                for place in self._places
+            self._cursors = [
+                ShardCursor(fingerprint=cursor.fingerprint, identity=cursor.identity)
+                for cursor in self._cursors
             ]
             self.epoch += 1
             self._start_pass()
-            ending = Ending.INPUT if was_empty or self.epoch == plan.end_epoch else ending
+            stop_reason = (
+                StopReason.INPUT if was_empty or self.epoch == plan.end_epoch else stop_reason
+            )
             save = save or plan.saves_at_epoch(self.epoch)
-        if save or ending is not None:
-            self.verdict = Verdict(True, ending)
+        if save or stop_reason is not None:
+            self.decision = StepDecision(True, stop_reason)

@@ -10,9 +10,9 @@ import torch
 from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index, step_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import Shard, write_section
-from torchest.distribute.parameter_server.placement import Flat, Placed, Placement
+from torchest.distribute.parameter_server.placement import FlatLayout, ParameterInfo, Placement
 from torchest.nn.embedding import InitialRows
-from torchest.optim.fused import quick_step
+from torchest.optim.fused import fast_optimizer_step
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.optimizer_state import (
     SHARED,
@@ -25,7 +25,7 @@ from torchest.state.optimizer_state import (
 
 
 @dataclass
-class Origin:
+class InitialValues:
     """Where a server's first values come from: `values` by name, and otherwise `checkpoint`.
 
     A table's value is this server's rows of it, or a recipe for them.
@@ -65,13 +65,13 @@ class Values(NamedTuple):
 class ParameterShard:
     """What the server numbered `server` holds of `placement`. Threads may share it."""
 
-    def __init__(self, placement: Placement, server: int, origin: Origin) -> None:
+    def __init__(self, placement: Placement, server: int, origin: InitialValues) -> None:
         self._placement, self._server = placement, server
         self._lock = threading.Lock()
         self._version, self._floor = 0, 0
         self._applied: set[int] = set()
         checkpoint = Checkpoint(origin.checkpoint) if origin.checkpoint else None
-        self._flat = Flat(placement.dense_on(server))
+        self._flat = FlatLayout(placement.dense_on(server))
         self._dense = self._flat.join(
             [self._first(p, origin, checkpoint) for p in self._flat.parameters]
         )
@@ -82,7 +82,9 @@ class ParameterShard:
         self._tensors |= {t.name: self._first(t, origin, checkpoint) for t in placement.tables}
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
-        self._steps = {name: quick_step(optimizer) for name, optimizer in self._optimizers.items()}
+        self._steps = {
+            name: fast_optimizer_step(optimizer) for name, optimizer in self._optimizers.items()
+        }
         self._check_finite = FiniteCheck(self._tensors)
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
@@ -154,14 +156,16 @@ class ParameterShard:
                 self._steps[name]()
         self._version += 1
 
-    def _rows(self, placed: Placed) -> tuple[int, ...]:
+    def _rows(self, placed: ParameterInfo) -> tuple[int, ...]:
         return self._placement.rows_on(placed, self._server) if placed.server is None else ()
 
-    def _slice(self, placed: Placed, tensor: torch.Tensor) -> torch.Tensor | Shard:
+    def _slice(self, placed: ParameterInfo, tensor: torch.Tensor) -> torch.Tensor | Shard:
         rows = self._rows(placed)
         return Shard(tensor, rows[0], placed.shape[0]) if rows else tensor
 
-    def _first(self, placed: Placed, origin: Origin, checkpoint: Checkpoint | None) -> torch.Tensor:
+    def _first(
+        self, placed: ParameterInfo, origin: InitialValues, checkpoint: Checkpoint | None
+    ) -> torch.Tensor:
         if placed.name not in origin.values and checkpoint is not None:
             return checkpoint.tensor(MODEL, placed.name, *self._rows(placed)).to(placed.dtype)
         value = origin.values[placed.name]

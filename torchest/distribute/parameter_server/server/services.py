@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchest.checkpoint.model_dir_id import check_shared
+from torchest.checkpoint.model_dir_id import check_shared_model_dir
 from torchest.cluster.health.failures import Failure
 from torchest.cluster.transport import pickling
 from torchest.core.errors import ClusterError, PeerLostError, TorchestError
 from torchest.distribute.parameter_server.placement import Placement
-from torchest.distribute.parameter_server.server.dispatcher import Answer, Claim, Dispatcher
+from torchest.distribute.parameter_server.server.dispatcher import Claim, ClaimReply, Dispatcher
 from torchest.distribute.parameter_server.server.parameter_shard import (
-    Origin,
+    InitialValues,
     ParameterShard,
     Push,
     Values,
@@ -39,7 +39,7 @@ class Job:
     Attributes:
         key: Names the shards that belong to it. Going back to a checkpoint makes a new one.
         signature: What each worker must agree with.
-        opening: What the chief has to tell each worker before it can build its model.
+        resume: What the chief has to tell each worker before it can build its model.
         local_state: The model's state that is not on the servers.
         dispatcher: Hands out the steps.
         result: What the call returned on the chief, once it has.
@@ -47,7 +47,7 @@ class Job:
 
     key: str
     signature: dict[str, Any]
-    opening: bytes
+    resume: bytes
     local_state: bytes
     dispatcher: Dispatcher
     result: bytes | None = None
@@ -66,7 +66,7 @@ class Host:
         self._name = name
         self._changed = threading.Condition()
         self._open = False
-        self._ending: Future[bytes] = Future()
+        self._result_future: Future[bytes] = Future()
         self._shards: dict[str, ParameterShard] = {}
         self._variables: dict[str, torch.Tensor] = {}
         self._blueprints: dict[str, bytes] = {}
@@ -77,7 +77,11 @@ class Host:
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         self.heard_at = time.monotonic()
-        if method != "is_open" and self._ending.done() and (error := self._ending.exception()):
+        if (
+            method != "is_open"
+            and self._result_future.done()
+            and (error := self._result_future.exception())
+        ):
             raise error.with_traceback(None)
         with self._failing_the_job():
             return getattr(self, method)(*arguments)
@@ -96,9 +100,9 @@ class Host:
     @contextlib.contextmanager
     def taking_a_job(self) -> Iterator["Future[bytes]"]:
         """Opens the host. The future gets the job's result, or its error."""
-        self._ending, self._open, self.heard_at = Future(), True, time.monotonic()
+        self._result_future, self._open, self.heard_at = Future(), True, time.monotonic()
         try:
-            yield self._ending
+            yield self._result_future
         finally:
             self._open, self._job = False, None
             self._shards, self._variables, self._blueprints = {}, {}, {}
@@ -113,14 +117,14 @@ class Host:
         """Ends the job."""
         with self._changed:
             self._open = False
-            if not self._ending.done():
-                self._ending.set_result(result)
+            if not self._result_future.done():
+                self._result_future.set_result(result)
 
     def fail(self, failure: Failure) -> None:
         """Ends the job with an error, which all later calls raise."""
         with self._changed:
-            if not self._ending.done():
-                self._ending.set_exception(failure.error())
+            if not self._result_future.done():
+                self._result_future.set_exception(failure.error())
 
     def begin(self, method: str, arguments: bytes) -> int:
         """Starts a slow method, and returns the number to ask `outcome` for."""
@@ -141,7 +145,7 @@ class Host:
     # Parameters.
 
     def hold(
-        self, key: str, placement: Placement, server: int, origin: Origin, alone: bool
+        self, key: str, placement: Placement, server: int, origin: InitialValues, alone: bool
     ) -> None:
         """Takes this server's part of a model. If `alone`, all earlier ones go."""
         if alone:
@@ -150,7 +154,7 @@ class Host:
 
     def check_model_dir(self, model_dir: str, identity: str) -> None:
         """Refuses a `model_dir` that this server could not write its slices to."""
-        check_shared(model_dir, identity, self._name)
+        check_shared_model_dir(model_dir, identity, self._name)
 
     def holds(self, key: str) -> tuple[bool, bool]:
         """Whether this server has that model, and whether it has been signalled to end."""
@@ -165,12 +169,12 @@ class Host:
         return self._shard(key).lookup(table, rows)
 
     def push(
-        self, key: str, push: Push, lookups: list[tuple[str, np.ndarray]], rider: Any
+        self, key: str, push: Push, lookups: list[tuple[str, np.ndarray]], piggyback: Any
     ) -> tuple[Values, list[torch.Tensor], Any]:
-        """See `ParameterShard.push`. The `lookups` and the call `rider` are answered after it."""
+        """See `ParameterShard.push`. `lookups` and `piggyback` are answered afterwards."""
         shard = self._shard(key)
         values = shard.push(push)
-        return values, [shard.lookup(*lookup) for lookup in lookups], rider and self(*rider)
+        return values, [shard.lookup(*lookup) for lookup in lookups], piggyback and self(*piggyback)
 
     def save(self, key: str, path: str) -> Any:
         """See `ParameterShard.save`."""
@@ -201,14 +205,14 @@ class Host:
 
     # A call of `train`, on the first server.
 
-    def start_job(self, key: str, signature: Any, opening: bytes, state: bytes, rules: Any) -> None:
+    def start_job(self, key: str, signature: Any, resume: bytes, state: bytes, rules: Any) -> None:
         """Starts to hand out steps. `rules` are the arguments of a `Dispatcher`."""
-        self._job = Job(key, signature, opening, state, Dispatcher(*rules))
+        self._job = Job(key, signature, resume, state, Dispatcher(*rules))
 
     def current_job(self, rank: int) -> tuple[str, bytes] | None:
         """The key and the opening of the job that is running, unless `rank` is done with it."""
         job = self._job
-        return None if job is None or job.dispatcher.has_left(rank) else (job.key, job.opening)
+        return None if job is None or job.dispatcher.has_left(rank) else (job.key, job.resume)
 
     def admit(self, key: str, name: str, signature: dict[str, Any]) -> bytes:
         """Checks that a worker belongs to the job, and returns the model's local state."""
@@ -229,15 +233,15 @@ class Host:
             self._changed.notify_all()
             return result
 
-    def claim(self, key: str, rank: int, token: str, claim: Claim, waits: bool) -> Answer:
+    def claim(self, key: str, rank: int, token: str, claim: Claim, waits: bool) -> ClaimReply:
         """See `Dispatcher.claim`. If it `waits`, a caller who gets nothing is held for a moment."""
         with self._changed:
             dispatcher = self._running_job(key).dispatcher
-            before = dispatcher.step, dispatcher.epoch, dispatcher.verdict
+            before = dispatcher.step, dispatcher.epoch, dispatcher.decision
             answer = dispatcher.claim(rank, token, claim)
-            if answer.ticket or before != (answer.step, answer.epoch, answer.verdict):
+            if answer.ticket or before != (answer.step, answer.epoch, answer.decision):
                 self._changed.notify_all()
-            elif waits and not (rank == 0 and answer.verdict):
+            elif waits and not (rank == 0 and answer.decision):
                 self._changed.wait(_HOLD_SECS)
             return answer
 

@@ -5,9 +5,9 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from torchest.data.source import Part
-from torchest.distribute.input.replica_input import Feed, Share
-from torchest.state.input_state import Place
+from torchest.data.source import Partition
+from torchest.distribute.input.replica_input import LocalBatch, ReplicaInput
+from torchest.state.input_state import ShardCursor
 
 
 class LeasedReader:
@@ -19,24 +19,24 @@ class LeasedReader:
         end: The first position that does not exist, once this worker has come to it.
     """
 
-    def __init__(self, feed: Feed, lease: Callable[[int], int | None]) -> None:
-        self._feed, self._lease = feed, lease
-        self._start_of_input = feed.stamped(Place())
-        self.start(0, Place())
+    def __init__(self, inputs: ReplicaInput, lease: Callable[[int], int | None]) -> None:
+        self._inputs, self._lease = inputs, lease
+        self._start_of_input = inputs.stamped(ShardCursor())
+        self.start(0, ShardCursor())
 
-    def start(self, epoch: int, place: Place) -> None:
-        """Forgets all leases, and goes to `place` in the pass `epoch`."""
-        self.epoch, self._place = epoch, place
-        self.batch: Share | None = None
+    def start(self, epoch: int, cursor: ShardCursor) -> None:
+        """Forgets all leases, and goes to `cursor` in the pass `epoch`."""
+        self.epoch, self._cursor = epoch, cursor
+        self.batch: LocalBatch | None = None
         self.end: int | None = None
-        self._shares: Iterator[Share] | None = None
+        self._batches: Iterator[LocalBatch] | None = None
         self._spare: deque[int] = deque()
         self._asked: deque[int] = deque()
 
     @property
     def wants_lease(self) -> bool:
         """Whether it is worth asking for the next position ahead of time."""
-        return not self._feed.sharded and not self._spare and self.batch is not None
+        return not self._inputs.sharded and not self._spare and self.batch is not None
 
     def add_lease(self, position: int) -> None:
         """Takes a position that came along with another reply."""
@@ -47,32 +47,32 @@ class LeasedReader:
         may_have_more = self.end is None or leases_are_waiting or self._spare
         if self.batch is not None or not may_have_more:
             return
-        if self._shares is None:
-            state = self._place.state if self._feed.sharded else None
-            request = self._feed.request(self.epoch, self._positions(), Part(), state)
-            self._shares = self._feed.read(request)
-        self.batch = next(self._shares, None)
+        if self._batches is None:
+            state = self._cursor.state if self._inputs.sharded else None
+            request = self._inputs.request(self.epoch, self._positions(), Partition(), state)
+            self._batches = self._inputs.read(request)
+        self.batch = next(self._batches, None)
         if self.batch is not None:
             self._asked.popleft()
             return
         # With no position asked for in vain, the leases ran out and not the input.
         self.end = self._asked[0] if self._asked else 2**62
-        self._shares = None
+        self._batches = None
         self._asked.clear()
 
-    def take(self) -> tuple[Share, Place | None]:
+    def take(self) -> tuple[LocalBatch, ShardCursor | None]:
         """Hands the batch over. For a shard, also the place to go on from after it."""
         share, self.batch = self.batch, None
         assert share is not None  # a ticket is claimed only with a batch in hand
-        if not self._feed.sharded:
+        if not self._inputs.sharded:
             return share, None
         after = share.position + 1
-        state = self._feed.source.state(after)
+        state = self._inputs.source.state(after)
         return share, dataclasses.replace(self._start_of_input, batch=after, state=state)
 
     def _positions(self) -> Iterator[int]:
-        own = itertools.count(self._place.batch)
-        for position in own if self._feed.sharded else iter(self._next_lease, None):
+        own = itertools.count(self._cursor.batch)
+        for position in own if self._inputs.sharded else iter(self._next_lease, None):
             self._asked.append(position)
             yield position
 

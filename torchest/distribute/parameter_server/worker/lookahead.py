@@ -18,19 +18,19 @@ class Lookup:
 
     Attributes:
         ids: The distinct ids, sorted.
-        places: Where in `ids` each of the given ones is.
+        inverse: Where in `ids` each of the given ones is.
         rows: The rows of `ids`, once they have been fetched.
     """
 
     ids: np.ndarray
-    places: np.ndarray
+    inverse: np.ndarray
     rows: torch.Tensor | None = None
 
     @classmethod
     def of(cls, given: np.ndarray) -> "Lookup":
         """The lookup of the flat ids `given`."""
-        ids, places = torch.from_numpy(given).unique(return_inverse=True)  # faster than NumPy's
-        return cls(ids.numpy().astype(np.int64, copy=False), places.numpy())
+        ids, inverse = torch.from_numpy(given).unique(return_inverse=True)  # faster than NumPy's
+        return cls(ids.numpy().astype(np.int64, copy=False), inverse.numpy())
 
     def fits(self, rows: int) -> bool:
         """Whether a table of `rows` rows has all the ids."""
@@ -38,7 +38,7 @@ class Lookup:
 
     def is_of(self, given: np.ndarray) -> bool:
         """Whether `given` are the ids that this was made from."""
-        return np.array_equal(self.ids[self.places], given)
+        return np.array_equal(self.ids[self.inverse], given)
 
 
 def flat_ids(leaf: Any) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from torchest.cluster.topology.timeouts import Timeouts, absent
+from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer
 from torchest.core.errors import TorchestError
@@ -27,14 +27,14 @@ class Worker(Replica):
     Attributes:
         check: Raises if a process that this one started has failed.
         key: Names the job on the servers, once this worker has found it.
-        opening: What the chief has for the others.
+        resume: What the chief has for the others.
     """
 
     servers: list[Peer] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
     check: Callable[[], None] | None = None
     key: str | None = None
-    opening: bytes = b""
+    resume: bytes = b""
 
     @property
     def input_context(self) -> InputContext:
@@ -43,18 +43,18 @@ class Worker(Replica):
     def from_chief(self, make: Callable[[], T]) -> T:
         """The chief's value reaches the others with the job itself, however late they come."""
         if self.task.is_chief:
-            self.opening = pickling.dumps(value := make())
+            self.resume = pickling.dumps(value := make())
             return value
         if not poll(self.find_job, self.timeouts.startup, self.check):
-            raise absent([self.task.trainer_name(0)], self.task, self.timeouts)
-        return pickling.loads(self.opening)
+            raise startup_timeout_error([self.task.trainer_name(0)], self.task, self.timeouts)
+        return pickling.loads(self.resume)
 
     def find_job(self) -> bool:
         """Looks for a job that every server still has its part of."""
         found = self.servers[0].call("current_job", self.task.rank)
         if found is None or not all(server.call("holds", found[0])[0] for server in self.servers):
             return False
-        self.key, self.opening = found
+        self.key, self.resume = found
         return True
 
 

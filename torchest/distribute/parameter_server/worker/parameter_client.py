@@ -12,8 +12,8 @@ from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer
 from torchest.core import nest
 from torchest.core.errors import ModelFnError
-from torchest.distribute.parameter_server.placement import Flat, Placement
-from torchest.distribute.parameter_server.server.parameter_shard import Origin, Push, Values
+from torchest.distribute.parameter_server.placement import FlatLayout, Placement
+from torchest.distribute.parameter_server.server.parameter_shard import InitialValues, Push, Values
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
 from torchest.nn.embedding import Table
 from torchest.state.optimizer_state import hyperparameters
@@ -35,7 +35,7 @@ def run_long(
     return results
 
 
-def first_values(model: nn.Module, placement: Placement, server: int) -> Origin:
+def initial_values(model: nn.Module, placement: Placement, server: int) -> InitialValues:
     """The values that `model` has now, for one server to start from."""
     values: dict[str, Any] = {}
     for placed in placement.dense_on(server):
@@ -47,7 +47,7 @@ def first_values(model: nn.Module, placement: Placement, server: int) -> Origin:
         else:
             rows = slice(*placement.rows_on(placed, server))
             values[placed.name] = model.get_parameter(placed.name).detach()[rows]
-    return Origin(values)
+    return InitialValues(values)
 
 
 class ParameterClient:
@@ -69,7 +69,7 @@ class ParameterClient:
         optimizers: Mapping[str, Optimizer],
     ) -> None:
         self._servers, self._key, self._optimizers = servers, key, optimizers
-        self._flats = [Flat(placement.dense_on(server)) for server in range(len(servers))]
+        self._flats = [FlatLayout(placement.dense_on(server)) for server in range(len(servers))]
         self._dense = [[model.get_parameter(p.name) for p in f.parameters] for f in self._flats]
         self._versions = [0] * len(servers)
         self._edits = 0
@@ -109,12 +109,12 @@ class ParameterClient:
         floor: int,
         names: Sequence[str],
         rows: RowGradients,
-        rider: Any = None,
+        piggyback: Any = None,
         next_batch: Any = None,
     ) -> Any:
         """Sends each server one message, with the gradients, and takes the fresh values back.
 
-        They include the rows that `next_batch` is expected to look up. `rider` is a further call
+        They include the rows that `next_batch` is expected to look up. `piggyback` is a call
         for the first server, in the same message. Returns its result.
         """
         if self._count_edits() != self._edits:
@@ -137,7 +137,9 @@ class ParameterClient:
             own = {name: parts[number] for name, parts in split.items()}
             push = Push(serial, floor, settings, *self._dense_gradients(number), own)
             lookups = [(name, parts[number]) for name, parts in wanted]
-            replies.append(server.send("push", self._key, push, lookups, None if number else rider))
+            replies.append(
+                server.send("push", self._key, push, lookups, None if number else piggyback)
+            )
         values, found, results = zip(*[reply() for reply in replies], strict=True)
         ages = (new.version - old - 1 for new, old in zip(values, self._versions, strict=True))
         self.staleness = max(0, *ages)

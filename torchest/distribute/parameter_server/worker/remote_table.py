@@ -10,7 +10,7 @@ from torch import nn
 from torchest.core.compiling import uncompiled
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
-from torchest.distribute.parameter_server.placement import Placed, Placement
+from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
 from torchest.nn.embedding import check_ids
 
@@ -25,7 +25,11 @@ class RemoteTable:
     """
 
     def __init__(
-        self, placed: Placed, placement: Placement, modules: Sequence[nn.Module], fetch: Fetch
+        self,
+        placed: ParameterInfo,
+        placement: Placement,
+        modules: Sequence[nn.Module],
+        fetch: Fetch,
     ) -> None:
         self.name, self.lookahead = placed.name, Lookahead(placed.shape[0])
         self._placed, self._fetch = placed, fetch
@@ -33,15 +37,15 @@ class RemoteTable:
         self._weight = modules[0].get_parameter("weight")
         self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
         self._leaves: Sequence[Any] = ()
-        self._lent: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
+        self._fetched: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
         self._own_settings: tuple[Any, Any] | None = None
         for module in modules:
-            module.register_forward_pre_hook(uncompiled(self._lend), with_kwargs=True)
-            module.register_forward_hook(uncompiled(self._take_back), always_call=True)
+            module.register_forward_pre_hook(uncompiled(self._swap_in_rows), with_kwargs=True)
+            module.register_forward_hook(uncompiled(self._restore_weight), always_call=True)
 
     def begin_step(self, leaves: Sequence[Any]) -> None:
         """Drops the rows of earlier calls. `leaves` are the batch's, for the lookahead."""
-        self._lent, self._leaves = [], leaves
+        self._fetched, self._leaves = [], leaves
 
     def gradient(self) -> tuple[np.ndarray, torch.Tensor] | None:
         """The sorted, distinct ids that this step has used, and their gradients."""
@@ -51,7 +55,7 @@ class RemoteTable:
                 "Look rows up by calling the table, or make it dense with sparse=False."
             )
         parts = []
-        for ids, rows, padding in self._lent:
+        for ids, rows, padding in self._fetched:
             if rows.grad is not None and padding is None:
                 parts.append((ids, rows.grad.cpu()))
             elif rows.grad is not None:
@@ -62,7 +66,7 @@ class RemoteTable:
         merged = Lookup.of(np.concatenate([ids for ids, _ in parts]))
         values = torch.cat([values for _, values in parts])
         sums = values.new_zeros(len(merged.ids), *values.shape[1:])
-        return merged.ids, sums.index_add_(0, torch.from_numpy(merged.places), values)
+        return merged.ids, sums.index_add_(0, torch.from_numpy(merged.inverse), values)
 
     def own_numbers(self, ids: np.ndarray) -> list[np.ndarray]:
         """Each server's own numbers for its stretch of the sorted `ids`."""
@@ -97,7 +101,7 @@ class RemoteTable:
             self.lookahead.learn(given, self._leaves)
         return lookup
 
-    def _lend(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _swap_in_rows(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs["input"]
         values = given.numpy(force=True)
         lookup = self._look_up(values.ravel())
@@ -107,14 +111,14 @@ class RemoteTable:
             padding = int(found.argmax())
         if torch.is_grad_enabled() and self._weight.requires_grad:
             setattr(rows.requires_grad_(), FETCHED, True)
-            self._lent.append((ids, rows, padding))
+            self._fetched.append((ids, rows, padding))
         self._own_settings = module.padding_idx, module.sparse
         vars(module).update(padding_idx=padding, sparse=False)
         module._parameters["weight"] = rows
-        places = torch.from_numpy(lookup.places.reshape(values.shape)).to(given)
-        return ((places, *args[1:]), kwargs) if args else (args, {**kwargs, "input": places})
+        inverse = torch.from_numpy(lookup.inverse.reshape(values.shape)).to(given)
+        return ((inverse, *args[1:]), kwargs) if args else (args, {**kwargs, "input": inverse})
 
-    def _take_back(self, module: Any, args: Any, output: Any) -> None:
+    def _restore_weight(self, module: Any, args: Any, output: Any) -> None:
         if self._own_settings is not None:
             (padding, sparse), self._own_settings = self._own_settings, None
             vars(module).update(padding_idx=padding, sparse=sparse)
