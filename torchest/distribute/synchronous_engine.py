@@ -11,7 +11,6 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.saver import Snapshot
 from torchest.cluster.collectives.group import ProcessGroup
 from torchest.core.errors import ModelFnError
-from torchest.distribute.batcher import MicroBatch, MicroBatcher
 from torchest.distribute.engine import (
     ControlFlags,
     Engine,
@@ -22,6 +21,7 @@ from torchest.distribute.engine import (
 )
 from torchest.distribute.input.replica_input import LocalBatch
 from torchest.distribute.input.sync_iterator import SyncInputIterator, different_lengths
+from torchest.distribute.lockstep import MicroBatch, MicroBatcher
 from torchest.distribute.mirrored.ddp_reducer import DDPReducer
 from torchest.distribute.mirrored.drift_check import DriftCheck
 from torchest.distribute.replica import Replica

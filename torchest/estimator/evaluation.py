@@ -19,10 +19,10 @@ from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule
-from torchest.distribute.batcher import MicroBatcher
 from torchest.distribute.input.input_options import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator, different_lengths
+from torchest.distribute.lockstep import MicroBatcher
 from torchest.distribute.replica import Replica
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn

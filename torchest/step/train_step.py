@@ -11,7 +11,7 @@ from torchest.core import nest
 from torchest.core.errors import ModelFnError, suggest
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule, check_ownership, graph_nodes
-from torchest.distribute.batcher import MicroBatch, MicroBatcher
+from torchest.distribute.lockstep import MicroBatch, MicroBatcher
 from torchest.optim.fused import fast_optimizer_step
 from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import with_modes

@@ -10,7 +10,6 @@ from torchest.cluster.topology.task import Launcher
 from torchest.cluster.topology.timeouts import startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.core.polling import poll
-from torchest.distribute.batcher import MicroBatcher
 from torchest.distribute.engine import (
     ControlFlags,
     Engine,
@@ -20,6 +19,7 @@ from torchest.distribute.engine import (
     StopReason,
 )
 from torchest.distribute.input.replica_input import LocalBatch
+from torchest.distribute.lockstep import MicroBatcher
 from torchest.distribute.parameter_server.server.dispatcher import Claim, ClaimReply, Ticket
 from torchest.distribute.parameter_server.worker.bootstrap import bootstrap
 from torchest.distribute.parameter_server.worker.leases import LeasedReader
