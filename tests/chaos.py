@@ -29,6 +29,7 @@ CLUSTERS = {
 }
 TIMEOUT_SECS = 3
 SAVE_STEPS = 10
+SPARE_STEPS = 35
 
 
 class Model(torch.nn.Module):
@@ -57,7 +58,8 @@ def train(folder, steps, pause):
         def after_step(self, run):
             mark(folder, "step")
             if not (folder / "calm").exists():
-                time.sleep(pause)
+                # The last steps crawl, so that the job outlasts a strike on a busy machine.
+                time.sleep(pause * (20 if run.global_step > steps - SPARE_STEPS else 1))
 
     class Saving(te.CheckpointSaverListener):
         def before_save(self, run, step):
@@ -195,7 +197,7 @@ def strike(job, chance, tally):
 def run_job(folder, strategy, seed, rounds, partitions=False, tally=None):
     """Runs one job through `rounds` strikes. Returns the seconds that each recovery took."""
     chance, tally, recoveries = random.Random(seed), Counter() if tally is None else tally, []
-    steps = 30 * rounds + 35
+    steps = 30 * rounds + SPARE_STEPS
     folder.mkdir(parents=True)
     with contextlib.closing(Job(folder, strategy, steps, 0.05, partitions)) as job:
         for _ in range(rounds):

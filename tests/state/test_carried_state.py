@@ -1,6 +1,7 @@
 """Whatever state a hand-written loop would carry is carried, saved and resumed."""
 
 import functools
+import math
 import threading
 from pathlib import Path
 
@@ -274,3 +275,97 @@ def test_a_compiled_model_fn_records_histograms(tmp_path, monkeypatch):
     toy.estimator(tmp_path, model_fn=model_fn, compile=True).train(toy.batches, steps=2)
     [recorded] = toy.events(tmp_path).Histograms("x")
     assert recorded.histogram_value.sum == pytest.approx(toy.X[:5].sum().item())
+
+
+class Average(te.Hook):
+    """Builds its state in `begin`, which runs again after the state is restored."""
+
+    def __init__(self, declared):
+        if declared:
+            self.weight = None
+
+    def begin(self, run):
+        self.weight = run.model[0].weight.detach().clone()
+
+    def after_step(self, run):
+        self.weight.lerp_(run.model[0].weight.detach(), 0.1)
+
+    def state_dict(self):
+        return {"weight": self.weight}
+
+    def load_state_dict(self, state):
+        if self.weight is None:
+            self.weight = state["weight"]
+        self.weight.copy_(state["weight"])
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_tensors_that_a_hook_builds_in_begin_are_resumed(tmp_path, caplog, declared):
+    toy.estimator(tmp_path / "whole").train(toy.endless, [whole := Average(declared)], steps=8)
+    estimator = toy.estimator(tmp_path / "cut", save_checkpoints_steps=4)
+    with pytest.raises(toy.Crash):
+        estimator.train(toy.endless, [Average(declared), toy.At(6, toy.crash)], steps=8)
+    estimator.train(toy.endless, [resumed := Average(declared)], steps=8)
+    assert torch.equal(resumed.weight, whole.weight)
+    assert not caplog.text
+
+
+def test_a_begin_that_resets_a_restored_number_is_named_only_in_an_interrupted_call(
+    tmp_path, caplog
+):
+    class Count(te.Hook):
+        def begin(self, run):
+            self.steps = 0
+
+        def after_step(self, run):
+            self.steps += 1
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    estimator = toy.estimator(tmp_path, save_checkpoints_steps=2)
+    estimator.train(toy.endless, [Count()], steps=2)
+    with pytest.raises(toy.Crash):
+        estimator.train(toy.endless, [Count(), toy.At(5, toy.crash)], steps=4)
+    assert not caplog.text
+    estimator.train(toy.endless, [Count()], steps=4)
+    assert "Count.begin has changed state['steps']" in caplog.text
+
+
+@pytest.mark.parametrize("before", [None, lambda optimizer: lr_scheduler.StepLR(optimizer, 2)])
+def test_a_new_scheduler_that_takes_total_steps_counts_from_step_0(tmp_path, caplog, before):
+    def cosine(optimizer, total_steps):
+        return lr_scheduler.CosineAnnealingLR(optimizer, total_steps)
+
+    toy.estimator(tmp_path, lr_scheduler=before).train(toy.endless, max_steps=8)
+    toy.estimator(tmp_path, lr_scheduler=cosine).train(
+        toy.endless, [rates := Rates()], max_steps=12
+    )
+    wanted = [0.05 * (1 + math.cos(math.pi * step / 12)) for step in range(8, 12)]
+    assert rates.seen == pytest.approx(wanted)
+    assert not caplog.text
+
+
+def test_any_other_new_scheduler_starts_now_and_says_so(tmp_path, caplog):
+    def halving(optimizer):
+        return lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    toy.estimator(tmp_path).train(toy.endless, max_steps=7)
+    toy.estimator(tmp_path, lr_scheduler=halving).train(toy.endless, [rates := Rates()], steps=2)
+    assert rates.seen == pytest.approx([0.1, 0.05])
+    assert "without this ExponentialLR, so its schedule starts at step 7" in caplog.text
+
+
+def test_predictions_that_do_not_line_up_with_the_rows_are_named(tmp_path, caplog):
+    def model_fn(features, labels, mode, model):
+        logits = model(features["x"]).squeeze()
+        return te.EstimatorSpec(mode, predictions=logits, loss=logits.sum())
+
+    estimator = toy.estimator(tmp_path, model_fn=model_fn).train(toy.batches, steps=1)
+    list(estimator.predict([{"x": toy.X[:2]}]))
+    assert not caplog.text
+    list(estimator.predict([{"x": toy.X[:2]}, {"x": toy.X[:1]}, {"x": toy.X[:1]}]))
+    assert caplog.text.count("3 predictions for a batch of 1 row") == 1

@@ -132,5 +132,6 @@ def test_a_winner_whose_checkpoint_is_gone_does_not_block_the_next(estimator, tm
     with pytest.raises(te.ConfigError, match="no such file"):
         best(assets_extra={"a": "missing"}).export(estimator, base, str(gone), {"auc": 0.9}, False)
     shutil.rmtree(gone)
-    best().export(estimator, base, f"{estimator.model_dir}/model.ckpt-3", {"auc": 0.8}, False)
+    without_it = toy.estimator(tmp_path / "other")
+    best().export(without_it, base, f"{estimator.model_dir}/model.ckpt-3", {"auc": 0.8}, False)
     assert steps_in(base) == [3]

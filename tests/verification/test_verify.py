@@ -282,3 +282,51 @@ def test_a_plateau_on_the_best_metric_is_verified_with_the_eval_spec(tmp_path):
 def test_a_bad_argument_is_refused_by_name(tmp_path, arguments):
     with pytest.raises(te.TorchestError, match=next(iter(arguments))):
         te.verify(toy.estimator(tmp_path), eights, **arguments)
+
+
+def test_tensors_that_a_hook_loses_are_found_though_the_model_is_identical(verify):
+    class Average(te.Hook):
+        def begin(self, run):
+            self.shadow = {"weight": run.model[0].weight.detach().clone()}
+
+        def after_step(self, run):
+            self.shadow["weight"].lerp_(run.model[0].weight.detach(), 0.1)
+
+    assert_found(verify("resume", hooks=[Average()]), "FAIL", "resume", "Average.shadow.weight")
+
+
+def test_weights_that_start_at_zero_do_not_hide_a_loss_that_couples_rows(verify):
+    def model():
+        layer = nn.Linear(4, 3, bias=False)
+        nn.init.zeros_(layer.weight)
+        return layer
+
+    coupled = with_loss(lambda out, y: F.cross_entropy(out, y) + out.mean(0).square().sum())
+    report = verify("micro_batches", model=model, model_fn=coupled)
+    assert_found(report, "FAIL", "micro_batches", "couples the rows")
+
+
+def test_random_draws_in_a_map_of_batches_are_blamed_on_the_input(verify):
+    def noisy():
+        return eights().map(lambda x, y: ({"x": x["x"] + torch.rand(x["x"].shape)}, y))
+
+    assert_found(verify("replicas", input_fn=noisy), "FAIL", "replicas", "draws random numbers")
+
+
+def test_a_wrong_loss_weight_and_a_penalty_in_a_sum_are_named(verify):
+    def weighted(features, labels, mode, model):
+        loss = F.cross_entropy(model(features["x"]), labels)
+        return te.EstimatorSpec(mode, loss=loss, loss_weight=features["id"].sum() + 1)
+
+    def penalized(features, labels, mode, model):
+        loss = F.cross_entropy(model(features["x"]), labels, reduction="sum")
+        penalty = model[0].weight.square().sum()
+        return te.EstimatorSpec(mode, loss=loss + penalty, loss_reduction="sum")
+
+    for model_fn, words in ((weighted, "Correct it"), (penalized, "weight_decay")):
+        assert_found(verify("micro_batches", model_fn=model_fn), "FAIL", "micro_batches", words)
+
+
+def test_a_squeeze_that_drops_the_axis_of_one_row_is_found(verify):
+    report = verify("export", model_fn=predicting(lambda logits: logits.squeeze()))
+    assert report.findings["export"].status == "FAIL", report

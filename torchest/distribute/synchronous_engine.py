@@ -67,7 +67,9 @@ class SynchronousEngine(Engine):
         if setup.checkpoint is not None:
             checkpoint = Checkpoint(setup.checkpoint)
             restore_model(model, checkpoint, replica.group)
-            self._optimizers.restore(setup.state["training"], checkpoint.path, checkpoint)
+            self._optimizers.restore(
+                setup.state["training"], checkpoint.path, checkpoint, self.step
+            )
         self._batcher = MicroBatcher(replica, model, learner.micro_batch_size)
         self._step_flags, self._goes_on = _StepFlags(), True
         self._halting = self._stepped = False

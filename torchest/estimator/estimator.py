@@ -199,7 +199,9 @@ class Estimator:
                 InputContext(),
             )
         run = Run(ModeKeys.PREDICT, self._config, module.model, checkpoint.step)
-        batches = predict_batches(module, inputs, run, Hooks(hooks, run, True), predict_keys)
+        batches = predict_batches(
+            module, inputs, run, Hooks(hooks, run, True), predict_keys, yield_single_examples
+        )
         if not yield_single_examples:
             return batches
         return (row for batch in batches for row in single_examples(batch))

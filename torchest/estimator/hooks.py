@@ -1,15 +1,11 @@
 """Hooks and saving listeners: the user's code inside a loop."""
 
-import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.cluster.collectives.group import Group
-from torchest.cluster.transport import pickling
 from torchest.core.errors import ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.distribute.engine import ControlFlags
@@ -87,7 +83,7 @@ class Hook:
     """Code that runs around each step. Override the methods that you need.
 
     A hook with `state_dict` and `load_state_dict` methods is saved in checkpoints, and restored
-    before `begin`.
+    before `begin`. Tensors that it builds in `begin` are restored afterwards.
 
     Attributes:
         run_on_all_workers: If False, the hook runs on the chief alone.
@@ -150,7 +146,7 @@ class CheckpointSaverListener:
 
 
 class Hooks:
-    """The hooks that run in this process."""
+    """Calls the hooks that run in this process, which are `active`."""
 
     def __init__(self, hooks: Sequence[Hook], run: Run, is_writer: bool) -> None:
         self._run = run
@@ -161,16 +157,8 @@ class Hooks:
         self.after_step = self._caller(active, "after_step")
         self.after_evaluate = self._caller(active, "after_evaluate")
         self.end = self._caller(active, "end")
-        self._active = active
+        self.active = active
         self._overridden = {name for name in ("after_evaluate", "end") if _methods(hooks, name)}
-        # A hook's state is filed under its class, so that adding another kind does not shift it.
-        seen: Counter[str] = Counter()
-        self._stateful: dict[str, Any] = {}
-        for hook in hooks:
-            name = type(hook).__name__
-            seen[name] += 1
-            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and hook in active:
-                self._stateful[f"{name}#{seen[name]}"] = hook
 
     def _caller(self, hooks: Sequence[Hook], name: str) -> Callable[..., None]:
         methods = _methods(hooks, name)
@@ -187,25 +175,8 @@ class Hooks:
 
     def close(self) -> None:
         """Has the hooks let go of what they hold."""
-        for hook in self._active:
+        for hook in self.active:
             hook._close()
-
-    def capture(self, group: Group) -> list[dict[str, Any]]:
-        """The chief's states, and each other replica's where they differ. All call it together."""
-        states = {key: hook.state_dict() for key, hook in self._stateful.items()}
-        if group.size == 1:
-            return [states]
-        marks = {key: zlib.crc32(pickling.dumps(state)) for key, state in states.items()}
-        chiefs = group.broadcast(marks)
-        own = {key: state for key, state in states.items() if marks[key] != chiefs.get(key)}
-        return [states, *group.all_gather(own)[1:]]
-
-    def restore(self, saved: list[dict[str, Any]], group: Group) -> None:
-        """Loads what `capture` returned on the chief."""
-        states = {**saved[0], **(saved[group.rank] if len(saved) == group.size else {})}
-        for key, hook in self._stateful.items():
-            if key in states:
-                hook.load_state_dict(states[key])
 
 
 def _methods(hooks: Sequence[Hook], name: str) -> list[Callable[..., None]]:

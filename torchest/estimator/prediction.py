@@ -1,6 +1,7 @@
 """Predictions as NumPy values, in the order of the input."""
 
 import itertools
+import logging
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,11 +17,19 @@ from torchest.data.source import Partition
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.estimator.hooks import Hooks, Run
 
+logger = logging.getLogger(__name__)
+
 
 def predict_batches(
-    module: ModelFnModule, inputs: ReplicaInput, run: Run, hooks: Hooks, keys: Sequence[str] | None
+    module: ModelFnModule,
+    inputs: ReplicaInput,
+    run: Run,
+    hooks: Hooks,
+    keys: Sequence[str] | None,
+    by_row: bool = True,
 ) -> Iterator[Any]:
-    """Yields the predictions for each batch of `inputs`."""
+    """Yields the predictions for each batch of `inputs`, which will be split if `by_row`."""
+    has_warned = False
     batches = inputs.read(inputs.request(0, itertools.count(), Partition()))
     hooks.begin()
     while not run._control.stop:
@@ -35,8 +44,24 @@ def predict_batches(
             features, _ = nest.features_and_labels(batch.value)
             run.spec = spec = module(features, None, ModeKeys.PREDICT, run.global_step)
             hooks.after_step()
-        yield nest.map_leaves(_to_array, _select(spec.predictions, keys))
+        predictions = nest.map_leaves(_to_array, _select(spec.predictions, keys))
+        if by_row and not (batch.layout and batch.layout.is_guess) and not has_warned:
+            has_warned = _warn_unless_by_row(predictions, batch.rows)
+        yield predictions
     hooks.end()
+
+
+def _warn_unless_by_row(predictions: Any, rows: int) -> bool:
+    sizes = {nest.leaf_rows(leaf) for leaf in nest.leaves(predictions)}
+    if len(sizes) != 1 or sizes <= {rows, None}:  # `single_examples` refuses unequal sizes
+        return False
+    logger.warning(
+        "model_fn returned %d predictions for a batch of %d row(s), so the output no longer lines "
+        "up with the input. If it calls squeeze(), name the axis: squeeze(-1).",
+        sizes.pop(),
+        rows,
+    )
+    return True
 
 
 def single_examples(batch: Any) -> Iterator[Any]:

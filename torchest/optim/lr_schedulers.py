@@ -20,6 +20,7 @@ class LRSchedulers:
         schedulers: The schedulers, by the names of their optimizers.
         needs_loss: Whether any of them goes by the training loss.
         total_steps: What their factory was told, if it asked.
+        follows_global_step: Whether they were built for the whole job, in steps.
         counts: How often each has been stepped.
     """
 
@@ -31,6 +32,7 @@ class LRSchedulers:
         total_steps: int | None = None,
     ) -> None:
         self.schedulers, self.total_steps = schedulers, total_steps
+        self.follows_global_step = total_steps is not None and interval == "step"
         self.counts = dict.fromkeys(schedulers, 0)
         self._interval, self._criterion = interval, criterion
         self._plateaus = [s for s in schedulers.values() if isinstance(s, ReduceLROnPlateau)]

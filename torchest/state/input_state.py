@@ -24,6 +24,11 @@ class ShardCursor:
     identity: str | None = None
     probe: tuple[int, int, tuple[int, int]] | None = None
 
+    def __post_init__(self) -> None:
+        if self.probe is not None:  # JSON turns the tuples of an iterator's state into lists
+            epoch, position, (parts, checksum) = self.probe
+            self.probe = epoch, position, (parts, checksum)
+
 
 @dataclass
 class InputState:

@@ -19,12 +19,17 @@ from torchest.checkpoint import codec
 from torchest.checkpoint.layout import OPTIMIZER
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core.errors import CheckpointError, ModelFnError
+from torchest.core.logs import warn_once
 from torchest.optim.modes import swapped_parameters
 from torchest.step.train_step import Learner
 
 Slots = dict[str, dict[str, Any]]  # parameter name -> slot name -> value
 SHARED = "*"  # stands for a parameter's name, for state that an optimizer keeps under text keys
 _TRAINING_VALUE = "(training value)"  # the slot for a parameter that is swapped to evaluate
+_NEW_SCHEDULE = (
+    "The checkpoint was trained without this %s, so its schedule starts at step %d. For one that "
+    "counts from step 0, step it with each step and let the lr_scheduler factory take total_steps."
+)
 _RATES = ("base_lrs", "_last_lr")  # what a scheduler copies from its optimizer
 
 
@@ -121,14 +126,16 @@ class OptimizerState:
         schedules = learner.schedules.state_dict()
         return tensors, {"optimizers": optimizers, "scaler": scaler, "schedules": schedules}
 
-    def restore(self, saved: dict[str, Any], path: str, checkpoint: Checkpoint | None) -> None:
-        """Loads what `capture` returned. Without `checkpoint`, it loads the settings alone."""
+    def restore(
+        self, saved: dict[str, Any], path: str, checkpoint: Checkpoint | None, step: int = 0
+    ) -> None:
+        """Loads what `capture` returned at `step`. Without `checkpoint`, only the settings."""
         learner, schedules = self._learner, self._learner.schedules
         self._check_fit(saved["optimizers"], path)
         is_stretched = saved["schedules"].get("total_steps") not in (None, schedules.total_steps)
         for name, optimizer in learner.optimizers.items():
             own, built = saved["optimizers"][name], self._built[name]
-            replayed = self._replay_schedule(name, own, is_stretched)
+            replayed = self._replay_schedule(name, own, is_stretched, step)
             self._add_groups(name, own)
             state = {**optimizer.state_dict(), **own.get("extra", {})}
             both = zip(own["built"]["groups"], built["groups"], strict=False)
@@ -177,12 +184,18 @@ class OptimizerState:
             _undo_casts(parameter, slots, optimizer.state.get(parameter, {}))
 
     def _replay_schedule(
-        self, name: str, saved: dict[str, Any], is_stretched: bool
+        self, name: str, saved: dict[str, Any], is_stretched: bool, step: int
     ) -> list[dict[str, Any]] | None:
         """Steps a changed scheduler to where the old one was. Returns the settings that it made."""
         schedules, then, now = self._learner.schedules, saved["built"], self._built[name]
         scheduler = schedules.schedulers.get(name)
-        if scheduler is None or then["scheduler_type"] != now["scheduler_type"]:
+        if scheduler is None:
+            return None
+        if then["scheduler_type"] != now["scheduler_type"]:
+            if schedules.follows_global_step and not isinstance(scheduler, ReduceLROnPlateau):
+                return self._fast_forward(name, step)
+            if step:
+                warn_once(__name__, _NEW_SCHEDULE % (now["scheduler_type"], step))
             return None
         reached = saved["settings"]["scheduler"]
         count = saved.get("scheduled") or max(0, reached.get("last_epoch", 0))
@@ -196,8 +209,13 @@ class OptimizerState:
             is_changed = any(base * factor(epoch) != last for base, factor, last in rates)
         if not is_changed or isinstance(scheduler, ReduceLROnPlateau):
             return None
+        return self._fast_forward(name, count)
+
+    def _fast_forward(self, name: str, count: int) -> list[dict[str, Any]]:
+        schedules, now = self._learner.schedules, self._built[name]
+        schedules.counts[name] = count
         for _ in range(count):
-            scheduler.step()
+            schedules.schedulers[name].step()
         groups = hyperparameters(self._learner.optimizers[name])
         return [
             {k: v for k, v in group.items() if k == "lr" or _differ(v, built.get(k))}

@@ -60,6 +60,11 @@ def check_export(estimator: Estimator, input_fn: Input, receiver_fn: ReceiverFn 
                 "probably takes a size or a value out of a tensor, which the export then holds "
                 "as a constant. Compute with tensors and with x.shape[0] only."
             )
+    if name := next((n for n, v in alone.items() if v.ndim != np.ndim(wanted[0].get(n, v))), None):
+        return "FAIL", (
+            f"{name!r} has the shape {alone[name].shape} for one row, and {wanted[0][name].shape} "
+            "for a batch. If model_fn calls squeeze(), name the axis: squeeze(-1)."
+        )
     first_row = {
         name: wanted[0][name][:1]
         for name, value in alone.items()

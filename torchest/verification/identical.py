@@ -85,6 +85,11 @@ def check_resume(whole: Trace, resumed: Trace) -> Result:
         found = f"Resumed from step {saved}, the job differs at step {one.number}"
         return "FAIL", f"{found}, in {difference.subject}. {cause}"
     last = pairs[-1][0].number
+    if names := _differing(pairs[-1][0].hook_tensors, pairs[-1][1].hook_tensors):
+        return "FAIL", (
+            f"Resumed from step {saved}, the model is identical, but a hook holds another {names}. "
+            "Return that from the hook's state_dict, and restore it in load_state_dict."
+        )
     return "ok", f"Interrupted and resumed from step {saved}, the job is identical to step {last}."
 
 

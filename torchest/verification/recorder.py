@@ -16,6 +16,7 @@ from torchest.core.checksums import batch_checksum, tensor_checksums
 from torchest.core.errors import InputError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.data.batches import measure
+from torchest.distribute import get_strategy
 from torchest.estimator.hooks import Hook, Run
 from torchest.verification.noise import WithoutNoise, generator_states
 from torchest.verification.report import Result
@@ -32,8 +33,12 @@ class Step:
     Attributes:
         number: The global step that it completes.
         attributes: Checksums of the plain values on layers, hooks and `model_fn`, beforehand.
+        hook_tensors: Checksums of the tensors that hooks hold, beforehand.
         rows: The rows in each call of `model_fn`.
         batches: A checksum of those rows.
+        all_batches: The same for all replicas, in order of rank, if the trial is dry.
+        has_loss_weight: Whether `model_fn` gave a `loss_weight`.
+        is_summed: Whether it gave `loss_reduction="sum"`.
         draws: Whether `model_fn` drew random numbers, other than those that were set aside.
         loss: The loss of the whole batch.
         partial_sums: The gradients as they were after each micro-batch but the last.
@@ -44,8 +49,12 @@ class Step:
 
     number: int
     attributes: dict[str, int] = field(default_factory=dict)
+    hook_tensors: dict[str, Any] = field(default_factory=dict)
     rows: list[int] = field(default_factory=list)
     batches: list[int] = field(default_factory=list)
+    all_batches: list[int] = field(default_factory=list)
+    has_loss_weight: bool = False
+    is_summed: bool = False
     draws: bool = False
     loss: float = 0.0
     partial_sums: list[dict[str, Any]] = field(default_factory=list)
@@ -118,9 +127,13 @@ class StepRecorder(Hook):
         before = generator_states()
         spec = self._model_fn(**arguments)
         step.draws |= generator_states() != before
+        step.has_loss_weight = getattr(spec, "loss_weight", None) is not None
+        step.is_summed = getattr(spec, "loss_reduction", None) == "sum"
         return spec
 
     def begin(self, run: Run) -> None:
+        if self._dry:
+            _perturb_zeros(run.model)
         state = _state(run.model)
         self.trace.start = tensor_checksums(state)
         self.trace.on_gpu = any(tensor.is_cuda for tensor in state.values())
@@ -130,13 +143,19 @@ class StepRecorder(Hook):
                 layer.register_forward_hook(self._note_precision)
 
     def before_step(self, run: Run) -> None:
-        self._step = Step(run.global_step + 1, dict(self._attributes(run)))
+        held = (found for hook in self._hooks for found in _tensors(hook, type(hook).__name__))
+        checksums = tensor_checksums(dict(held))
+        self._step = Step(run.global_step + 1, dict(self._attributes(run)), checksums)
         if len(self.trace.steps) + 1 == self._save_after:
             run.request_checkpoint()
 
     def before_update(self, run: Run) -> None:
         self._close()
         step = self._step
+        if self._dry:
+            step.all_batches = (
+                get_strategy().gather(torch.tensor(step.batches, dtype=torch.int64)).tolist()
+            )
         step.loss, step.gradients = run.loss or 0.0, self._summarize(_gradients(run.model))
         groups = [group for own in run.optimizers.values() for group in own.param_groups]
         step.rates = repr([batch_checksum(_settings(group)) for group in groups])
@@ -181,6 +200,30 @@ class WarningLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._trace.warnings.append((record.name, record.getMessage()))
+
+
+def _perturb_zeros(model: torch.nn.Module) -> None:
+    """Weights that start at 0, as LoRA's do, would hide how the loss depends on other layers."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        is_trained = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
+        if is_trained and parameter.ndim > 1 and not parameter.any():
+            parameter.detach().copy_(torch.randn(parameter.shape, generator=generator) / 10)
+
+
+def _tensors(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that a hook holds: by themselves, in a dict, or in a module."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, torch.nn.Module):
+        yield from ((f"{path}.{name}", tensor) for name, tensor in _state(value).items())
+    elif isinstance(value, Hook | dict) and depth < 3:
+        for key, item in (value if isinstance(value, dict) else vars(value)).items():
+            yield from _tensors(item, f"{path}.{key}", depth + 1)
+    elif isinstance(value, list | tuple) and depth < 3:
+        for number, item in enumerate(value):
+            if getattr(item, "ndim", 0):  # a list of scalars is a log, which no answer depends on
+                yield from _tensors(item, f"{path}[{number}]", depth + 1)
 
 
 def _variables(model_fn: UserFn) -> dict[str, Any]:

@@ -45,18 +45,20 @@ def check_split(whole: Trace, split: Trace, how: str, halves: Trace | None = Non
         return "FAIL", f"{found} {known[0]}"
     if any(step.draws for step in whole.steps):
         return "skip", (
-            "model_fn draws random numbers other than dropout and Gaussian noise, and each part "
-            "of a batch gets its own. To have this checked, draw them in the input."
+            "model_fn draws random numbers other than torch's dropout and Gaussian noise, and each "
+            "part of a batch gets its own. To have this checked, draw them for each row in the "
+            "input."
         )
     if halves is None or halves.error is not None:
         return "FAIL", f"{found} {_cause(whole, gap)}"
     if (also := _gap(whole, halves)[0]) is not None:
         return "FAIL", f"{found} {_cause(whole, also)}"
-    if [step.batches[:1] for step in split.steps] != [step.batches[:1] for step in halves.steps]:
+    if [step.all_batches for step in split.steps] != [step.all_batches for step in halves.steps]:
         return "FAIL", (
-            f"{found} Each replica collates its own rows, so the result probably depends on how "
-            "a batch is padded or scaled. Mask the padding in the model and in the loss, or pad "
-            "to a fixed length."
+            f"{found} Each replica collates and maps its own rows, and gets other values that way. "
+            "Mask the padding, if there is any, in the model and in the loss. If the input uses "
+            "statistics of the batch, compute them beforehand. If it draws random numbers, draw "
+            "them for each row with torch.rand and its like, or accept that and skip this check."
         )
     return "FAIL", (
         f"{found} model_fn or a hook probably depends on which replica runs it, or on how many "
@@ -131,7 +133,18 @@ def _cause(whole: Trace, gap: _Gap) -> str:
             "The loss is probably a sum over the rows, but is combined as a mean. Return "
             'te.EstimatorSpec(..., loss_reduction="sum").'
         )
+    if step.is_summed:
+        return (
+            "The loss is declared a sum over the rows, but probably has a term that is not, such "
+            "as a penalty on the weights, which each part of the batch then adds again. Use the "
+            "optimizer's weight_decay, or scale that term by the number of rows."
+        )
     if is_made_of(total, *(_joined(partial, wanted) for partial in step.partial_sums)):
+        if step.has_loss_weight:
+            return (
+                "loss_weight is probably not the count that the loss is a mean over. Correct it, "
+                "or leave it out if the loss is a mean over the rows."
+            )
         return (
             "The loss is probably a mean over something other than the rows, such as tokens or "
             "weights. Give their count or sum: te.EstimatorSpec(..., loss_weight=...)."

@@ -299,18 +299,16 @@ def test_a_self_started_job_listens_and_connects_on_loopback_only(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["max_steps", "input", "hook"])
-def test_all_four_roles_exit_with_the_same_result_however_training_ends(
-    tmp_path, cluster, stop_reason
-):
+def test_all_four_roles_exit_with_the_same_result_however_training_ends(tmp_path, cluster, ending):
     class StopFromAnyone(te.Hook):
         def after_step(self, run):
-            if stop_reason == "hook" and run.global_step >= 9:
+            if ending == "hook" and run.global_step >= 9:
                 run.request_stop()
 
     def run():
         spec = te.TrainSpec(
-            toy.batches if stop_reason == "input" else toy.endless,
-            12 if stop_reason == "max_steps" else None,
+            toy.batches if ending == "input" else toy.endless,
+            12 if ending == "max_steps" else None,
             [StopFromAnyone()],
         )
         return te.train_and_evaluate(
@@ -321,8 +319,7 @@ def test_all_four_roles_exit_with_the_same_result_however_training_ends(
     assert others == [first] * 5
     assert first[0]["global_step"] == toy.saved_steps(tmp_path / "run")[-1]
     assert (
-        first[0]["global_step"]
-        in {"max_steps": [12], "input": [5], "hook": range(9, 40)}[stop_reason]
+        first[0]["global_step"] in {"max_steps": [12], "input": [5], "hook": range(9, 40)}[ending]
     )
 
 

@@ -43,6 +43,7 @@ from torchest.estimator.warm_start.start import WarmStart
 from torchest.estimator.warm_start.targets import column_rows
 from torchest.optim.modes import evaluation_weights
 from torchest.state.finite_check import FiniteCheck
+from torchest.state.hook_state import HookState
 from torchest.state.model_flags import ModelFlags
 from torchest.state.optimizer_state import skipping_known_groups
 from torchest.step.nan_guard import nan_loss_error
@@ -186,8 +187,9 @@ class _TrainLoop:
         self._control.stop = resume.call["stopping"] or is_past_end
         self._hooks = Hooks(job.hooks, self._run, config.is_chief)
         stack.callback(self._hooks.close)
+        self._hook_state = HookState(job.hooks, self._hooks.active, replica.group)
         if resume.checkpoint is not None:
-            self._hooks.restore(resume.state["hooks"], replica.group)
+            self._hook_state.load_state_dict(resume.state["hooks"])
         self._reporter = Reporter(config, job.model_dir, resume.step, bool(resume.checkpoint))
         stack.callback(self._reporter.flush)
         is_pinned = job.review.is_pinned if job.review else None
@@ -204,6 +206,8 @@ class _TrainLoop:
             set_aside_later(self._job.model_dir, self._resume.step)
         with skipping_known_groups(self._run.optimizers.values()):
             self._hooks.begin()
+        before = self._resume.state.get("call", {})
+        self._hook_state.after_begin(before.get("id") == self._resume.call["id"])
         was_idle = self._resume.step > 0 and self._learner.is_idle()
         if self._engine.saves_here:
             if self._job.review is not None:
@@ -290,7 +294,7 @@ class _TrainLoop:
         snapshot, group = self._engine.snapshot(tensors), self._replica.group
         stopping = any(group.all_gather(self._control.stop))
         snapshot.state["call"] = {**self._resume.call, "stopping": stopping}
-        snapshot.state["hooks"] = self._hooks.capture(group)
+        snapshot.state["hooks"] = self._hook_state.state_dict()
         snapshot.state["flags"] = self._flags.state_dict()
         snapshot.state[COLUMNS] = column_rows(self._run.model)
 

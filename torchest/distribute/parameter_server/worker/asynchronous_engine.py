@@ -56,7 +56,7 @@ class AsynchronousEngine(Engine):
         self._optimizers = OptimizerState(setup.learner)
         self._slots: dict[str, Any] = {}  # the optimizer state on the servers that is not tensors
         if setup.checkpoint is not None:
-            self._optimizers.restore(setup.state["training"], setup.checkpoint, None)
+            self._optimizers.restore(setup.state["training"], setup.checkpoint, None, self.step)
             self._slots = {n: o["slots"] for n, o in setup.state["training"]["optimizers"].items()}
         self._scheduled = [self.step, self.epoch]
         self._key, placement = bootstrap(worker, setup, max_staleness)

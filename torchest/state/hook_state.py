@@ -1,0 +1,88 @@
+"""Saving and restoring the hooks that have `state_dict` and `load_state_dict`."""
+
+import copy
+import logging
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torchest.cluster.collectives.group import Group
+from torchest.cluster.transport import pickling
+from torchest.core.checksums import batch_checksum
+from torchest.core.errors import listing
+
+logger = logging.getLogger(__name__)
+
+# What `load_state_dict` raises if it needs something that the hook builds only in `begin`.
+_NOT_BUILT_YET = (AttributeError, KeyError, TypeError)
+
+
+class HookState:
+    """The state of those of `hooks` that are `active` on this replica of `group`."""
+
+    def __init__(self, hooks: Sequence[Any], active: Collection[Any], group: Group) -> None:
+        self._group = group
+        self._hooks: dict[str, Any] = {}
+        self._loaded: dict[str, tuple[Any, dict[str, tuple[bool, int]] | None]] = {}
+        seen: Counter[str] = Counter()
+        for hook in hooks:
+            # The key counts within a class, so that adding a hook of another does not shift it.
+            seen[name := type(hook).__name__] += 1
+            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and hook in active:
+                self._hooks[f"{name}#{seen[name]}"] = hook
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """The chief's states, and each other replica's where they differ. It is a collective."""
+        states = {key: hook.state_dict() for key, hook in self._hooks.items()}
+        if self._group.size == 1:
+            return [states]
+        checksums = {key: zlib.crc32(pickling.dumps(state)) for key, state in states.items()}
+        chiefs = self._group.broadcast(checksums)
+        own = {key: state for key, state in states.items() if checksums[key] != chiefs.get(key)}
+        return [states, *self._group.all_gather(own)[1:]]
+
+    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
+        """Loads what `state_dict` returned on the chief. Call `after_begin` to complete that."""
+        states = {**saved[0], **(saved[self._group.rank] if len(saved) == self._group.size else {})}
+        for key in [key for key in self._hooks if key in states]:
+            try:
+                self._hooks[key].load_state_dict(copy.deepcopy(states[key]))
+                self._loaded[key] = states[key], dict(_checksums(self._hooks[key].state_dict()))
+            except _NOT_BUILT_YET:
+                self._loaded[key] = states[key], None
+
+    def after_begin(self, is_interrupted_call: bool) -> None:
+        """Loads a state again where the hook's `begin` has built it anew.
+
+        An interrupted call must continue as if `begin` had not run a second time. In a new call,
+        `begin` may reset whatever it likes.
+        """
+        loaded, self._loaded = self._loaded, {}
+        for key, (state, before) in loaded.items():
+            hook = self._hooks[key]
+            if before is None:
+                hook.load_state_dict(state)
+            elif is_interrupted_call and not type(hook).__module__.startswith("torchest."):
+                after = dict(_checksums(hook.state_dict()))
+                changed = {path: own[0] for path, own in before.items() if after.get(path) != own}
+                if any(changed.values()):
+                    hook.load_state_dict(state)
+                elif changed and self._group.rank == 0:  # it may be counting restarts on purpose
+                    logger.warning(
+                        "%s.begin has changed %s after it was restored, so this run may differ "
+                        "from an uninterrupted one. Set first values in __init__ instead.",
+                        type(hook).__name__,
+                        listing(changed, 3),
+                    )
+
+
+def _checksums(value: Any, path: str = "state") -> Iterator[tuple[str, tuple[bool, int]]]:
+    """For each leaf of a state: its path, whether it is a tensor, and its checksum."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _checksums(item, f"{path}[{key!r}]")
+    else:
+        yield path, (isinstance(value, torch.Tensor), batch_checksum(value))
