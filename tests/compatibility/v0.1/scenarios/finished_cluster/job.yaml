@@ -1,0 +1,32 @@
+version: 1
+estimator:
+  type: DNNLinearCombinedClassifier
+  label_vocabulary: [low, high]
+  linear_feature_columns:
+    - &job {type: categorical_column_with_vocabulary_list, key: job, vocabulary_list: [nurse, cook]}
+    - {type: crossed_column, keys: [*job, city], hash_bucket_size: 7}
+    - type: bucketized_column
+      source_column: &age
+        {type: numeric_column, key: age, normalizer_fn: {type: Standardize, mean: 39, stddev: 14}}
+      boundaries: [-0.5, 0.5]
+  dnn_feature_columns:
+    - *age
+    - {type: indicator_column, categorical_column: *job}
+    - type: embedding_column
+      dimension: 2
+      categorical_column:
+        {type: categorical_column_with_hash_bucket, key: city, hash_bucket_size: 5}
+  dnn_hidden_units: [3]
+run:
+  model_dir: ${STORED_MODEL_DIR:-run}
+  random_seed: 7
+  keep_checkpoint_max: 1
+  save_summary_steps: 0
+strategy: {type: mirrored, num_gpus: 0}
+train:
+  input_fn: tests.compatibility.scenarios:people
+  epochs: 2
+eval:
+  input_fn: tests.compatibility.scenarios:people
+  exporters:  # training lowers the loss, so the first export stays the best
+    - {type: BestExporter, name: best, metric: loss, mode: max}
