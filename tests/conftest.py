@@ -1,10 +1,12 @@
 import logging
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.support import leaks
 from tests.support.cluster import Cluster
 from torchest.summary.writer import clear_writers
 
@@ -17,7 +19,20 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _no_launcher(monkeypatch):
+def _no_leaks(request):
+    """The other autouse fixtures ask for this one first, so that it is torn down last."""
+    if sys.platform != "linux":  # it reads /proc
+        yield
+        return
+    baseline, failures = leaks.Baseline(), request.session.testsfailed
+    yield
+    # The traceback of a test that has failed keeps its objects open.
+    if request.session.testsfailed == failures and (found := baseline.leaks()):
+        pytest.fail("The test left behind:\n" + "\n".join(found), pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_launcher(_no_leaks, monkeypatch):
     for name in ("TF_CONFIG", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
     yield
@@ -25,7 +40,7 @@ def _no_launcher(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _default_logging():
+def _default_logging(_no_leaks):
     """Commands set logging up for their process, which here goes on to other tests."""
     yield
     for name in ("torchest", "torchest.estimator.reporting"):
