@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow chaos soak bench wheel install
+.PHONY: demo test lint quick slow chaos soak bench docs wheel install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -44,6 +44,9 @@ bench: install .venv-peers .venv-tensorflow  ## Against hand-written loops and o
 .venv-tensorflow:
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet tensorflow-cpu==2.15.1
+
+docs: install  ## The API and command reference, into build/docs
+	$(BIN)/python docs/build_reference.py
 
 wheel: install  ## Build the sdist and the wheel, and try them outside the checkout
 	VENV=$(VENV) .ci/wheel
