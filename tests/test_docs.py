@@ -4,14 +4,17 @@ A block that cannot run is fenced as `python no-run`. A page that says "The samp
 links to another page starts with that page's samples.
 """
 
+import configparser
 import os
 import re
 from pathlib import Path
 
 import pytest
 
+import torchest as te
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
 LINK = re.compile(r"\]\(([^)\s]+)\)")
 CONTINUES = re.compile(r"The samples continue \[[^\]]+\]\(([^)#]+)")
@@ -82,3 +85,15 @@ def test_relative_links_resolve(page):
 def test_the_readme_lists_every_page():
     table = prose(PAGES[0]).partition("## Manual")[2]
     assert {ROOT / link for link in LINK.findall(table)} == set(PAGES[1:])
+
+
+def test_every_public_exception_is_explained():
+    errors = [name for name in te.__all__ if name.endswith("Error")]
+    assert [name for name in errors if f"{name}`" not in prose(ROOT / "docs/errors.md")] == []
+
+
+def test_every_extra_is_explained():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    listed = re.findall(r"^\| `(\w+)` \|", prose(ROOT / "docs/installation.md"), re.M)
+    assert listed == list(setup["options.extras_require"])
