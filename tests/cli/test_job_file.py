@@ -14,6 +14,7 @@ from torchest.cli import schema
 from torchest.cli.document import MAX_BYTES
 from torchest.cli.job import Job
 from torchest.cli.schema import Call
+from torchest.estimator.estimator import context_of
 
 JOB = """\
 estimator:
@@ -113,7 +114,7 @@ def test_a_new_param_that_is_nearly_an_old_one_gets_a_warning(caplog):
 def test_an_override_reaches_into_a_short_form():
     job = load("strategy=mirrored", "strategy.num_replicas=3", "estimator.model.dropout=0.25")
     assert job.config.train_distribute.num_replicas_in_sync == 3
-    assert job.estimator._factories.build_model(job.config, 0)[2].p == 0.25
+    assert context_of(job.estimator).factories.build_model(job.config, 0)[2].p == 0.25
 
 
 def test_a_built_in_function_takes_arguments():
@@ -138,7 +139,7 @@ def test_code_is_found_beside_the_file(tmp_path):
         JOB.replace("tests.support.toy:net", "beside_the_job.py:net")
     )
     job = Job("jobs/a.yaml")
-    assert isinstance(job.estimator._factories.build_model(job.config, 0), torch.nn.Tanh)
+    assert isinstance(context_of(job.estimator).factories.build_model(job.config, 0), torch.nn.Tanh)
 
 
 @pytest.mark.parametrize(

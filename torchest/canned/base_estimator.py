@@ -1,7 +1,7 @@
 """What the ready-made estimators share."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,33 +52,33 @@ class CannedEstimator(Estimator):
             optimizer=functools.partial(_build_optimizers, parts),
             **options,
         )
-        self._encode_once = encode_once
-        self._kept = head.features_read()
+        kept = head.features_read()
         self._make_encoder = functools.partial(
             FeatureEncoder,
             dense=dnn.columns if dnn else (),
             linear=linear.columns if linear else (),
             sparse_combiner=linear.combiner if linear else "sum",
-            keep=self._kept or (),
+            keep=kept or (),
         )
         self._make_encoder()  # refuses columns that clash now, and not when training starts
+        if encode_once:
+            prepare = functools.partial(_encoding_once, self._make_encoder, kept)
+            self._job_context.prepare_input = prepare
 
     @property
     def feature_encoder(self) -> FeatureEncoder:
         """Encodes features ahead of this estimator's model, as in `dataset.map(encoder)`."""
         return self._make_encoder()
 
-    def _training_job(self, input_fn: Any, *others: Any, **named: Any) -> Any:
-        return super()._training_job(self._prepared(input_fn, self._kept), *others, **named)
 
-    def _evaluation(self, input_fn: Any, *others: Any, **named: Any) -> Any:
-        # With the raw features at hand, a layer can convert those of another type than in training.
-        return super()._evaluation(self._prepared(input_fn, None), *others, **named)
-
-    def _prepared(self, input_fn: Any, keep: list[str] | None) -> Any:
-        return (
-            encoding_once(input_fn, self.feature_encoder, keep) if self._encode_once else input_fn
-        )
+def _encoding_once(
+    make_encoder: Callable[[], FeatureEncoder],
+    kept: list[str] | None,
+    input_fn: Any,
+    mode: ModeKeys,
+) -> Any:
+    # Evaluation keeps the raw features, so that a layer can convert those of another type.
+    return encoding_once(input_fn, make_encoder(), kept if mode is ModeKeys.TRAIN else None)
 
 
 def classifier_head(

@@ -5,9 +5,13 @@ import click
 from torchest.cli import options
 from torchest.cli.job import Job
 from torchest.cluster.topology.cluster_spec import EVALUATOR
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.core.errors import ConfigError, listing
-from torchest.distribute.strategy import OneDeviceStrategy, Strategy
+from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
+from torchest.estimator.estimator import context_of
+from torchest.estimator.run_config import (
+    task_of,
+)
 
 _MOST_PEERS = 32
 
@@ -28,13 +32,13 @@ def check(job_file: str, overrides: tuple[str, ...]) -> None:
     job = Job(job_file, overrides)
     estimator = job.estimator_without_folder()
     _ = job.train_spec, job.eval_spec
-    launched, strategy = job.config._task, estimator._train_strategy()
+    launched, strategy = task_of(job.config), context_of(estimator).train_strategy()
     launched.check()
-    task, *started = strategy._tasks(launched)
+    task, *started = runtime_of(strategy).processes(launched)
     _check_fit(job, strategy, task)
     facts = {
         "strategy": type(strategy).__name__,
-        "launcher": task.launcher.value,
+        "launcher": task.launcher.name,
         "role": f"{task.type}:{task.index}{' (the chief)' if task.is_chief else ''}",
         "rank": f"{task.rank} of {task.world_size}" if task.is_trainer else "none",
         "devices": ", ".join(_device(strategy, own) for own in (task, *started)),
@@ -60,16 +64,13 @@ def _check_fit(job: Job, strategy: Strategy, task: Task) -> None:
 
 def _device(strategy: Strategy, task: Task) -> str:
     if task.type == EVALUATOR:
-        strategy, task = strategy._for_evaluation(Task(), chosen=False), Task()
-    elif not task.is_trainer:
-        return "cpu"
-    return str(strategy._device(task))
+        return str(runtime_of(strategy).for_evaluation(Task(), is_chosen=False).device(Task()))
+    return str(runtime_of(strategy).device(task)) if task.is_trainer else "cpu"
 
 
 def _peers(task: Task) -> list[str]:
-    if task.launcher is Launcher.TF_CONFIG:
-        listed = [(job, i) for job in task.cluster.jobs for i in task.cluster.task_indices(job)]
-        names = {(job, i): f"{job}:{i} at {task.address_of(job, i)}" for job, i in listed}
+    if task.cluster:
+        names = {(job, i): f"{job}:{i} at {task.address_of(job, i)}" for job, i in task.listed}
     else:
         names = {(job, i): f"{job}:{i}" for job, n in task.counts.items() for i in range(n)}
     return [name for peer, name in names.items() if peer != (task.type, task.index)]

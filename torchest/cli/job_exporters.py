@@ -5,8 +5,8 @@ from typing import Any
 
 from torchest.core.errors import ConfigError
 from torchest.core.estimator_spec import ModeKeys
-from torchest.estimator.estimator import Estimator, Input
-from torchest.estimator.input_fn import InputFn
+from torchest.estimator.estimator import Estimator
+from torchest.estimator.input_fn import Input, InputFn
 from torchest.export.receivers import Receiver, build_raw_serving_input_receiver_fn
 from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 

@@ -22,6 +22,7 @@ from torchest.data.dataset import pipeline_of
 from torchest.data.formats import example, storage
 from torchest.data.formats.reader import objects
 from torchest.data.streaming import StreamingPipeline
+from torchest.estimator.estimator import context_of
 from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def read_rows(
     batch_size: int,
 ) -> Batches:
     """Each batch of `path`, and its columns in `keep`. `options` are the reader's, as `a=b`."""
-    encoder = FeatureEncoder.of(job.estimator._load_for_prediction(checkpoint)[1].model)
+    encoder = FeatureEncoder.of(context_of(job.estimator).load_for_prediction(checkpoint)[1].model)
     spec, first = encoder.feature_spec, storage.find(path)[0]
     name = files.split(first.path)[1].lower()
     if form == "tfrecord" or (form is None and ".tfrecord" in name):

@@ -15,10 +15,13 @@ from torchest.cli.local_cluster import parse_cluster, run_local_cluster
 from torchest.cli.progress import Progress, show_log
 from torchest.cluster.launch import processes
 from torchest.cluster.topology.cluster_spec import EVALUATOR
-from torchest.cluster.topology.task import Launcher
 from torchest.core import files
 from torchest.core.errors import ConfigError
+from torchest.distribute.strategy import runtime_of
 from torchest.estimator.hooks import Hook, Run
+from torchest.estimator.run_config import (
+    task_of,
+)
 from torchest.training.train_and_evaluate import train_and_evaluate
 
 RESOLVED_JOB = "job.resolved.yaml"
@@ -78,10 +81,10 @@ def _run_task(job_file: str, overrides: tuple[str, ...]) -> None:
 
 
 def _run(job: Job) -> None:
-    config, task = job.config, job.config._task
+    config, task = job.config, task_of(job.config)
     show_log(everything=config.is_chief or task.type == EVALUATOR)
     strategy = config.train_distribute
-    if strategy is not None and task.is_trainer and len(strategy._tasks(task)) > 1:
+    if strategy is not None and task.is_trainer and len(runtime_of(strategy).processes(task)) > 1:
         processes.warm_up()  # it imports torch while we import the job's code
     estimator, spec, eval_spec = job.estimator, job.train_spec, job.eval_spec
     progress, books = Progress(), _Bookkeeper(job.resolved())
@@ -92,5 +95,5 @@ def _run(job: Job) -> None:
         else:
             estimator.train(**vars(spec))
             result = books.result or {"global_step": estimator.get_variable_value("global_step")}
-    if task.is_chief or (task.launcher is Launcher.TF_CONFIG and task.local_rank == 0):
+    if task.is_chief or (task.launcher.restarts_one_task and task.local_rank == 0):
         print_result(result)

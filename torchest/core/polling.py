@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 
+# Called during a wait. It raises to cancel the wait, for example because a peer has failed.
+CancelCheck = Callable[[], None] | None
 
-def poll(
-    ready: Callable[[], object], seconds: float, check: Callable[[], None] | None = None
-) -> bool:
+
+def poll(ready: Callable[[], object], seconds: float, check: CancelCheck = None) -> bool:
     """Waits until `ready()` is true, or for `seconds`. `check` may raise to end the wait."""
     deadline, pause = time.monotonic() + seconds, 0.001
     while not ready():

@@ -1,12 +1,6 @@
 """Strategies: how one program runs on many replicas. One process is one replica."""
 
-from torchest.distribute.context import (
-    ReplicaContext,
-    get_cross_replica_context,
-    get_replica_context,
-    get_strategy,
-    has_strategy,
-)
+from torchest.distribute.context import ReplicaContext
 from torchest.distribute.input.distributed_dataset import (
     DistributedDataset,
     DistributedIterator,
@@ -25,7 +19,14 @@ from torchest.distribute.parameter_server.endpoint import Server
 from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.reduction import ReduceOp
-from torchest.distribute.strategy import OneDeviceStrategy, Strategy
+from torchest.distribute.strategy import (
+    OneDeviceStrategy,
+    Strategy,
+    get_cross_replica_context,
+    get_replica_context,
+    get_strategy,
+    has_strategy,
+)
 from torchest.distribute.variables import (
     Variable,
     VariableAggregation,

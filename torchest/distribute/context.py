@@ -3,20 +3,31 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torchest.distribute.reduction import ReduceOp
 
-if TYPE_CHECKING:
-    from torchest.distribute.strategy import Strategy
-
 T = TypeVar("T")
+
+
+class StrategyLike(Protocol):
+    """The part of `Strategy` that the modules below it use."""
+
+    @property
+    def num_replicas_in_sync(self) -> int: ...
+
+    @property
+    def worker_devices(self) -> tuple[str, ...]: ...
+
+    def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any: ...
+
+    def gather(self, value: Any, axis: int = 0) -> Any: ...
 
 
 class Frame(NamedTuple):
     """A strategy, and its replica context, or None for the cross-replica context."""
 
-    strategy: "Strategy"
+    strategy: StrategyLike
     replica: "ReplicaContext | None"
 
 
@@ -26,12 +37,6 @@ class _Stack(threading.local):
 
 
 _stack = _Stack()
-_default: list[Frame] = []
-
-
-def set_default(strategy: "Strategy") -> None:
-    """Names the strategy that applies outside any scope."""
-    _default[:] = [Frame(strategy, ReplicaContext(strategy, 0))]
 
 
 def innermost() -> Frame | None:
@@ -45,33 +50,13 @@ def is_on_replica() -> bool:
 
 
 @contextlib.contextmanager
-def entered(strategy: "Strategy", replica: "ReplicaContext | None" = None) -> Iterator[None]:
+def entered(strategy: StrategyLike, replica: "ReplicaContext | None" = None) -> Iterator[None]:
     """Makes `strategy` and `replica` current in this thread."""
     _stack.frames.append(Frame(strategy, replica))
     try:
         yield
     finally:
         _stack.frames.pop()
-
-
-def get_strategy() -> "Strategy":
-    """The strategy in scope, or else the default one, which has a single replica."""
-    return (innermost() or _default[0]).strategy
-
-
-def has_strategy() -> bool:
-    """Whether a strategy other than the default one is in scope."""
-    return get_strategy() is not _default[0].strategy
-
-
-def get_replica_context() -> "ReplicaContext | None":
-    """The current replica's context, or None in a scope but outside `Strategy.run`."""
-    return (innermost() or _default[0]).replica
-
-
-def get_cross_replica_context() -> "Strategy | None":
-    """The strategy in scope, or None if the running code speaks for one replica."""
-    return get_strategy() if get_replica_context() is None else None
 
 
 class ReplicaContext:
@@ -83,7 +68,7 @@ class ReplicaContext:
 
     def __init__(
         self,
-        strategy: "Strategy",
+        strategy: StrategyLike,
         replica_id_in_sync_group: int = 0,
         *,
         tower_id: int | None = None,

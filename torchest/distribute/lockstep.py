@@ -13,7 +13,7 @@ from torchest.data.source import Partition
 from torchest.distribute.context import ReplicaContext
 from torchest.distribute.input.replica_input import LocalBatch
 from torchest.distribute.replica import Replica
-from torchest.distribute.variables import variables_of
+from torchest.nn.replica_variable import variables_of
 from torchest.step.split_checks import SplitChecks
 
 # What a model raises when it is given another batch than it expects.

@@ -4,20 +4,17 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 
 from torchest.cluster.collectives.group import Group
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
-from torchest.cluster.transport.addresses import is_loopback
 from torchest.core.errors import ConfigError
+from torchest.distribute.context import StrategyLike
 from torchest.distribute.input.input_options import InputContext
 from torchest.step.threads import using_threads
-
-if TYPE_CHECKING:
-    from torchest.distribute.strategy import Strategy
 
 T = TypeVar("T")
 
@@ -43,15 +40,15 @@ class Replica:
         task: Who this process is.
         device: Where it computes.
         group: The replicas that take each step together with it.
-        collective_calls: How often the user's code has waited for the group.
-        ranks_diverged: Set while the other replicas are known not to be making the same calls.
+        collective_calls: How many collectives the user's code has called.
+        ranks_diverged: Set while a collective would deadlock, as other ranks skip `model_fn`.
         may_rejoin: Set while those replicas wait to hear whether any calls a collective.
         collectives: Handles on the collectives of the running `model_fn`, for its backward pass.
         has_combined: Whether `model_fn` has called `all_gather` or `all_reduce`.
         warned: The causes that this job has been warned of.
     """
 
-    strategy: "Strategy"
+    strategy: StrategyLike
     task: Task
     device: torch.device
     group: Group = field(default_factory=Group)
@@ -77,6 +74,24 @@ class Replica:
         return self.group.broadcast(make() if self.group.rank == 0 else None)  # type: ignore[return-value]
 
 
+_running: dict[int, Replica] = {}  # by the id of the strategy, which the replica keeps alive
+
+
+def running_replica(strategy: StrategyLike) -> Replica | None:
+    """This process's replica in the job that `strategy` is running, if it is running one."""
+    return _running.get(id(strategy))
+
+
+@contextlib.contextmanager
+def running(replica: Replica) -> Iterator[Replica]:
+    """Makes `replica` the `running_replica` of its strategy."""
+    _running[id(replica.strategy)] = replica
+    try:
+        yield replica
+    finally:
+        _running.pop(id(replica.strategy), None)
+
+
 def pick_gpu(index: int, task: Task) -> torch.device:
     """The GPU `index` of this machine."""
     if index >= torch.cuda.device_count():
@@ -89,7 +104,9 @@ def pick_gpu(index: int, task: Task) -> torch.device:
 
 def take_resources(settings: RuntimeSettings, device: torch.device) -> None:
     """Takes this process's share of the cores and of its GPU."""
-    threads = settings.num_cores or max(1, torch.get_num_threads() // _neighbours(settings.task))
+    task = settings.task
+    sharing = 1 if "OMP_NUM_THREADS" in os.environ else task.launcher.processes_on_machine(task)
+    threads = settings.num_cores or max(1, torch.get_num_threads() // sharing)
     if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
     if device.type == "cuda":
@@ -104,13 +121,3 @@ def using_resources(settings: RuntimeSettings, device: torch.device) -> Iterator
     with using_threads(None):
         take_resources(settings, device)
         yield
-
-
-def _neighbours(task: Task) -> int:
-    if "OMP_NUM_THREADS" in os.environ:
-        return 1
-    if task.launcher is Launcher.TF_CONFIG and task.cluster:
-        addresses = [a for job in task.cluster.jobs for a in task.cluster.job_tasks(job) if a]
-        if all(is_loopback(address.rpartition(":")[0]) for address in addresses):
-            return len(addresses) * task.local_size
-    return task.local_size

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from torchest.core.errors import ConfigError
 from torchest.distribute import context
 from torchest.distribute.reduction import read_member
+from torchest.distribute.replica import running_replica
+from torchest.distribute.strategy import get_strategy, runtime_of
+from torchest.nn.replica_variable import ReplicaVariable
 
 
 class VariableSynchronization(str, enum.Enum):
@@ -39,7 +41,7 @@ def variable(
     dtype: torch.dtype | None = None,
 ) -> "Variable":
     """Makes a `Variable` through the strategy in scope. Every replica must make the same ones."""
-    return context.get_strategy()._create_variable(
+    return get_strategy()._create_variable(  # noqa: SLF001  # the documented hook for subclasses
         Variable,
         value=value,
         name=name,
@@ -57,15 +59,13 @@ def _arithmetic(op: Callable[[Any, Any], Any], reflected: bool = False) -> Calla
     return method
 
 
-class Variable(nn.Module):
+class Variable(ReplicaVariable):
     """A tensor that is not trained, with one copy per replica. Make one with `variable`.
 
     ON_WRITE combines what the replicas write, so the copies stay equal. ON_READ lets each replica
     write its own copy, and combines the copies when they are read outside `Strategy.run`. As an
     attribute of a module it moves with the module, and is checkpointed as `<attribute>.value`.
     """
-
-    local: torch.Tensor
 
     def __init__(
         self,
@@ -88,14 +88,13 @@ class Variable(nn.Module):
             raise ConfigError(
                 f"{self.name} is {initial.dtype}, which cannot hold a MEAN. Make it a float."
             )
-        self._strategy = context.get_strategy()
-        self._strategy._meet().broadcast_([initial])
+        self._strategy = get_strategy()
+        runtime_of(self._strategy).collective_group().broadcast_([initial])
         # Not persistent, because a model's persistent buffers are overwritten with the chief's.
         self.register_buffer("local", initial, persistent=False)
 
     @property
     def combines_writes(self) -> bool:
-        """Whether a write on one replica waits for the others."""
         return not self.on_read and self.aggregation is not VariableAggregation.NONE
 
     def read_value(self) -> torch.Tensor:
@@ -103,22 +102,27 @@ class Variable(nn.Module):
         if self._in_replica() or self.combines_writes:
             return self.local.clone()
         self._require_aggregation("read")
-        return self.combine(self._strategy._meet().all_gather(self.local))
+        return self.combine(runtime_of(self._strategy).collective_group().all_gather(self.local))
 
     value = read_value
 
     def combine(self, copies: list[torch.Tensor]) -> torch.Tensor:
-        """What `copies`, one from each replica, amount to."""
         stacked = torch.stack([copy.to(self.local.device) for copy in copies])
         if self.aggregation is VariableAggregation.SUM:
             return stacked.sum(0, dtype=stacked.dtype)
         return stacked.mean(0) if self.aggregation is VariableAggregation.MEAN else stacked[0]
 
+    def restore_copy(self, copies: list[torch.Tensor], rank: int, size: int) -> None:
+        if len(copies) == size:
+            self.local.copy_(copies[rank])
+        elif self.on_read and self.aggregation is VariableAggregation.SUM and rank:
+            self.local.zero_()  # the first replica carries the whole sum
+
     def assign(self, value: Any) -> "Variable":
         """Sets the variable."""
         operand = self._operand(value)
         if self._is_divided():
-            replica = self._strategy._current()
+            replica = runtime_of(self._strategy).current_replica()
             operand = _share(operand, replica.group.rank, replica.group.size)
         self.local.copy_(operand)
         return self
@@ -146,14 +150,14 @@ class Variable(nn.Module):
         if not self._in_replica():
             self._require_aggregation("written")
         elif self.combines_writes:
-            return self.combine(self._strategy._meet().all_gather(operand))
+            return self.combine(runtime_of(self._strategy).collective_group().all_gather(operand))
         return operand
 
     def _in_replica(self) -> bool:
         frame = context.innermost()
         if frame is not None and frame.strategy is self._strategy:
             return frame.replica is not None
-        return self._strategy._replica is None  # the job is over: there is only this copy
+        return running_replica(self._strategy) is None  # after the job, there is one copy
 
     def _is_divided(self) -> bool:
         summed = self.on_read and self.aggregation is VariableAggregation.SUM
@@ -213,9 +217,3 @@ def _share(total: torch.Tensor, rank: int, size: int) -> torch.Tensor:
     if total.is_floating_point():
         return total / size
     return total // size + (total % size > rank)
-
-
-def variables_of(model: nn.Module) -> dict[str, Variable]:
-    """The variables in `model`, by their `state_dict` keys."""
-    modules = model.named_modules(remove_duplicate=False)
-    return {f"{name}.value".lstrip("."): m for name, m in modules if isinstance(m, Variable)}

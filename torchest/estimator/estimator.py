@@ -1,4 +1,4 @@
-"""`Estimator`: the front door."""
+"""`Estimator`: the public methods, each a thin layer over `JobContext`."""
 
 import copy
 import dataclasses
@@ -6,53 +6,36 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from torchest import checkpoint as checkpoints
-from torchest.checkpoint.best import BEST
-from torchest.checkpoint.folder import open_checkpoint
-from torchest.checkpoint.layout import MODEL, STATE, is_complete
-from torchest.checkpoint.reading import Checkpoint
-from torchest.cluster.topology.cluster_spec import EVALUATOR, PS
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core import files, seeds
 from torchest.core.checks import instances
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
-from torchest.core.model_fn import ModelFnModule
-from torchest.distribute import context
 from torchest.distribute.input.input_options import InputContext
-from torchest.distribute.mirrored.strategy import MirroredStrategy
-from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
-from torchest.distribute.replica import Replica
-from torchest.distribute.strategy import OneDeviceStrategy, Strategy
-from torchest.estimator.evaluation import EvalTarget, Evaluation, eval_dir
+from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.factories import Factory, ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
-from torchest.estimator.input_fn import InputFn
-from torchest.estimator.job.recovery import run_with_recovery
+from torchest.estimator.input_fn import Input, InputFn
+from torchest.estimator.job.job_context import JobContext
 from torchest.estimator.prediction import predict_batches, single_examples
-from torchest.estimator.run_config import CoordinatorMode, RunConfig
-from torchest.estimator.train.loop import EvalCallback, TrainingJob
+from torchest.estimator.run_config import (
+    CoordinatorMode,
+    RunConfig,
+    task_of,
+)
 from torchest.estimator.train.resume import TrainLimits, seed_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart
 from torchest.export.receivers import ReceiverFn
-from torchest.export.write_export import Assets, dry_run_export, write_export
-from torchest.nn.embedding import defer_table_allocation
-from torchest.state.model_state import restore_model
+from torchest.export.write_export import Assets
 
 logger = logging.getLogger(__name__)
-
-_CPU = torch.device("cpu")
-
-T = TypeVar("T")
-Input = Callable[..., Iterable[Any]] | Iterable[Any]
-Weights = Checkpoint | WarmStart
 
 
 class Estimator:
@@ -90,38 +73,37 @@ class Estimator:
         lr_scheduler_interval: str = "step",
     ) -> None:
         params = {} if params is None else copy.copy(params)
-        self._factories = ModelFactories(
+        factories = ModelFactories(
             model_fn, model, optimizer, lr_scheduler, lr_scheduler_interval, params
         )
         if not isinstance(config, RunConfig | None):
             raise ConfigTypeError(f"config must be a te.RunConfig, but is {config!r}.")
         config = config or RunConfig()
-        self._model_dir = _choose_model_dir(model_dir, config)
-        self._config = config.replace(model_dir=self._model_dir)
-        self._loaded: tuple[Any, tuple[Weights, ModelFnModule]] | None = None
-        self._warm_start: WarmStart | None = None
+        config = config.replace(model_dir=_choose_model_dir(model_dir, config))
+        warm_start = None
         if warm_start_from is not None:
-            self._warm_start = WarmStart(warm_start_from, self._other_names, config.random_seed)
+            warm_start = WarmStart(warm_start_from, self._other_names, config.random_seed)
+        self._job_context = JobContext(factories, config, warm_start)
 
     @property
     def model_dir(self) -> str:
         """Where checkpoints and events go."""
-        return self._model_dir
+        return self._job_context.model_dir
 
     @property
     def config(self) -> RunConfig:
         """How and where the job runs."""
-        return self._config
+        return self._job_context.config
 
     @property
     def params(self) -> Any:
         """A copy of the hyperparameters."""
-        return copy.copy(self._factories.params)
+        return copy.copy(self._job_context.factories.params)
 
     @property
     def model_fn(self) -> Callable[..., EstimatorSpec]:
         """The `model_fn` that was given."""
-        return self._factories.model_fn.fn
+        return self._job_context.factories.model_fn.fn
 
     def train(
         self,
@@ -150,9 +132,9 @@ class Estimator:
                 it does if the last call was interrupted, and starts a new pass if not.
         """
         limits = TrainLimits(steps, max_steps, epochs, resume_input)
-        if self._config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
+        if self.config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
             logger.warning("train() runs here. Only train_and_evaluate goes to the remote_cluster.")
-        self._train(self._training_job(input_fn, limits, hooks, saving_listeners))
+        self._job_context.train(input_fn, limits, hooks, saving_listeners)
         return self
 
     def evaluate(
@@ -169,8 +151,8 @@ class Estimator:
         input, or `steps` batches, and writes events into `eval_dir(name)`. Here and in the other
         methods, `checkpoint_path="best"` is the best checkpoint by `EvalSpec.best_metric`.
         """
-        evaluation = self._evaluation(input_fn, steps, hooks, name)
-        results = self._with_target(checkpoint_path, evaluation)
+        evaluation = self._job_context.evaluation(input_fn, steps, hooks, name)
+        results = self._job_context.with_target(checkpoint_path, evaluation)
         assert results is not None  # only a training loop abandons one
         return results
 
@@ -187,18 +169,18 @@ class Estimator:
         The model is loaded once per checkpoint, so many small calls are cheap.
         """
         source, hooks = InputFn(input_fn), instances("hooks", hooks, Hook)
-        checkpoint, module = self._load_for_prediction(checkpoint_path)
+        checkpoint, module = self._job_context.load_for_prediction(checkpoint_path)
         with seeds.preserved():
             seed = seeds.derive(seed_of(checkpoint), "predict")
             inputs = source.open(
                 ModeKeys.PREDICT,
-                self._factories.params,
-                self._config,
+                self._job_context.factories.params,
+                self.config,
                 seed,
                 module.device,
                 InputContext(),
             )
-        run = Run(ModeKeys.PREDICT, self._config, module.model, checkpoint.step)
+        run = Run(ModeKeys.PREDICT, self.config, module.model, checkpoint.step)
         batches = predict_batches(
             module, inputs, run, Hooks(hooks, run, True), predict_keys, yield_single_examples
         )
@@ -225,147 +207,50 @@ class Estimator:
             assets_extra: Files to copy into the export's `assets.extra`, by their names there.
             checkpoint_path: The checkpoint to export.
         """
-        task = self._config._task
+        task = task_of(self.config)
         if not (task.is_chief or (task.type == EVALUATOR and task.local_rank == 0)):
             return None
-        checkpoint = self._open(checkpoint_path)
-        with context.entered(Strategy()):
-            module = self._factories.wrap(
-                self._restored(checkpoint, self._config), self._config, _CPU
-            )
-            return write_export(
-                export_dir_base, module.eval(), checkpoint, serving_input_receiver_fn, assets_extra
-            )
+        weights = self._job_context.open_weights(checkpoint_path)
+        return self._job_context.export(
+            export_dir_base, weights, serving_input_receiver_fn, assets_extra
+        )
 
     def load_model(self, checkpoint_path: files.PathLike | None = None) -> nn.Module:
         """A new, plain module with a checkpoint's weights, on the CPU and in eval mode."""
-        with context.entered(Strategy()):
-            return self._restored(self._open(checkpoint_path), self._config).cpu()
+        return self._job_context.load_model(self._job_context.open_weights(checkpoint_path)).cpu()
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint, or None."""
-        return checkpoints.latest_checkpoint(self._model_dir)
+        return checkpoints.latest_checkpoint(self.model_dir)
 
     def get_variable_names(self) -> list[str]:
         """The model's `state_dict` keys in the newest checkpoint, and `"global_step"`."""
-        return [name for name, _ in checkpoints.list_variables(self._model_dir)]
+        return [name for name, _ in checkpoints.list_variables(self.model_dir)]
 
     def get_variable_value(self, name: str) -> np.ndarray:
         """The value of one of `get_variable_names` in the newest checkpoint."""
-        return checkpoints.load_variable(self._model_dir, name)
+        return checkpoints.load_variable(self.model_dir, name)
 
     def eval_dir(self, name: str | None = None) -> str:
         """The folder for the events of the evaluation `name`."""
-        return eval_dir(self._model_dir, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": None}
-
-    # `train_and_evaluate` builds on what follows.
-
-    def _train_strategy(self) -> Strategy:
-        if self._config.train_distribute is not None:
-            return self._config.train_distribute
-        if self._config._task.count(PS):
-            return ParameterServerStrategy()
-        return MirroredStrategy() if self._config._task.world_size > 1 else OneDeviceStrategy()
-
-    def _training_job(
-        self,
-        input_fn: Input,
-        limits: TrainLimits,
-        hooks: Iterable[Hook] | None,
-        listeners: Iterable[CheckpointSaverListener] | None,
-        review: EvalCallback | None = None,
-    ) -> TrainingJob:
-        return TrainingJob(
-            self._factories,
-            self._config,
-            self._model_dir,
-            InputFn(input_fn),
-            limits,
-            instances("hooks", hooks, Hook),
-            instances("saving_listeners", listeners, CheckpointSaverListener),
-            review,
-            self._warm_start,
-            review.criterion if review else None,
-        )
-
-    def _train(self, job: TrainingJob) -> Any:
-        return run_with_recovery(job, self._train_strategy())
-
-    def _evaluation(
-        self, input_fn: Input, steps: int | None, hooks: Iterable[Hook] | None, name: str | None
-    ) -> Evaluation:
-        checked = instances("hooks", hooks, Hook)
-        return Evaluation(
-            InputFn(input_fn), self._factories.params, steps, checked, self.eval_dir(name)
-        )
-
-    def _with_target(
-        self, path: files.PathLike | None, use: Callable[[EvalTarget], T], alone: bool = False
-    ) -> T:
-        """Calls `use` with the model of a checkpoint, on each replica that evaluates."""
-
-        def job(replica: Replica) -> T:
-            config = self._config if alone else self._config._as_task(replica.task)
-            checkpoint = replica.from_chief(lambda: self._open(path))
-            model = self._restored(checkpoint, config, replica)
-            module = self._factories.wrap(model, config, replica.device)
-            step, seed = checkpoint.step, seed_of(checkpoint)
-            return use(EvalTarget(module, replica, config, step, seed, lambda: checkpoint.path))
-
-        settings = self._config._strategy_settings()
-        alone = alone or not settings.task.is_trainer
-        if alone:
-            settings = dataclasses.replace(settings, task=Task())
-        chosen = None if alone else self._config.eval_distribute
-        strategy = chosen or self._train_strategy()
-        return strategy._for_evaluation(settings.task, chosen is not None)._execute(settings, job)
-
-    def _dry_run_export(self, receiver_fn: ReceiverFn | None, assets: Assets | None) -> None:
-        with context.entered(Strategy()), seeds.preserved():
-            with defer_table_allocation():
-                model = self._factories.build_model(self._config, seed=0)
-            dry_run_export(
-                self._factories.wrap(model, self._config, _CPU).eval(), receiver_fn, assets
-            )
+        return eval_dir(self.model_dir, name)
 
     @staticmethod
     def _other_names(name: str) -> Sequence[str]:
         """What else a warm start may call the variable `name`."""
         return ()
 
-    def _open(self, path: files.PathLike | None, verify: Sequence[str] = (MODEL, STATE)) -> Weights:
-        if not path and self._warm_start is not None and self.latest_checkpoint() is None:
-            return self._warm_start.whole_checkpoint() or self._warm_start
-        if path == BEST and not is_complete(BEST):
-            path = files.join(self._model_dir, BEST)
-        return open_checkpoint(path or self._model_dir, verify)
 
-    def _restored(
-        self, checkpoint: Weights, config: RunConfig, replica: Replica | None = None
-    ) -> nn.Module:
-        with seeds.preserved():
-            model = self._factories.build_model(config, seed_of(checkpoint))
-        if isinstance(checkpoint, WarmStart):
-            checkpoint.apply(model, checkpoint.seed, replica.group.rank if replica else 0)
-        else:
-            restore_model(model, checkpoint, replica.group if replica else None)
-        return model.eval()
+def context_of(estimator: Estimator) -> JobContext:
+    """What `estimator` is a facade over. It is no attribute, so that it stays out of the API."""
+    return estimator._job_context  # noqa: SLF001
 
-    def _load_for_prediction(self, path: files.PathLike | None) -> tuple[Weights, ModelFnModule]:
-        newest = self._open(path, verify=())
-        key = (newest.path, newest.weights_id)
-        if self._loaded is None or self._loaded[0] != key:
-            self._loaded = None
-            checkpoint = self._open(path)
-            strategy = self._train_strategy()._for_evaluation(Task(), chosen=False)
-            with context.entered(Strategy()):
-                model = self._restored(checkpoint, self._config)
-            module = self._factories.wrap(model, self._config, strategy.device)
-            self._loaded = key, (checkpoint, module.eval())
-        return self._loaded[1]
+
+def with_context(estimator: Estimator, **changes: Any) -> Estimator:
+    """A copy of `estimator`, with `changes` to its `JobContext`."""
+    other = copy.copy(estimator)
+    vars(other)["_job_context"] = dataclasses.replace(context_of(estimator), **changes)
+    return other
 
 
 def _choose_model_dir(given: files.PathLike | None, config: RunConfig) -> str:
@@ -379,7 +264,7 @@ def _choose_model_dir(given: files.PathLike | None, config: RunConfig) -> str:
         raise ConfigError(f"model_dir must be a folder, but {path} is a file.")
     if path is not None:
         return path
-    if config._task.launcher is not Launcher.NONE and config._task.world_size > 1:
+    if task_of(config).launcher.has_launched and task_of(config).world_size > 1:
         raise ConfigError("The tasks of a cluster need a model_dir that they share. Give one.")
     path = tempfile.mkdtemp(prefix="torchest-")
     logger.warning("No model_dir was given. Using the temporary folder %s.", path)

@@ -16,11 +16,13 @@ from torchest.distribute.input.input_options import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.estimator.run_config import RunConfig
 
+Input = Callable[..., Iterable[Any]] | Iterable[Any]
+
 
 class InputFn:
     """An `input_fn`, or a re-iterable that stands in its place."""
 
-    def __init__(self, given: Callable[..., Any] | Iterable[Any]) -> None:
+    def __init__(self, given: Input) -> None:
         self.given = given
         self._fn: UserFn | None = None
         if callable(given):

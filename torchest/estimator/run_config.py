@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchest.cluster.launch.environment import read_environment
+from torchest.cluster.launch.tf_config import TfConfig
 from torchest.cluster.topology.cluster_spec import (
     CHIEF,
     EVALUATOR,
@@ -162,7 +163,7 @@ class RunConfig:
             if name not in self._settings():
                 raise self._unknown(name, ConfigError)
             vars(other)[name if name in vars(self) else f"_{name}"] = value
-        other._check()
+        RunConfig._check(other)
         return other
 
     @property
@@ -278,27 +279,6 @@ class RunConfig:
     def _distribute(self) -> DistributeConfig:
         return self.experimental_distribute or DistributeConfig()
 
-    @property
-    def _saves(self) -> bool:
-        return any(getattr(self, name) for name in _SAVE_TRIGGERS)
-
-    def _as_task(self, task: Task) -> "RunConfig":
-        """This config as another process of the same job sees it."""
-        other = copy.copy(self)
-        vars(other)["_environment"] = dataclasses.replace(self._environment, task=task)
-        return other
-
-    def _strategy_settings(self) -> RuntimeSettings:
-        timeouts = Timeouts(self.startup_timeout_secs, self.timeout_secs)
-        return RuntimeSettings(
-            self._task,
-            self.backend,
-            timeouts,
-            self.num_cores,
-            self.gpu_memory_fraction,
-            self.fast_paths,
-        )
-
     def _settings(self) -> list[str]:
         return [name.lstrip("_") for name in vars(self) if name not in ("_environment", "_built")]
 
@@ -343,6 +323,40 @@ class RunConfig:
                     f"{name} must be a strategy, such as te.distribute.MirroredStrategy(), but is "
                     f"{getattr(self, name)!r}."
                 )
+
+
+def environment_of(config: RunConfig) -> TfConfig:
+    """What the environment said when `config` was built."""
+    return config._environment  # noqa: SLF001
+
+
+def task_of(config: RunConfig) -> Task:
+    """The process that `config` describes."""
+    return environment_of(config).task
+
+
+def as_task(config: RunConfig, task: Task) -> RunConfig:
+    """`config` as another process of the same job sees it."""
+    other = copy.copy(config)
+    vars(other)["_environment"] = dataclasses.replace(environment_of(config), task=task)
+    return other
+
+
+def saves_checkpoints(config: RunConfig) -> bool:
+    """Whether `config` has a checkpoint interval."""
+    return any(getattr(config, name) for name in _SAVE_TRIGGERS)
+
+
+def runtime_settings(config: RunConfig) -> RuntimeSettings:
+    """The settings of `config` that a strategy needs."""
+    return RuntimeSettings(
+        task_of(config),
+        config.backend,
+        Timeouts(config.startup_timeout_secs, config.timeout_secs),
+        config.num_cores,
+        config.gpu_memory_fraction,
+        config.fast_paths,
+    )
 
 
 def _one_seed(seed: int | None, other_spelling: int | None) -> int | None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchest.core.errors import ConfigTypeError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
-from torchest.distribute.context import get_strategy
+from torchest.distribute.strategy import get_strategy
 from torchest.metrics import Metric, accuracy
 
 MetricFn = Callable[[Any, Any], Metric]

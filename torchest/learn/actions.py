@@ -24,7 +24,7 @@ from torchest.distribute.strategy import OneDeviceStrategy
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.evaluation import evaluating
 from torchest.estimator.hooks import Hook, Run
-from torchest.estimator.run_config import RunConfig
+from torchest.estimator.run_config import RunConfig, as_task
 from torchest.learn.feeds import Fed, FedFn, feeds_from
 from torchest.learn.graph import graph_event
 from torchest.learn.monitors import BaseMonitor, device_of, replace_monitors_with_hooks
@@ -107,13 +107,16 @@ def train(
         return EstimatorSpec(mode, result, torch.as_tensor(value).detach())
 
     writes = supervisor_is_chief
-    config = RunConfig(
-        save_checkpoints_secs=supervisor_save_model_secs if writes else None,
-        save_summary_steps=supervisor_save_summaries_steps if writes else None,
-        log_step_count_steps=log_every_steps if writes else None,
-        keep_checkpoint_max=keep_checkpoint_max,
-        train_distribute=OneDeviceStrategy(device_of(model)),
-    )._as_task(Task())
+    config = as_task(
+        RunConfig(
+            save_checkpoints_secs=supervisor_save_model_secs if writes else None,
+            save_summary_steps=supervisor_save_summaries_steps if writes else None,
+            log_step_count_steps=log_every_steps if writes else None,
+            keep_checkpoint_max=keep_checkpoint_max,
+            train_distribute=OneDeviceStrategy(device_of(model)),
+        ),
+        Task(),
+    )
     hooks = [h for h in replace_monitors_with_hooks(monitors) if writes or h.run_on_all_workers]
     companion = _Companion(optimizer, writes)
     estimator = Estimator(model_fn, output_dir, config, model=lambda: model, optimizer=lambda: {})

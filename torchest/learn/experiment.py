@@ -11,8 +11,12 @@ from torchest.core import files
 from torchest.core.checks import check_int, check_number, instances
 from torchest.core.errors import ConfigError
 from torchest.distribute import Server
-from torchest.estimator.estimator import Estimator, Input
+from torchest.estimator.estimator import Estimator
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
+from torchest.estimator.input_fn import Input
+from torchest.estimator.run_config import (
+    environment_of,
+)
 from torchest.estimator.train.resume import TrainLimits
 from torchest.learn.monitors import BaseMonitor, replace_monitors_with_hooks
 from torchest.training.evaluation.checkpoint_evaluator import Result
@@ -162,7 +166,7 @@ class Experiment:
         wanted = config.cluster_spec and config.master and config.environment != "local"
         if self._server is not None or not (wanted or always):
             return
-        if not (config.cluster_spec and config._environment.has_task_type):
+        if not (config.cluster_spec and environment_of(config).has_task_type):
             raise ConfigError(
                 "A task's server needs a cluster and a task.type. Set both in TF_CONFIG."
             )

@@ -9,6 +9,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.distribute import ParameterServerStrategy
+from torchest.estimator.estimator import context_of
 from torchest.estimator.run_config import RunConfig
 from torchest.learn.experiment import Experiment
 
@@ -50,7 +51,9 @@ def _default_schedule(experiment: Experiment) -> str:
     if config.task_type in (PS, EVALUATOR):
         return "run_std_server" if config.task_type == PS else "continuous_eval"
     # Synchronous replicas evaluate together, so they all make the chief's call.
-    asynchronous = isinstance(experiment.estimator._train_strategy(), ParameterServerStrategy)
+    asynchronous = isinstance(
+        context_of(experiment.estimator).train_strategy(), ParameterServerStrategy
+    )
     return (
         "train"
         if asynchronous and config.cluster_spec and not config.is_chief

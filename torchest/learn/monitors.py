@@ -13,9 +13,13 @@ from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.ranking import Criterion, is_measured
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import Strategy
-from torchest.estimator.estimator import Estimator, Input
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget, Evaluation
 from torchest.estimator.hooks import Hook, Run
+from torchest.estimator.input_fn import Input
+from torchest.estimator.run_config import (
+    task_of,
+)
 from torchest.optim.modes import evaluation_weights
 
 
@@ -127,7 +131,7 @@ class ValidationMonitor(EveryN):
         super().begin(max_steps)
         if self._estimator is None:
             raise ConfigError("ValidationMonitor needs an Estimator. Give it to an Experiment.")
-        self._evaluation = self._estimator._evaluation(*self._arguments)
+        self._evaluation = context_of(self._estimator).evaluation(*self._arguments)
 
     def every_n_step_end(self, step: int, output: dict[str, Any]) -> bool:
         metrics = self._evaluate(step)
@@ -160,8 +164,8 @@ class ValidationMonitor(EveryN):
         assert run is not None
         assert evaluation is not None
         device = device_of(run.model)
-        module = estimator._factories.wrap(run.model, run.config, device)
-        alone = Replica(Strategy(), run.config._task, device)
+        module = context_of(estimator).factories.wrap(run.model, run.config, device)
+        alone = Replica(Strategy(), task_of(run.config), device)
         seed = run.config.random_seed or 0
         with evaluation_weights(run.optimizers.values()):
             return evaluation(EvalTarget(module, alone, run.config, step, seed, lambda: None)) or {}

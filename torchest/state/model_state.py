@@ -13,9 +13,9 @@ from torchest.checkpoint.layout import MODEL
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.collectives.group import Group
 from torchest.core.errors import CheckpointError, listing
-from torchest.distribute.variables import VariableAggregation, variables_of
 from torchest.nn import descriptions
 from torchest.nn.embedding import Table
+from torchest.nn.replica_variable import variables_of
 
 
 def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -66,11 +66,7 @@ def restore_model(
     if group is None:
         return
     for key, variable in variables_of(model).items():
-        copies = saved["copies"].get(key, ())
-        if len(copies) == group.size:
-            variable.local.copy_(copies[group.rank])
-        elif variable.on_read and variable.aggregation is VariableAggregation.SUM and group.rank:
-            variable.local.zero_()  # the first replica carries the whole sum
+        variable.restore_copy(saved["copies"].get(key, []), group.rank, group.size)
 
 
 def check_fit(

@@ -22,7 +22,7 @@ from torchest.core.errors import (
     ExportError,
 )
 from torchest.core.ranking import Criterion, is_measured
-from torchest.estimator.estimator import Estimator
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.export import export_dir
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets
@@ -92,7 +92,7 @@ class StockExporter(Exporter):
         return self._name
 
     def rehearse(self, estimator: Estimator) -> None:
-        estimator._dry_run_export(self.serving_input_receiver_fn, self.assets_extra)
+        context_of(estimator).dry_run_export(self.serving_input_receiver_fn, self.assets_extra)
 
     def _export_once(self, estimator: Estimator, base: str, checkpoint: Checkpoint) -> str | None:
         path = _export_of(base, checkpoint.step, checkpoint.weights_id)

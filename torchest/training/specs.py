@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from torchest.core.checks import check_int, check_number, instances
 from torchest.core.errors import ConfigError
 from torchest.core.ranking import Criterion
-from torchest.estimator.estimator import Input
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
-from torchest.estimator.input_fn import InputFn
+from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.train.resume import TrainLimits
 from torchest.training.exporters import Exporter
 
@@ -32,10 +31,12 @@ class TrainSpec:
         self.saving_listeners = instances(
             "saving_listeners", saving_listeners, CheckpointSaverListener
         )
-        self._limits()
+        limits_of(self)
 
-    def _limits(self) -> TrainLimits:
-        return TrainLimits(None, self.max_steps, self.epochs, self.resume_input)
+
+def limits_of(spec: TrainSpec) -> TrainLimits:
+    """The limits of `spec`, checked."""
+    return TrainLimits(None, spec.max_steps, spec.epochs, spec.resume_input)
 
 
 class EvalSpec:

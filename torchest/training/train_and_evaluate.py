@@ -2,13 +2,13 @@
 
 from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core.errors import ConfigTypeError
-from torchest.estimator.estimator import Estimator
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.run_config import CoordinatorMode
 from torchest.training.evaluation.checkpoint_evaluator import Result
 from torchest.training.evaluation.evaluator_task import run_evaluator
 from torchest.training.evaluation.inline_evaluator import InlineEvaluator
 from torchest.training.remote.job_client import run_remotely
-from torchest.training.specs import EvalSpec, TrainSpec
+from torchest.training.specs import EvalSpec, TrainSpec, limits_of
 
 
 def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec) -> Result:
@@ -25,12 +25,11 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
     if config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
         return run_remotely(train_and_evaluate, estimator, train_spec, eval_spec)
     if config.task_type == EVALUATOR:
-        return run_evaluator(estimator, train_spec._limits(), eval_spec)
-    job = estimator._training_job(
+        return run_evaluator(estimator, limits_of(train_spec), eval_spec)
+    return context_of(estimator).train(
         train_spec.input_fn,
-        train_spec._limits(),
+        limits_of(train_spec),
         train_spec.hooks,
         train_spec.saving_listeners,
         InlineEvaluator(estimator, eval_spec),
     )
-    return estimator._train(job)

@@ -11,8 +11,8 @@ from torchest.core import files, nest
 from torchest.core.errors import TorchestError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.tracebacks import describe
-from torchest.estimator.estimator import Estimator, Input
-from torchest.estimator.input_fn import InputFn
+from torchest.estimator.estimator import Estimator
+from torchest.estimator.input_fn import Input, InputFn
 from torchest.export.model import load
 from torchest.export.receivers import ReceiverFn, build_raw_serving_input_receiver_fn
 from torchest.export.signature import BARE_INPUT

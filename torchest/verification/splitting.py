@@ -56,7 +56,7 @@ def check_split(whole: Trace, split: Trace, how: str, halves: Trace | None = Non
     if [step.all_batches for step in split.steps] != [step.all_batches for step in halves.steps]:
         return "FAIL", (
             f"{found} Each replica collates and maps its own rows, and gets other values that way. "
-            "Mask the padding, if there is any, in the model and in the loss. If the input uses "
+            "Mask the padding in the model and in the loss if rows are padded. If the input uses "
             "statistics of the batch, compute them beforehand. If it draws random numbers, draw "
             "them for each row with torch.rand and its like, or accept that and skip this check."
         )

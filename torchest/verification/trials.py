@@ -18,9 +18,12 @@ from torchest.core.model_fn import read_model_fn
 from torchest.core.ranking import Criterion
 from torchest.core.tracebacks import describe
 from torchest.distribute.strategy import Strategy
-from torchest.estimator.estimator import Estimator, Input
+from torchest.estimator.estimator import Estimator, context_of, with_context
 from torchest.estimator.hooks import Hook
-from torchest.estimator.input_fn import InputFn
+from torchest.estimator.input_fn import Input, InputFn
+from torchest.estimator.run_config import (
+    as_task,
+)
 from torchest.estimator.train.resume import TrainLimits
 from torchest.export.receivers import ReceiverFn
 from torchest.verification.exporting import check_export
@@ -110,16 +113,14 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
 def _run(job: VerifiedJob, threads: int, trial: Trial, folder: str) -> Trace:
     """Runs in the trial's own process."""
     estimator = _in_scratch(job.estimator, trial, folder, threads)
-    observer = StepRecorder(
-        estimator._factories.model_fn, job.hooks, trial.steps, trial.save_after, trial.dry
-    )
-    trace, observed = observer.trace, copy.copy(estimator)
-    observed._factories = copy.copy(estimator._factories)
-    observed._factories.model_fn = read_model_fn(observer.model_fn)
+    factories = copy.copy(context_of(estimator).factories)
+    recorder = StepRecorder(factories.model_fn, job.hooks, trial.steps, trial.save_after, trial.dry)
+    trace, factories.model_fn = recorder.trace, read_model_fn(recorder.model_fn)
     logging.getLogger("torchest").addHandler(WarningLog(trace))
     try:
-        training = observed._training_job(job.input_fn, job.limits, [*job.hooks, observer], ())
-        observed._train(dataclasses.replace(training, criterion=job.criterion, dry=trial.dry))
+        recorded = dataclasses.replace(context_of(estimator), factories=factories)
+        hooks = [*job.hooks, recorder]
+        recorded.train(job.input_fn, job.limits, hooks, (), criterion=job.criterion, dry=trial.dry)
     except Enough:
         pass
     except Exception as error:
@@ -131,11 +132,9 @@ def _run(job: VerifiedJob, threads: int, trial: Trial, folder: str) -> Trace:
 
 
 def _in_scratch(estimator: Estimator, trial: Trial, folder: str, threads: int) -> Estimator:
-    config, other = estimator.config, copy.copy(estimator)
-    other._model_dir = folder
-    other._config = config._as_task(Task()).replace(
+    config = as_task(estimator.config, Task()).replace(
         model_dir=folder,
-        random_seed=config.random_seed or 0,
+        random_seed=estimator.config.random_seed or 0,
         save_summary_steps=None,
         save_checkpoints_steps=None,
         save_checkpoints_epochs=None,
@@ -147,4 +146,4 @@ def _in_scratch(estimator: Estimator, trial: Trial, folder: str, threads: int) -
         compile=False,
         **trial.settings,
     )
-    return other
+    return with_context(estimator, config=config)

@@ -15,11 +15,12 @@ from torchest.cluster.topology.task import Task
 from torchest.core.checks import check_choice, check_int, instances
 from torchest.core.errors import ConfigTypeError
 from torchest.core.ranking import Criterion
-from torchest.distribute.mirrored.strategy import MirroredStrategy
-from torchest.distribute.strategy import OneDeviceStrategy, Strategy
+from torchest.distribute.mirrored.strategy import MirroredRuntime, MirroredStrategy
+from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 from torchest.estimator.early_stopping import _EarlyStopping
-from torchest.estimator.estimator import Estimator, Input
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.hooks import Hook
+from torchest.estimator.input_fn import Input
 from torchest.estimator.stock_hooks import ProfilerHook, StepCounterHook, StopAtStepHook
 from torchest.estimator.train.resume import TrainLimits
 from torchest.export.receivers import ReceiverFn
@@ -69,7 +70,7 @@ def verify(
         check_choice("skip", name, CHECKS)
     job = _job(estimator, input_fn, eval_spec, hooks, serving_input_receiver_fn, steps)
     strategy = _like_own_strategy(estimator)
-    at_once = 2 if strategy._device(Task()).type == "cpu" else 1
+    at_once = 2 if runtime_of(strategy).device(Task()).type == "cpu" else 1
     threads = max(1, min(torch.get_num_threads(), os.cpu_count() or 1) // 2)
     findings = {}
     with (
@@ -117,12 +118,13 @@ def _job(
 
 def _like_own_strategy(estimator: Estimator) -> Strategy:
     """The job's strategy, on two replicas at most. Asynchronous runs never repeat: it uses one."""
-    own, task = estimator._train_strategy(), estimator.config._task
-    if isinstance(own, MirroredStrategy) and own._tasks(task)[0].world_size > 1:
-        has_gpus = own._uses_gpus(task) and torch.cuda.device_count() > 1
-        return MirroredStrategy(2, num_gpus=2 if has_gpus else 0)
-    if isinstance(own, MirroredStrategy) and not own._uses_gpus(task):
-        return OneDeviceStrategy("cpu")
+    own, task = context_of(estimator).train_strategy(), context_of(estimator).task
+    if isinstance(runtime := runtime_of(own), MirroredRuntime):
+        if runtime.processes(task)[0].world_size > 1:
+            has_gpus = runtime.uses_gpus(task) and torch.cuda.device_count() > 1
+            return MirroredStrategy(2, num_gpus=2 if has_gpus else 0)
+        if not runtime.uses_gpus(task):
+            return OneDeviceStrategy("cpu")
     return own if isinstance(own, OneDeviceStrategy) else OneDeviceStrategy()
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torchest.cluster.health.watchdog import Watchdog
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.cluster.transport import addresses, pickling, sockets
+from torchest.core.polling import CancelCheck
 
 T = TypeVar("T")
 
@@ -116,7 +117,7 @@ def join_group(
     task: Task,
     backend: str,
     timeouts: Timeouts,
-    check: Callable[[], None] | None = None,
+    check: CancelCheck = None,
     share_memory: bool = True,
 ) -> Iterator[Group]:
     """Forms the group of all trainers for the duration of the block.
@@ -173,7 +174,7 @@ class _AbortableGroup:
 
     def open(self, task: Task, store: dist.Store) -> None:
         before = sockets.connections()
-        with addresses.binding_to(addresses.interface_towards(task.peer_hosts)):
+        with addresses.binding_to(addresses.interface_towards(task.launcher.peer_hosts(task))):
             if dist.is_initialized():  # the user's own default group stays as it is
                 self.handle = dist.new_group(backend=self._backend, timeout=_CONNECT_TIMEOUT)
             else:

@@ -8,21 +8,18 @@ left by a process that has died since. Nothing in the store is trusted to be fro
 import json
 import time
 import uuid
-from collections.abc import Callable
 
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import store
 from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import AbsentPeerError, ClusterError, PeerLostError
-from torchest.core.polling import poll
+from torchest.core.polling import CancelCheck, poll
 
 _ANSWER_SECS = 3.0
 
 
-def rendezvous(
-    task: Task, timeouts: Timeouts, check: Callable[[], None] | None = None
-) -> StoreClient:
+def rendezvous(task: Task, timeouts: Timeouts, check: CancelCheck = None) -> StoreClient:
     """Waits for all trainers, and returns a link to keys that belong to this meeting alone.
 
     `check` is called while waiting, and may raise.
@@ -56,7 +53,7 @@ def _host_round(
     task: Task,
     deadline: float,
     timeouts: Timeouts,
-    check: Callable[[], None] | None,
+    check: CancelCheck,
 ) -> str | None:
     others = range(1, task.world_size)
     greetings: dict[int, dict[str, str]] = {}
@@ -101,7 +98,7 @@ def _join_round(
     task: Task,
     deadline: float,
     timeouts: Timeouts,
-    check: Callable[[], None] | None,
+    check: CancelCheck,
 ) -> str | None:
     token = uuid.uuid4().hex
     greeting = {"token": token, "name": task.name, "size": task.world_size}

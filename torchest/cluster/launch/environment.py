@@ -4,9 +4,10 @@ import dataclasses
 import os
 from collections.abc import Mapping
 
+from torchest.cluster.launch import launchers
 from torchest.cluster.launch.tf_config import TfConfig, parse_tf_config
 from torchest.cluster.topology.cluster_spec import EVALUATOR, WORKER
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.transport.addresses import Address
 from torchest.core.errors import ConfigError
 
@@ -24,7 +25,7 @@ def read_environment(environ: Mapping[str, str] | None = None) -> TfConfig:
     if task.cluster or task.problem or not task.is_trainer:
         local_rank, local_size = _place(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         task = task.replace(
-            local_rank=local_rank, local_size=local_size, launcher=Launcher.TF_CONFIG
+            local_rank=local_rank, local_size=local_size, launcher=launchers.TF_CONFIG
         )
     elif under_torchrun:
         task = _torchrun_task(environ)
@@ -64,7 +65,7 @@ def _torchrun_task(environ: Mapping[str, str]) -> Task:
     return Task(
         WORKER,
         rank,
-        launcher=Launcher.TORCHRUN,
+        launcher=launchers.TORCHRUN,
         local_rank=local_rank,
         local_size=local_size,
         counts={WORKER: size},

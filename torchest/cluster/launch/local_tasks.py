@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torchest.cluster.launch.processes import Process, pack
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.transport import store
 from torchest.cluster.transport.addresses import LOOPBACK, Address
 from torchest.core.errors import PeerLostError
@@ -32,7 +32,7 @@ def start_local_tasks(
                 raise failure.error()
 
     with contextlib.ExitStack() as stack:
-        if tasks[0].launcher is Launcher.SELF:
+        if len(tasks) > 1 and not tasks[0].launcher.is_external:
             address = store.serve(Address(LOOPBACK, 0), tasks[0].name)
             stack.callback(store.stop_serving, address)
             tasks = [task.replace(store=address) for task in tasks]

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchest.cluster.launch import launchers
 from torchest.cluster.topology.cluster_spec import (
     CHIEF,
     EVALUATOR,
@@ -14,7 +15,7 @@ from torchest.cluster.topology.cluster_spec import (
     WORKER,
     ClusterSpec,
 )
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.core.errors import ConfigError, ConfigTypeError, listing
 
 logger = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def _task_in(cluster: ClusterSpec, task: dict[str, Any]) -> Task:
     _check_leaders(cluster)
     if not task:
         problem = f"TF_CONFIG has a cluster, but does not say which task this is: {_EXAMPLE}."
-        return Task(cluster=cluster, launcher=Launcher.TF_CONFIG, problem=problem)
+        return Task(cluster=cluster, launcher=launchers.TF_CONFIG, problem=problem)
     if not task.get("type") or task.get("index") is None:
         raise ConfigError(f"In TF_CONFIG, task needs a type and an index, but is {task}.")
     type, index = str(task["type"]).lower(), _index(task["index"])
@@ -115,7 +116,7 @@ def _task_in(cluster: ClusterSpec, task: dict[str, Any]) -> Task:
             f"TF_CONFIG names task {type}:{index}, but the cluster lists {cluster.describe(type)}. "
             "Fix task.type and task.index, or add the task's address."
         )
-    return Task(type, index, cluster, Launcher.TF_CONFIG)
+    return Task(type, index, cluster, launchers.TF_CONFIG)
 
 
 def _check_leaders(cluster: ClusterSpec) -> None:
@@ -132,7 +133,7 @@ def _task_without_trainers(cluster: ClusterSpec, type: str, index: int) -> Task:
         (address,) = filter(None, cluster.job_tasks(PS))
         cluster = ClusterSpec({**cluster.as_dict(), PS: {index: address}})
     if type == PS and index in cluster.task_indices(PS):
-        return Task(type, index, cluster, Launcher.TF_CONFIG)
+        return Task(type, index, cluster, launchers.TF_CONFIG)
     if any(cluster.num_tasks(job) for job in cluster.jobs):
         raise ConfigError(
             f"TF_CONFIG's cluster has nothing that trains: it lists {listing(cluster.jobs)}. "
@@ -144,4 +145,4 @@ def _task_without_trainers(cluster: ClusterSpec, type: str, index: int) -> Task:
             f"TF_CONFIG gives {type}:{index} a cluster without addresses, so it cannot find the "
             "parameter servers. With Kubeflow's enableDynamicWorker, have no chief: worker 0 leads."
         )
-    return Task(type, index, cluster, Launcher.TF_CONFIG, problem=problem)
+    return Task(type, index, cluster, launchers.TF_CONFIG, problem=problem)

@@ -1,7 +1,7 @@
-"""`Task`: this process's place in a job."""
+"""`Task`, which is this process's role and rank, and the `Launcher` that started it."""
 
+import contextlib
 import dataclasses
-import enum
 from dataclasses import dataclass, field
 
 from torchest.cluster.topology.cluster_spec import CHIEF, MASTER, TRAINER_TYPES, WORKER, ClusterSpec
@@ -9,13 +9,56 @@ from torchest.cluster.transport.addresses import Address
 from torchest.core.errors import ConfigError
 
 
-class Launcher(enum.Enum):
-    """Who started the job's tasks, and so who would start a failed one again."""
+@dataclass(frozen=True)
+class Launcher:
+    """What starts the processes of a job. This base class is a plain script, which does it itself.
 
-    NONE = "one process"
-    SELF = "self-started"
-    TORCHRUN = "torchrun"
-    TF_CONFIG = "TF_CONFIG"
+    `cluster.launch.launchers` has those for torchrun and `TF_CONFIG`.
+
+    Attributes:
+        name: What to call it in a message.
+        has_launched: Whether the job's other processes have been started.
+        is_external: Whether a tool started them, so that they may be on other machines.
+        restarts_one_task: Whether a failed task is restarted alone while the others keep running.
+            Such tasks also start and exit at different times.
+    """
+
+    name: str = "one process"
+    has_launched: bool = False
+    is_external: bool = False
+    restarts_one_task: bool = False
+
+    def processes(self, task: "Task", wanted: dict[str, int], per_trainer: int) -> list["Task"]:
+        """The processes that `task` must become: first itself, and then those that it starts.
+
+        The strategy has asked for `wanted` processes of each role if no tool starts them, and for
+        `per_trainer` processes (one for each GPU) in each trainer that a tool starts.
+        """
+        if self.has_launched or (size := sum(wanted.values())) <= 1:
+            return [task]
+        local = Task(launcher=Launcher("self-started", True), local_size=size, counts=wanted)
+        roles = [(type, index) for type, count in wanted.items() for index in range(count)]
+        return [local.replace(type=t, index=i, local_rank=n) for n, (t, i) in enumerate(roles)]
+
+    def processes_per_task(self, task: "Task") -> int:
+        """How many processes share the type and index of `task`."""
+        return 1
+
+    def processes_per_pipeline(self, task: "Task") -> int:
+        """How many replicas share one input pipeline in a custom loop."""
+        return task.local_size
+
+    def processes_on_machine(self, task: "Task") -> int:
+        """How many of the job's processes are known to share this machine's cores."""
+        return task.local_size
+
+    def peer_hosts(self, task: "Task") -> list[str]:
+        """The other machines that must be able to reach `task`, as far as it knows."""
+        return []
+
+    def running(self, task: "Task") -> contextlib.AbstractContextManager[None]:
+        """Surrounds the work of `task` with whatever this launcher expects of it."""
+        return contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -38,7 +81,7 @@ class Task:
     type: str = WORKER
     index: int = 0
     cluster: ClusterSpec = field(default_factory=ClusterSpec)
-    launcher: Launcher = Launcher.NONE
+    launcher: Launcher = field(default_factory=Launcher)
     local_rank: int = 0
     local_size: int = 1
     counts: dict[str, int] = field(default_factory=lambda: {WORKER: 1})
@@ -62,7 +105,7 @@ class Task:
     @property
     def replicas_per_task(self) -> int:
         """How many processes share this task's type and index."""
-        return self.local_size if self.launcher is Launcher.TF_CONFIG else 1
+        return self.launcher.processes_per_task(self)
 
     @property
     def trainers(self) -> list[tuple[str, int]]:
@@ -127,12 +170,6 @@ class Task:
         return self.address_of(*self.trainers[0])
 
     @property
-    def peer_hosts(self) -> list[str]:
-        """The machines that this task must be reachable from, as far as it knows."""
-        if self.store is not None:
-            alone = self.launcher is not Launcher.TORCHRUN or self.local_size == sum(
-                self.counts.values()
-            )
-            return [] if alone else [self.store.host]
-        listed = [(job, i) for job in self.cluster.jobs for i in self.cluster.task_indices(job)]
-        return [self.address_of(*task).host for task in listed]
+    def listed(self) -> list[tuple[str, int]]:
+        """The type and index of each task that the cluster has an address for."""
+        return [(job, i) for job in self.cluster.jobs for i in self.cluster.task_indices(job)]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchest.cluster.topology.task import Launcher
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
 from torchest.data.source import Partition
@@ -197,7 +196,7 @@ class DistributedIterator:
 
 def _input_workers(replica: Replica, options: InputOptions) -> InputWorkers:
     task, devices = replica.task, replica.strategy.worker_devices
-    size = task.local_size if task.launcher is Launcher.SELF else task.replicas_per_task
+    size = task.launcher.processes_per_pipeline(task)
     if options.replication_mode is InputReplicationMode.PER_REPLICA:
         size = 1
     starts = range(0, replica.group.size, size)

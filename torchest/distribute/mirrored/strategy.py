@@ -1,6 +1,7 @@
 """`MirroredStrategy`: synchronous replicas on DistributedDataParallel."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -9,11 +10,13 @@ import torch
 from torchest.cluster.collectives.group import join_group
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.topology.cluster_spec import WORKER
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError
-from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu
-from torchest.distribute.strategy import Check, OneDeviceStrategy, Strategy
+from torchest.core.polling import CancelCheck
+from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, running_replica
+from torchest.distribute.runtime import Runtime
+from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,15 +45,13 @@ class MirroredStrategy(Strategy):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        if self._replica is not None:
-            return self._replica.group.size
-        return self._tasks(read_environment().task)[0].world_size
+        replica = running_replica(self)
+        return replica.group.size if replica else self._own_task().world_size
 
     @property
     def worker_devices(self) -> tuple[str, ...]:
-        task = self._replica.task if self._replica else self._tasks(read_environment().task)[0]
-        on_gpu = self._uses_gpus(task)
-        ranks = range(task.world_size)
+        task = self._own_task()
+        on_gpu, ranks = self._runtime.uses_gpus(task), range(task.world_size)
         return tuple(f"cuda:{rank % task.local_size}" if on_gpu else "cpu" for rank in ranks)
 
     def __repr__(self) -> str:
@@ -59,42 +60,56 @@ class MirroredStrategy(Strategy):
             f"MirroredStrategy({', '.join(f'{k}={v}' for k, v in given.items() if v is not None)})"
         )
 
-    def _uses_gpus(self, task: Task) -> bool:
-        if self._num_gpus is not None:
-            return self._num_gpus > 0
+    @property
+    def _runtime(self) -> "MirroredRuntime":
+        return MirroredRuntime(self, self._num_replicas, self._num_gpus)
+
+    def _own_task(self) -> Task:
+        replica = running_replica(self)
+        return replica.task if replica else self._runtime.processes(read_environment().task)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class MirroredRuntime(Runtime):
+    """Forms a process group of all trainers."""
+
+    num_replicas: int | None
+    num_gpus: int | None
+
+    def uses_gpus(self, task: Task) -> bool:
+        """Whether the replicas on the machine of `task` each have a GPU."""
+        if self.num_gpus is not None:
+            return self.num_gpus > 0
         return torch.cuda.device_count() >= task.local_size
 
-    def _tasks(self, task: Task) -> list[Task]:
-        gpus = torch.cuda.device_count() if self._num_gpus is None else self._num_gpus
-        if task.launcher is Launcher.NONE and (size := self._num_replicas or gpus) > 1:
-            local = Task(launcher=Launcher.SELF, local_size=size, counts={WORKER: size})
-            return [local.replace(index=rank, local_rank=rank) for rank in range(size)]
-        if task.launcher is Launcher.TF_CONFIG and task.local_size == 1 and gpus > 1:
-            return [task.replace(local_rank=rank, local_size=gpus) for rank in range(gpus)]
-        return [task]
+    def processes(self, task: Task) -> list[Task]:
+        gpus = torch.cuda.device_count() if self.num_gpus is None else self.num_gpus
+        return task.launcher.processes(task, {WORKER: self.num_replicas or gpus}, gpus)
 
-    def _device(self, task: Task) -> torch.device:
-        return pick_gpu(task.local_rank, task) if self._uses_gpus(task) else torch.device("cpu")
+    def device(self, task: Task) -> torch.device:
+        return pick_gpu(task.local_rank, task) if self.uses_gpus(task) else torch.device("cpu")
 
     @contextlib.contextmanager
-    def _join(
-        self, settings: RuntimeSettings, device: torch.device, check: Check
+    def connect(
+        self, settings: RuntimeSettings, device: torch.device, check: CancelCheck
     ) -> Iterator[Replica]:
         task, backend = settings.task, settings.backend
         if not task.is_trainer:
-            raise ConfigError(f"{task.name} is not a trainer, so it has no replica in {self!r}.")
+            raise ConfigError(
+                f"{task.name} is not a trainer, so it has no replica in {self.strategy!r}."
+            )
         if backend == "auto":
             backend = "nccl" if device.type == "cuda" else "gloo"
         elif backend == "nccl" and device.type != "cuda":
             raise ConfigError('backend="nccl" needs one GPU per replica. Use "auto" or "gloo".')
-        if task.is_chief and self._num_replicas not in (None, task.world_size):
+        if task.is_chief and self.num_replicas not in (None, task.world_size):
             message = "Running the %d replicas that %s describes, not num_replicas=%d."
-            logger.warning(message, task.world_size, task.launcher.value, self._num_replicas)
+            logger.warning(message, task.world_size, task.launcher.name, self.num_replicas)
         with join_group(task, backend, settings.timeouts, check, settings.fast_paths) as group:
-            yield Replica(self, task, device, group)
+            yield Replica(self.strategy, task, device, group)
 
-    def _for_evaluation(self, task: Task, chosen: bool) -> Strategy:
-        if chosen or task.launcher is not Launcher.NONE:
+    def for_evaluation(self, task: Task, is_chosen: bool) -> Runtime:
+        if is_chosen or task.launcher.has_launched:
             return self
-        # The answer is the same, and no process has to be started for it.
-        return OneDeviceStrategy("cpu" if self._num_gpus == 0 else None)
+        # One process gives the same answer, and no other has to be started for it.
+        return runtime_of(OneDeviceStrategy("cpu" if self.num_gpus == 0 else None))

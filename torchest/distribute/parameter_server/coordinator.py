@@ -20,7 +20,7 @@ from torchest.cluster.launch import local_tasks
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.processes import pack
 from torchest.cluster.topology.cluster_spec import CHIEF, PS, WORKER
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer
@@ -34,6 +34,7 @@ from torchest.distribute.parameter_server.strategy import ParameterServerStrateg
 from torchest.distribute.parameter_server.worker import server_variable
 from torchest.distribute.parameter_server.worker.parameter_client import initial_values, run_long
 from torchest.distribute.replica import RuntimeSettings, using_resources
+from torchest.distribute.strategy import runtime_of
 
 _MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
 
@@ -252,13 +253,13 @@ def _refuse_optimizer(value: object) -> None:
 def _tasks(strategy: ParameterServerStrategy) -> list[Task]:
     task = read_environment().task
     task.check()
-    tasks = strategy._tasks(task)
-    if task.launcher is Launcher.NONE:  # the caller comes on top of the workers
+    tasks = runtime_of(strategy).processes(task)
+    if not task.launcher.has_launched:  # the caller comes on top of the workers
         counts = {CHIEF: 1, **tasks[0].counts}
         tasks = [t.replace(counts=counts) for t in (tasks[0].replace(type=CHIEF), *tasks)]
     elif tasks[0].is_chief and len(tasks[0].trainers) < 2:
         raise ConfigError(f"The chief only coordinates, so the cluster needs another {WORKER}.")
-    return tasks if task.launcher is Launcher.NONE else tasks[:1]
+    return tasks[:1] if task.launcher.has_launched else tasks
 
 
 def _serve(timeouts: Timeouts, task: Task) -> None:

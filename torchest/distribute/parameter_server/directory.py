@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
@@ -11,7 +11,7 @@ from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.rpc import Peer
 from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import PeerLostError
-from torchest.core.polling import poll
+from torchest.core.polling import CancelCheck, poll
 
 TaskId = tuple[str, int]
 
@@ -20,7 +20,7 @@ def start_agent(task: Task) -> str:
     """Starts this process's agent, and the launcher's store if that falls to it."""
     if task.store is not None and task.is_chief and not task.store_is_served:
         store.serve(task.store, task.name)
-    return rpc.start(addresses.interface_towards(task.peer_hosts))
+    return rpc.start(addresses.interface_towards(task.launcher.peer_hosts(task)))
 
 
 def publish(task: Task, timeouts: Timeouts) -> None:
@@ -50,7 +50,7 @@ def find(task: Task, other: TaskId, timeouts: Timeouts) -> Peer | None:
 
 
 def find_all(
-    task: Task, others: Sequence[TaskId], timeouts: Timeouts, check: Callable[[], None] | None
+    task: Task, others: Sequence[TaskId], timeouts: Timeouts, check: CancelCheck
 ) -> list[Peer]:
     """Links to all of `others`. `check` is called while waiting for them, and may raise."""
     start_agent(task)

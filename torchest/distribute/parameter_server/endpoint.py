@@ -4,17 +4,19 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import wait
 from typing import Any, Protocol
 
 import torch
 
+from torchest.cluster.launch import launchers
 from torchest.cluster.topology.cluster_spec import ClusterSpec
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling, rpc
 from torchest.core.errors import ConfigError
+from torchest.core.polling import CancelCheck
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.executor import WorkerHost
 from torchest.distribute.parameter_server.server.services import Host
@@ -36,7 +38,7 @@ def open_endpoint(task: Task, timeouts: Timeouts) -> Host:
 
 
 def serve_one_job(
-    task: Task, timeouts: Timeouts, idle_secs: float, check: Callable[[], None] | None = None
+    task: Task, timeouts: Timeouts, idle_secs: float, check: CancelCheck = None
 ) -> Any:
     """Serves until the chief ends its job, and returns what that job returned on the chief."""
     host = open_endpoint(task, timeouts)
@@ -109,7 +111,7 @@ class Server:
         cluster = ClusterSpec(cluster_spec)
         job = (job_name or _only("job_name", cluster.jobs)).lower()
         index = _only("task_index", cluster.task_indices(job)) if task_index is None else task_index
-        task = Task(job, index, cluster, Launcher.TF_CONFIG)
+        task = Task(job, index, cluster, launchers.TF_CONFIG)
         self.target = str(task.address_of(job, index))
         self._settings = RuntimeSettings(task)
         if config is not None:

@@ -25,6 +25,8 @@ from torchest.distribute.parameter_server.server.services import Host
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.parameter_client import ParameterClient
 from torchest.distribute.parameter_server.worker.server_variable import use_server
+from torchest.distribute.replica import running
+from torchest.distribute.strategy import get_strategy, runtime_of
 
 
 class _WorkerState:
@@ -60,8 +62,8 @@ class WorkerHost(Host):
                 use_server(process.servers[0].call)
             strategy, fn, args, kwargs = pickling.loads(function)
             process.serial = serial, floor
-            strategy._replica = Worker(strategy, task, strategy._device(task))
-            with context.entered(strategy):
+            worker = Worker(strategy, task, runtime_of(strategy).device(task))
+            with running(worker), context.entered(strategy):
                 args = [_own(value) for value in args]
                 return None, fn(*args, **{name: _own(value) for name, value in kwargs.items()})
         except Exception as error:
@@ -133,7 +135,7 @@ class SharedModel:
     def _local(self) -> tuple[nn.Module, dict[str, Optimizer], ParameterClient]:
         if self._key not in process.kept:
             model, optimizers = pickle.loads(process.servers[0].call("blueprint", self._key, None))
-            model.to(context.get_strategy().device)
+            model.to(get_strategy().device)
             client = ParameterClient(process.servers, self._key, self._placement, model, optimizers)
             process.kept[self._key] = model, optimizers, client
         return process.kept[self._key]

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from torchest.cluster.health.failures import Failure
 from torchest.cluster.topology.cluster_spec import PS, WORKER
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, PeerLostError, TorchestError
+from torchest.core.polling import CancelCheck
 from torchest.distribute import context
 from torchest.distribute.engine import Engine, EngineSetup
 from torchest.distribute.input.distributed_dataset import DistributedDataset
@@ -25,7 +27,8 @@ from torchest.distribute.parameter_server.worker.asynchronous_engine import Asyn
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.server_variable import ServerVariable, use_server
 from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, using_resources
-from torchest.distribute.strategy import Check, OneDeviceStrategy, Strategy
+from torchest.distribute.runtime import Runtime
+from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 from torchest.nn.embedding import defer_table_allocation
 
 T = TypeVar("T")
@@ -77,7 +80,7 @@ class ParameterServerStrategy(Strategy):
         self, dataset_fn: Callable[[InputContext], Any], options: InputOptions | None = None
     ) -> DistributedDataset:
         """On a worker of a `ClusterCoordinator`: each is an input pipeline of its own."""
-        task = self._current().task
+        task = self._runtime.current_replica().task
         shard = InputContext(max(1, task.world_size - 1), max(0, task.rank - 1))  # less the chief
         return super().distribute_datasets_from_function(lambda _: dataset_fn(shard), options)
 
@@ -87,64 +90,56 @@ class ParameterServerStrategy(Strategy):
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         return ServerVariable(**kwargs)
 
-    def _tasks(self, task: Task) -> list[Task]:
-        per_worker = max(1, self._num_gpus)
-        if task.launcher is Launcher.NONE:
-            counts = {WORKER: self._num_workers * per_worker, PS: self._num_ps}
-            local = Task(launcher=Launcher.SELF, local_size=sum(counts.values()), counts=counts)
-            roles = [(type, index) for type, count in counts.items() for index in range(count)]
-            return [local.replace(type=t, index=i, local_rank=n) for n, (t, i) in enumerate(roles)]
-        if task.launcher is Launcher.TORCHRUN:
-            workers = task.world_size - self._num_ps
-            if workers < 1:
-                raise ConfigError(
-                    f"torchrun started {task.world_size} processes, which num_ps={self._num_ps} "
-                    "leaves no worker of. Start more processes."
-                )
-            type, index = (WORKER, task.rank) if task.rank < workers else (PS, task.rank - workers)
-            return [
-                task.replace(type=type, index=index, counts={WORKER: workers, PS: self._num_ps})
-            ]
-        if task.type != PS and task.cluster.task_indices(PS) != list(range(task.count(PS) or 1)):
-            raise ConfigError(
-                f"{task.name} needs the address of every parameter server, but TF_CONFIG lists "
-                f"{task.cluster.describe(PS)}. Add them, or use MirroredStrategy."
-            )
-        if task.is_trainer and task.local_size == 1 and per_worker > 1:
-            return [task.replace(local_rank=r, local_size=per_worker) for r in range(per_worker)]
-        return [task]
+    @property
+    def _runtime(self) -> Runtime:
+        sizes = self._num_workers, self._num_ps, self._num_gpus
+        return _ParameterServerRuntime(self, *sizes, self._max_staleness)
 
-    def _device(self, task: Task) -> torch.device:
-        on_gpu = self._num_gpus and task.is_trainer
+
+@dataclasses.dataclass(frozen=True)
+class _ParameterServerRuntime(Runtime):
+    num_workers: int
+    num_ps: int
+    gpus_per_worker: int
+    max_staleness: int | None
+
+    def takes_part(self, task: Task) -> bool:
+        is_server = task.type == PS and task.local_rank % task.replicas_per_task == 0
+        return task.is_trainer or is_server
+
+    def processes(self, task: Task) -> list[Task]:
+        per_worker = max(1, self.gpus_per_worker)
+        wanted = {WORKER: self.num_workers * per_worker, PS: self.num_ps}
+        return task.launcher.processes(task, wanted, per_worker)
+
+    def device(self, task: Task) -> torch.device:
+        on_gpu = self.gpus_per_worker and task.is_trainer
         return pick_gpu(task.local_rank, task) if on_gpu else torch.device("cpu")
 
-    def _takes_part(self, task: Task) -> bool:
-        return task.is_trainer or (
-            task.type == PS and task.local_rank % task.replicas_per_task == 0
-        )
+    def prepare_model(self, build: Callable[[], nn.Module], replica: Replica) -> nn.Module:
+        with defer_table_allocation():
+            return super().prepare_model(build, replica)
 
-    def _building(self) -> contextlib.AbstractContextManager[Any]:
-        return defer_table_allocation()
-
-    def _engine(self, replica: Replica, setup: EngineSetup) -> Engine:
+    def make_engine(self, replica: Replica, setup: EngineSetup) -> Engine:
         assert isinstance(replica, Worker)
-        return AsynchronousEngine(replica, setup, self._max_staleness)
+        return AsynchronousEngine(replica, setup, self.max_staleness)
 
-    def _for_evaluation(self, task: Task, chosen: bool) -> Strategy:
-        return OneDeviceStrategy(None if self._num_gpus and task.type != PS else "cpu")
+    def for_evaluation(self, task: Task, is_chosen: bool) -> Runtime:
+        on_gpu = self.gpus_per_worker and task.type != PS
+        return runtime_of(OneDeviceStrategy(None if on_gpu else "cpu"))
 
-    def _run_task(
+    def run_task(
         self,
         settings: RuntimeSettings,
         job: Callable[[Replica], T],
         task: Task,
-        check: Check = None,
+        check: CancelCheck = None,
     ) -> T:
         settings = dataclasses.replace(settings, task=task)
         if task.type == PS:
             with using_resources(settings, torch.device("cpu")):
                 return serve_one_job(task, settings.timeouts, settings.timeouts.startup, check)
-        with self._joined(settings, check) as worker, context.entered(self):
+        with self.connected(settings, check) as worker, context.entered(self.strategy):
             assert isinstance(worker, Worker)
             result = job(worker)
             if task.is_chief:
@@ -152,8 +147,8 @@ class ParameterServerStrategy(Strategy):
             return result
 
     @contextlib.contextmanager
-    def _join(
-        self, settings: RuntimeSettings, device: torch.device, check: Check
+    def connect(
+        self, settings: RuntimeSettings, device: torch.device, check: CancelCheck
     ) -> Iterator[Replica]:
         task, timeouts = settings.task, settings.timeouts
         servers = directory.find_all(
@@ -161,7 +156,9 @@ class ParameterServerStrategy(Strategy):
         )
         use_server(servers[0].call)
         try:
-            yield Worker(self, task, device, servers=servers, timeouts=timeouts, check=check)
+            yield Worker(
+                self.strategy, task, device, servers=servers, timeouts=timeouts, check=check
+            )
         except (PeerLostError, MismatchError):  # neither is a reason for the others to stop
             raise
         except Exception as error:

@@ -12,11 +12,11 @@ from torchest.checkpoint.folder import latest_checkpoint, open_latest
 from torchest.checkpoint.layout import MODEL, STATE, step_of
 from torchest.cluster.health.status_file import CHIEF, FINISHED, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
-from torchest.cluster.topology.task import Launcher
 from torchest.core import files, seeds
 from torchest.core.errors import AbsentPeerError, PeerLostError
-from torchest.core.polling import poll
+from torchest.core.polling import CancelCheck, poll
 from torchest.distribute import context
+from torchest.distribute.runtime import Runtime
 from torchest.distribute.strategy import Strategy
 from torchest.estimator.job.chief_monitor import (
     ChiefMonitor,
@@ -25,60 +25,65 @@ from torchest.estimator.job.chief_monitor import (
     mark_run_seen,
 )
 from torchest.estimator.job.model_dir_lock import lock_model_dir
+from torchest.estimator.run_config import (
+    runtime_settings,
+    saves_checkpoints,
+    task_of,
+)
 from torchest.estimator.train.changed_params import warn_of_changes
-from torchest.estimator.train.loop import TrainingJob, train_on
+from torchest.estimator.train.loop import train_on
 from torchest.estimator.train.resume import seed_of
 from torchest.estimator.train.rollback import later_than, set_aside_later
+from torchest.estimator.train.training_job import TrainingJob
 from torchest.nn.embedding import defer_table_allocation
 from torchest.state.model_state import check_fit
 
 logger = logging.getLogger(__name__)
 
 
-def run_with_recovery(job: TrainingJob, strategy: Strategy) -> Any:
+def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
     """Takes this task's part in `job`, and returns the job's result."""
-    task = job.config._task
+    task = task_of(job.config)
     task.check()
-    in_cluster = task.launcher is Launcher.TF_CONFIG
+    in_cluster = task.launcher.restarts_one_task
     if not in_cluster and _is_trained(job) and _needs_no_writes(job):
         return _finished_result(
             job
         )  # which saves no checkpoint, so it needs no claim on the folder
-    with exit_codes.with_exit_code():
-        exit_codes.hold_port(task)
-        result = _run_chief(job, strategy) if task.is_chief else _run_follower(job, strategy)
-    exit_codes.exit_last(task)
-    return result
+    with exit_codes.with_exit_code(), task.launcher.running(task):
+        return _run_chief(job, runtime) if task.is_chief else _run_follower(job, runtime)
 
 
-def _run_chief(job: TrainingJob, strategy: Strategy) -> Any:
-    task = job.config._task
-    watched = task.launcher is Launcher.TF_CONFIG or not files.is_local(job.model_dir)
+def _run_chief(job: TrainingJob, runtime: Runtime) -> Any:
+    task = task_of(job.config)
+    watched = task.launcher.restarts_one_task or not files.is_local(job.model_dir)
     heartbeat = HeartbeatWriter(
         job.model_dir, CHIEF, task.name, describe_job(task, job.limits), watched
     )
     job = dataclasses.replace(job, heartbeat=heartbeat)
     with (
-        lock_model_dir(job.model_dir) if job.config._saves else contextlib.nullcontext(),
+        lock_model_dir(job.model_dir)
+        if saves_checkpoints(job.config)
+        else contextlib.nullcontext(),
         heartbeat,
     ):
-        result = _train(job, strategy, None, lambda: _finished_result(job, owns_folder=True))
+        result = _train(job, runtime, None, lambda: _finished_result(job, owns_folder=True))
         heartbeat.update(state=FINISHED, outcome=result)
     return result
 
 
-def _run_follower(job: TrainingJob, strategy: Strategy) -> Any:
-    task, timeouts = job.config._task, job.config._strategy_settings().timeouts
+def _run_follower(job: TrainingJob, runtime: Runtime) -> Any:
+    task, timeouts = task_of(job.config), runtime_settings(job.config).timeouts
     watch = ChiefMonitor(job.model_dir, task, job.limits, timeouts)
 
     def stand_by() -> None:
         poll(lambda: False, float("inf"), watch.check_alive)
 
     def await_result() -> Any:
-        if job.review is None:
+        if job.evaluator is None:
             return None
-        review = job.review
-        if task.launcher is not Launcher.TF_CONFIG:
+        review = job.evaluator
+        if not task.launcher.restarts_one_task:
             poll(review.is_complete, float("inf"))  # or torchrun ends us with the chief
             return review.result()
         # A chief that is started again checks the stored result, and may find another.
@@ -86,33 +91,33 @@ def _run_follower(job: TrainingJob, strategy: Strategy) -> Any:
         return review.result()
 
     try:
-        if not strategy._takes_part(task) and not _is_trained(job):
+        if not runtime.takes_part(task) and not _is_trained(job):
             stand_by()
-        return _train(job, strategy, watch.check, await_result)
+        return _train(job, runtime, watch.check, await_result)
     except JobFinished as over:
         return over.result
 
 
 def _train(
     job: TrainingJob,
-    strategy: Strategy,
-    watch: Callable[[], None] | None,
+    runtime: Runtime,
+    watch: CancelCheck,
     when_trained: Callable[[], Any],
 ) -> Any:
     """Trains. Where only a failed task is started again, the others go back and wait for it."""
-    settings = job.config._strategy_settings()
+    settings = runtime_settings(job.config)
     stuck_since = None
     while not _is_trained(job):
         job.retry.has_stepped = False
         try:
-            outcome = strategy._execute(settings, functools.partial(train_on, job), watch)
+            outcome = runtime.execute(settings, functools.partial(train_on, job, runtime), watch)
         except PeerLostError as error:
             now = time.monotonic()
             stuck_since = now if stuck_since is None or job.retry.has_stepped else stuck_since
             hopeless = (
                 isinstance(error, AbsentPeerError) or now - stuck_since > settings.timeouts.startup
             )
-            if hopeless or settings.task.launcher is not Launcher.TF_CONFIG:
+            if hopeless or not settings.task.launcher.restarts_one_task:
                 raise
             if not _is_trained(job):  # or this task came as the others were leaving
                 logger.warning("%s %s waits for the job to form again.", error, settings.task.name)
@@ -138,7 +143,7 @@ def _is_trained(job: TrainingJob) -> bool:
 def _needs_no_writes(job: TrainingJob) -> bool:
     """Whether a trained job has had its final evaluation, and has not been rolled back."""
     step = step_of(latest_checkpoint(job.model_dir) or "") or 0
-    is_reviewed = job.review is None or job.review.is_complete()
+    is_reviewed = job.evaluator is None or job.evaluator.is_complete()
     return is_reviewed and not any(later_than(job.model_dir, step))
 
 
@@ -155,7 +160,7 @@ def _finished_result(job: TrainingJob, owns_folder: bool = False) -> Any:
             "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
         )
         warn_of_changes(newest, job.factories.params)
-    if job.review is None:
+    if job.evaluator is None:
         return None
-    job.review.complete(job.heartbeat)
-    return job.review.result()
+    job.evaluator.complete(job.heartbeat)
+    return job.evaluator.result()

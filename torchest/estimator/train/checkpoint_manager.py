@@ -9,6 +9,9 @@ from torchest.checkpoint.layout import checkpoint_path
 from torchest.checkpoint.retention import Retention
 from torchest.checkpoint.saver import Saver, Snapshot
 from torchest.estimator.hooks import CheckpointSaverListener, Run
+from torchest.estimator.run_config import (
+    saves_checkpoints,
+)
 from torchest.estimator.train.resume import ResumePlan
 
 logger = logging.getLogger(__name__)
@@ -28,8 +31,8 @@ class CheckpointManager:
     ) -> None:
         config = run.config
         self._run, self._model_dir, self._capture = run, model_dir, capture
-        self._enabled = config._saves
-        self._writes = config._saves and config.is_chief
+        self._enabled = saves_checkpoints(config)
+        self._writes = saves_checkpoints(config) and config.is_chief
         self._listeners = listeners if self._writes else ()
         retention = Retention(
             config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours, is_pinned

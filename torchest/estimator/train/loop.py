@@ -3,43 +3,42 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from torchest.checkpoint.folder import open_latest, steps_on_disk
 from torchest.checkpoint.layout import MODEL, OPTIMIZER
 from torchest.checkpoint.model_dir_id import check_shared_model_dir, ensure_model_dir_id
 from torchest.checkpoint.saver import Sections, Snapshot
-from torchest.cluster.health.status_file import HeartbeatWriter
-from torchest.cluster.topology.task import Launcher
 from torchest.core import seeds
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import CorruptCheckpointError
 from torchest.core.estimator_spec import ModeKeys
-from torchest.core.ranking import Criterion
 from torchest.distribute.engine import EngineSetup, StepDecision, StepPlan, StopReason
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.replica import Replica
+from torchest.distribute.runtime import Runtime
 from torchest.estimator.evaluation import EvalTarget
-from torchest.estimator.factories import ModelFactories
-from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
-from torchest.estimator.input_fn import InputFn
-from torchest.estimator.run_config import RunConfig
+from torchest.estimator.hooks import Hooks, Run
+from torchest.estimator.run_config import (
+    RunConfig,
+    as_task,
+    saves_checkpoints,
+)
 from torchest.estimator.train.changed_params import param_checksums
 from torchest.estimator.train.checkpoint_manager import CheckpointManager
 from torchest.estimator.train.preemption import Preemption
 from torchest.estimator.train.reporting import Reporter
 from torchest.estimator.train.resume import (
     ResumePlan,
-    TrainLimits,
     clip_to_stop_hooks,
     plan_resume,
     settle_history,
 )
 from torchest.estimator.train.rollback import set_aside_later
+from torchest.estimator.train.training_job import RetryState, TrainingJob, TrainOutcome
 from torchest.estimator.warm_start.sources import COLUMNS
-from torchest.estimator.warm_start.start import WarmStart
 from torchest.estimator.warm_start.targets import column_rows
 from torchest.optim.modes import evaluation_weights
 from torchest.state.finite_check import FiniteCheck
@@ -66,89 +65,21 @@ _CHANGED_TOO_LATE = (
 )
 
 
-class EvalCallback(Protocol):
-    """What `train_and_evaluate` does with each checkpoint.
-
-    Attributes:
-        criterion: What ranks its evaluations.
-    """
-
-    criterion: Criterion
-
-    def begin(self, target: EvalTarget, heartbeat: HeartbeatWriter | None) -> None:
-        """Called before the first step."""
-
-    def __call__(
-        self, target: EvalTarget, final: bool, last_seen_step: int
-    ) -> list[dict[str, Any]]:
-        """Sees to a checkpoint, and returns the evaluations of the steps after `last_seen_step`."""
-
-    def is_complete(self) -> bool:
-        """Whether the newest checkpoint has had its final call, in this process or another."""
-
-    def complete(self, heartbeat: HeartbeatWriter | None) -> None:
-        """Makes that final call, outside any training, or checks the result that it gave."""
-
-    def result(self) -> Any:
-        """What the job returns, after the final call."""
-
-    def is_pinned(self, step: int) -> bool:
-        """Whether the checkpoint of `step` is still needed."""
-
-
-@dataclass
-class RetryState:
-    """What a process remembers when it goes back to a checkpoint after losing a peer."""
-
-    call_id: str | None = None
-    has_stepped: bool = False
-
-
-@dataclass(frozen=True)
-class TrainingJob:
-    """One call of `train`, as every process of the job gets it.
-
-    Attributes:
-        criterion: What ranks the job's evaluations, if it has any.
-        dry: Whether its steps leave the update out, as some of `verify`'s do.
-    """
-
-    factories: ModelFactories
-    config: RunConfig
-    model_dir: str
-    input_fn: InputFn
-    limits: TrainLimits
-    hooks: Sequence[Hook] = ()
-    listeners: Sequence[CheckpointSaverListener] = ()
-    review: EvalCallback | None = None
-    warm_start: WarmStart | None = None
-    criterion: Criterion | None = None
-    dry: bool = False
-    heartbeat: HeartbeatWriter | None = None
-    retry: RetryState = field(default_factory=RetryState)
-
-
-class TrainOutcome(NamedTuple):
-    """How a call ended: with its review's result, or with an exception that is still to raise."""
-
-    result: Any
-    token: str | None  # of the chief's presence
-    interruption: BaseException | None = None
-
-
-def train_on(job: TrainingJob, replica: Replica) -> TrainOutcome:
+def train_on(job: TrainingJob, runtime: Runtime, replica: Replica) -> TrainOutcome:
     """Runs this replica's part of `job`."""
     with seeds.claimed(), seeds.preserved(), contextlib.ExitStack() as stack:
-        return _TrainLoop(job, replica, stack).run()
+        return _TrainLoop(job, runtime, replica, stack).run()
 
 
 class _TrainLoop:
-    def __init__(self, job: TrainingJob, replica: Replica, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, job: TrainingJob, runtime: Runtime, replica: Replica, stack: contextlib.ExitStack
+    ) -> None:
         self._job, self._replica, self._rank = job, replica, replica.task.rank
-        factories, config, device = job.factories, job.config._as_task(replica.task), replica.device
+        factories, config, device = job.factories, as_task(job.config, replica.task), replica.device
         resume = _open(job, config, replica)
-        with replica.strategy._building():
-            module = factories.wrap(factories.build_model(config, resume.seed), config, device)
+        model = runtime.prepare_model(lambda: factories.build_model(config, resume.seed), replica)
+        module = factories.wrap(model, config, device)
         if job.warm_start is not None and resume.checkpoint is None:
             job.warm_start.apply(module.model, resume.seed, replica.task.rank)
         inputs = job.input_fn.open(
@@ -173,7 +104,7 @@ class _TrainLoop:
             {**vars(job.limits), "params": param_checksums(factories.params, by_type=True)},
             [type(hook).__name__ for hook in job.hooks if hook.needs_synchronous_steps],
         )
-        self._engine = replica.strategy._engine(replica, setup)
+        self._engine = runtime.make_engine(replica, setup)
         stack.callback(self._engine.close)
         if resume.state.get("flags"):  # after the engine, which goes by the factory's flags
             self._flags.load_state_dict(resume.state["flags"])
@@ -181,7 +112,9 @@ class _TrainLoop:
 
         self._run = Run(ModeKeys.TRAIN, config, module.model, resume.step, self._learner.optimizers)
         self._run.epoch, self._run.last_step = self._engine.epoch, _last_step(plan, inputs)
-        self._run.first_step = settle_history(resume, job.limits, inputs.identity, bool(job.review))
+        self._run.first_step = settle_history(
+            resume, job.limits, inputs.identity, bool(job.evaluator)
+        )
         self._control = self._run._control
         is_past_end = plan.last_step is not None and plan.last_step <= resume.step
         self._control.stop = resume.call["stopping"] or is_past_end
@@ -192,7 +125,7 @@ class _TrainLoop:
             self._hook_state.load_state_dict(resume.state["hooks"])
         self._reporter = Reporter(config, job.model_dir, resume.step, bool(resume.checkpoint))
         stack.callback(self._reporter.flush)
-        is_pinned = job.review.is_pinned if job.review else None
+        is_pinned = job.evaluator.is_pinned if job.evaluator else None
         self._checkpoints = CheckpointManager(
             self._run, job.model_dir, resume, job.listeners, self._capture, is_pinned
         )
@@ -202,7 +135,9 @@ class _TrainLoop:
 
     def run(self) -> TrainOutcome:
         self._announce(self._resume)
-        if self._run.is_chief and self._run.config._saves:  # now that the job has proved to fit
+        if self._run.is_chief and saves_checkpoints(
+            self._run.config
+        ):  # now that the job has proved to fit
             set_aside_later(self._job.model_dir, self._resume.step)
         with skipping_known_groups(self._run.optimizers.values()):
             self._hooks.begin()
@@ -210,8 +145,8 @@ class _TrainLoop:
         self._hook_state.after_begin(before.get("id") == self._resume.call["id"])
         was_idle = self._resume.step > 0 and self._learner.is_idle()
         if self._engine.saves_here:
-            if self._job.review is not None:
-                self._job.review.begin(self._target(), self._job.heartbeat)
+            if self._job.evaluator is not None:
+                self._job.evaluator.begin(self._target(), self._job.heartbeat)
             self._checkpoints.begin()
             if self._engine.step == self._resume.step:
                 self._review(final=False)  # one that a kill came before
@@ -228,7 +163,7 @@ class _TrainLoop:
             "end", self._hooks.end
         ):
             self._log(logging.WARNING, _CHANGED_TOO_LATE)
-        review, heartbeat = self._job.review, self._job.heartbeat
+        review, heartbeat = self._job.evaluator, self._job.heartbeat
         done, result, token = self._engine.finish(
             (
                 self._resume.call["finished"],
@@ -243,8 +178,8 @@ class _TrainLoop:
         call = self._resume.call
         call["ended"] = stop_reason is not StopReason.PREEMPTED
         call["stopped"] = stop_reason is StopReason.STOPPED
-        call["finished"] = call["ended"] and self._job.review is None
-        if not self._run.config._saves:
+        call["finished"] = call["ended"] and self._job.evaluator is None
+        if not saves_checkpoints(self._run.config):
             self._finite(self._run.global_step, self._run.model.state_dict(), {})
         self._checkpoints.save()
         if call["ended"] and not call["finished"]:
@@ -305,7 +240,7 @@ class _TrainLoop:
         return snapshot
 
     def _review(self, final: bool) -> None:
-        call, review = self._resume.call, self._job.review
+        call, review = self._resume.call, self._job.evaluator
         if review is None or not (final or call["reviewed"] < self._run.global_step):
             return
         with evaluation_weights(self._run.optimizers.values()):
@@ -392,7 +327,7 @@ def _open(job: TrainingJob, config: RunConfig, replica: Replica) -> ResumePlan:
                 f"No checkpoint in {job.model_dir} is intact: that of step {steps[-1]} has no "
                 "manifest. Restore the files, or start again in a new model_dir."
             )
-        if config._saves and replica.task.launcher in (Launcher.TF_CONFIG, Launcher.TORCHRUN):
+        if saves_checkpoints(config) and replica.task.launcher.is_external:
             resume.identity = ensure_model_dir_id(job.model_dir)
         return resume
 

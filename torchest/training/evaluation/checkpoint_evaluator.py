@@ -14,8 +14,11 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.core.ranking import Criterion
-from torchest.estimator.estimator import Estimator
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
+from torchest.estimator.run_config import (
+    saves_checkpoints,
+)
 from torchest.training.eval_results import EvalRecord, EvalResultStore
 from torchest.training.evaluation.best_checkpoint import update_best
 from torchest.training.exporters import BestExporter, StockExporter
@@ -36,7 +39,7 @@ class CheckpointEvaluator:
     """
 
     def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
-        if (spec.exporters or spec.best_metric) and not estimator.config._saves:
+        if (spec.exporters or spec.best_metric) and not saves_checkpoints(estimator.config):
             who = "Exporters need" if spec.exporters else "best_metric needs"
             raise ConfigError(f"{who} checkpoints, but the RunConfig turns them off.")
         self.criterion = Criterion.of(spec.best_metric or "loss", spec.best_mode, "best_")
@@ -44,7 +47,9 @@ class CheckpointEvaluator:
         self.store = EvalResultStore(estimator.eval_dir(spec.name))
         self.last: EvalRecord | None = None
         self._estimator, self._spec = estimator, spec
-        self._evaluation = estimator._evaluation(spec.input_fn, spec.steps, spec.hooks, spec.name)
+        self._evaluation = context_of(estimator).evaluation(
+            spec.input_fn, spec.steps, spec.hooks, spec.name
+        )
         self._not_before = -math.inf
 
     def start_clock(self) -> None:

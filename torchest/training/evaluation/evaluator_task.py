@@ -7,23 +7,27 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from torchest.checkpoint import folder
 from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complete, step_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.health.status_file import EVALUATOR, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
-from torchest.core import seeds
 from torchest.core.errors import CorruptCheckpointError
-from torchest.core.model_fn import ModelFnModule
 from torchest.core.polling import poll
 from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.replica import Replica
-from torchest.distribute.strategy import OneDeviceStrategy
-from torchest.estimator.estimator import Estimator
+from torchest.distribute.strategy import OneDeviceStrategy, runtime_of
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
 from torchest.estimator.job.chief_monitor import ChiefMonitor, JobFinished, mark_run_seen
-from torchest.estimator.train.resume import TrainLimits, seed_of
-from torchest.state.model_state import restore_model
+from torchest.estimator.run_config import (
+    environment_of,
+    runtime_settings,
+    task_of,
+)
+from torchest.estimator.train.resume import TrainLimits
 from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator
 from torchest.training.specs import EvalSpec
 
@@ -43,26 +47,25 @@ def run_evaluator(
     evaluator is `required`, the chief does not wait for it, and it never gives up on the chief.
     """
     config = estimator.config
-    task, node = config._task, config._environment.node
-    settings = dataclasses.replace(config._strategy_settings(), task=node)
+    task, node = task_of(config), environment_of(config).node
+    settings = dataclasses.replace(runtime_settings(config), task=node)
     chosen = config.eval_distribute or (
         MirroredStrategy() if node.world_size > 1 else OneDeviceStrategy()
     )
-    strategy = chosen._for_evaluation(task, chosen=True)
+    runtime = runtime_of(chosen).for_evaluation(task, is_chosen=True)
     watch = ChiefMonitor(estimator.model_dir, task, limits, settings.timeouts)
     # There is work for one evaluator. Its further processes share that only if they are mirrored.
     works = (task.index == 0 or not required) and (
-        node.is_chief or isinstance(strategy, MirroredStrategy)
+        node.is_chief or isinstance(runtime.strategy, MirroredStrategy)
     )
     present = HeartbeatWriter(
         estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and required
     )
-    with exit_codes.with_exit_code(), present:
-        exit_codes.hold_port(task)
+    with exit_codes.with_exit_code(), present, task.launcher.running(task):
         follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
         if not works:
             return follower.stand_by()
-        return strategy._execute(settings, functools.partial(follower.follow, should_continue))
+        return runtime.execute(settings, functools.partial(follower.follow, should_continue))
 
 
 class _EvaluatorTask:
@@ -89,7 +92,7 @@ class _EvaluatorTask:
             else None
         )
         self._checkpoint_evaluator.last, self._is_over = None, False
-        self._module: ModelFnModule | None = None
+        self._model: nn.Module | None = None
 
     def follow(self, should_continue: Callable[[Any], bool] | None, replica: Replica) -> Any:
         evaluator = self._checkpoint_evaluator
@@ -193,17 +196,7 @@ class _EvaluatorTask:
         return True
 
     def _target(self, checkpoint: Checkpoint, replica: Replica) -> EvalTarget:
-        factories, config, seed = (
-            self._estimator._factories,
-            self._estimator.config,
-            seed_of(checkpoint),
-        )
-        if self._module is None:
-            with seeds.preserved():
-                self._module = factories.wrap(
-                    factories.build_model(config, seed), config, replica.device
-                )
-        restore_model(self._module.model, checkpoint, replica.group)
-        return EvalTarget(
-            self._module, replica, config, checkpoint.step, seed, lambda: checkpoint.path
-        )
+        job = context_of(self._estimator)
+        target = job.eval_target(checkpoint, job.config, replica, self._model)
+        self._model = target.module.model
+        return target

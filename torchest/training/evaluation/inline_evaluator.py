@@ -6,11 +6,14 @@ from typing import Any
 
 from torchest.cluster.health.status_file import EVALUATOR, FAILED, HeartbeatReader, HeartbeatWriter
 from torchest.cluster.topology import cluster_spec as roles
-from torchest.cluster.topology.task import Launcher
 from torchest.core.errors import ReplicaError
 from torchest.core.polling import poll
-from torchest.estimator.estimator import Estimator
+from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
+from torchest.estimator.run_config import (
+    saves_checkpoints,
+    task_of,
+)
 from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator, Result
 from torchest.training.specs import EvalSpec
 
@@ -31,9 +34,9 @@ class InlineEvaluator:
         self._finished_at: int | None = None  # the step at which an earlier run ended, if any
         self._began = time.monotonic()
         self._evaluator: HeartbeatReader | None = None
-        task = self._config._task
+        task = task_of(self._config)
         self._expects_evaluator = False
-        if task.is_chief and task.launcher is Launcher.TF_CONFIG and self._config._saves:
+        if task.is_chief and task.launcher.restarts_one_task and saves_checkpoints(self._config):
             self._evaluator = HeartbeatReader(estimator.model_dir, EVALUATOR)
             self._expects_evaluator = task.count(roles.EVALUATOR) > 0
 
@@ -42,7 +45,9 @@ class InlineEvaluator:
         self._heartbeat = heartbeat
         self._checkpoint_evaluator.start_clock()
         self._finished_at = target.step if self._evaluator and self.is_complete() else None
-        if not self._config._task.count(roles.EVALUATOR):  # which may be alone in having the data
+        if not task_of(self._config).count(
+            roles.EVALUATOR
+        ):  # which may be alone in having the data
             self._checkpoint_evaluator.open_input(target)
         if target.is_writer:
             self._checkpoint_evaluator.dry_run_exports()
@@ -84,7 +89,7 @@ class InlineEvaluator:
             else:  # a kill came between the last checkpoint and its evaluation
                 self(target, True, target.step)
 
-        self._estimator._with_target(None, review, alone=True)
+        context_of(self._estimator).with_target(None, review, alone=True)
 
     def is_pinned(self, step: int) -> bool:
         """Whether the evaluator is busy with the checkpoint of `step`, or is yet to get to it."""
@@ -99,7 +104,7 @@ class InlineEvaluator:
 
     def _check_result(self, target: EvalTarget) -> None:
         """Measures a finished job's result again. An evaluator, if any, stores what it finds."""
-        has_evaluator = self._config._task.count(roles.EVALUATOR) > 0
+        has_evaluator = task_of(self._config).count(roles.EVALUATOR) > 0
         stores = target.replica.group.broadcast(self._config.is_chief and not has_evaluator)
         try:
             self._checkpoint_evaluator.open_input(target)
@@ -149,7 +154,7 @@ class InlineEvaluator:
             return evaluator.silence < max(3, min(_SILENT_SECS, config.timeout_secs))
         waited = time.monotonic() - self._began
         patience = min(config.startup_timeout_secs, config.timeout_secs)
-        return config._task.count(roles.EVALUATOR) > 0 and waited < patience
+        return task_of(config).count(roles.EVALUATOR) > 0 and waited < patience
 
     def _raise_evaluators_error(self) -> None:
         evaluator = self._evaluator

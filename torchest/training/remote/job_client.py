@@ -1,8 +1,6 @@
 """The standalone client: sending a job to the standing servers of a cluster."""
 
 import contextlib
-import copy
-import dataclasses
 import functools
 import logging
 import pickle
@@ -18,17 +16,22 @@ from typing import Any
 import cloudpickle
 
 from torchest.cluster.health.failures import Failure
+from torchest.cluster.launch import launchers
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.processes import pack
 from torchest.cluster.topology.cluster_spec import ClusterSpec
-from torchest.cluster.topology.task import Launcher, Task
+from torchest.cluster.topology.task import Task
 from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.channel import Channel, read_token, versions
 from torchest.cluster.transport.store import is_listening
 from torchest.core import files
 from torchest.core.errors import AbsentPeerError, ClusterError, ConfigError, listing
 from torchest.core.polling import poll
-from torchest.estimator.estimator import Estimator
+from torchest.estimator.estimator import Estimator, with_context
+from torchest.estimator.run_config import (
+    DistributeConfig,
+    as_task,
+)
 
 _BEAT_SECS = 0.1
 
@@ -87,16 +90,17 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
     Returns the chief's result. However this call ends, the servers cancel what still runs.
     """
     config = estimator.config
-    cluster = ClusterSpec(config._distribute.remote_cluster)
+    assert config.experimental_distribute is not None
+    cluster = ClusterSpec(config.experimental_distribute.remote_cluster)
     roles = [(job, index) for job in cluster.jobs for index in cluster.task_indices(job)]
-    tasks = [Task(job, index, cluster, Launcher.TF_CONFIG) for job, index in roles]
+    tasks = [Task(job, index, cluster, launchers.TF_CONFIG) for job, index in roles]
     if not any(task.is_chief for task in tasks):
         raise ConfigError(
             f"remote_cluster needs a chief or a worker 0, but is {cluster.as_dict()}."
         )
     read_token()
     job = _pack_with_local_modules(
-        functools.partial(_as_task, fn, _for_the_cluster(estimator), *arguments)
+        functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
     )
     _wait_for_servers(tasks, config.startup_timeout_secs)
     with contextlib.ExitStack() as stack:
@@ -139,17 +143,21 @@ def _wait_for_servers(tasks: list[Task], seconds: float) -> None:
 
 
 def _for_the_cluster(estimator: Estimator) -> Estimator:
-    sent, config = copy.copy(estimator), estimator.config
-    if files.is_local(estimator.model_dir):  # a server has another working folder
-        sent._model_dir = files.locate(estimator.model_dir)[1]
-    distribute = dataclasses.replace(config._distribute, remote_cluster=None)
-    sent._config = config.replace(model_dir=sent._model_dir, experimental_distribute=distribute)
-    return sent
+    config, model_dir = estimator.config, estimator.model_dir
+    if files.is_local(model_dir):  # a server has another working folder
+        model_dir = files.locate(model_dir)[1]
+    distribute = DistributeConfig(config.train_distribute, config.eval_distribute)
+    sent = config.replace(
+        model_dir=model_dir,
+        experimental_distribute=distribute,
+        train_distribute=None,
+        eval_distribute=None,
+    )
+    return with_context(estimator, config=sent)
 
 
-def _as_task(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) -> Any:
-    task = read_environment().task
-    estimator._config = estimator.config._as_task(task)
+def _run_as_task(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) -> Any:
+    estimator = with_context(estimator, config=as_task(estimator.config, read_environment().task))
     logging.basicConfig(format="%(message)s")
     logging.getLogger("torchest").setLevel(logging.INFO)
     return fn(estimator, *arguments)

@@ -6,7 +6,6 @@ from typing import Any
 
 from torchest.checkpoint.layout import MODEL, checkpoint_path
 from torchest.checkpoint.saver import Snapshot
-from torchest.cluster.topology.task import Launcher
 from torchest.cluster.topology.timeouts import startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.core.polling import poll
@@ -30,7 +29,7 @@ from torchest.distribute.parameter_server.worker.parameter_client import (
     run_long,
 )
 from torchest.distribute.parameter_server.worker.server_variable import ServerVariable
-from torchest.distribute.variables import variables_of
+from torchest.nn.replica_variable import variables_of
 from torchest.state.input_state import ShardCursor
 from torchest.state.model_state import capture_model
 from torchest.state.optimizer_state import OptimizerState
@@ -220,7 +219,7 @@ class AsynchronousEngine(Engine):
         def missing() -> list[str]:
             return self._member.ask("attendance")[1]
 
-        if worker.task.launcher is Launcher.TF_CONFIG:
+        if worker.task.launcher.restarts_one_task:
             poll(lambda: not missing(), _HEAD_START_SECS)
         elif not poll(lambda: not missing(), worker.timeouts.startup, worker.check):
             raise startup_timeout_error(missing(), worker.task, worker.timeouts)

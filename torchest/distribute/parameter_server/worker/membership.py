@@ -11,7 +11,7 @@ from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer
 from torchest.core.errors import TorchestError
-from torchest.core.polling import poll
+from torchest.core.polling import CancelCheck, poll
 from torchest.distribute.input.input_options import InputContext
 from torchest.distribute.replica import Replica
 
@@ -32,7 +32,7 @@ class Worker(Replica):
 
     servers: list[Peer] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
-    check: Callable[[], None] | None = None
+    check: CancelCheck = None
     key: str | None = None
     resume: bytes = b""
 

@@ -1,0 +1,87 @@
+"""The description of one call of `train`, which every process of the job gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from torchest.cluster.health.status_file import HeartbeatWriter
+from torchest.core.ranking import Criterion
+from torchest.estimator.evaluation import EvalTarget
+from torchest.estimator.factories import ModelFactories
+from torchest.estimator.hooks import CheckpointSaverListener, Hook
+from torchest.estimator.input_fn import InputFn
+from torchest.estimator.run_config import RunConfig
+from torchest.estimator.train.resume import (
+    TrainLimits,
+)
+from torchest.estimator.warm_start.start import WarmStart
+
+
+class EvalCallback(Protocol):
+    """What `train_and_evaluate` does with each checkpoint.
+
+    Attributes:
+        criterion: What ranks its evaluations.
+    """
+
+    criterion: Criterion
+
+    def begin(self, target: EvalTarget, heartbeat: HeartbeatWriter | None) -> None:
+        """Called before the first step."""
+
+    def __call__(
+        self, target: EvalTarget, final: bool, last_seen_step: int
+    ) -> list[dict[str, Any]]:
+        """Sees to a checkpoint, and returns the evaluations of the steps after `last_seen_step`."""
+
+    def is_complete(self) -> bool:
+        """Whether the newest checkpoint has had its final call, in this process or another."""
+
+    def complete(self, heartbeat: HeartbeatWriter | None) -> None:
+        """Makes that final call, outside any training, or checks the result that it gave."""
+
+    def result(self) -> Any:
+        """What the job returns, after the final call."""
+
+    def is_pinned(self, step: int) -> bool:
+        """Whether the checkpoint of `step` is still needed."""
+
+
+@dataclass
+class RetryState:
+    """What a process remembers when it goes back to a checkpoint after losing a peer."""
+
+    call_id: str | None = None
+    has_stepped: bool = False
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """One call of `train`, as every process of the job gets it.
+
+    Attributes:
+        criterion: What ranks the job's evaluations, if it has any.
+        dry: Whether its steps leave the update out, as some of `verify`'s do.
+    """
+
+    factories: ModelFactories
+    config: RunConfig
+    model_dir: str
+    input_fn: InputFn
+    limits: TrainLimits
+    hooks: Sequence[Hook] = ()
+    listeners: Sequence[CheckpointSaverListener] = ()
+    evaluator: EvalCallback | None = None
+    warm_start: WarmStart | None = None
+    criterion: Criterion | None = None
+    dry: bool = False
+    heartbeat: HeartbeatWriter | None = None
+    retry: RetryState = field(default_factory=RetryState)
+
+
+class TrainOutcome(NamedTuple):
+    """How a call ended: with its review's result, or with an exception that is still to raise."""
+
+    result: Any
+    token: str | None  # of the chief's presence
+    interruption: BaseException | None = None
