@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow chaos soak bench docs wheel install
+.PHONY: demo test lint quick slow chaos differential soak bench docs wheel install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -27,6 +27,9 @@ slow: install  ## The tests that take minutes
 
 chaos: install  ## Random kills, freezes and partitions of every role
 	$(BIN)/python -m tests.chaos
+
+differential: install  ## Many more generated jobs and inputs than `make test` tries
+	TORCHEST_EXAMPLES=$${TORCHEST_EXAMPLES:-500} $(BIN)/pytest --timeout 0 tests/differential tests/data/test_differential.py
 
 soak: install  ## 100,000 steps and 500 checkpoints, watching every role for leaks
 	$(BIN)/python -m tests.soak

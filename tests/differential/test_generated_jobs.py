@@ -1,6 +1,7 @@
 """Generated jobs give the weights of a hand-written loop, or torchest says that they will not.
 
-`TORCHEST_EXAMPLES=2000 pytest --timeout 0 tests/differential` tries more of them.
+The jobs are seeded, and the four tests take about a minute together. TORCHEST_EXAMPLES sets the
+number of jobs for each test, and `make differential` runs many more of them.
 """
 
 import contextlib
@@ -21,12 +22,12 @@ from tests.support import toy
 
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-EXAMPLES = int(os.environ.get("TORCHEST_EXAMPLES", 160))
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
 
 
-def share(part):
-    return settings(max_examples=int(EXAMPLES * part), suppress_health_check=list(HealthCheck))
+def examples(default):
+    count = int(os.environ.get("TORCHEST_EXAMPLES", default))
+    return settings(max_examples=count, suppress_health_check=list(HealthCheck))
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def check_split(job, **how):
     assert_matches(job, found, wanted)
 
 
-@share(0.25)
+@examples(50)
 @given(jobs(), st.booleans())
 def test_in_one_process(job, fast_paths):
     wanted = hand_written(job)
@@ -96,19 +97,19 @@ def test_in_one_process(job, fast_paths):
     assert warnings == []
 
 
-@share(0.25)
+@examples(50)
 @given(jobs(), st.integers(1, 4))
 def test_in_micro_batches(job, size):
     check_split(job, micro_batch_size=size)
 
 
-@share(0.2)
+@examples(32)
 @given(jobs(), st.integers(2, 3), st.sampled_from([None, None, 2]), st.booleans())
 def test_on_replicas(job, replicas, size, fast_paths):
     check_split(job, replicas=replicas, micro_batch_size=size, fast_paths=fast_paths)
 
 
-@share(0.3)
+@examples(48)
 @given(jobs(), st.data())
 def test_across_a_resume(job, data):
     wanted = hand_written(job)
