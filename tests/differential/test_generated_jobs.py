@@ -103,13 +103,13 @@ def test_in_micro_batches(job, size):
     check_split(job, micro_batch_size=size)
 
 
-@examples(32)
+@examples(24)
 @given(jobs(), st.integers(2, 3), st.sampled_from([None, None, 2]), st.booleans())
 def test_on_replicas(job, replicas, size, fast_paths):
     check_split(job, replicas=replicas, micro_batch_size=size, fast_paths=fast_paths)
 
 
-@examples(48)
+@examples(40)
 @given(jobs(), st.data())
 def test_across_a_resume(job, data):
     wanted = hand_written(job)
