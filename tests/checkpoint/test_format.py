@@ -17,7 +17,8 @@ from torchest.checkpoint.folder import open_latest
 from torchest.checkpoint.layout import MODEL, Index
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.retention import Retention
-from torchest.checkpoint.saver import Saver, Snapshot
+from torchest.checkpoint.saver import Saver
+from torchest.checkpoint.snapshot import Snapshot
 from torchest.checkpoint.writing import Shard, write_section
 
 GRID = torch.arange(60.0).reshape(20, 3)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchest.core.errors import CheckpointError
+from torchest.core.torch_internals import sparse_parts
 
 MAX_DEPTH = 100
 _TAG = "$"
@@ -78,8 +79,8 @@ class _Encoder:
         )
 
     def _tensor(self, tensor: torch.Tensor, path: str, depth: int) -> Any:
-        if tensor.is_sparse:  # as it is: coalescing would change the order of later sums
-            parts = [tensor._indices(), tensor._values(), list(tensor.shape)]
+        if tensor.is_sparse:
+            parts = [*sparse_parts(tensor), list(tensor.shape)]
             return _tagged("sparse", self.encode(parts, path, depth + 1))
         if tensor.layout is torch.sparse_csr:
             rows, columns = tensor.crow_indices(), tensor.col_indices()

@@ -2,43 +2,20 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from torchest.checkpoint import codec, layout
 from torchest.checkpoint.documents import write_document
-from torchest.checkpoint.layout import Index
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.retention import Retention
+from torchest.checkpoint.snapshot import Sections, Snapshot
 from torchest.checkpoint.writing import identity, naming_write_errors, write_section
 from torchest.core import files
 
 COPY_BUDGET_BYTES = 2**30
-
-Sections = Mapping[str, Mapping[str, torch.Tensor]]
-
-
-@dataclass
-class Snapshot:
-    """What goes into a checkpoint.
-
-    Attributes:
-        step: The global step.
-        sections: The live tensors of each section.
-        state: Everything else, in values that `codec` takes.
-        written: What other processes have written into the checkpoint's folder already.
-        check: Is given the sections before they are written, and raises if they must not be.
-    """
-
-    step: int
-    sections: Sections = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)
-    written: Index = field(default_factory=Index)
-    check: Callable[[Sections], None] | None = None
 
 
 class Saver:
@@ -90,9 +67,9 @@ class Saver:
 
     def _submit(self, snapshot: Snapshot) -> None:
         loose: dict[str, torch.Tensor] = {}
-        state = {key: codec.encode(value, loose, key) for key, value in snapshot.state.items()}
+        state = {key: codec.encode(value, loose, key) for key, value in snapshot.values.items()}
         sections = {**snapshot.sections, layout.STATE: loose}
-        encoded = dataclasses.replace(snapshot, sections=sections, state=state)
+        encoded = dataclasses.replace(snapshot, sections=sections, values=state)
         self._in_flight = self._thread.submit(self._write, encoded)
 
     def _copy(self, sections: Sections) -> Sections:
@@ -112,7 +89,7 @@ class Saver:
         }
 
     def _write(self, snapshot: Snapshot) -> None:
-        step, index, state = snapshot.step, snapshot.written, snapshot.state
+        step, index, state = snapshot.step, snapshot.written, snapshot.values
         path = layout.checkpoint_path(self._model_dir, step)
         with naming_write_errors(path):
             try:

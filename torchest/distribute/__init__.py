@@ -1,13 +1,12 @@
 """Strategies: how one program runs on many replicas. One process is one replica."""
 
-from torchest.distribute.context import ReplicaContext
+from torchest.distribute.context import InputContext, ReplicaContext
 from torchest.distribute.input.distributed_dataset import (
     DistributedDataset,
     DistributedIterator,
     Optional,
 )
 from torchest.distribute.input.input_options import (
-    InputContext,
     InputOptions,
     InputReplicationMode,
     InputWorkers,

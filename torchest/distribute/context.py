@@ -3,8 +3,10 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from torchest.core.errors import ConfigError
 from torchest.distribute.reduction import ReduceOp
 
 T = TypeVar("T")
@@ -113,3 +115,22 @@ class ReplicaContext:
         """Every replica's `value`, joined along `axis`. The lengths may differ on that axis."""
         with self:
             return self.strategy.gather(value, axis)
+
+
+@dataclass(frozen=True)
+class InputContext:
+    """Tells an input function which shard of the data to read."""
+
+    num_input_pipelines: int = 1
+    input_pipeline_id: int = 0
+    num_replicas_in_sync: int = 1
+
+    def get_per_replica_batch_size(self, global_batch_size: int) -> int:
+        """Each replica's share of `global_batch_size`, which must divide evenly."""
+        if global_batch_size % self.num_replicas_in_sync:
+            raise ConfigError(
+                f"A global batch of {global_batch_size} does not divide between "
+                f"{self.num_replicas_in_sync} replicas. Choose a multiple of that, or return "
+                "global batches without input_context, which may have any size."
+            )
+        return global_batch_size // self.num_replicas_in_sync

@@ -5,11 +5,12 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from torchest.checkpoint.saver import Snapshot
-from torchest.core.estimator_spec import EstimatorSpec
-from torchest.distribute.input.replica_input import LocalBatch, ReplicaInput
-from torchest.state.input_state import InputState
-from torchest.step.train_step import Learner
+from torchest.checkpoint.snapshot import Snapshot
+from torchest.core.model_fn import ModelFnModule
+from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.state.train_state import TrainState
+from torchest.step.local_batch import LocalBatch
+from torchest.step.train_step import StepOptions, StepResult
 
 T = TypeVar("T")
 
@@ -64,67 +65,46 @@ class StepDecision(NamedTuple):
     stop_reason: StopReason | None = None
 
 
-class StepResult(NamedTuple):
-    """A step whose gradients are ready.
-
-    Attributes:
-        loss: The loss of all the rows that the gradients come from. It is a tensor only if the
-            engine itself sees to it that a NaN is not applied.
-        optimize: The optimizers that are to step.
-        spec: This replica's last `EstimatorSpec`, or None if it had no rows.
-        curves: Further numbers for TensorBoard.
-    """
-
-    loss: Any
-    optimize: tuple[str, ...]
-    spec: EstimatorSpec | None
-    curves: dict[str, float]
-
-
 @dataclass
 class EngineSetup:
     """What an engine starts from.
 
     Attributes:
-        learner: The model and its optimizers, freshly built.
+        state: The training state, which has been restored.
+        module: Its model, with `model_fn`.
+        options: The settings of a step.
         inputs: The training input.
         plan: The limits of this call.
-        step: The steps that are complete.
-        position: Where the input goes on.
-        checkpoint: The path of the checkpoint to restore, if any.
-        state: That checkpoint's state.
+        saved: The checkpoint that was restored, without its tensors.
         model_dir: Where checkpoints go.
-        identity: The name by which all tasks can check that they see it, if they must.
-        job: What must be equal on all trainers of one job, by the names that users know.
+        model_dir_id: Set if each task must check that it sees the chief's `model_dir`.
+        signature: What must be equal on all trainers of one job, by the names that users know.
         synchronous_hooks: The names of the hooks that cannot work without synchronous steps.
     """
 
-    learner: Learner
+    state: TrainState
+    module: ModelFnModule
+    options: StepOptions
     inputs: ReplicaInput
     plan: StepPlan
-    step: int
-    position: InputState
-    checkpoint: str | None
-    state: dict[str, Any]
+    saved: Snapshot | None
     model_dir: str
-    identity: str | None
-    job: dict[str, Any]
+    model_dir_id: str | None
+    signature: dict[str, Any]
     synchronous_hooks: list[str]
 
 
 class Engine(abc.ABC):
     """Takes the steps of one call of `train`, in rounds.
 
-    A round is `next_batch`, `compute`, `apply` if that gave an update, and `end_step`. A round
-    without an update finds out that an epoch has ended, or that someone has asked to stop.
+    A round is `next_batch`, `compute`, `apply` if that gave a result, and `end_step`. A round
+    without a result finds out that an epoch has ended, or that someone has asked to stop.
 
     Attributes:
-        step: The steps that are complete.
         epoch: The passes over the input that are complete.
         saves_here: Whether this process is among those that are told to save.
     """
 
-    step: int
     epoch: int
     saves_here: bool = True
 
@@ -137,7 +117,7 @@ class Engine(abc.ABC):
         """Runs forward and backward, and leaves the step's gradients on the parameters."""
 
     @abc.abstractmethod
-    def apply(self, update: StepResult) -> None:
+    def apply(self, result: StepResult) -> None:
         """Updates the model, and counts the step."""
 
     @abc.abstractmethod
@@ -158,4 +138,4 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Lets go of the input."""
+        """Releases the input."""

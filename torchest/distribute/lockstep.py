@@ -1,94 +1,74 @@
-"""Deciding which rows each call of `model_fn` gets."""
+"""Keeping the replicas' calls of `model_fn` in step, for a `model_fn` that calls collectives."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchest.core import nest
-from torchest.core.errors import InputError
-from torchest.data.batches import slice_batch
-from torchest.data.source import Partition
 from torchest.distribute.context import ReplicaContext
-from torchest.distribute.input.replica_input import LocalBatch
 from torchest.distribute.replica import Replica
 from torchest.nn.replica_variable import variables_of
+from torchest.step.local_batch import LocalBatch
+from torchest.step.micro_batches import MicroBatch, MicroBatcher
 from torchest.step.split_checks import SplitChecks
 
-# What a model raises when it is given another batch than it expects.
-_MISFITS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
+class LockstepBatcher(MicroBatcher):
+    """Cuts the batches of one of several replicas, and runs `model_fn` in its `ReplicaContext`.
 
-class MicroBatch(NamedTuple):
-    """The rows for one call of `model_fn`."""
-
-    features: Any
-    labels: Any
-    rows: int
-
-
-class MicroBatcher:
-    """Cuts a replica's share into micro-batches.
-
-    A replica without rows normally does not call `model_fn`. But a `model_fn` that waits for the
-    other replicas (it all-reduces, or writes an aggregated variable) must run equally often on all
-    of them. Once that is known, replicas with fewer pieces get extra ones of no rows.
+    A replica without rows normally does not call `model_fn`. But a `model_fn` that calls a
+    collective (it all-reduces, or writes an aggregated variable) must run equally often on all
+    replicas. Once that is known, those with fewer micro-batches get extra ones of no rows.
 
     Attributes:
-        needed: Whether `model_fn` is known to wait for the other replicas.
-        checks: Warns if the result depends on the split.
+        uses_collectives: Whether `model_fn` is known to call one.
     """
 
-    def __init__(self, replica: Replica, model: nn.Module, micro_batch_size: int | None) -> None:
-        self._replica, self._size = replica, micro_batch_size
+    def __init__(self, replica: Replica, model: nn.Module, size: int | None) -> None:
+        logs = replica.task.rank == 0 or not replica.task.is_trainer
+        super().__init__(size, SplitChecks(model, replica.group, replica.warned, logs))
+        self._replica = replica
         self._context = ReplicaContext(replica.strategy, replica.group.rank)
         self._first, self._collective_calls = True, replica.collective_calls
         self._fillers: list[MicroBatch] = []
-        self._first_batch: LocalBatch | None = None  # set while the first round runs
-        self._has_run = False
-        self.checks = SplitChecks(replica, model)
-        self.backward_waits = any(isinstance(m, nn.SyncBatchNorm) for m in model.modules())
-        waits = self.backward_waits or any(v.combines_writes for v in variables_of(model).values())
-        self.needed = waits and replica.group.size > 1
+        syncs = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        combines = any(variable.combines_writes for variable in variables_of(model).values())
+        self.backward_has_collectives = syncs
+        self.uses_collectives = (syncs or combines) and replica.group.size > 1
+
+    @property
+    def has_combined(self) -> bool:
+        return self._replica.has_combined
 
     def micro_batches(self, batch: LocalBatch | None, template: Any) -> list[MicroBatch] | None:
-        """The pieces to `run` inside `with self`, or None if no replica has a batch left.
-
-        That is known only when `needed`. Otherwise a replica without a batch gets no pieces.
-        """
-        replica, micro_batches = self._replica, self._cut(batch)
-        self._first_batch, self._has_run = None if self._has_run else batch, True
+        """It returns None if no replica has a batch left, where that is known."""
+        replica, own = self._replica, super().micro_batches(batch, template) or []
         size = replica.group.size
         if size == 1:
-            return micro_batches
-        if self.needed or self._first:
-            counts = replica.group.all_gather(None if batch is None else len(micro_batches))
-        elif batch is not None and batch.whole_rows is not None:
-            counts = [
-                self._count(rows)
-                for rows in (-(-batch.whole_rows // size), batch.whole_rows // size)
-            ]
+            return own
+        if self.uses_collectives or self._first:
+            counts = replica.group.all_gather(None if batch is None else len(own))
+        elif batch is not None and (rows := batch.whole_rows) is not None:
+            counts = [self._count(-(-rows // size)), self._count(rows // size)]
         else:
-            counts = [len(micro_batches)]
+            counts = [len(own)]
         most = max(count or 0 for count in counts)
-        replica.ranks_diverged = not self.needed and any((count or 0) != most for count in counts)
+        is_uneven = any((count or 0) != most for count in counts)
+        replica.ranks_diverged = is_uneven and not self.uses_collectives
         replica.may_rejoin = replica.ranks_diverged and self._first
-        if self.needed or replica.may_rejoin:
-            fillers = [MicroBatch(*nest.features_and_labels(template), 0)] * (
-                most - len(micro_batches)
-            )
-            micro_batches, self._fillers = (
-                (micro_batches + fillers, []) if self.needed else (micro_batches, fillers)
-            )
+        if self.uses_collectives or replica.may_rejoin:
+            fillers = [MicroBatch(*nest.features_and_labels(template), 0)] * (most - len(own))
+            own, self._fillers = (own + fillers, []) if self.uses_collectives else (own, fillers)
         self._first, self._collective_calls = False, replica.collective_calls
-        return None if all(count is None for count in counts) else micro_batches
+        return None if all(count is None for count in counts) else own
 
     def run(self, micro_batches: list[MicroBatch]) -> Iterator[MicroBatch]:
         """Yields `micro_batches`, and then any empty ones that turn out to be needed.
 
-        In the first round it is not known yet whether `model_fn` calls a collective. If some
-        replicas have fewer pieces, each says once whether it does: at its first one, or here.
+        In the first step it is not yet known whether `model_fn` calls a collective. If the counts
+        are uneven, each replica says once whether it does: at its first collective, or here.
         """
         yield from micro_batches
         replica, fillers, self._fillers = self._replica, self._fillers, []
@@ -98,10 +78,6 @@ class MicroBatcher:
             yield from fillers
 
     def take_collectives(self) -> list[torch.Tensor]:
-        """A handle on each collective that `model_fn` has called since this was last asked.
-
-        Running backward from them makes this replica take part in their backward pass.
-        """
         handles, self._replica.collectives = self._replica.collectives, []
         return handles or []
 
@@ -115,47 +91,7 @@ class MicroBatcher:
         replica.collectives = None
         if replica.group.size > 1:
             replica.ranks_diverged = replica.may_rejoin = False
-            self.needed = self.needed or replica.collective_calls != self._collective_calls
-        # With several replicas the error may be a lost connection, which must keep its type.
-        is_alone = replica.group.size == 1 or not isinstance(error, RuntimeError)
-        if not (is_alone and isinstance(error, _MISFITS)):
-            return
-        if doubt := self.checks.time_axis or _doubt(self._first_batch):
-            raise InputError(
-                f"model_fn failed with {type(error).__name__}: {error} {doubt}"
-            ) from error
-
-    def _count(self, rows: int) -> int:
-        return -(-rows // self._size) if self._size else min(rows, 1)
-
-    def _cut(self, batch: LocalBatch | None) -> list[MicroBatch]:
-        if batch is None or not batch.rows:
-            return []
-        count = self._count(batch.rows)
-        if batch.layout is not None and (count > 1 or (self._size and batch.layout.is_guess)):
-            batch.layout.require_sliceable()
-        if count == 1:
-            return [MicroBatch(*nest.features_and_labels(batch.value), batch.rows)]
-        # Even pieces, since a last piece of one row would break BatchNorm.
-        bounds = (Partition(number, count).bounds(batch.rows) for number in range(count))
-        return [
-            MicroBatch(*nest.features_and_labels(slice_batch(batch.value, a, b, batch.rows)), b - a)
-            for a, b in bounds
-        ]
-
-
-def _doubt(batch: LocalBatch | None) -> str | None:
-    """What is unusual about a global batch, and so may be why `model_fn` has failed on it."""
-    if batch is None or batch.whole_rows is None:
-        return None
-    if type(batch.value) is tuple and len(batch.value) > 2:
-        return (
-            f"This batch has {len(batch.value)} parts, so all of it is given as `features`, and "
-            '`labels` is None. Unpack `features`, or group them, as in ({"a": a, "b": b}, labels).'
-        )
-    if batch.layout is not None and batch.layout.obstacle is not None:
-        return (
-            f"The batch may be at fault: {batch.layout.obstacle}. If that is intended, replicas "
-            "need a map-style DataLoader, or an input_fn that takes input_context."
-        )
-    return None
+            self.uses_collectives |= replica.collective_calls != self._collective_calls
+            if isinstance(error, RuntimeError):  # it may be a lost connection, and keeps its type
+                return
+        super().__exit__(kind, error, traceback)

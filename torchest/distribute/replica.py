@@ -12,8 +12,7 @@ from torchest.cluster.collectives.group import Group
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core.errors import ConfigError
-from torchest.distribute.context import StrategyLike
-from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.context import InputContext, StrategyLike
 from torchest.step.threads import using_threads
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -32,15 +32,22 @@ from torchest.distribute.replica import (
     using_resources,
 )
 from torchest.distribute.synchronous_engine import SynchronousEngine
+from torchest.state.train_state import TrainState
+from torchest.step.reducer import Reducer
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """Runs jobs for `strategy`. This base class has one replica, on the CPU."""
+    """Runs jobs for `strategy`. This base class has one replica, on the CPU.
+
+    Attributes:
+        trainers_hold_weights: If False, the engine itself restores a checkpoint's tensors.
+    """
 
     strategy: context.StrategyLike
+    trainers_hold_weights: ClassVar[bool] = True
 
     # What a strategy's runtime overrides, in the order in which a job calls it.
 
@@ -74,7 +81,11 @@ class Runtime:
                 f"This job has {replica.task.world_size} trainers, but {self.strategy!r} trains "
                 "alone. Use MirroredStrategy, or leave train_distribute unset."
             )
-        return SynchronousEngine(replica, setup)
+        return SynchronousEngine(replica, setup, self.make_reducer(replica, setup.state))
+
+    def make_reducer(self, replica: Replica, state: TrainState) -> Reducer:
+        """What combines the gradients of synchronous replicas."""
+        return Reducer()
 
     def for_evaluation(self, task: Task, is_chosen: bool) -> "Runtime":
         """The runtime that evaluates. `is_chosen` says that this one is `eval_distribute`."""

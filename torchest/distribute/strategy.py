@@ -11,9 +11,9 @@ from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.topology.task import Task
 from torchest.core.errors import ConfigError
 from torchest.distribute import context, reduction
-from torchest.distribute.context import ReplicaContext
+from torchest.distribute.context import InputContext, ReplicaContext
 from torchest.distribute.input.distributed_dataset import DistributedDataset
-from torchest.distribute.input.input_options import InputContext, InputOptions
+from torchest.distribute.input.input_options import InputOptions
 from torchest.distribute.reduction import ReduceOp
 from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, running_replica
 from torchest.distribute.runtime import Runtime

@@ -17,7 +17,7 @@ from torchest.core import files, seeds
 from torchest.core.checks import instances
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
-from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.context import InputContext
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.factories import Factory, ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
@@ -29,11 +29,11 @@ from torchest.estimator.run_config import (
     RunConfig,
     task_of,
 )
-from torchest.estimator.train.resume import TrainLimits, seed_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
-from torchest.estimator.warm_start.start import WarmStart
+from torchest.estimator.warm_start.start import WarmStart, seed_of
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets
+from torchest.state.call_state import TrainLimits
 
 logger = logging.getLogger(__name__)
 

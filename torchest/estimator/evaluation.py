@@ -19,10 +19,10 @@ from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule
-from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.context import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator, different_lengths
-from torchest.distribute.lockstep import MicroBatcher
+from torchest.distribute.lockstep import LockstepBatcher
 from torchest.distribute.replica import Replica
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
@@ -132,7 +132,7 @@ class Evaluation:
         summaries: dict[str, Any] = {}
         with seeds.claimed(), evaluating(target.module):
             hooks.begin()
-            batcher = MicroBatcher(target.replica, run.model, target.config.micro_batch_size)
+            batcher = LockstepBatcher(target.replica, run.model, target.config.micro_batch_size)
             own = self._accumulate(inputs, target, batcher, run, hooks, summaries)
             batcher.checks.report()
             all_totals = group.all_gather(own.compact())
@@ -153,7 +153,7 @@ class Evaluation:
         self,
         inputs: ReplicaInput,
         target: EvalTarget,
-        batcher: MicroBatcher,
+        batcher: LockstepBatcher,
         run: Run,
         hooks: Hooks,
         summaries: dict[str, Any],
@@ -180,13 +180,13 @@ class Evaluation:
                             batcher.checks.check_batch(spec, features, labels)
                         if is_split or number:
                             batcher.checks.check_count(spec, batch)
-            if micro_batches is None or (batch is None and not batcher.needed):
+            if micro_batches is None or (batch is None and not batcher.uses_collectives):
                 break
             if batch is not None:
                 totals.batches += 1
                 hooks.after_step()
             totals.abandoned = target.abandoned()
-            totals.stopped = run._control.stop or totals.abandoned
+            totals.stopped = run.stop_requested or totals.abandoned
             if number == _SUSPICIOUS_BATCHES and not self._steps and inputs.source.length is None:
                 logger.warning("Evaluated %d batches. If the input is endless, give steps.", number)
         return totals

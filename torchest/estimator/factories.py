@@ -18,8 +18,9 @@ from torchest.core.ranking import Criterion
 from torchest.estimator.run_config import RunConfig
 from torchest.optim.fused import prefer_fused
 from torchest.optim.lr_schedulers import LRSchedulers
+from torchest.state.call_state import CallState
 from torchest.state.model_flags import start_training
-from torchest.step.train_step import Learner
+from torchest.state.train_state import TrainState
 
 Factory = Callable[..., Any]
 
@@ -90,13 +91,14 @@ class ModelFactories:
             model.to(device), self.model_fn, self.params, config, device, config.precision
         )
 
-    def build_learner(
+    def build_state(
         self,
         module: ModelFnModule,
         config: RunConfig,
+        call: CallState,
         total_steps: int | None,
         criterion: Criterion | None,
-    ) -> Learner:
+    ) -> TrainState:
         """`module` with new optimizers and schedulers. `criterion` ranks the job's evaluations."""
         optimizers = self._build_optimizers(module.model, config)
         for optimizer in optimizers.values() if config.fast_paths else ():
@@ -105,15 +107,12 @@ class ModelFactories:
         schedulers = {name: scheduler for name, scheduler in built.items() if scheduler is not None}
         start_training(module.model, warns=config.is_chief)
         is_told = self._scheduler is not None and "total_steps" in self._scheduler.names
-        return Learner(
-            module,
+        return TrainState(
+            module.model,
             optimizers,
             LRSchedulers(schedulers, self._interval, criterion, total_steps if is_told else None),
-            fast_paths=config.fast_paths,
-            compile=config.compile,
-            scale_loss=config.precision == "fp16",
-            clip_grad_norm=config.clip_grad_norm,
-            micro_batch_size=config.micro_batch_size,
+            call,
+            torch.amp.GradScaler(module.device.type) if config.precision == "fp16" else None,
         )
 
     def _build_optimizers(self, model: nn.Module, config: RunConfig) -> dict[str, Optimizer]:

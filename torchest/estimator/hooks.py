@@ -42,6 +42,7 @@ class Run:
         model: nn.Module,
         global_step: int,
         optimizers: dict[str, Optimizer] | None = None,
+        control: ControlFlags | None = None,
     ) -> None:
         self.mode, self.config, self.model = mode, config, model
         self.optimizers = optimizers or {}
@@ -51,12 +52,21 @@ class Run:
         self.spec: EstimatorSpec | None = None
         self.stop_reason: str | None = None
         self._loss: Any = None
-        self._control = ControlFlags()
+        self._control = control or ControlFlags()
 
     @property
     def loss(self) -> float | None:
         """The loss of this training step's whole batch. On a GPU, reading it waits for the step."""
         return None if self._loss is None else float(self._loss)
+
+    @loss.setter
+    def loss(self, value: Any) -> None:
+        self._loss = value
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether `request_stop` has been called in this process."""
+        return self._control.stop
 
     @property
     def is_chief(self) -> bool:
@@ -145,19 +155,28 @@ class CheckpointSaverListener:
         """Called once, after the last checkpoint."""
 
 
+def active_hooks(hooks: Sequence[Hook], is_writer: bool) -> list[Hook]:
+    """Those of `hooks` that run in this process."""
+    return [hook for hook in hooks if is_writer or hook.run_on_all_workers]
+
+
+def planned_stops(hooks: Sequence[Hook], first_step: int) -> list[int | None]:
+    """The step at which each hook will end a call that began at `first_step`, if it knows."""
+    return [hook._stops_at(first_step) for hook in hooks]  # noqa: SLF001
+
+
 class Hooks:
-    """Calls the hooks that run in this process, which are `active`."""
+    """Calls the hooks that run in this process."""
 
     def __init__(self, hooks: Sequence[Hook], run: Run, is_writer: bool) -> None:
         self._run = run
-        active = [hook for hook in hooks if is_writer or hook.run_on_all_workers]
+        self._active = active = active_hooks(hooks, is_writer)
         self.begin = self._caller(active, "begin")
         self.before_step = self._caller(active, "before_step")
         self.before_update = self._caller(active, "before_update")
         self.after_step = self._caller(active, "after_step")
         self.after_evaluate = self._caller(active, "after_evaluate")
         self.end = self._caller(active, "end")
-        self.active = active
         self._overridden = {name for name in ("after_evaluate", "end") if _methods(hooks, name)}
 
     def _caller(self, hooks: Sequence[Hook], name: str) -> Callable[..., None]:
@@ -174,9 +193,9 @@ class Hooks:
         return name in self._overridden
 
     def close(self) -> None:
-        """Has the hooks let go of what they hold."""
-        for hook in self.active:
-            hook._close()
+        """Has the hooks release what they hold."""
+        for hook in self._active:
+            hook._close()  # noqa: SLF001
 
 
 def _methods(hooks: Sequence[Hook], name: str) -> list[Callable[..., None]]:

@@ -12,7 +12,7 @@ from torchest.core.callables import UserFn
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.data.source import Partition
-from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.context import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.estimator.run_config import RunConfig
 

@@ -32,7 +32,7 @@ def predict_batches(
     has_warned = False
     batches = inputs.read(inputs.request(0, itertools.count(), Partition()))
     hooks.begin()
-    while not run._control.stop:
+    while not run.stop_requested:
         # Nothing may stay switched across a yield: the caller's code runs there.
         with torch.no_grad(), seeds.preserved():
             if (batch := next(batches, None)) is None:

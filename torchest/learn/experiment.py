@@ -17,8 +17,8 @@ from torchest.estimator.input_fn import Input
 from torchest.estimator.run_config import (
     environment_of,
 )
-from torchest.estimator.train.resume import TrainLimits
 from torchest.learn.monitors import BaseMonitor, replace_monitors_with_hooks
+from torchest.state.call_state import TrainLimits
 from torchest.training.evaluation.checkpoint_evaluator import Result
 from torchest.training.evaluation.evaluator_task import run_evaluator
 from torchest.training.exporters import Exporter

@@ -6,6 +6,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from torchest.core.checks import check_number
+from torchest.core.torch_internals import foreach, fused_kernel
 from torchest.optim.rowwise import RowwiseOptimizer, Tensors
 
 _PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
@@ -36,12 +37,15 @@ class Adagrad(RowwiseOptimizer):
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
         weights, accumulators = weights_and_slots
         lr, epsilon = group["lr"], group["epsilon"]
-        if all(t.is_cpu and t.is_contiguous() for t in (*weights, *grads, *accumulators)):
+        kernel = fused_kernel("adagrad")
+        if kernel and all(
+            t.is_cpu and t.is_contiguous() for t in (*weights, *grads, *accumulators)
+        ):
             # One call in place of four for each parameter. Without decay, the step is not used.
             steps = [torch.ones((), dtype=torch.float32)] * len(weights)
-            torch._fused_adagrad_(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)
+            kernel(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)
             return
-        torch._foreach_addcmul_(accumulators, grads, grads)
-        roots = torch._foreach_sqrt(accumulators)
-        torch._foreach_add_(roots, epsilon)
-        torch._foreach_addcdiv_(weights, grads, roots, -lr)
+        foreach("addcmul_", accumulators, grads, grads)
+        roots = [accumulator.sqrt() for accumulator in accumulators]
+        foreach("add_", roots, epsilon)
+        foreach("addcdiv_", weights, grads, roots, value=-lr)

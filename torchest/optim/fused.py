@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch.optim import Adam, AdamW, Optimizer
-from torch.optim import optimizer as torch_optimizer
+
+from torchest.core.torch_internals import bare_step, foreach, fused_kernel
 
 
 def prefer_fused(optimizer: Optimizer) -> None:
@@ -34,33 +35,26 @@ def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
     torch wraps each step for its hooks and its profiler, and on a small model the code around a
     fused Adam's kernel takes several times as long as the kernel.
     """
-    hooks = (
-        optimizer._optimizer_step_pre_hooks,
-        optimizer._optimizer_step_post_hooks,
-        torch_optimizer._global_optimizer_pre_hooks,
-        torch_optimizer._global_optimizer_post_hooks,
-    )
-    wrapped: Any = type(optimizer).step
-    own = vars(optimizer).get("step")  # a scheduler's only checks the order of calls
-    if not getattr(wrapped, "hooked", False) or (own and not hasattr(own, "_wrapped_by_lr_sched")):
+    if (found := bare_step(optimizer)) is None:
         return optimizer.step
+    unwrapped_step, is_unobserved = found
     is_adam = type(optimizer) in (Adam, AdamW)
 
     def step() -> None:
         if is_adam:
             _align_gradients(optimizer)
-        if any(hooks) or torch.autograd._profiler_enabled():
+        if not is_unobserved():
             optimizer.step()
             return
         calls = (
             [_fused_call(g, optimizer.state) for g in optimizer.param_groups] if is_adam else [None]
         )
         if None in calls or "found_inf" in vars(optimizer):
-            wrapped.__wrapped__(optimizer)
+            unwrapped_step()
             return
         with torch.no_grad():
             for kernel, tensors, settings in filter(None, calls):
-                torch._foreach_add_(tensors[-1], 1)
+                foreach("add_", tensors[-1], 1)
                 kernel(*tensors, **settings)
 
     return step
@@ -89,6 +83,6 @@ def _fused_call(group: dict[str, Any], state: Any) -> tuple[Any, ...] | None:
         return None
     tensors = [[own[name] for own in slots] for name in ("exp_avg", "exp_avg_sq", "step")]
     settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel = fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")
     arguments: Any = (parameters, gradients, tensors[0], tensors[1], [], tensors[2])
-    return kernel, arguments, {**settings, "beta1": beta1, "beta2": beta2}
+    return (kernel, arguments, {**settings, "beta1": beta1, "beta2": beta2}) if kernel else None

@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchest.core.errors import ConfigError
 from torchest.core.ranking import Criterion
+from torchest.core.torch_internals import mark_as_stepped
 
 
 class LRSchedulers:
@@ -44,7 +45,7 @@ class LRSchedulers:
             # A schedule follows the global step, even on steps that this optimizer sits out.
             # torch would warn that it was stepped first.
             if hasattr(scheduler, "optimizer"):
-                scheduler.optimizer._opt_called = True
+                mark_as_stepped(scheduler.optimizer)
 
     def after_step(self, loss: float | None) -> None:
         """Counts a global step. `loss` is None if another worker took it."""
@@ -65,6 +66,12 @@ class LRSchedulers:
         for plateau in self._plateaus:
             if math.isfinite(value := (self._criterion or Criterion()).value(metrics, "EvalSpec")):
                 plateau.step(value)
+
+    def is_at_zero(self) -> bool:
+        """Whether there are schedules, and they hold every learning rate at 0."""
+        optimizers = (getattr(s, "optimizer", None) for s in self.schedulers.values())
+        rates = [group.get("lr") for o in optimizers if o for group in o.param_groups]
+        return bool(rates) and all(rate == 0 for rate in rates)
 
     def _step(self) -> None:
         for name, scheduler in self.schedulers.items():

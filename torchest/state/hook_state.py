@@ -21,10 +21,9 @@ _NOT_BUILT_YET = (AttributeError, KeyError, TypeError)
 
 
 class HookState:
-    """The state of those of `hooks` that are `active` on this replica of `group`."""
+    """The state of those of `hooks` that are `active` on this replica."""
 
-    def __init__(self, hooks: Sequence[Any], active: Collection[Any], group: Group) -> None:
-        self._group = group
+    def __init__(self, hooks: Sequence[Any] = (), active: Collection[Any] = ()) -> None:
         self._hooks: dict[str, Any] = {}
         self._loaded: dict[str, tuple[Any, dict[str, tuple[bool, int]] | None]] = {}
         seen: Counter[str] = Counter()
@@ -34,19 +33,19 @@ class HookState:
             if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and hook in active:
                 self._hooks[f"{name}#{seen[name]}"] = hook
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def state_dict(self, group: Group) -> list[dict[str, Any]]:
         """The chief's states, and each other replica's where they differ. It is a collective."""
         states = {key: hook.state_dict() for key, hook in self._hooks.items()}
-        if self._group.size == 1:
+        if group.size == 1:
             return [states]
         checksums = {key: zlib.crc32(pickling.dumps(state)) for key, state in states.items()}
-        chiefs = self._group.broadcast(checksums)
+        chiefs = group.broadcast(checksums)
         own = {key: state for key, state in states.items() if checksums[key] != chiefs.get(key)}
-        return [states, *self._group.all_gather(own)[1:]]
+        return [states, *group.all_gather(own)[1:]]
 
-    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
+    def load_state_dict(self, saved: list[dict[str, Any]], group: Group) -> None:
         """Loads what `state_dict` returned on the chief. Call `after_begin` to complete that."""
-        states = {**saved[0], **(saved[self._group.rank] if len(saved) == self._group.size else {})}
+        states = {**saved[0], **(saved[group.rank] if len(saved) == group.size else {})}
         for key in [key for key in self._hooks if key in states]:
             try:
                 self._hooks[key].load_state_dict(copy.deepcopy(states[key]))
@@ -54,7 +53,7 @@ class HookState:
             except _NOT_BUILT_YET:
                 self._loaded[key] = states[key], None
 
-    def after_begin(self, is_interrupted_call: bool) -> None:
+    def after_begin(self, is_interrupted_call: bool, warns: bool) -> None:
         """Loads a state again where the hook's `begin` has built it anew.
 
         An interrupted call must continue as if `begin` had not run a second time. In a new call,
@@ -70,7 +69,7 @@ class HookState:
                 changed = {path: own[0] for path, own in before.items() if after.get(path) != own}
                 if any(changed.values()):
                     hook.load_state_dict(state)
-                elif changed and self._group.rank == 0:  # it may be counting restarts on purpose
+                elif changed and warns:  # it may be counting restarts on purpose
                     logger.warning(
                         "%s.begin has changed %s after it was restored, so this run may differ "
                         "from an uninterrupted one. Set first values in __init__ instead.",

@@ -1,6 +1,8 @@
 """Which parameters are frozen and which modules are in eval mode: state outside a `state_dict`."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -54,8 +56,18 @@ class ModelFlags:
     def load_state_dict(self, state: dict[str, dict[str, bool]]) -> None:
         """The reverse of `state_dict`."""
         for flag, owners in self._owners().items():
-            for name in state[flag].keys() & owners.keys():
-                setattr(owners[name], flag, state[flag][name])
+            values = self._built[flag] | state.get(flag, {})
+            for name in values.keys() & owners.keys():
+                if getattr(owners[name], flag) != values[name]:
+                    setattr(owners[name], flag, values[name])
+
+    @contextlib.contextmanager
+    def as_built(self) -> Iterator[None]:
+        """Gives the model the flags that it was built with, for the length of the block."""
+        changed = self.state_dict()
+        self.load_state_dict({})
+        yield
+        self.load_state_dict(changed)
 
     def _owners(self) -> dict[str, dict[str, Any]]:
         model = self._model

@@ -10,9 +10,10 @@ from torch.nn.parameter import is_lazy
 
 from torchest.checkpoint.casting import check_cast
 from torchest.checkpoint.layout import MODEL
-from torchest.checkpoint.reading import Checkpoint
+from torchest.checkpoint.snapshot import SavedState
 from torchest.cluster.collectives.group import Group
 from torchest.core.errors import CheckpointError, listing
+from torchest.core.torch_internals import module_versions, set_module_versions
 from torchest.nn import descriptions
 from torchest.nn.embedding import Table
 from torchest.nn.replica_variable import variables_of
@@ -37,7 +38,7 @@ def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tenso
             part.adopt_input_types(types)
     return tensors, {
         "extra": extra,
-        "metadata": getattr(state, "_metadata", None),
+        "metadata": module_versions(state),
         "copies": copies,
         "descriptions": {path: part.describe() for path, part in parts.items()},
         "input_types": {path: part.input_types() for path, part in parts.items()},
@@ -46,7 +47,7 @@ def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tenso
 
 def restore_model(
     model: nn.Module,
-    checkpoint: Checkpoint,
+    checkpoint: SavedState,
     group: Group | None = None,
     elsewhere: Mapping[str, Sequence[int]] | None = None,
 ) -> None:
@@ -55,7 +56,7 @@ def restore_model(
     check_fit(model, checkpoint, elsewhere)
     saved, live = checkpoint.state("model"), model.state_dict()
     state: Any = OrderedDict({**{k: v for k, v in live.items() if is_lazy(v)}, **saved["extra"]})
-    state._metadata = saved["metadata"]
+    set_module_versions(state, saved["metadata"])
     for key in checkpoint.entries(MODEL):
         state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
         if torch.is_tensor(live[key]) and not key.endswith("_extra_state"):
@@ -70,12 +71,12 @@ def restore_model(
 
 
 def check_fit(
-    model: nn.Module, checkpoint: Checkpoint, elsewhere: Mapping[str, Sequence[int]] | None = None
+    model: nn.Module, checkpoint: SavedState, elsewhere: Mapping[str, Sequence[int]] | None = None
 ) -> None:
     """Raises `CheckpointError` unless `checkpoint` belongs to `model`. It reads no weights.
 
     `elsewhere` gives the shapes of tensors that the model does not hold itself. Tables that were
-    built under `tables_elsewhere` need not be listed.
+    built under `defer_table_allocation` need not be listed.
     """
     saved = checkpoint.state("model")
     _check_columns(model, checkpoint, saved.get("descriptions", {}))
@@ -107,7 +108,7 @@ def check_fit(
 
 
 def _check_columns(
-    model: nn.Module, checkpoint: Checkpoint, saved: Mapping[str, descriptions.Description]
+    model: nn.Module, checkpoint: SavedState, saved: Mapping[str, descriptions.Description]
 ) -> None:
     found = descriptions.summary(list(descriptions.changes(model, saved)))
     if not found and (stored := checkpoint.state(descriptions.COLUMNS)):

@@ -17,11 +17,11 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from torchest.checkpoint import codec
 from torchest.checkpoint.layout import OPTIMIZER
-from torchest.checkpoint.reading import Checkpoint
+from torchest.checkpoint.snapshot import SavedState
 from torchest.core.errors import CheckpointError, ModelFnError
 from torchest.core.logs import warn_once
+from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import swapped_parameters
-from torchest.step.train_step import Learner
 
 Slots = dict[str, dict[str, Any]]  # parameter name -> slot name -> value
 SHARED = "*"  # stands for a parameter's name, for state that an optimizer keeps under text keys
@@ -51,7 +51,7 @@ def split_slots(name: str, slots: Slots) -> tuple[dict[str, torch.Tensor], Slots
     return tensors, rest
 
 
-def stored_slots(checkpoint: Checkpoint, name: str) -> dict[str, list[str]]:
+def stored_slots(checkpoint: SavedState, name: str) -> dict[str, list[str]]:
     """The slots of each parameter that `checkpoint` holds as tensors, for the optimizer `name`."""
     found: dict[str, list[str]] = {}
     for key in checkpoint.entries(OPTIMIZER):
@@ -62,7 +62,7 @@ def stored_slots(checkpoint: Checkpoint, name: str) -> dict[str, list[str]]:
 
 
 def load_slots(
-    checkpoint: Checkpoint, name: str, others: Slots, parameter: str, stored: Any = None
+    checkpoint: SavedState, name: str, others: Slots, parameter: str, stored: Any = None
 ) -> dict[str, Any]:
     """All slots of one parameter: its tensors, by the names in `stored`, and its `others`."""
     names = (stored_slots(checkpoint, name) if stored is None else stored).get(parameter, ())
@@ -79,16 +79,24 @@ def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 class OptimizerState:
-    """Saves and restores the optimizers of a `learner` that has just been built."""
+    """Saves and restores optimizers and their schedulers. Make it right after they are built."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._names = {id(p): name for name, p in learner.model.named_parameters()}
-        self._built = {name: copy.deepcopy(self._settings(name)) for name in learner.optimizers}
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizers: dict[str, Optimizer],
+        schedules: LRSchedulers,
+        scaler: torch.amp.GradScaler | None,
+    ) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._schedules, self._scaler = schedules, scaler
+        self._names = {id(p): name for name, p in model.named_parameters()}
+        self._built = {name: copy.deepcopy(self._settings(name)) for name in optimizers}
+        self._built_slots = {name: {*o.state_dict()["state"]} for name, o in optimizers.items()}
 
     def members(self, name: str) -> list[list[str]]:
         """The names of the parameters in each group of an optimizer."""
-        groups = self._learner.optimizers[name].param_groups
+        groups = self._optimizers[name].param_groups
         if any(id(p) not in self._names for group in groups for p in group["params"]):
             raise ModelFnError(
                 f"The optimizer {name!r} was given parameters that the model factory did not "
@@ -98,8 +106,8 @@ class OptimizerState:
 
     def capture(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """The optimizers' live tensors, and the rest of their state."""
-        learner, tensors, optimizers = self._learner, {}, {}
-        for name, optimizer in learner.optimizers.items():
+        tensors, optimizers = {}, {}
+        for name, optimizer in self._optimizers.items():
             members, state = self.members(name), optimizer.state_dict()
             order = [parameter for group in members for parameter in group]
             slots: Slots = {}
@@ -120,23 +128,24 @@ class OptimizerState:
                 "settings": self._settings(name),
                 "slots": rest,
                 "extra": {k: v for k, v in state.items() if k not in ("state", "param_groups")},
-                "scheduled": learner.schedules.counts.get(name),
+                "scheduled": self._schedules.counts.get(name),
             }
-        scaler = learner.scaler.state_dict() if learner.scaler else None
-        schedules = learner.schedules.state_dict()
+        scaler = self._scaler.state_dict() if self._scaler else None
+        schedules = self._schedules.state_dict()
         return tensors, {"optimizers": optimizers, "scaler": scaler, "schedules": schedules}
 
-    def restore(
-        self, saved: dict[str, Any], path: str, checkpoint: Checkpoint | None, step: int = 0
-    ) -> None:
-        """Loads what `capture` returned at `step`. Without `checkpoint`, only the settings."""
-        learner, schedules = self._learner, self._learner.schedules
-        self._check_fit(saved["optimizers"], path)
+    def restore(self, checkpoint: SavedState, *, slots: bool = True) -> None:
+        """Loads what `capture` returned. If not `slots`, it loads only the settings."""
+        saved, schedules = checkpoint.state("training"), self._schedules
+        for name, optimizer in self._optimizers.items():  # groups that hooks have added since
+            del optimizer.param_groups[len(self._built[name]["groups"]) :]
+        self._check_fit(saved["optimizers"], checkpoint.path)
         is_stretched = saved["schedules"].get("total_steps") not in (None, schedules.total_steps)
-        for name, optimizer in learner.optimizers.items():
+        for name, optimizer in self._optimizers.items():
             own, built = saved["optimizers"][name], self._built[name]
-            replayed = self._replay_schedule(name, own, is_stretched, step)
+            replayed = self._replay_schedule(name, own, is_stretched, checkpoint.step)
             self._add_groups(name, own)
+            _drop_orphaned_slots(optimizer)
             state = {**optimizer.state_dict(), **own.get("extra", {})}
             both = zip(own["built"]["groups"], built["groups"], strict=False)
             for group, settings in zip(
@@ -144,18 +153,18 @@ class OptimizerState:
             ):
                 versions = next(both, None)  # a group that a hook has added has no others
                 group.update(settings if versions is None else _merge_group(settings, *versions))
-            self._load(name, state, own["slots"], checkpoint)
+            self._load(name, state, own["slots"], checkpoint if slots else None)
             for group, scheduled in zip(optimizer.param_groups, replayed or (), strict=False):
                 group.update(scheduled)
             if replayed is None:
                 self._restore_scheduler(name, own)
-        if learner.scaler and saved["scaler"]:
-            learner.scaler.load_state_dict(saved["scaler"])
+        if self._scaler and saved["scaler"]:
+            self._scaler.load_state_dict(saved["scaler"])
         schedules.load_state_dict(saved["schedules"])
 
     def _add_groups(self, name: str, saved: dict[str, Any]) -> None:
         """Adds the parameter groups that were added during training."""
-        optimizer, model = self._learner.optimizers[name], self._learner.model
+        optimizer, model = self._optimizers[name], self._model
         groups = list(zip(saved["members"], saved["settings"]["groups"], strict=True))
         for members, settings in groups[len(optimizer.param_groups) :]:
             parameters = [model.get_parameter(member) for member in members]
@@ -164,12 +173,13 @@ class OptimizerState:
             optimizer.add_param_group({**settings, "params": given})
 
     def _load(
-        self, name: str, state: dict[str, Any], others: Slots, checkpoint: Checkpoint | None
+        self, name: str, state: dict[str, Any], others: Slots, checkpoint: SavedState | None
     ) -> None:
-        optimizer = self._learner.optimizers[name]
+        optimizer = self._optimizers[name]
         if checkpoint is None:
             optimizer.load_state_dict(state)
             return
+        state["state"] = {k: v for k, v in state["state"].items() if k in self._built_slots[name]}
         stored, loaded = stored_slots(checkpoint, name), {}
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         for number, parameter in enumerate(parameters):
@@ -187,7 +197,7 @@ class OptimizerState:
         self, name: str, saved: dict[str, Any], is_stretched: bool, step: int
     ) -> list[dict[str, Any]] | None:
         """Steps a changed scheduler to where the old one was. Returns the settings that it made."""
-        schedules, then, now = self._learner.schedules, saved["built"], self._built[name]
+        schedules, then, now = self._schedules, saved["built"], self._built[name]
         scheduler = schedules.schedulers.get(name)
         if scheduler is None:
             return None
@@ -212,29 +222,29 @@ class OptimizerState:
         return self._fast_forward(name, count)
 
     def _fast_forward(self, name: str, count: int) -> list[dict[str, Any]]:
-        schedules, now = self._learner.schedules, self._built[name]
+        schedules, now = self._schedules, self._built[name]
         schedules.counts[name] = count
         for _ in range(count):
             schedules.schedulers[name].step()
-        groups = hyperparameters(self._learner.optimizers[name])
+        groups = hyperparameters(self._optimizers[name])
         return [
             {k: v for k, v in group.items() if k == "lr" or _differ(v, built.get(k))}
             for group, built in zip(groups, now["groups"], strict=False)
         ]
 
     def _settings(self, name: str) -> dict[str, Any]:
-        scheduler = self._learner.schedules.schedulers.get(name)
+        scheduler = self._schedules.schedulers.get(name)
         return {
-            "groups": hyperparameters(self._learner.optimizers[name]),
+            "groups": hyperparameters(self._optimizers[name]),
             "scheduler_type": None if scheduler is None else type(scheduler).__name__,
             "scheduler": None if scheduler is None else scheduler.state_dict(),
         }
 
     def _restore_scheduler(self, name: str, saved: dict[str, Any]) -> None:
         then, now = saved["built"], self._built[name]
-        scheduler = self._learner.schedules.schedulers.get(name)
+        scheduler = self._schedules.schedulers.get(name)
         if then["scheduler_type"] != now["scheduler_type"]:  # it starts afresh, or is gone
-            groups = self._learner.optimizers[name].param_groups
+            groups = self._optimizers[name].param_groups
             for group, built in zip(groups, now["groups"], strict=False):
                 group.update(copy.deepcopy(built))
         elif scheduler is not None:
@@ -242,7 +252,7 @@ class OptimizerState:
             scheduler.load_state_dict(copy.deepcopy(_merge(*versions)))
 
     def _check_fit(self, saved: dict[str, Any], path: str) -> None:
-        optimizers = self._learner.optimizers
+        optimizers = self._optimizers
         then = {name: own["type"] for name, own in saved.items()}
         now = {name: type(optimizer).__name__ for name, optimizer in optimizers.items()}
         regrouped = [
@@ -280,6 +290,12 @@ def skipping_known_groups(optimizers: Collection[Optimizer]) -> Iterator[None]:
     finally:
         for optimizer in optimizers:
             del vars(optimizer)["add_param_group"]
+
+
+def _drop_orphaned_slots(optimizer: Optimizer) -> None:
+    members = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    for key in [k for k in optimizer.state if torch.is_tensor(k) and id(k) not in members]:
+        del optimizer.state[key]
 
 
 def _begins_with(saved: dict[str, Any], members: list[list[str]]) -> bool:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchest.cluster.collectives.group import Group
 from torchest.core import nest
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import listing
 from torchest.core.estimator_spec import EstimatorSpec
 from torchest.core.model_fn import graph_nodes
-from torchest.distribute.input.replica_input import LocalBatch
-from torchest.distribute.replica import Replica
+from torchest.core.torch_internals import saved_by
+from torchest.step.local_batch import LocalBatch
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +30,20 @@ _DEPENDS = "so the result depends on the number of replicas and on micro_batch_s
 
 
 class SplitChecks:
-    """Watches the calls of `model_fn` on one replica. The first replica logs what any has found."""
+    """Watches the calls of `model_fn` on one replica of `group`.
 
-    def __init__(self, replica: Replica, model: nn.Module) -> None:
-        self._replica, self._model = replica, model
+    If it `logs`, it logs what any replica has found. `warned` has the causes that were logged.
+    """
+
+    def __init__(self, model: nn.Module, group: Group, warned: set[str], logs: bool) -> None:
+        self._model, self._group, self._warned, self._logs = model, group, warned, logs
         self._found: dict[str, str] = {}  # messages by cause
         self._has_buffers = bool(self._buffers())
 
     @property
     def has_news(self) -> bool:
         """Whether this replica has a finding that `report` has not logged yet."""
-        return not self._found.keys() <= self._replica.warned
+        return not self._found.keys() <= self._warned
 
     @property
     def time_axis(self) -> str | None:
@@ -75,13 +79,14 @@ class SplitChecks:
                 'te.EstimatorSpec(..., loss_reduction="sum").'
             )
         for node in graph_nodes(spec.loss):
-            # Autograd documents these `_saved_` attributes as the way to see what a node holds.
-            if not node.name().startswith("NllLoss") or node._saved_reduction != _MEAN:
+            if not node.name().startswith("NllLoss") or saved_by(node, "reduction") != _MEAN:
                 continue
-            if node._saved_weight is not None:
+            if saved_by(node, "weight") is not None:
                 self._miscounted("has class weights", "class_weights[labels].sum()")
-            elif node._saved_total_weight != node._saved_target.numel():
-                index = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it comes unsigned
+            elif saved_by(node, "total_weight") != saved_by(node, "target").numel():
+                index = (
+                    saved_by(node, "ignore_index") + 2**63
+                ) % 2**64 - 2**63  # it comes unsigned
                 self._miscounted(f"skips labels of {index}", f"(labels != {index}).sum()")
 
     def note_gather(self) -> None:
@@ -95,7 +100,7 @@ class SplitChecks:
     def watching_layers(
         self, rows: Sequence[int], is_sliced: bool, may_cut: bool
     ) -> Iterator[None]:
-        """Watches one step's forward passes, on pieces of `rows`. All replicas enter together."""
+        """Watches one step's micro-batches, of `rows` rows each. All replicas enter together."""
         modules = dict(self._model.named_modules())
         before = tensor_checksums(self._buffers())
         with contextlib.ExitStack() as stack:
@@ -105,7 +110,7 @@ class SplitChecks:
                     stack.callback(hook.remove)
             yield
         after = tensor_checksums(self._buffers())
-        own, group = (after, len(rows)), self._replica.group
+        own, group = (after, len(rows)), self._group
         everyone = group.all_gather(own) if may_cut or self._has_buffers else [own]
         is_cut = any(micro_batches > 1 for _, micro_batches in everyone)
         if group.size == 1 and not is_cut:
@@ -117,11 +122,10 @@ class SplitChecks:
 
     def report(self) -> None:
         """Logs each new finding once. All replicas call it together."""
-        replica = self._replica
-        for found in replica.group.all_gather(self._found):
-            for cause in [cause for cause in found if cause not in replica.warned]:
-                replica.warned.add(cause)
-                if replica.task.rank == 0 or not replica.task.is_trainer:
+        for found in self._group.all_gather(self._found):
+            for cause in [cause for cause in found if cause not in self._warned]:
+                self._warned.add(cause)
+                if self._logs:
                     logger.warning("%s", found[cause])
 
     def _check_layers(self, modules: dict[str, nn.Module], moved: set[str], is_cut: bool) -> None:
@@ -195,7 +199,11 @@ def _has_ignored_labels(leaf: Any) -> bool:
 
 def _is_sum(node: Any, rows: int) -> bool:
     if node is None or node.name() != "SumBackward0":
-        return getattr(node, "_saved_reduction", None) == _SUM
+        return saved_by(node, "reduction") == _SUM
     summed = node.next_functions[0][0]
     is_scaled = summed is not None and summed.name().startswith(("Div", "Mul", "Mean"))
-    return rows > 1 and tuple(node._saved_self_sym_sizes[:1]) == (rows,) and not is_scaled
+    return (
+        rows > 1
+        and tuple((saved_by(node, "self_sym_sizes") or ())[:1]) == (rows,)
+        and not is_scaled
+    )

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.data.source import Source
 
 SMALL_STEP = 2**21  # multiply-adds in the forward pass
 
 
-def has_small_steps(model: nn.Module, inputs: ReplicaInput) -> bool:
+def has_small_steps(model: nn.Module, source: Source) -> bool:
     """Whether the model and the input both state their sizes, and these make a small step.
 
     Nothing is timed: threads can change the rounding, so a resumed job must decide alike.
     """
-    per_row, sizes = getattr(model, "_multiply_adds_per_row", None), inputs.source.fingerprint()
+    per_row, sizes = getattr(model, "_multiply_adds_per_row", None), source.fingerprint()
     rows = sizes.get("batch_size") if isinstance(sizes, dict) else None
     return bool(per_row and rows and per_row * rows < SMALL_STEP)
 

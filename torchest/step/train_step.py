@@ -1,229 +1,233 @@
-"""One process's model, optimizers and schedules, and the arithmetic of a step."""
+"""`TrainStep`: the arithmetic of one step, the same under every strategy."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
-from torchest.core import nest
 from torchest.core.errors import ModelFnError, suggest
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule, check_ownership, graph_nodes
-from torchest.distribute.lockstep import MicroBatch, MicroBatcher
 from torchest.optim.fused import fast_optimizer_step
-from torchest.optim.lr_schedulers import LRSchedulers
-from torchest.optim.modes import with_modes
+from torchest.state.train_state import TrainState
+from torchest.step.gradients import backward_zeros, clip_norm_, gradients_of, scale_
+from torchest.step.local_batch import LocalBatch
+from torchest.step.micro_batches import MicroBatch, MicroBatcher
+from torchest.step.nan_guard import CHECK_STEPS, DeviceNanGuard
+from torchest.step.reducer import Forward, LossTotals, Reducer, StepFlags
+
+# Stands in for a step's weight when replicas cannot know it beforehand. It is near enough to keep
+# fp16 gradients in range, and dividing by a power of two is exact.
+_UNKNOWN_WEIGHT = 1024.0
+# The checks that walk the model or its graph run in the first steps, and then rarely.
+_FIRST_INSPECTED, _INSPECTED_EVERY = 4, 500
 
 
-@dataclass
-class LossTotals:
-    """What the calls of `model_fn` in one step add up to, on one replica or on all.
+class StepOptions(NamedTuple):
+    """The settings of `RunConfig` that concern a step."""
 
-    Attributes:
-        loss: The sum of the losses: each times its weight, unless they are `summed`.
-        weight: The sum of their weights.
-        summed: Whether the losses are sums and not means.
-        optimize: The optimizers that were asked for.
-        spec: This replica's last `EstimatorSpec`.
-    """
-
-    loss: Any = 0.0
-    weight: float = 0.0
-    summed: bool = False
-    optimize: set[str] = field(default_factory=set)
-    spec: EstimatorSpec | None = None
-
-    @property
-    def batch_loss(self) -> Any:
-        """The loss that one call on all the rows would have returned."""
-        return self.loss / self.weight if self.weight and not self.summed else self.loss
+    fast_paths: bool = False
+    compile: bool = False
+    clip_grad_norm: float | None = None
+    micro_batch_size: int | None = None
 
 
-class Learner:
-    """A model in training.
+class StepResult(NamedTuple):
+    """A step whose gradients are ready.
 
     Attributes:
-        module: The model with its `model_fn`.
-        forward: What to call in order to run `module`, which may be a compiled form of it.
-        optimizers: The optimizers, by name.
-        schedules: Their learning-rate schedules.
-        micro_batch_size: The most rows for one call of `model_fn`.
-        fast_paths: See `RunConfig`.
-        scaler: Scales the loss under fp16; otherwise None.
-        is_reentrant: Whether a backward pass has been seen to run further ones inside it, as
-            reentrant activation checkpointing does.
+        loss: The loss of all the rows that the gradients come from. It is a float, or a tensor if
+            a `DeviceNanGuard` keeps a NaN from being applied.
+        optimize: The optimizers that are to step.
+        spec: This replica's last `EstimatorSpec`, or None if it had no rows.
+        curves: Further numbers for TensorBoard.
     """
+
+    loss: Any
+    optimize: tuple[str, ...]
+    spec: EstimatorSpec | None
+    curves: dict[str, float]
+
+
+class TrainStep:
+    """Trains `state`. One step is `backward`, `reduce`, `normalize`, `clip` and `update`."""
 
     def __init__(
         self,
+        state: TrainState,
         module: ModelFnModule,
-        optimizers: dict[str, Optimizer],
-        schedules: LRSchedulers,
-        *,
-        fast_paths: bool = False,
-        compile: bool = False,
-        scale_loss: bool = False,
-        clip_grad_norm: float | None = None,
-        micro_batch_size: int | None = None,
-    ) -> None:
-        self.module, self.model = module, module.model
-        self.forward: Callable[..., EstimatorSpec] = torch.compile(module) if compile else module
-        self.optimizers, self.schedules = optimizers, schedules
-        self.micro_batch_size, self.fast_paths = micro_batch_size, fast_paths
-        self.parameters = list(module.model.parameters())
-        self.scaler = torch.amp.GradScaler(module.device.type) if scale_loss else None
-        self._steps = {
-            n: fast_optimizer_step(o) if fast_paths else o.step for n, o in optimizers.items()
-        }
-        self._clip_grad_norm = clip_grad_norm
-        self._checked: set[tuple[str, ...]] = set()
-        self.is_reentrant = False
-        for optimizer in with_modes(optimizers.values()):
-            optimizer.train()
-
-    def backward(
-        self,
+        options: StepOptions,
         batcher: MicroBatcher,
-        micro_batches: list[MicroBatch],
-        step: int,
-        nominal_weight: float | None,
-        *,
-        forward: Callable[..., EstimatorSpec] | None = None,
-        on_device: bool = False,
-        inspect: bool = False,
-    ) -> LossTotals:
-        """Runs forward and backward on each piece, and leaves the sum of the gradients.
+        reducer: Reducer,
+    ) -> None:
+        self._state, self._options, self._device = state, options, module.device
+        self._batcher, self._checks, self._reducer = batcher, batcher.checks, reducer
+        self._forward: Forward = torch.compile(module) if options.compile else module
+        self._parameters = list(state.model.parameters())
+        self._optimizer_steps = {
+            name: fast_optimizer_step(optimizer) if options.fast_paths else optimizer.step
+            for name, optimizer in state.optimizers.items()
+        }
+        self._checked: set[tuple[str, ...]] = set()
+        self._is_reentrant = False  # whether backward nests, as in reentrant checkpointing
+        self._attempts = 0
+        self._guard: DeviceNanGuard | None = None
+        optimizers = state.optimizers.values()
+        can_defer = reducer.is_local and not (state.scaler or state.lr_schedulers.needs_loss)
+        if options.fast_paths and can_defer and DeviceNanGuard.can_guard(optimizers, self._device):
+            self._guard = DeviceNanGuard(optimizers, self._device, state.step)
 
-        The total weight of a step is known only when all pieces on all replicas have run. So each
-        loss counts as `weight / nominal_weight`, and `normalize` corrects for the guess. None
-        says that there is just one piece. The total loss is a float, or, if `on_device`, a tensor
-        that nothing has waited for. If `inspect`, the graph of each loss is checked too.
-        """
-        for parameter in self.parameters:
+    def backward(self, batch: LocalBatch | None, template: Any = None) -> LossTotals:
+        """Runs forward and backward on each micro-batch. `template` is a batch of no rows."""
+        batcher, reducer, attempt = self._batcher, self._reducer, self._attempts
+        micro_batches = batcher.micro_batches(batch, template) or []
+        totals, is_cut = LossTotals(), len(micro_batches) > 1
+        if is_cut or reducer.sums_replicas:
+            totals.nominal_weight = (batch.whole_rows if batch else None) or _UNKNOWN_WEIGHT
+        # Reducing during backward needs each gradient to be ready only once, and no other
+        # collective meanwhile. The first step shows whether the model allows it.
+        is_plain = attempt > 0 and not (self._is_reentrant or batcher.has_combined)
+        forward = reducer.wrap_forward(self._forward, is_plain and len(micro_batches) == 1)
+        inspect = attempt < _FIRST_INSPECTED or attempt % _INSPECTED_EVERY == 0
+        watches = inspect and totals.nominal_weight is not None
+        for parameter in self._parameters:
             parameter.grad = None
-        totals = LossTotals()
-        for features, labels, rows in batcher.run(micro_batches):
-            spec = (forward or self.forward)(features, labels, ModeKeys.TRAIN, step)
-            loss: Any = spec.loss
-            # The other replicas' gradients for our rows arrive in the collectives' backward pass.
-            collectives = batcher.take_collectives()
-            if not rows:
-                zero = [loss * 0] if batcher.backward_waits else []
-                if zero or collectives:
-                    torch.autograd.backward([*zero, *collectives])
-                continue
-            if nominal_weight is not None:
-                batcher.checks.check_batch(spec, features, labels)
-            if inspect and loss.requires_grad:
-                self.is_reentrant |= any("Checkpoint" in n.name() for n in graph_nodes(loss))
-                if nominal_weight is not None:
-                    batcher.checks.check_loss(spec, rows)
-            optimize = self._optimizers_for(spec)
-            weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
-            is_first, totals.spec, totals.summed = totals.spec is None, spec, summed
-            totals.optimize.update(optimize)
-            if not weight:
-                if collectives:
-                    torch.autograd.backward(collectives)
-                elif not self.is_reentrant:  # which torch.autograd.grad cannot go through
-                    self._backward_of_nothing(loss)
-                continue
-            if optimize and optimize not in self._checked:
-                self._check_first(loss, rows, is_first)
-                self._checked.add(optimize)
-            share = 1.0 if summed or nominal_weight is None else weight / nominal_weight
-            scaled = loss if share == 1 else loss * share
-            if loss.requires_grad:
-                collectives.insert(0, self.scaler.scale(scaled) if self.scaler else scaled)
-            if collectives:
-                torch.autograd.backward(collectives)
-            value = loss.detach().float() if on_device else loss.item()
-            totals.loss += value * (1 if summed else weight)
-            totals.weight += weight
+        with self._watching(batch, micro_batches) if watches else contextlib.nullcontext(), batcher:
+            for micro_batch in batcher.run(micro_batches):
+                self._accumulate(forward, micro_batch, totals, inspect)
+        if reducer.sums_replicas and totals.spec is not None:
+            self._checks.check_count(totals.spec, batch)
+        if is_cut and batcher.has_combined:
+            self._checks.note_gather()
+        self._attempts += 1
         return totals
 
-    def normalize(
-        self, totals: LossTotals, nominal_weight: float | None, further: Sequence[torch.Tensor] = ()
-    ) -> tuple[str, ...]:
-        """Makes the summed gradients those of one batch. Returns the optimizers that will step."""
-        if nominal_weight is not None and not totals.summed and totals.weight:
-            _scale([*_gradients(self.parameters), *further], nominal_weight / totals.weight)
-        names = tuple([name for name in self.optimizers if name in totals.optimize])
-        if self.scaler is not None:
-            self.scaler.scale(torch.ones((), device=self.module.device))  # sets it up, if need be
-            names = tuple(name for name in names if _gradients(self._parameters_of([name])))
+    def reduce(self, totals: LossTotals, flags: StepFlags) -> StepFlags:
+        """Sums the gradients, `totals` and `flags` over the replicas."""
+        if self._checks.has_news:
+            flags = flags._replace(has_findings=True)
+        reduced = self._reducer.reduce(totals, flags)
+        if reduced.has_findings:
+            self._checks.report()
+        return reduced
+
+    def normalize(self, totals: LossTotals) -> StepResult:
+        """Turns the summed gradients into those of one call of `model_fn` on all the rows."""
+        optimizers, scaler, loss = self._state.optimizers, self._state.scaler, totals.batch_loss
+        if totals.nominal_weight is not None and not totals.summed and totals.weight:
+            gradients = [*gradients_of(self._parameters), *self._reducer.remote_gradients()]
+            scale_(gradients, totals.nominal_weight / totals.weight)
+        names = tuple([name for name in optimizers if name in totals.optimize])
+        if scaler is not None:
+            scaler.scale(torch.ones((), device=self._device))  # its first call sets it up
+            names = tuple(name for name in names if gradients_of(self._parameters_of([name])))
             for name in names:
-                self.scaler.unscale_(self.optimizers[name])
-        return names
+                scaler.unscale_(optimizers[name])
+        if self._guard is not None:
+            self._guard.watch(torch.as_tensor(loss, device=self._device))
+        return StepResult(loss, names, totals.spec, {})
 
-    def clip(self, names: Sequence[str], further: Sequence[torch.Tensor] = ()) -> None:
-        """Clips the gradients of the optimizers `names`, and `further` ones, by one norm."""
-        if self._clip_grad_norm is None:
-            return
-        parameters = self._parameters_of(names)
-        for parameter in parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()  # or a row would count in parts
-        if gradients := [*_gradients(parameters), *further]:
-            norm = torch.nn.utils.get_total_norm(gradients)
-            _scale(gradients, (self._clip_grad_norm / (norm + 1e-6)).clamp(max=1.0))
+    def clip(self, result: StepResult) -> None:
+        """Clips the gradients of all optimizers that are to step, by one norm."""
+        if (max_norm := self._options.clip_grad_norm) is not None:
+            remote = self._reducer.remote_gradients(result.optimize)
+            clip_norm_(self._parameters_of(result.optimize), remote, max_norm)
 
-    def step(self, names: Sequence[str]) -> None:
-        """Steps the optimizers `names`."""
-        for name in names:
-            if self.scaler is None:
-                self._steps[name]()
+    def update(self, result: StepResult) -> None:
+        """Steps the optimizers and the schedulers, and counts the step."""
+        state, scaler = self._state, self._state.scaler
+        for name in result.optimize:
+            if scaler is None:
+                self._optimizer_steps[name]()
             else:
-                self.scaler.step(self.optimizers[name])
-        if self.scaler is not None and names:
-            self.scaler.update()
+                scaler.step(state.optimizers[name])
+        if scaler is not None and result.optimize:
+            scaler.update()
+        state.lr_schedulers.after_step(result.loss)
+        state.step += 1
+        if self._attempts == 1:  # long before the first checkpoint would show it
+            self._reducer.check_replicas(state.step)
+        if self._guard is not None and state.step % CHECK_STEPS == 0:
+            self._guard.check()
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """All tensors of the model and of the optimizers."""
-        found = dict(self.model.state_dict())
-        for name, optimizer in self.optimizers.items():
-            found.update(nest.named_leaves(optimizer.state_dict()["state"], name))
-        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+    def check_before_saving(self) -> None:
+        """Raises if a NaN loss has gone unnoticed, or if the replicas have drifted apart."""
+        if self._guard is not None:
+            self._guard.check()
+        self._reducer.check_replicas(self._state.step)
 
-    def is_idle(self) -> bool:
-        """Whether schedules hold every learning rate at 0."""
-        rates = [g.get("lr") for o in self.optimizers.values() for g in o.param_groups]
-        return bool(self.schedules.schedulers) and all(rate == 0 for rate in rates)
-
-    def _backward_of_nothing(self, loss: torch.Tensor) -> None:
-        """Gives gradients of zero, as rows without weight do within a larger batch.
-
-        Scaling would not do: a mean over nothing is NaN, and NaN times zero is still NaN.
-        """
+    def _accumulate(
+        self, forward: Forward, micro_batch: MicroBatch, totals: LossTotals, inspect: bool
+    ) -> None:
+        (features, labels, rows), nominal = micro_batch, totals.nominal_weight
+        spec = forward(features, labels, ModeKeys.TRAIN, self._state.step)
+        loss: Any = spec.loss
+        # The other replicas' gradients for our rows arrive in the collectives' backward pass.
+        roots = self._batcher.take_collectives()
+        if not rows:
+            roots = [loss * 0, *roots] if self._batcher.backward_has_collectives else roots
+            if roots:
+                torch.autograd.backward(roots)
+            return
+        if nominal is not None:
+            self._checks.check_batch(spec, features, labels)
+        if inspect and loss.requires_grad:
+            self._is_reentrant |= any("Checkpoint" in node.name() for node in graph_nodes(loss))
+            if nominal is not None:
+                self._checks.check_loss(spec, rows)
+        optimize = self._optimizers_for(spec)
+        weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
+        is_first, totals.spec, totals.summed = totals.spec is None, spec, summed
+        totals.optimize.update(optimize)
+        if not weight:
+            if roots:
+                torch.autograd.backward(roots)
+            elif loss.requires_grad and not self._is_reentrant:  # autograd.grad refuses nesting
+                backward_zeros(loss, self._parameters)
+            return
+        if optimize and optimize not in self._checked:
+            self._check_loss(loss, rows, is_first)
+            self._checked.add(optimize)
         if loss.requires_grad:
-            trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
-            found = torch.autograd.grad(loss, trainable, allow_unused=True)
-            for parameter, gradient in zip(trainable, found, strict=True):
-                if gradient is not None:
-                    zeros = gradient.clone()
-                    (zeros._values() if zeros.is_sparse else zeros).zero_()
-                    parameter.backward(zeros)
+            share, scaler = (
+                1.0 if summed or nominal is None else weight / nominal,
+                self._state.scaler,
+            )
+            scaled = loss if share == 1 else loss * share
+            roots.insert(0, scaler.scale(scaled) if scaler else scaled)
+        if roots:
+            torch.autograd.backward(roots)
+        value = loss.item() if self._guard is None else loss.detach().float()
+        totals.loss += value * (1 if summed else weight)
+        totals.weight += weight
+
+    def _watching(self, batch: LocalBatch | None, micro_batches: list[MicroBatch]) -> Any:
+        is_sliced = len(micro_batches) > 1 or (batch is not None and batch.whole_rows is not None)
+        # A hook on a layer would make torch compile the model once more.
+        hooks_layers = is_sliced and not self._options.compile
+        rows = [micro_batch.rows for micro_batch in micro_batches if micro_batch.rows]
+        return self._checks.watching_layers(rows, hooks_layers, self._batcher.size is not None)
 
     def _parameters_of(self, names: Sequence[str]) -> list[torch.Tensor]:
-        groups = (group for name in names for group in self.optimizers[name].param_groups)
+        groups = (group for name in names for group in self._state.optimizers[name].param_groups)
         return list({id(p): p for group in groups for p in group["params"]}.values())
 
     def _optimizers_for(self, spec: EstimatorSpec) -> tuple[str, ...]:
+        optimizers = self._state.optimizers
         if spec.optimize is None:
-            return tuple(self.optimizers)
+            return tuple(optimizers)
         names = (spec.optimize,) if isinstance(spec.optimize, str) else tuple(spec.optimize)
         for name in names:
-            if name not in self.optimizers:
+            if name not in optimizers:
                 raise ModelFnError(
                     f"EstimatorSpec(optimize={name!r}) names no optimizer. "
-                    f"{suggest(name, self.optimizers)} To name optimizers, return a dict of them."
+                    f"{suggest(name, optimizers)} To name optimizers, return a dict of them."
                 )
         return names
 
-    def _check_first(self, loss: torch.Tensor, rows: int, is_first: bool) -> None:
-        if is_first and _gradients(self.parameters):
+    def _check_loss(self, loss: torch.Tensor, rows: int, is_first: bool) -> None:
+        if is_first and gradients_of(self._parameters):
             raise ModelFnError(
                 "model_fn called backward(). torchest runs backward and the update: return only "
                 "the loss. For a gradient inside the loss, use torch.autograd.grad."
@@ -233,14 +237,4 @@ class Learner:
                 "The loss does not depend on any trainable parameter. Compute it with model_fn's "
                 "`model` argument, outside torch.no_grad() and without detach()."
             )
-        check_ownership(loss, self.model, rows)
-
-
-def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
-    return [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
-
-
-def _scale(gradients: list[torch.Tensor], factor: Any) -> None:
-    if gradients and (isinstance(factor, torch.Tensor) or factor != 1):
-        torch._foreach_mul_(gradients, factor)
+        check_ownership(loss, self._state.model, rows)

@@ -8,7 +8,7 @@ from torchest.core.ranking import Criterion
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import Input, InputFn
-from torchest.estimator.train.resume import TrainLimits
+from torchest.state.call_state import TrainLimits
 from torchest.training.exporters import Exporter
 
 

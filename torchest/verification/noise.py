@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchest.core.torch_internals import TorchDispatchMode
 
 _aten = torch.ops.aten
 _GAUSSIANS = (_aten.randn, _aten.randn_like, _aten.normal_)

@@ -24,8 +24,8 @@ from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.run_config import (
     as_task,
 )
-from torchest.estimator.train.resume import TrainLimits
 from torchest.export.receivers import ReceiverFn
+from torchest.state.call_state import TrainLimits
 from torchest.verification.exporting import check_export
 from torchest.verification.recorder import Enough, StepRecorder, Trace, WarningLog
 

@@ -22,8 +22,8 @@ from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.hooks import Hook
 from torchest.estimator.input_fn import Input
 from torchest.estimator.stock_hooks import ProfilerHook, StepCounterHook, StopAtStepHook
-from torchest.estimator.train.resume import TrainLimits
 from torchest.export.receivers import ReceiverFn
+from torchest.state.call_state import TrainLimits
 from torchest.training.exporters import StockExporter
 from torchest.training.specs import EvalSpec, TrainSpec
 from torchest.verification.identical import check_repeat, check_resume

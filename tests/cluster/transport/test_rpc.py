@@ -13,13 +13,16 @@ from torchest.cluster.transport import rpc
 pytestmark = pytest.mark.processes
 
 
-def serve(path):
-    def handler(method, value):
-        if method == "refuse":
-            raise te.InputError(value)
+class Service:
+    def double(self, value):
         return value * 2
 
-    rpc.answer_with(handler)
+    def refuse(self, message):
+        raise te.InputError(message)
+
+
+def serve(path):
+    rpc.answer_with(lambda call: call.run(Service()))
     path.with_suffix(".tmp").write_text(rpc.start("lo"))
     path.with_suffix(".tmp").rename(path)
     time.sleep(120)
@@ -34,13 +37,13 @@ def test_a_peer_answers_fails_when_frozen_or_dead_and_can_be_replaced(tmp_path, 
         server = cluster().spawn("server", lambda path=path: serve(path))
         wait_for(path.exists, "the server")
         peer = rpc.Peer("ps:7", path.read_text(), 2)
-        assert peer.call("double", torch.arange(3)).tolist() == [0, 2, 4]
+        assert peer.call(Service.double, torch.arange(3)).tolist() == [0, 2, 4]
         with pytest.raises(te.InputError, match="as it was raised"):
-            peer.call("refuse", "as it was raised")
+            peer.call(Service.refuse, message="as it was raised")
         server.signal(fault)
         wait_for(lambda server=server: server.is_stopped() or server.process.wait(0), "the fault")
         with pytest.raises(te.PeerLostError, match=f"ps:7 .*{what}"):
-            peer.call("double", 1)
+            peer.call(Service.double, 1)
         peer.close()
 
 

@@ -10,6 +10,7 @@ from torchest.cluster.topology.task import Task
 from torchest.cluster.transport import store
 from torchest.cluster.transport.addresses import LOOPBACK, Address
 from torchest.core.errors import PeerLostError
+from torchest.core.torch_internals import import_compiler
 
 _EXIT_SECS = 30.0
 
@@ -41,7 +42,7 @@ def start_local_tasks(
             for task in tasks[1:]:
                 children.append(Process(task.name, packed, (task,)))
                 stack.callback(children[-1].close)
-            import torch._dynamo  # noqa: F401  # the first optimizer would, after the waiting
+            import_compiler()  # while the children start
 
         try:
             yield tasks[0], check

@@ -23,6 +23,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from torchest.core.torch_internals import import_compiler
+
 NUMBER = struct.Struct("i")
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -31,7 +33,7 @@ inherited_requests: socket.socket | None = None
 
 def serve(descriptor: int) -> NoReturn:
     """Forks a child for each request, until all who could send one are gone."""
-    import torch._dynamo  # noqa: F401  # making any optimizer imports it
+    import_compiler()
 
     gc.freeze()  # a child's collector would otherwise touch, and so copy, every page
     requests = socket.socket(fileno=descriptor)
@@ -99,7 +101,7 @@ def _become_child(stdout: int, stderr: int, channel: int, requests: int) -> NoRe
         traceback.print_exc()
     finally:
         with contextlib.suppress(BaseException):
-            atexit._run_exitfuncs()
+            atexit._run_exitfuncs()  # noqa: SLF001  # os._exit would skip them
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(code)

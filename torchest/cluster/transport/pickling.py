@@ -7,6 +7,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from torchest.core.torch_internals import sparse_parts
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -15,7 +17,7 @@ class _Pickler(cloudpickle.Pickler):
         # torch's own way is ten times slower, and ships the whole storage behind a view.
         tensor = value.detach().cpu()
         if tensor.is_sparse:
-            return _sparse, (tensor._indices(), tensor._values(), tensor.shape)
+            return _sparse, (*sparse_parts(tensor), tensor.shape)
         flat = tensor.resolve_conj().contiguous().reshape(-1)
         data = bytearray(flat.view(torch.uint8).numpy()) if flat.numel() else bytearray()
         return _dense, (data, tensor.dtype, tuple(tensor.shape))

@@ -9,9 +9,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torchest.cluster.transport import native_log, sockets
+from torchest.cluster.transport import sockets
 from torchest.cluster.transport.addresses import LOOPBACK, Address, is_loopback, listen
 from torchest.core.errors import PeerLostError
+from torchest.core.torch_internals import hide_native_warnings
 
 PREFIX = "torchest/"  # torchrun keeps keys of its own in the store that it lends us
 
@@ -23,7 +24,7 @@ _served: dict[int, dist.TCPStore] = {}
 def serve(address: Address, owner: str) -> Address:
     """Serves a store at `address`, unless this process does already. Port 0 picks a free one."""
     if address.port not in _served:
-        native_log.hide_warnings()
+        hide_native_warnings()
         listener, lasting = listen(address, owner), address.port != 0
         address = Address(address.host, listener.getsockname()[1])
         if lasting:  # this copy closes only with the process, and not when Python starts to end
@@ -67,7 +68,7 @@ class StoreClient:
 
     def __init__(self, address: Address, owner: str, patience: float, prefix: str = "") -> None:
         self.address, self.owner, self.patience, self.prefix = address, owner, patience, prefix
-        native_log.hide_warnings()
+        hide_native_warnings()
         with self._deadline():
             timeout = timedelta(seconds=min(patience, 10))
             self.raw = dist.TCPStore(*address, timeout=timeout, wait_for_workers=False)

@@ -10,8 +10,8 @@ import torch
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
 from torchest.data.source import Partition
+from torchest.distribute.context import InputContext
 from torchest.distribute.input.input_options import (
-    InputContext,
     InputOptions,
     InputReplicationMode,
     InputWorkers,
@@ -21,6 +21,9 @@ from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator
 from torchest.distribute.replica import Replica
 from torchest.state.input_state import InputState
+
+# The dataset and its iterator are public, and share their private state only within this file.
+# ruff: noqa: SLF001
 
 _STATE_VERSION = 2
 

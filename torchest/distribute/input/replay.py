@@ -14,8 +14,9 @@ from typing import Any
 
 from torchest.cluster.collectives.group import Group
 from torchest.data.source import Partition
-from torchest.distribute.input.replica_input import LocalBatch, ReplicaInput
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.state.input_state import ShardCursor
+from torchest.step.local_batch import LocalBatch
 
 logger = logging.getLogger(__name__)
 

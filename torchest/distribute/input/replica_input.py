@@ -4,41 +4,22 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
-from torchest.data.batches import BatchLayout, measure
+from torchest.data.batches import measure
 from torchest.data.open_source import open_source
 from torchest.data.source import Partition, ReadRequest
 from torchest.data.streaming import StreamingPipeline
 from torchest.state.input_state import InputState, ShardCursor
+from torchest.step.local_batch import LocalBatch
 
 logger = logging.getLogger(__name__)
 
 _NEW_PASS = "To start a new pass over it, pass resume_input=False."
-
-
-class LocalBatch(NamedTuple):
-    """This replica's rows of one batch.
-
-    Attributes:
-        position: The batch's number in its pass.
-        value: The rows, on the replica's device. It may be None when there are none.
-        rows: How many they are.
-        whole_rows: How many all replicas have together, or None if the user did the sharding.
-        layout: Set if the rows were not plain to count.
-        checksum: See `Batch.checksum`.
-    """
-
-    position: int
-    value: Any
-    rows: int
-    whole_rows: int | None
-    layout: BatchLayout | None = None
-    checksum: tuple[int, int] | None = None
 
 
 class ReplicaInput:

@@ -13,8 +13,9 @@ from torchest.core.errors import InputError
 from torchest.data.batches import slice_batch
 from torchest.data.source import Partition, ReadRequest
 from torchest.distribute.input.replay import Replay
-from torchest.distribute.input.replica_input import LocalBatch, ReplicaInput
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.state.input_state import InputState, ShardCursor
+from torchest.step.local_batch import LocalBatch
 
 logger = logging.getLogger(__name__)
 

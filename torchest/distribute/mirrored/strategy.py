@@ -7,16 +7,19 @@ from collections.abc import Iterator
 
 import torch
 
-from torchest.cluster.collectives.group import join_group
+from torchest.cluster.collectives.group import ProcessGroup, join_group
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.topology.cluster_spec import WORKER
 from torchest.cluster.topology.task import Task
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError
 from torchest.core.polling import CancelCheck
+from torchest.distribute.mirrored.ddp_reducer import DDPReducer
 from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, running_replica
 from torchest.distribute.runtime import Runtime
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
+from torchest.state.train_state import TrainState
+from torchest.step.reducer import Reducer
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +110,11 @@ class MirroredRuntime(Runtime):
             logger.warning(message, task.world_size, task.launcher.name, self.num_replicas)
         with join_group(task, backend, settings.timeouts, check, settings.fast_paths) as group:
             yield Replica(self.strategy, task, device, group)
+
+    def make_reducer(self, replica: Replica, state: TrainState) -> Reducer:
+        if isinstance(replica.group, ProcessGroup):
+            return DDPReducer(replica.group, state.model, list(state.optimizers), replica.device)
+        return Reducer()
 
     def for_evaluation(self, task: Task, is_chosen: bool) -> Runtime:
         if is_chosen or task.launcher.has_launched:

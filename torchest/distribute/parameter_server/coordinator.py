@@ -23,16 +23,24 @@ from torchest.cluster.topology.cluster_spec import CHIEF, PS, WORKER
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.rpc import Peer, call_of
 from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, PeerLostError, TorchestError
 from torchest.distribute.parameter_server import directory, executor
 from torchest.distribute.parameter_server.endpoint import serve_one_job
-from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
+from torchest.distribute.parameter_server.executor import (
+    ExecutorService,
+    PerWorkerValues,
+    SharedModel,
+)
 from torchest.distribute.parameter_server.placement import place
-from torchest.distribute.parameter_server.strategy import ParameterServerStrategy, tell_all
+from torchest.distribute.parameter_server.server.parameter_service import (
+    ParameterService,
+)
+from torchest.distribute.parameter_server.service_host import ServiceHost, call_slowly, tell_all
+from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.parameter_server.worker import server_variable
-from torchest.distribute.parameter_server.worker.parameter_client import initial_values, run_long
+from torchest.distribute.parameter_server.worker.parameter_client import initial_values
 from torchest.distribute.replica import RuntimeSettings, using_resources
 from torchest.distribute.strategy import runtime_of
 
@@ -42,8 +50,8 @@ _MAX_TRIES = 4  # a function that has been lost with this many workers is probab
 class RemoteValue:
     """The result of a scheduled function, which may not be there yet."""
 
-    def __init__(self) -> None:
-        self._future: Future[Any] = Future()
+    def __init__(self, future: "Future[Any] | None" = None) -> None:
+        self._future = future or Future()
 
     def fetch(self) -> Any:
         """Waits for the result, and returns it or raises the function's error."""
@@ -73,7 +81,7 @@ class ClusterCoordinator:
             serve(tasks[0])
             raise SystemExit(0)
         self._changed = threading.Condition()
-        self._waiting: list[tuple[int, int, bytes, RemoteValue]] = []
+        self._waiting: list[tuple[int, int, bytes, Future[Any]]] = []
         self._unfinished: set[int] = set()
         self._serials = itertools.count()
         self._error: BaseException | None = None
@@ -85,7 +93,7 @@ class ClusterCoordinator:
             self._servers = directory.find_all(self._task, servers, self._timeouts, check)
             self._stack = stack.pop_all()
         executor.process.servers = self._servers
-        server_variable.use_server(self._servers[0].call)
+        server_variable.use_server(self._servers[0])
         self._threads = [
             threading.Thread(target=self._feed_worker, args=(worker,), daemon=True)
             for worker in self._task.trainers[1:]
@@ -104,16 +112,14 @@ class ClusterCoordinator:
         if self._closed:
             raise ConfigError("This ClusterCoordinator is closed. Make a new one.")
         self._raise_error()
-        function, value = (
-            pack((self.strategy, fn, args, kwargs or {}), _refuse_optimizer),
-            RemoteValue(),
-        )
+        function = pack((self.strategy, fn, args, kwargs or {}), _refuse_optimizer)
+        value: Future[Any] = Future()
         with self._changed:
             serial = next(self._serials)
             self._unfinished.add(serial)
             heapq.heappush(self._waiting, (serial, 1, function, value))
             self._changed.notify_all()
-        return value
+        return RemoteValue(value)
 
     def join(self) -> None:
         """Waits for all scheduled functions. If one failed, it raises that error, once."""
@@ -145,10 +151,13 @@ class ClusterCoordinator:
         """Moves a model to the servers, where a new optimizer of the same settings trains it."""
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
         key, placement = uuid.uuid4().hex, place(model, optimizers, len(self._servers))
-        numbers = range(placement.servers)
-        calls = [(key, placement, n, initial_values(model, placement, n), False) for n in numbers]
-        run_long(self._servers, "hold", calls)
-        self._servers[0].call("blueprint", key, pack((model, optimizers)))
+        load, firsts = (
+            ParameterService.load_shard,
+            functools.partial(initial_values, model, placement),
+        )
+        calls = (call_of(load, key, placement, n, firsts(n)) for n in range(placement.servers))
+        call_slowly(self._servers, calls)
+        self._servers[0].call(ParameterService.set_template, key, pack((model, optimizers)))
         return SharedModel(key, placement)
 
     def close(self) -> None:
@@ -164,7 +173,8 @@ class ClusterCoordinator:
             for thread in self._threads:
                 thread.join()
             server_variable.use_server(None)
-            tell_all([*self._workers.values(), *self._servers], "close", pickling.dumps(None))
+            close = call_of(ServiceHost.close, pickling.dumps(None))
+            tell_all([*self._workers.values(), *self._servers], close)
 
     def __enter__(self) -> "ClusterCoordinator":
         return self
@@ -190,7 +200,7 @@ class ClusterCoordinator:
         self._error = self._error or error
         while self._waiting:
             serial, _, _, value = self._waiting.pop()
-            value._future.set_exception(CancelledError(f"An earlier function failed: {error}"))
+            value.set_exception(CancelledError(f"An earlier function failed: {error}"))
             self._unfinished.discard(serial)
 
     def _feed_worker(self, name: directory.TaskId) -> None:
@@ -201,7 +211,7 @@ class ClusterCoordinator:
                 if (peer := directory.find(self._task, name, self._timeouts)) is None:
                     time.sleep(0.05)
                     continue
-                tell_all([peer], "forget")
+                tell_all([peer], call_of(ExecutorService.forget))
                 self._workers[name] = peer
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
@@ -217,14 +227,13 @@ class ClusterCoordinator:
         serial: int,
         tries: int,
         function: bytes,
-        value: RemoteValue,
+        value: "Future[Any]",
     ) -> None:
         error: TorchestError | None = None
         try:
-            ((failure, result),) = run_long(
-                [self._workers[name]], "execute", [(function, serial, floor)]
-            )
-            error = failure and failure.error()
+            call = call_of(ExecutorService.execute, function, serial, floor)
+            ((failure, result),) = call_slowly([self._workers[name]], [call])
+            error = failure.error() if failure else None
         except TorchestError as raised:
             error = raised
             if isinstance(raised, PeerLostError):
@@ -235,10 +244,10 @@ class ClusterCoordinator:
             elif error is not None:
                 self._unfinished.discard(serial)
                 self._give_up(error)
-                value._future.set_exception(error)
+                value.set_exception(error)
             else:
                 self._unfinished.discard(serial)
-                value._future.set_result(result)
+                value.set_result(result)
             self._changed.notify_all()
 
 

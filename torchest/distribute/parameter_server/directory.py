@@ -12,6 +12,7 @@ from torchest.cluster.transport.rpc import Peer
 from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import PeerLostError
 from torchest.core.polling import CancelCheck, poll
+from torchest.distribute.parameter_server.service_host import ServiceHost
 
 TaskId = tuple[str, int]
 
@@ -42,7 +43,7 @@ def find(task: Task, other: TaskId, timeouts: Timeouts) -> Peer | None:
         if url := _link(task, address, name, timeouts).get(_key(other)):
             peer = Peer(name, url, timeouts.silence)
             undo.callback(peer.close)
-            if peer.call("is_open"):
+            if peer.call(ServiceHost.is_open):
                 undo.pop_all()
                 return peer
             time.sleep(0.1)  # it is between two jobs, and a process has only so many links

@@ -18,21 +18,31 @@ from torchest.cluster.transport import pickling, rpc
 from torchest.core.errors import ConfigError
 from torchest.core.polling import CancelCheck
 from torchest.distribute.parameter_server import directory
-from torchest.distribute.parameter_server.executor import WorkerHost
-from torchest.distribute.parameter_server.server.services import Host
+from torchest.distribute.parameter_server.executor import ExecutorService
+from torchest.distribute.parameter_server.server.job_service import (
+    JobService,
+)
+from torchest.distribute.parameter_server.server.parameter_service import (
+    ParameterService,
+)
+from torchest.distribute.parameter_server.service_host import ServiceHost
 from torchest.distribute.replica import RuntimeSettings, take_resources
 
 _INFORM_SECS = 1.0  # a failed job's servers stay this long: two heartbeats, to tell the workers why
-_SIGNALLED_SECS = 25.0  # within torchrun's 30
+_LAST_REPLY_SECS = 0.05  # for the reply to `close` to leave
+_SIGNALLED_SECS = 25.0  # torchrun kills its workers 30 s after its signal
 
-_host: list[Host] = []
+_host: list[ServiceHost] = []
 
 
-def open_endpoint(task: Task, timeouts: Timeouts) -> Host:
+def open_endpoint(task: Task, timeouts: Timeouts) -> ServiceHost:
     """Has this process answer calls as `task`, for as long as it lives."""
     if not _host:
-        _host.append(WorkerHost(task, timeouts) if task.is_trainer else Host(task.name))
-        rpc.answer_with(_host[0])
+        if task.is_trainer:
+            _host.append(ServiceHost(task.name, [lambda _: ExecutorService(task, timeouts)]))
+        else:
+            _host.append(ServiceHost(task.name, [ParameterService, JobService]))
+        rpc.answer_with(_host[0].answer)
     directory.publish(task, timeouts)
     return _host[0]
 
@@ -56,14 +66,12 @@ def serve_one_job(
                 raise startup_timeout_error(
                     [task.trainer_name(0) if task.trainers else "a worker"], task, timeouts
                 )
-        time.sleep(
-            _INFORM_SECS if result_future.exception() else 0.05
-        )  # or for the last reply to leave
+        time.sleep(_INFORM_SECS if result_future.exception() else _LAST_REPLY_SECS)
         return pickling.loads(result_future.result())
 
 
 @contextlib.contextmanager
-def _outlasting_signals(host: Host) -> Iterator[None]:
+def _outlasting_signals(host: ServiceHost) -> Iterator[None]:
     """A launcher signals every task at once, and the chief needs the servers in order to save."""
     numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
     main = threading.current_thread() is threading.main_thread()

@@ -21,7 +21,9 @@ from torchest.core.errors import ConfigError
 from torchest.distribute import context
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.placement import Placement
-from torchest.distribute.parameter_server.server.services import Host
+from torchest.distribute.parameter_server.server.parameter_service import (
+    ParameterService,
+)
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.parameter_client import ParameterClient
 from torchest.distribute.parameter_server.worker.server_variable import use_server
@@ -41,11 +43,10 @@ class _WorkerState:
 process = _WorkerState()
 
 
-class WorkerHost(Host):
-    """A host that also runs functions, one at a time."""
+class ExecutorService:
+    """Runs a coordinator's functions, one at a time."""
 
     def __init__(self, task: Task, timeouts: Timeouts) -> None:
-        super().__init__(task.name)
         self._task, self._timeouts = task, timeouts
 
     def forget(self) -> None:
@@ -59,7 +60,7 @@ class WorkerHost(Host):
             if not process.servers:
                 servers = [(PS, index) for index in range(task.count(PS))]
                 process.servers = directory.find_all(task, servers, self._timeouts, None)
-                use_server(process.servers[0].call)
+                use_server(process.servers[0])
             strategy, fn, args, kwargs = pickling.loads(function)
             process.serial = serial, floor
             worker = Worker(strategy, task, runtime_of(strategy).device(task))
@@ -89,13 +90,14 @@ class PerWorkerValues:
             "coordinator.schedule, and call next() in the scheduled function."
         )
 
+    def _local(self) -> Any:
+        if self._key not in process.kept:
+            process.kept[self._key] = self._make()
+        return process.kept[self._key]
+
 
 def _own(value: Any) -> Any:
-    if not isinstance(value, PerWorkerValues):
-        return value
-    if value._key not in process.kept:
-        process.kept[value._key] = value._make()
-    return process.kept[value._key]
+    return value._local() if isinstance(value, PerWorkerValues) else value  # noqa: SLF001
 
 
 class SharedModel:
@@ -134,7 +136,9 @@ class SharedModel:
 
     def _local(self) -> tuple[nn.Module, dict[str, Optimizer], ParameterClient]:
         if self._key not in process.kept:
-            model, optimizers = pickle.loads(process.servers[0].call("blueprint", self._key, None))
+            model, optimizers = pickle.loads(
+                process.servers[0].call(ParameterService.template, self._key)
+            )
             model.to(get_strategy().device)
             client = ParameterClient(process.servers, self._key, self._placement, model, optimizers)
             process.kept[self._key] = model, optimizers, client

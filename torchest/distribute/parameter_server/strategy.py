@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -12,17 +12,19 @@ from torchest.cluster.health.failures import Failure
 from torchest.cluster.topology.cluster_spec import PS, WORKER
 from torchest.cluster.topology.task import Task
 from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.rpc import call_of
 from torchest.core.checks import check_int
-from torchest.core.errors import ConfigError, PeerLostError, TorchestError
+from torchest.core.errors import ConfigError, PeerLostError
 from torchest.core.polling import CancelCheck
 from torchest.distribute import context
+from torchest.distribute.context import InputContext
 from torchest.distribute.engine import Engine, EngineSetup
 from torchest.distribute.input.distributed_dataset import DistributedDataset
-from torchest.distribute.input.input_options import InputContext, InputOptions
+from torchest.distribute.input.input_options import InputOptions
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.endpoint import serve_one_job
-from torchest.distribute.parameter_server.server.services import MismatchError
+from torchest.distribute.parameter_server.server.job_service import MismatchError
+from torchest.distribute.parameter_server.service_host import ServiceHost, tell_all
 from torchest.distribute.parameter_server.worker.asynchronous_engine import AsynchronousEngine
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.server_variable import ServerVariable, use_server
@@ -102,6 +104,7 @@ class _ParameterServerRuntime(Runtime):
     num_ps: int
     gpus_per_worker: int
     max_staleness: int | None
+    trainers_hold_weights: ClassVar[bool] = False
 
     def takes_part(self, task: Task) -> bool:
         is_server = task.type == PS and task.local_rank % task.replicas_per_task == 0
@@ -143,7 +146,7 @@ class _ParameterServerRuntime(Runtime):
             assert isinstance(worker, Worker)
             result = job(worker)
             if task.is_chief:
-                tell_all(worker.servers, "close", pickling.dumps(result))
+                tell_all(worker.servers, call_of(ServiceHost.close, pickling.dumps(result)))
             return result
 
     @contextlib.contextmanager
@@ -154,7 +157,7 @@ class _ParameterServerRuntime(Runtime):
         servers = directory.find_all(
             task, [(PS, i) for i in range(task.count(PS))], timeouts, check
         )
-        use_server(servers[0].call)
+        use_server(servers[0])
         try:
             yield Worker(
                 self.strategy, task, device, servers=servers, timeouts=timeouts, check=check
@@ -162,16 +165,9 @@ class _ParameterServerRuntime(Runtime):
         except (PeerLostError, MismatchError):  # neither is a reason for the others to stop
             raise
         except Exception as error:
-            tell_all(servers, "fail", Failure.of(error, task.name))
+            tell_all(servers, call_of(ServiceHost.fail, Failure.of(error, task.name)))
             raise
         finally:
             use_server(None)
             for server in servers:
                 server.close()
-
-
-def tell_all(peers: list[Peer], method: str, *arguments: Any) -> None:
-    """Makes a call to each of `peers` that is still there."""
-    for peer in peers:
-        with contextlib.suppress(TorchestError):
-            peer.call(method, *arguments)

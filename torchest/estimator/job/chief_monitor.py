@@ -7,7 +7,7 @@ from torchest.cluster.health.status_file import CHIEF, FAILED, FINISHED, Heartbe
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core.errors import AbsentPeerError, ReplicaError
-from torchest.estimator.train.resume import TrainLimits
+from torchest.state.call_state import TrainLimits
 
 # A task that starts and finds its job finished may have been restarted after the end, or may be
 # early for the same job's next run. It waits this long for a new chief to show that it is early.

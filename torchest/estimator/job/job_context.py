@@ -28,12 +28,12 @@ from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.job.recovery import run_with_recovery
 from torchest.estimator.run_config import RunConfig, as_task, runtime_settings, task_of
-from torchest.estimator.train.resume import TrainLimits, seed_of
 from torchest.estimator.train.training_job import EvalCallback, TrainingJob
-from torchest.estimator.warm_start.start import WarmStart
+from torchest.estimator.warm_start.start import WarmStart, seed_of
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets, dry_run_export, write_export
 from torchest.nn.embedding import defer_table_allocation
+from torchest.state.call_state import TrainLimits
 from torchest.state.model_state import restore_model
 
 _CPU = torch.device("cpu")

@@ -32,9 +32,9 @@ from torchest.estimator.run_config import (
 )
 from torchest.estimator.train.changed_params import warn_of_changes
 from torchest.estimator.train.loop import train_on
-from torchest.estimator.train.resume import seed_of
 from torchest.estimator.train.rollback import later_than, set_aside_later
 from torchest.estimator.train.training_job import TrainingJob
+from torchest.estimator.warm_start.start import seed_of
 from torchest.nn.embedding import defer_table_allocation
 from torchest.state.model_state import check_fit
 

@@ -2,17 +2,19 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torchest.checkpoint.layout import checkpoint_path
 from torchest.checkpoint.retention import Retention
-from torchest.checkpoint.saver import Saver, Snapshot
-from torchest.estimator.hooks import CheckpointSaverListener, Run
+from torchest.checkpoint.saver import Saver
+from torchest.checkpoint.snapshot import Snapshot
+from torchest.estimator.hooks import Run
 from torchest.estimator.run_config import (
     saves_checkpoints,
 )
 from torchest.estimator.train.resume import ResumePlan
+from torchest.estimator.train.training_job import TrainingJob
 
 logger = logging.getLogger(__name__)
 
@@ -21,24 +23,20 @@ class CheckpointManager:
     """Saves on the chief. The other replicas call it alike, since `capture` needs them all."""
 
     def __init__(
-        self,
-        run: Run,
-        model_dir: str,
-        resume: ResumePlan,
-        listeners: Sequence[CheckpointSaverListener],
-        capture: Callable[[bool], Snapshot],
-        is_pinned: Callable[[int], bool] | None,
+        self, job: TrainingJob, run: Run, resume: ResumePlan, capture: Callable[[bool], Snapshot]
     ) -> None:
         config = run.config
-        self._run, self._model_dir, self._capture = run, model_dir, capture
+        self._run, self._model_dir, self._capture = run, job.model_dir, capture
         self._enabled = saves_checkpoints(config)
-        self._writes = saves_checkpoints(config) and config.is_chief
-        self._listeners = listeners if self._writes else ()
+        self._writes = self._enabled and config.is_chief
+        self._listeners = job.listeners if self._writes else ()
         retention = Retention(
-            config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours, is_pinned
+            config.keep_checkpoint_max,
+            config.keep_checkpoint_every_n_hours,
+            job.evaluator.is_pinned if job.evaluator else None,
         )
-        self._saver = Saver(model_dir, retention, resume.call["since"])
-        self._saved_step = resume.step if resume.checkpoint and not resume.inherited else None
+        self._saver = Saver(job.model_dir, retention, resume.call.since)
+        self._saved_step = resume.step if resume.before else None
         self._saved_at = time.monotonic()
 
     @property
@@ -78,7 +76,7 @@ class CheckpointManager:
         if not self._writes:
             return
         if not (is_new or tensors):
-            self._saver.amend(step, snapshot.state)
+            self._saver.amend(step, snapshot.values)
             return
         logger.info("Saving %s", checkpoint_path(self._model_dir, step))
         self._saver.save(snapshot)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from torchest.distribute.engine import StepResult
 from torchest.estimator.run_config import RunConfig
+from torchest.step.train_step import StepResult
 from torchest.summary import values
 from torchest.summary.writer import get_writer
 
@@ -39,10 +39,10 @@ class Reporter:
                     rates[tag] = values.scalar(tag, group["lr"])
         return rates
 
-    def end_step(self, step: int, update: StepResult, summaries: dict[str, Any] | None) -> None:
+    def end_step(self, step: int, result: StepResult, summaries: dict[str, Any] | None) -> None:
         """Writes what is due, now that step number `step` is complete."""
         if summaries is not None and self._summary_steps:
-            curves = {"loss": update.loss, **update.curves}
+            curves = {"loss": result.loss, **result.curves}
             summaries.update({tag: values.scalar(tag, value) for tag, value in curves.items()})
             self._writer.add_values(step, summaries.values())
             self._next_summary = step + self._summary_steps
@@ -52,7 +52,7 @@ class Reporter:
                 rate = (step - self._last_log[0]) / (now - self._last_log[1])
                 self._writer.add_values(step, [values.scalar("global_step/sec", rate)])
                 speed = f", {rate:.1f} steps/s"
-            logger.info("Step %d: loss %.6g%s", step, float(update.loss), speed)
+            logger.info("Step %d: loss %.6g%s", step, float(result.loss), speed)
             self._last_log, self._next_log = (step, now), step + self._log_steps
 
     def flush(self) -> None:

@@ -11,10 +11,8 @@ from torchest.estimator.factories import ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import InputFn
 from torchest.estimator.run_config import RunConfig
-from torchest.estimator.train.resume import (
-    TrainLimits,
-)
 from torchest.estimator.warm_start.start import WarmStart
+from torchest.state.call_state import TrainLimits
 
 
 class EvalCallback(Protocol):

@@ -98,7 +98,7 @@ def check_vocabularies(
 
 def _disagreements(own: Target, info: VocabInfo, was: str | None, now: str) -> Iterator[str]:
     sides = ("old_vocab", "the checkpoint", was), ("new_vocab", "the model", now)
-    for (side, holder, recorded), words in zip(sides, info._vocabularies(), strict=True):
+    for (side, holder, recorded), words in zip(sides, info.read_vocabularies(), strict=True):
         if recorded is None or recorded == summarize(words):
             continue
         with contextlib.suppress(ValueError):

@@ -52,14 +52,14 @@ class VocabInfo:
                 f"{self.backup_initializer!r}."
             )
 
-    def _vocabularies(self) -> tuple[list[str], list[str]]:
+    def read_vocabularies(self) -> tuple[list[str], list[str]]:
         """The old words and the new ones."""
         old = _words("old_vocab", self.old_vocab, self.old_vocab_size)
         return old, _words("new_vocab", self.new_vocab, self.new_vocab_size)
 
-    def _old_ids(self) -> tuple[torch.Tensor, int]:
+    def old_ids_and_size(self) -> tuple[torch.Tensor, int]:
         """The old id of each new one, or -1 if it had none, and the number of old words."""
-        old, new = self._vocabularies()
+        old, new = self.read_vocabularies()
         ids = {word: number for number, word in enumerate(old)}
         found = [ids.get(word, -1) for word in new]
         return torch.tensor(found + [-1] * self.num_oov_buckets), len(old)
@@ -113,7 +113,7 @@ class WarmStartSettings:
         given = self.partition_strategy
         for strategy in given.values() if isinstance(given, Mapping) else filter(None, [given]):
             check_choice("partition_strategy", strategy, ("div", "mod"))
-        if not (self._patterns() or self.var_name_to_vocab_info):
+        if not (self.compiled_patterns() or self.var_name_to_vocab_info):
             raise ConfigError("vars_to_warm_start is empty, so nothing would be loaded. Name some.")
         if not isinstance(self.training_state, bool):
             raise ConfigTypeError(
@@ -126,7 +126,8 @@ class WarmStartSettings:
                 "patterns, renames or vocabularies. Remove those, or training_state."
             )
 
-    def _patterns(self) -> list[re.Pattern[str]]:
+    def compiled_patterns(self) -> list[re.Pattern[str]]:
+        """The regular expressions in `vars_to_warm_start`."""
         given = () if self.vars_to_warm_start is None else self.vars_to_warm_start
         patterns: Any = given if isinstance(given, (list, tuple)) else [given]
         try:

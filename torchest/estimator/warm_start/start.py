@@ -148,7 +148,7 @@ class WarmStart:
 
     def _matching(self, targets: Sequence[Target]) -> set[Target]:
         found: set[Target] = set()
-        for pattern in self._settings._patterns():
+        for pattern in self._settings.compiled_patterns():
             matches = {t for t in targets if any(map(pattern.match, (*t.names, t.key)))}
             if not matches:
                 raise ConfigError(
@@ -199,7 +199,7 @@ def _plan(
         )
     if vocabulary is None:
         return copy
-    old_ids, old_words = vocabulary._old_ids()
+    old_ids, old_words = vocabulary.old_ids_and_size()
     if free >= len(shape) or len(old_ids) != shape[free] or old_words > old_shape[free]:
         raise ConfigError(
             f"The VocabInfo of {name!r} has {len(old_ids)} new words and buckets, and {old_words} "
@@ -233,3 +233,8 @@ def _find(target: Target, source: WeightSource, old_name: str | None) -> Stored:
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[:axis] + shape[axis + 1 :]
+
+
+def seed_of(weights: Checkpoint | WarmStart) -> int:
+    """The random seed of the job that `weights` come from."""
+    return weights.seed if isinstance(weights, WarmStart) else int(weights.state("call")["seed"])

@@ -61,7 +61,8 @@ class Target:
     @property
     def is_kernel(self) -> bool:
         """Whether TensorFlow would have its axes in another order."""
-        layers = (nn.Linear, nn.modules.conv._ConvNd)
+        transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+        layers = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *transposed)
         return isinstance(self.owner, layers) and self.owner.weight is self.tensor
 
 

@@ -27,7 +27,7 @@ from torchest.estimator.run_config import (
     runtime_settings,
     task_of,
 )
-from torchest.estimator.train.resume import TrainLimits
+from torchest.state.call_state import TrainLimits
 from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator
 from torchest.training.specs import EvalSpec
 

@@ -55,7 +55,7 @@ class Push(NamedTuple):
     rows: dict[str, tuple[np.ndarray, torch.Tensor]]
 
 
-class Values(NamedTuple):
+class DenseValues(NamedTuple):
     """A server's flat dense values, after it has applied `version` updates."""
 
     version: int
@@ -89,24 +89,24 @@ class ParameterShard:
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
 
-    def pull(self) -> Values:
+    def pull(self) -> DenseValues:
         """The dense values."""
         with self._lock:
-            return Values(self._version, [flat.clone() for flat in self._dense])
+            return DenseValues(self._version, [flat.clone() for flat in self._dense])
 
     def lookup(self, table: str, rows: np.ndarray) -> torch.Tensor:
         """Some rows of a table, by their numbers on this server."""
         with self._lock:
             return self._tensors[table].index_select(0, torch.from_numpy(rows))
 
-    def push(self, push: Push) -> Values:
+    def push(self, push: Push) -> DenseValues:
         """Applies an update unless it has been applied already, and returns the fresh values."""
         with self._lock:
             if push.serial >= self._floor and push.serial not in self._applied:
                 self._apply(push)
                 self._floor = max(self._floor, push.floor)
                 self._applied = {s for s in (*self._applied, push.serial) if s >= self._floor}
-            return Values(self._version, [flat.clone() for flat in self._dense])
+            return DenseValues(self._version, [flat.clone() for flat in self._dense])
 
     def save(self, path: str) -> tuple[Index, dict[str, Slots]]:
         """Streams this server's slices into a checkpoint, and returns the slots that are left.

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from torchest.data.source import Partition
-from torchest.distribute.input.replica_input import LocalBatch, ReplicaInput
+from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.state.input_state import ShardCursor
+from torchest.step.local_batch import LocalBatch
 
 
 class LeasedReader:

@@ -2,22 +2,31 @@
 
 import contextlib
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
 from torchest.core.errors import TorchestError
 from torchest.core.polling import CancelCheck, poll
-from torchest.distribute.input.input_options import InputContext
+from torchest.distribute.context import InputContext
+from torchest.distribute.parameter_server.server.dispatcher import Claim, ClaimReply, Dispatcher
+from torchest.distribute.parameter_server.server.job_service import JobService
+from torchest.distribute.parameter_server.server.parameter_service import (
+    ParameterService,
+)
 from torchest.distribute.replica import Replica
+from torchest.state.input_state import ShardCursor
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _BEAT_SECS = 0.4
+_POLL_SECS = 0.02
 
 
 @dataclass
@@ -27,7 +36,7 @@ class Worker(Replica):
     Attributes:
         check: Raises if a process that this one started has failed.
         key: Names the job on the servers, once this worker has found it.
-        resume: What the chief has for the others.
+        resume: The pickled value that the chief has passed to `from_chief`.
     """
 
     servers: list[Peer] = field(default_factory=list)
@@ -51,8 +60,10 @@ class Worker(Replica):
 
     def find_job(self) -> bool:
         """Looks for a job that every server still has its part of."""
-        found = self.servers[0].call("current_job", self.task.rank)
-        if found is None or not all(server.call("holds", found[0])[0] for server in self.servers):
+        found = self.servers[0].call(JobService.current_job, self.task.rank)
+        if found is None or not all(
+            server.call(ParameterService.status, found[0])[0] for server in self.servers
+        ):
             return False
         self.key, self.resume = found
         return True
@@ -73,33 +84,36 @@ class Membership:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="torchest-heartbeat", daemon=True)
 
-    def join(self) -> Any:
+    def join(self) -> ShardCursor:
         """Joins, or joins again after an eviction. Returns this worker's place in the input."""
-        found: list[Any] = []
-
-        def admitted() -> bool:
-            found[:] = [self.ask("join", self._rank, self._token)]
-            return found[0] is not None
-
-        poll(admitted, float("inf"), lambda: self.ask("attendance"))  # which misses a lost chief
+        cursor = self.wait_for(lambda: self.ask(Dispatcher.join, self._rank, self._token))
         if self._thread.ident is None:
             self._thread.start()
-        return found[0]
+        return cursor
 
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def wait_for(self, find: Callable[[], T | None]) -> T:
+        """Polls until `find` returns a value. It raises if the chief is lost meanwhile."""
+        while (found := find()) is None:
+            self.ask(Dispatcher.attendance)
+            time.sleep(_POLL_SECS)
+        return found
+
+    def ask(
+        self, method: Callable[Concatenate[Dispatcher, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """Calls a method of the dispatcher."""
-        return self._first.call("dispatch", self._key, method, *arguments)
+        return self._first.call(JobService.dispatch, self._key, call_of(method, *args, **kwargs))
 
     def lease(self, epoch: int) -> int | None:
         """See `Dispatcher.lease`."""
-        return self.ask("lease", self._rank, self._token, epoch)
+        return self.ask(Dispatcher.lease, self._rank, self._token, epoch)
 
-    def claim_call(self, claim: Any, waits: bool) -> tuple[Any, ...]:
+    def claim_call(self, claim: Claim, waits: bool) -> RpcCall[ClaimReply]:
         """The call that makes `claim`, to send alone or along with a push."""
-        return "claim", self._key, self._rank, self._token, claim, waits
+        return call_of(JobService.claim, self._key, self._rank, self._token, claim, waits)
 
     def check(self) -> None:
-        """Raises what the heartbeat has run into."""
+        """Raises the error that has ended the heartbeat thread, if any has."""
         if self._error is not None:
             raise self._error
 
@@ -107,7 +121,7 @@ class Membership:
         """Says that this worker is done with the job."""
         self.close()
         with contextlib.suppress(TorchestError):
-            self.ask("leave", self._rank)
+            self.ask(Dispatcher.leave, self._rank)
 
     def close(self) -> None:
         """Stops the heartbeat."""
@@ -116,8 +130,8 @@ class Membership:
     def _beat(self) -> None:
         try:
             while not self._stopping.wait(_BEAT_SECS):
-                self.ask("beat", self._rank, self._token)
+                self.ask(Dispatcher.beat, self._rank, self._token)
                 for server in self._worker.servers if self._worker.task.is_chief else ():
-                    self.servers_signalled |= server.call("holds", self._key)[1]
+                    self.servers_signalled |= server.call(ParameterService.status, self._key)[1]
         except TorchestError as error:
             self._error = error

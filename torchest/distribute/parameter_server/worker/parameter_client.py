@@ -1,38 +1,31 @@
 """A model whose parameters live on servers, as one worker sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import Peer
-from torchest.core import nest
+from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
+from torchest.core import nest, torch_internals
 from torchest.core.errors import ModelFnError
 from torchest.distribute.parameter_server.placement import FlatLayout, Placement
-from torchest.distribute.parameter_server.server.parameter_shard import InitialValues, Push, Values
+from torchest.distribute.parameter_server.server.parameter_service import (
+    ParameterService,
+)
+from torchest.distribute.parameter_server.server.parameter_shard import (
+    DenseValues,
+    InitialValues,
+    Push,
+)
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
 from torchest.nn.embedding import Table
 from torchest.state.optimizer_state import hyperparameters
 
+R = TypeVar("R")
 RowGradients = dict[str, tuple[np.ndarray, torch.Tensor]]
-
-
-def run_long(
-    servers: Sequence[Peer], method: str, arguments: Sequence[tuple[Any, ...]]
-) -> list[Any]:
-    """Has each server do something that may take long, and tells a slow one from a silent one."""
-    calls = zip(servers, arguments, strict=True)
-    numbers = [server.call("begin", method, pickling.dumps(own)) for server, own in calls]
-    results = []
-    for server, number in zip(servers, numbers, strict=True):
-        while (outcome := server.call("outcome", number)) is None:
-            pass  # the server has waited a moment before it answered
-        results.append(pickling.loads(outcome))
-    return results
 
 
 def initial_values(model: nn.Module, placement: Placement, server: int) -> InitialValues:
@@ -72,7 +65,7 @@ class ParameterClient:
         self._flats = [FlatLayout(placement.dense_on(server)) for server in range(len(servers))]
         self._dense = [[model.get_parameter(p.name) for p in f.parameters] for f in self._flats]
         self._versions = [0] * len(servers)
-        self._edits = 0
+        self._edit_marks = self._current_marks()
         self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
         self.staleness = 0
         self.tables = [
@@ -89,7 +82,8 @@ class ParameterClient:
 
     def pull(self) -> None:
         """Fetches the dense values."""
-        self._receive([reply() for reply in [s.send("pull", self._key) for s in self._servers]])
+        call = call_of(ParameterService.pull, self._key)
+        self._receive([reply() for reply in [server.send(call) for server in self._servers]])
         for table in self.tables:
             table.lookahead.drop()
 
@@ -109,15 +103,15 @@ class ParameterClient:
         floor: int,
         names: Sequence[str],
         rows: RowGradients,
-        piggyback: Any = None,
+        piggyback: RpcCall[R] | None = None,
         next_batch: Any = None,
-    ) -> Any:
+    ) -> R | None:
         """Sends each server one message, with the gradients, and takes the fresh values back.
 
         They include the rows that `next_batch` is expected to look up. `piggyback` is a call
         for the first server, in the same message. Returns its result.
         """
-        if self._count_edits() != self._edits:
+        if self._current_marks() != self._edit_marks:
             raise ModelFnError(
                 "A hook or model_fn has changed a parameter in place, but parameters live on the "
                 "servers, where only the optimizer changes them. Use MirroredStrategy for this."
@@ -137,8 +131,9 @@ class ParameterClient:
             own = {name: parts[number] for name, parts in split.items()}
             push = Push(serial, floor, settings, *self._dense_gradients(number), own)
             lookups = [(name, parts[number]) for name, parts in wanted]
+            extra = None if number else piggyback
             replies.append(
-                server.send("push", self._key, push, lookups, None if number else piggyback)
+                server.send(call_of(ParameterService.push, self._key, push, lookups, extra))
             )
         values, found, results = zip(*[reply() for reply in replies], strict=True)
         ages = (new.version - old - 1 for new, old in zip(values, self._versions, strict=True))
@@ -159,16 +154,17 @@ class ParameterClient:
         return self._flats[server].join(gradients), untouched
 
     def _fetch(self, server: int, table: str, rows: np.ndarray) -> Callable[[], torch.Tensor]:
-        return self._servers[server].send("lookup", self._key, table, rows)
+        return self._servers[server].send(call_of(ParameterService.lookup, self._key, table, rows))
 
     @torch.no_grad()
-    def _receive(self, values: Sequence[Values]) -> None:
+    def _receive(self, values: Sequence[DenseValues]) -> None:
         for parameters, flat, fresh in zip(self._dense, self._flats, values, strict=True):
             if parameters:
                 device = parameters[0].device
-                torch._foreach_copy_(parameters, flat.split([t.to(device) for t in fresh.dense]))  # type: ignore[arg-type]
+                fresh_values = flat.split([tensor.to(device) for tensor in fresh.dense])
+                torch_internals.foreach("copy_", parameters, fresh_values)
         self._versions = [fresh.version for fresh in values]
-        self._edits = self._count_edits()
+        self._edit_marks = self._current_marks()
 
-    def _count_edits(self) -> int:
-        return sum(parameter._version for parameters in self._dense for parameter in parameters)
+    def _current_marks(self) -> list[int]:
+        return torch_internals.edit_marks(p for parameters in self._dense for p in parameters)

@@ -10,6 +10,7 @@ from torch import nn
 from torchest.core.compiling import uncompiled
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
+from torchest.core.torch_internals import swap_parameter
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
 from torchest.nn.embedding import check_ids
@@ -114,7 +115,7 @@ class RemoteTable:
             self._fetched.append((ids, rows, padding))
         self._own_settings = module.padding_idx, module.sparse
         vars(module).update(padding_idx=padding, sparse=False)
-        module._parameters["weight"] = rows
+        swap_parameter(module, "weight", rows)
         inverse = torch.from_numpy(lookup.inverse.reshape(values.shape)).to(given)
         return ((inverse, *args[1:]), kwargs) if args else (args, {**kwargs, "input": inverse})
 
@@ -122,4 +123,4 @@ class RemoteTable:
         if self._own_settings is not None:
             (padding, sparse), self._own_settings = self._own_settings, None
             vars(module).update(padding_idx=padding, sparse=sparse)
-            module._parameters["weight"] = self._weight
+            swap_parameter(module, "weight", self._weight)

@@ -3,27 +3,29 @@
 import contextlib
 import uuid
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torchest.cluster.transport.rpc import Peer
 from torchest.core.errors import TorchestError
+from torchest.distribute.parameter_server.server.parameter_service import (
+    ParameterService,
+    VariableOperation,
+)
 from torchest.distribute.variables import Variable
 
-Call = Callable[..., torch.Tensor]
-
-_first_server: list[Call] = []
+_first_server: list[Peer] = []
 _variables: "weakref.WeakSet[ServerVariable]" = weakref.WeakSet()
 
 
-def use_server(call: Call | None) -> None:
-    """Says how this process calls the first server. None keeps the values that it has last."""
-    for variable in list(_variables) if call is None else ():
+def use_server(server: Peer | None) -> None:
+    """Says which server holds the variables. With None, they fetch their values and turn local."""
+    for variable in list(_variables) if server is None else ():
         with contextlib.suppress(TorchestError):
             variable.read_value()
-        variable._shared = False
-    _first_server[:] = [call] if call else []
+        variable._shared = False  # noqa: SLF001
+    _first_server[:] = [server] if server else []
 
 
 class ServerVariable(Variable):
@@ -68,12 +70,13 @@ class ServerVariable(Variable):
         self._run("add", delta)
         return self
 
-    def _run(self, operation: str, operand: Any) -> torch.Tensor:
+    def _run(self, operation: VariableOperation, operand: Any) -> torch.Tensor:
         if operand is not None:
             operand = torch.as_tensor(operand).detach().to(self.local).expand_as(self.local)
         if self._shared and _first_server:
             sent = None if operand is None else operand.cpu().clone()
-            return self.local.copy_(_first_server[0]("variable", self.key, operation, sent))
+            value = _first_server[0].call(ParameterService.variable, self.key, operation, sent)
+            return self.local.copy_(value)
         if operation in ("assign", "add"):
             self.local.copy_(operand + (self.local if operation == "add" else 0))
         return self.local

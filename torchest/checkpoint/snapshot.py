@@ -1,0 +1,53 @@
+"""`Snapshot`: the contents of a checkpoint, in memory."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchest.checkpoint import codec
+from torchest.checkpoint.layout import Entry, Index
+from torchest.checkpoint.reading import Checkpoint
+
+Sections = Mapping[str, Mapping[str, torch.Tensor]]
+
+
+@dataclass
+class Snapshot:
+    """What goes into a checkpoint. It is read like a `Checkpoint`, and readers get copies.
+
+    Attributes:
+        step: The global step.
+        sections: The tensors of each section. They are the live ones, unless it was deep-copied.
+        values: Everything else, in types that `codec` accepts.
+        written: What other processes have already written into the checkpoint's folder.
+        check: Is given the sections before they are written, and raises if they must not be.
+        path: Where it came from.
+    """
+
+    step: int
+    sections: Sections = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    written: Index = field(default_factory=Index)
+    check: Callable[[Sections], None] | None = None
+    path: str = "in memory"
+
+    def entries(self, section: str) -> dict[str, Entry]:
+        """See `Checkpoint.entries`."""
+        return {
+            name: Entry(dtype=codec.dtype_name(tensor.dtype), shape=list(tensor.shape), slices=[])
+            for name, tensor in self.sections.get(section, {}).items()
+        }
+
+    def state(self, key: str) -> Any:
+        """See `Checkpoint.state`."""
+        return copy.deepcopy(self.values.get(key))
+
+    def tensor(self, section: str, name: str) -> torch.Tensor:
+        """See `Checkpoint.tensor`."""
+        return self.sections[section][name].detach().clone()
+
+
+SavedState = Checkpoint | Snapshot

@@ -1,0 +1,188 @@
+"""Every use of a private part of torch.
+
+Each is looked up when it is needed, and has a fallback in public calls that gives the same answer
+more slowly. RPC alone has none: a torch without those calls gets an error that names them. The
+tests run every fallback against the private call that it stands in for.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim import optimizer as torch_optimizer
+
+# The manual of torch documents this class, though under a private module.
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from torchest.core.errors import ClusterError
+
+_LOG_ERRORS_ONLY = 2
+
+
+def probe(owner: Any, name: str) -> Any:
+    """The private attribute `name` of `owner`, or None if this torch lacks it."""
+    return getattr(owner, name, None)
+
+
+def foreach(operation: str, tensors: list[Any], *operands: Any, **keywords: Any) -> None:
+    """Calls the in-place method `operation` on each of `tensors`, in one kernel where it can.
+
+    An operand that is a list has one item for each tensor.
+    """
+    if kernel := probe(torch, f"_foreach_{operation}"):
+        kernel(tensors, *operands, **keywords)
+        return
+    for number, tensor in enumerate(tensors):
+        own = (operand[number] if isinstance(operand, list) else operand for operand in operands)
+        getattr(tensor, operation)(*own, **keywords)
+
+
+def fused_kernel(algorithm: str) -> Callable[..., None] | None:
+    """The kernel behind `fused=True` for `"adam"`, `"adamw"` or `"adagrad"`, if there is one."""
+    return probe(torch, f"_fused_{algorithm}_")
+
+
+def bare_step(optimizer: Optimizer) -> tuple[Callable[[], Any], Callable[[], bool]] | None:
+    """`optimizer.step` without torch's wrapper, and a function that tells when that may be used.
+
+    The wrapper calls step hooks and the profiler. This returns None if it cannot be skipped.
+    """
+    hooks = [probe(optimizer, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+    hooks += [probe(torch_optimizer, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
+    is_profiled = probe(torch.autograd, "_profiler_enabled")
+    wrapped: Any = type(optimizer).step
+    patched = vars(optimizer).get("step")  # a scheduler's patch only checks the order of calls
+    is_known = probe(wrapped, "hooked") and (not patched or probe(patched, "_wrapped_by_lr_sched"))
+    if None in (*hooks, is_profiled) or not is_known:
+        return None
+    step = functools.partial(wrapped.__wrapped__, optimizer)
+    return step, lambda: not (any(hooks) or is_profiled())
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Stops a scheduler's warning that it was stepped before `optimizer`, and nothing else."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a sparse tensor. Coalescing it would reorder later sums."""
+    indices, values = probe(tensor, "_indices"), probe(tensor, "_values")
+    if indices and values:
+        return indices(), values()
+    tensor = tensor.coalesce()
+    return tensor.indices(), tensor.values()
+
+
+def edit_marks(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """A number for each of `tensors`, which changes when that tensor is changed in place."""
+    return [_checksum(t) if (mark := probe(t, "_version")) is None else mark for t in tensors]
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+
+
+def swap_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Puts `tensor` in the place of a parameter, even if it is a plain tensor."""
+    if (parameters := probe(module, "_parameters")) is not None:
+        parameters[name] = tensor
+    else:
+        delattr(module, name)
+        setattr(module, name, tensor)
+
+
+def module_versions(state_dict: Any) -> Any:
+    """The versions of the modules that wrote `state_dict`, which their loading code may ask for."""
+    return probe(state_dict, "_metadata")
+
+
+def set_module_versions(state_dict: Any, versions: Any) -> None:
+    """The reverse of `module_versions`."""
+    vars(state_dict)["_metadata"] = versions
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What a node of an autograd graph has saved as `name` for its backward pass, or None."""
+    return probe(node, f"_saved_{name}")
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Raises `RuntimeError` unless `condition` holds. It does not wait for a GPU if it can."""
+    if check := probe(torch, "_assert_async"):
+        check(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+def import_compiler() -> None:
+    """Spends now the second or two that building the first optimizer spends on this import."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo")
+
+
+@functools.cache
+def hide_native_warnings() -> None:
+    """Raises torch's C++ log level to ERROR, unless the user has set `TORCH_CPP_LOG_LEVEL`.
+
+    Its stores and RPC agents warn, with a stack trace, whenever a peer disconnects, even one that
+    has finished. We report the failures ourselves. torch reads that variable only on import, and
+    has no function for this, so the flag is set directly. Python warnings are not affected.
+    """
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ:
+        for library in (Path(torch.__file__).parent / "lib").glob("libc10.*"):
+            with contextlib.suppress(OSError, ValueError):
+                flag = ctypes.c_int.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_log_level")
+                flag.value = _LOG_ERRORS_ONLY
+
+
+class RpcAgent:
+    """This process as an RPC group of one, to which peers can be added and removed at any time.
+
+    Attributes:
+        url: Where other agents reach it.
+    """
+
+    def __init__(self, name: str, threads: int) -> None:
+        import torch.distributed.autograd
+        from torch.distributed import rpc
+
+        agent_class = _required(rpc, "TensorPipeAgent")
+        init_autograd = _required(torch.distributed.autograd, "_init")
+        init_states = _required(probe(rpc, "api"), "_init_rpc_states")
+        self._update = _required(agent_class, "_update_group_membership")
+        # These two need one port. torch's defaults open 17, and `shm` has been seen to stall.
+        options = rpc.TensorPipeRpcBackendOptions(
+            num_worker_threads=threads, _transports=["uv"], _channels=["basic"]
+        )
+        self._store = dist.HashStore()
+        self._agent = agent_class(self._store, name, 0, None, options, {}, [])
+        init_autograd(0)
+        init_states(self._agent)
+        self.url = self._store.get(f"addrs/{name}").decode()
+
+    def add_peer(self, peer: Any, url: str) -> None:
+        """Adds the agent at `url` to the group, as the `rpc.WorkerInfo` `peer`."""
+        self._store.set(f"addrs/{peer.name}", url)
+        self._update(self._agent, peer, [], {}, True)
+
+    def remove_peer(self, peer: Any) -> None:
+        """The reverse of `add_peer`."""
+        self._update(self._agent, peer, [], {}, False)
+
+
+def _required(owner: Any, name: str) -> Any:
+    if (found := probe(owner, name)) is None:
+        raise ClusterError(
+            f"Parameter servers need torch.distributed.rpc's {name}, which torch "
+            f"{torch.__version__} lacks here. Use a Linux build of torch 2.11 to 2.14."
+        )
+    return found

@@ -1,0 +1,127 @@
+"""The start of a call of `train`: the trainers agree on a resume, and each builds its state."""
+
+import logging
+from dataclasses import replace
+
+from torchest.checkpoint.folder import open_latest, steps_on_disk
+from torchest.checkpoint.model_dir_id import check_shared_model_dir, ensure_model_dir_id
+from torchest.checkpoint.reading import Checkpoint
+from torchest.core.errors import CorruptCheckpointError
+from torchest.core.estimator_spec import ModeKeys
+from torchest.distribute.engine import EngineSetup, StepPlan
+from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.distribute.replica import Replica
+from torchest.distribute.runtime import Runtime
+from torchest.estimator.hooks import active_hooks, planned_stops
+from torchest.estimator.run_config import RunConfig, saves_checkpoints
+from torchest.estimator.train.changed_params import param_checksums, warn_of_changes
+from torchest.estimator.train.resume import ResumePlan, plan_resume
+from torchest.estimator.train.training_job import TrainingJob
+from torchest.state.call_state import Phase, TrainLimits
+from torchest.state.hook_state import HookState
+from torchest.step.train_step import StepOptions
+
+logger = logging.getLogger(__name__)
+
+_OTHER_DATA = (
+    "The last call was interrupted after %d epoch(s) of other data, and this one trains only the "
+    "epochs that were left. To train all of them, pass resume_input=False."
+)
+
+
+def start_call(
+    job: TrainingJob, config: RunConfig, runtime: Runtime, replica: Replica
+) -> tuple[ResumePlan, EngineSetup]:
+    """Builds this replica's model, input and `TrainState`, and restores the last checkpoint."""
+    factories, device = job.factories, replica.device
+    resume = _agree_on_resume(job, config, replica, job.limits, job.retry.call_id)
+    seed = resume.call.seed
+    model = runtime.prepare_model(lambda: factories.build_model(config, seed), replica)
+    module = factories.wrap(model, config, device)
+    if job.warm_start is not None and resume.saved is None:
+        job.warm_start.apply(model, seed, replica.task.rank)
+    inputs = job.input_fn.open(
+        ModeKeys.TRAIN, factories.params, config, seed, device, replica.input_context
+    )
+    resume = _adapt_to_data(resume, inputs, job, config, replica)
+    resume.record_data(inputs.identity, job.evaluator is not None)
+
+    total_steps = planned_last_step(resume.plan, inputs)
+    state = factories.build_state(module, config, resume.call, total_steps, job.criterion)
+    state.hooks = HookState(job.hooks, active_hooks(job.hooks, config.is_chief))
+    if resume.saved is not None:
+        tensors = runtime.trainers_hold_weights
+        saved = Checkpoint(resume.saved.path) if tensors else resume.saved
+        state.load_state_dict(saved, replica.group, tensors=tensors, hooks=bool(resume.before))
+    state.call, state.input = resume.call, resume.position
+
+    ends = [resume.plan.last_step, *planned_stops(job.hooks, resume.plan.first_step)]
+    return resume, EngineSetup(
+        state=state,
+        module=module,
+        options=StepOptions(
+            config.fast_paths, config.compile, config.clip_grad_norm, config.micro_batch_size
+        ),
+        inputs=inputs,
+        plan=replace(resume.plan, last_step=min((e for e in ends if e is not None), default=None)),
+        saved=resume.saved,
+        model_dir=job.model_dir,
+        model_dir_id=resume.model_dir_id,
+        signature={**vars(job.limits), "params": param_checksums(factories.params, by_type=True)},
+        synchronous_hooks=[type(h).__name__ for h in job.hooks if h.needs_synchronous_steps],
+    )
+
+
+def planned_last_step(plan: StepPlan, inputs: ReplicaInput) -> int | None:
+    """Where training is meant to end, for schedules and progress bars."""
+    if plan.last_step is not None or inputs.sharded:
+        return plan.last_step
+    if plan.end_epoch is None or inputs.source.length is None:
+        return None
+    return plan.first_step + (plan.end_epoch - plan.first_epoch) * inputs.source.length
+
+
+def _agree_on_resume(
+    job: TrainingJob, config: RunConfig, replica: Replica, limits: TrainLimits, retry: str | None
+) -> ResumePlan:
+    retried, params = replica.group.all_gather(retry), job.factories.params
+
+    def decide() -> ResumePlan:
+        own = open_latest(job.model_dir)
+        checkpoint = own or (job.warm_start.whole_checkpoint() if job.warm_start else None)
+        if checkpoint is not None:
+            warn_of_changes(checkpoint, params)
+        elif (steps := steps_on_disk(job.model_dir)) and steps[-1]:
+            raise CorruptCheckpointError(
+                f"No checkpoint in {job.model_dir} is intact: that of step {steps[-1]} has no "
+                "manifest. Restore the files, or start again in a new model_dir."
+            )
+        resume = plan_resume(
+            limits, config, params, checkpoint, is_inherited=own is None, retried=retried
+        )
+        if saves_checkpoints(config) and replica.task.launcher.is_external:
+            resume.model_dir_id = ensure_model_dir_id(job.model_dir)
+        return resume
+
+    resume = replica.from_chief(decide)
+    if resume.model_dir_id is not None:
+        check_shared_model_dir(job.model_dir, resume.model_dir_id, replica.task.name)
+    job.retry.call_id = resume.call.id
+    return resume
+
+
+def _adapt_to_data(
+    resume: ResumePlan, inputs: ReplicaInput, job: TrainingJob, config: RunConfig, replica: Replica
+) -> ResumePlan:
+    """Starts a new call instead, if finishing the last one would leave new data unread."""
+    if job.limits.resume_input or job.limits.epochs is None:
+        return resume
+    if not replica.group.broadcast(resume.resumes_on_other_data(inputs.identity)):
+        return resume
+    if resume.call.phase is Phase.TRAINING:
+        if config.is_chief:
+            logger.warning(_OTHER_DATA, resume.position.epoch - resume.plan.first_epoch)
+        return resume
+    resume = _agree_on_resume(job, config, replica, replace(job.limits, resume_input=False), None)
+    resume.call.limits = job.limits
+    return resume

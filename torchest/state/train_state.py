@@ -1,0 +1,108 @@
+"""`TrainState`: everything that a checkpoint holds."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest.checkpoint.layout import MODEL, OPTIMIZER
+from torchest.checkpoint.snapshot import SavedState, Snapshot
+from torchest.cluster.collectives.group import Group
+from torchest.core import nest
+from torchest.nn.descriptions import COLUMNS, column_rows
+from torchest.optim.lr_schedulers import LRSchedulers
+from torchest.optim.modes import evaluation_weights, with_modes
+from torchest.state.call_state import CallState
+from torchest.state.hook_state import HookState
+from torchest.state.input_state import InputState
+from torchest.state.model_flags import ModelFlags
+from torchest.state.model_state import capture_model, restore_model
+from torchest.state.optimizer_state import OptimizerState
+
+
+@dataclass
+class TrainState:
+    """One replica's training state. Make it from objects that the factories have just built.
+
+    It has no random state, because each step's is derived from the seed and the step. It holds no
+    connection either, so it can outlive a process group.
+
+    Attributes:
+        model: The user's module.
+        optimizers: Its optimizers, by name.
+        lr_schedulers: Their learning-rate schedulers.
+        call: The call of `train`.
+        scaler: Scales the loss under fp16.
+        hooks: The hooks that have a state.
+        step: The global step: the number of steps that are complete.
+        input: The position in the input. The engine updates it before each `state_dict`.
+        flags: Which parameters are frozen, and which modules are in eval mode.
+        optimizer_state: Saves and restores the optimizers, the schedulers and the scaler.
+    """
+
+    model: nn.Module
+    optimizers: dict[str, Optimizer]
+    lr_schedulers: LRSchedulers
+    call: CallState
+    scaler: torch.amp.GradScaler | None = None
+    hooks: HookState = field(default_factory=HookState)
+    step: int = 0
+    input: InputState = field(default_factory=InputState)
+    flags: ModelFlags = field(init=False)
+    optimizer_state: OptimizerState = field(init=False)
+
+    def __post_init__(self) -> None:
+        for optimizer in with_modes(self.optimizers.values()):
+            optimizer.train()
+        self.flags = ModelFlags(self.model)
+        self.optimizer_state = OptimizerState(
+            self.model, self.optimizers, self.lr_schedulers, self.scaler
+        )
+
+    def state_dict(self, group: Group) -> Snapshot:
+        """The state, with its live tensors. All of `group` call this; rank 0 gets the whole."""
+        with evaluation_weights(self.optimizers.values()):
+            weights, model = capture_model(self.model, group)
+            if with_modes(self.optimizers.values()):
+                weights = copy.deepcopy(weights)
+        slots, training = self.optimizer_state.capture()
+        values = {
+            "model": model,
+            "training": training,
+            "input": self.input.to_state(),
+            "call": self.call.to_state(),
+            "hooks": self.hooks.state_dict(group),
+            "flags": self.flags.state_dict(),
+            COLUMNS: column_rows(self.model),
+        }
+        return Snapshot(self.step, {MODEL: weights, OPTIMIZER: slots}, values)
+
+    def load_state_dict(
+        self, saved: SavedState, group: Group, *, tensors: bool = True, hooks: bool = True
+    ) -> None:
+        """Restores a checkpoint, or what `state_dict` returned. This is not a collective.
+
+        Args:
+            saved: It may be of an earlier step than this state has reached.
+            group: Tells this replica which of the saved replicas' own states is its own.
+            tensors: If False, the weights and the optimizers' slots are not loaded.
+            hooks: If False, neither are the hooks, nor the flags that they have changed.
+        """
+        if tensors:
+            restore_model(self.model, saved, group)
+        self.optimizer_state.restore(saved, slots=tensors)
+        self.step = saved.step
+        self.input = InputState.from_state(saved.state("input"))
+        self.call = CallState.from_state(saved.state("call"))
+        if hooks:
+            self.flags.load_state_dict(saved.state("flags") or {})
+            self.hooks.load_state_dict(saved.state("hooks"), group)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All tensors of the model and of the optimizers."""
+        found = dict(self.model.state_dict())
+        for name, optimizer in self.optimizers.items():
+            found.update(nest.named_leaves(optimizer.state_dict()["state"], name))
+        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}

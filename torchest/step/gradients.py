@@ -1,0 +1,45 @@
+"""Arithmetic on the gradients of parameters, dense or sparse."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torchest.core import torch_internals
+
+
+def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The gradients of those of `parameters` that have one."""
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def scale_(gradients: list[torch.Tensor], factor: Any) -> None:
+    """Multiplies each of `gradients` by `factor`, in place."""
+    if gradients and (isinstance(factor, torch.Tensor) or factor != 1):
+        torch_internals.foreach("mul_", gradients, factor)
+
+
+def clip_norm_(
+    parameters: Sequence[torch.Tensor], others: Sequence[torch.Tensor], max_norm: float
+) -> None:
+    """Like `clip_grad_norm_`, for sparse gradients too, and with `others` in the same norm."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()  # or a row would count in parts
+    values = [g.values() if g.is_sparse else g for g in (*gradients_of(parameters), *others)]
+    if values:
+        scale_(values, (max_norm / (torch.nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0))
+
+
+def backward_zeros(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> None:
+    """Gives zero gradients wherever `loss` has any, as rows of weight 0 do in a larger batch.
+
+    Scaling the loss would not do: a mean over nothing is NaN, and NaN times zero is still NaN.
+    """
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    found = torch.autograd.grad(loss, trainable, allow_unused=True)
+    for parameter, gradient in zip(trainable, found, strict=True):
+        if gradient is not None:
+            zeros = gradient.clone().coalesce() if gradient.is_sparse else gradient.clone()
+            (zeros.values() if zeros.is_sparse else zeros).zero_()
+            parameter.backward(zeros)
