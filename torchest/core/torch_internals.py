@@ -10,6 +10,7 @@ import ctypes
 import functools
 import importlib
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -186,3 +187,8 @@ def _required(owner: Any, name: str) -> Any:
             f"{torch.__version__} lacks here. Use a Linux build of torch 2.11 to 2.14."
         )
     return found
+
+
+def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, which spares the compiler's import if nothing has used it yet."""
+    return torch.compiler.disable(fn) if "torch._dynamo" in sys.modules else fn

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchest.core.compiling import uncompiled
 from torchest.core.errors import ConfigError, InputError
+from torchest.core.torch_internals import uncompiled
 from torchest.feature_column.blocks import TYPES, Bags, Block, Leaves, Numbers
 from torchest.feature_column.columns import FeatureColumn
 from torchest.feature_column.description import describe

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchest.core.compiling import uncompiled
+from torchest.core.torch_internals import uncompiled
 from torchest.summary import values
 
 

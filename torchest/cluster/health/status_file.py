@@ -62,7 +62,7 @@ class HeartbeatWriter:
         self._path, self._name, self._needed = _path(model_dir, role), name, needed
         self._status = TaskStatus(uuid.uuid4().hex, job)
         self._lock, self._stopping = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="torchest-presence", daemon=True)
+        self._thread = threading.Thread(target=self._beat, name="torchest-status", daemon=True)
 
     @property
     def token(self) -> str:

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchest.core.compiling import uncompiled
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
-from torchest.core.torch_internals import swap_parameter
+from torchest.core.torch_internals import swap_parameter, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
 from torchest.nn.embedding import check_ids
