@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchest as te
 from tests.support import toy
+from torchest.distribute.strategy import runtime_of
 from torchest.optim.fused import fast_optimizer_step
 from torchest.step import nan_guard
 
@@ -72,7 +73,7 @@ def test_gathering_a_tensor_dataset_gives_the_rows_that_loading_them_does(tmp_pa
 @pytest.mark.parametrize("replicas", [2, 5])
 def test_shared_memory_sums_and_gathers_what_gloo_does(replicas):
     def compare():
-        group = te.distribute.get_strategy()._current().group
+        group = runtime_of(te.distribute.get_strategy()).current_replica().group
         generator = torch.Generator().manual_seed(group.rank)
         for dtype in (torch.float32, torch.float64, torch.int64):
             for count in (0, 1, 7, 40_001, 700_003):
@@ -106,7 +107,7 @@ def test_training_through_shared_memory_is_training_through_gloo(tmp_path):
 @pytest.mark.processes
 def test_replicas_in_different_collectives_are_told_so():
     def mismatched():
-        group = te.distribute.get_strategy()._current().group
+        group = runtime_of(te.distribute.get_strategy()).current_replica().group
         group.all_reduce_(torch.ones(2 + group.rank))
 
     with pytest.raises(te.ClusterError, match="different collective calls"):
