@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from torchest.core.errors import ExportError
 from torchest.core.estimator_spec import ModeKeys
@@ -26,6 +27,15 @@ _ADVICE = (
     "In mode PREDICT, compute with tensors only: use torch.where in place of an `if` on a value, "
     "x.shape[0] in place of len(x), and no .numpy() or .tolist()."
 )
+_PACKED_ADVICE = (
+    "torch.export cannot trace a PackedSequence, because its shape depends on the rows' lengths. "
+    "Run the RNN on the padded tensor, and mask or index its outputs by length. That gives the "
+    "same values unless the RNN is bidirectional; train a bidirectional one without packing too."
+)
+_RNN_ADVICE = (
+    "If an RNN, LSTM or GRU runs along that axis, torch.export needs it to have a fixed length: "
+    "leave it out of dynamic_axes, and pad to that length. "
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,16 @@ class Traced:
     program: torch.export.ExportedProgram
     encoder: FeatureEncoder
     signature: Signature
+
+
+def disable_nested_tensors(model: nn.Module) -> None:
+    """Makes each `nn.TransformerEncoder` compute padded positions as it does in training.
+
+    In inference torch would skip them and return zeros there, which a trace cannot reproduce.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def features_read(module: ModelFnModule, receiver: Receiver, step: int) -> set[str]:
@@ -56,6 +76,7 @@ def trace(
     The program takes only the raw features in `read`, if given. Each costs time at every load.
     """
     encoder = _encoder(module, receiver)
+    has_rnn = any(isinstance(part, nn.RNNBase) for part in module.modules())
 
     def is_argument(name: str) -> bool:
         if name not in receiver.inputs:
@@ -85,7 +106,7 @@ def trace(
             for name, value in predict(self.module, features, receiver, step).items():
                 outputs[name], result = _describe(name, value, receiver)
                 results += result
-            _refuse_fixed_sizes(sizes)
+            _refuse_fixed_sizes(sizes, _RNN_ADVICE + _ADVICE if has_rnn else _ADVICE)
             return tuple(results)
 
     with naming_the_line(), _quiet_on_failure(), torch.no_grad():
@@ -121,7 +142,17 @@ def naming_the_line() -> Iterator[None]:
         if isinstance(error, ExportError):
             raise ExportError(f"{error}{line}") from error
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise ExportError(f"The model cannot be exported. {cause}{line}\n{_ADVICE}") from error
+        advice = _PACKED_ADVICE if _failed_on_packed_sequence(error) else _ADVICE
+        raise ExportError(f"The model cannot be exported. {cause}{line}\n{advice}") from error
+
+
+def _failed_on_packed_sequence(error: Exception) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_code is pack_padded_sequence.__code__
+        or any(isinstance(value, PackedSequence) for value in frame.f_locals.values())
+        for frame in frames
+    )
 
 
 def _encoder(module: ModelFnModule, receiver: Receiver) -> FeatureEncoder:
@@ -213,7 +244,7 @@ def _describe(name: str, value: Any, receiver: Receiver) -> tuple[Output, list[t
     return Output(dtype_name(tensor.dtype).replace("bfloat16", "float32"), sizes), [tensor]
 
 
-def _refuse_fixed_sizes(sizes: list[Any]) -> None:
+def _refuse_fixed_sizes(sizes: list[Any], advice: str) -> None:
     """Names the line that took a dynamic size for a constant. torch's own error does not."""
     for size in sizes:
         if isinstance(size, torch.SymInt) and size.node.expr.is_number:
@@ -224,7 +255,7 @@ def _refuse_fixed_sizes(sizes: list[Any]) -> None:
             )
             raise ExportError(
                 "The model cannot be exported: it fixes the number of rows, or a dynamic axis, to "
-                f"the example's {size}.\n{''.join(lines)}{_ADVICE}"
+                f"the example's {size}.\n{''.join(lines)}{advice}"
             )
 
 
