@@ -19,7 +19,7 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
-from torchest.data.formats.text import LINE_END, encoding_of, line_of
+from torchest.data.formats.text import LINE_END, DecodeError, decode_file, encoding_of
 
 logger = logging.getLogger(__name__)
 
@@ -320,14 +320,13 @@ def _read_text(path: str) -> str:
 
 def _decode(path: str, data: bytes) -> str:
     """Windows-1252, which older editors save, is read only where none of the text is UTF-8."""
-    encoding = encoding_of(data)
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        problem = f"{path}:{line_of(error)}: this line is not UTF-8 text."
-    if encoding == "utf-8" and data.decode(errors="ignore").isascii():
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode("cp1252")
+        return decode_file(data)
+    except DecodeError as error:
+        problem = f"{path}:{error.line}: this line is not UTF-8 text."
+    if encoding_of(data) == "utf-8" and data.decode(errors="ignore").isascii():
+        with contextlib.suppress(DecodeError):
+            text = decode_file(data, "cp1252")
             logger.warning("%s It is read as Windows-1252. Save the file as UTF-8.", problem)
             return text
     raise ConfigError(f"{problem} Correct it, and save the file as UTF-8.")

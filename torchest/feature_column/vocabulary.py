@@ -11,7 +11,7 @@ from typing import Any
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.data.formats.storage import GZIP_MAGIC
-from torchest.data.formats.text import encoding_of, line_of
+from torchest.data.formats.text import DecodeError, decode_file
 from torchest.feature_column.hashing import as_text
 
 logger = logging.getLogger(__name__)
@@ -79,23 +79,16 @@ def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -
 def _read_text(path: files.PathLike) -> str:
     try:
         data = files.read(path)
-        if data.startswith(GZIP_MAGIC):
-            data = gzip.decompress(data)
+        text = decode_file(gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data)
+        if "\0" in text:  # UTF-16 without a byte-order mark decodes, but no entry would match
+            raise DecodeError(text.count("\n", 0, text.index("\0")) + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"The vocabulary file {path} cannot be read: {error}") from error
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError as error:
-        raise _not_text(path, line_of(error)) from None
-    if "\0" in text:  # UTF-16 without its mark decodes, but no entry would match
-        raise _not_text(path, text.count("\n", 0, text.index("\0")) + 1)
+    except DecodeError as error:
+        raise ConfigError(
+            f"Line {error.line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
+        ) from None
     return text
-
-
-def _not_text(path: files.PathLike, line: int) -> ConfigError:
-    return ConfigError(
-        f"Line {line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
-    )
 
 
 def _first_repeat(words: Sequence[Any]) -> tuple[int, int] | None:

@@ -3,7 +3,7 @@
 import codecs
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -21,7 +21,7 @@ from torchest.data.formats.once import warn_once
 from torchest.data.formats.reader import FilePosition
 from torchest.data.formats.storage import File
 from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
-from torchest.data.formats.text import encoding_of, line_of
+from torchest.data.formats.text import DecodeError, decode_blocks, encoding_of
 
 MAX_RECORD_BYTES = 16 << 20
 
@@ -214,32 +214,23 @@ def _utf8(file: File, coding: _Coding, offset: int) -> Iterator[bytes]:
     if coding.encoding.startswith("utf-8"):
         mark = len(codecs.BOM_UTF8) if coding.encoding == "utf-8-sig" else 0
         return file.blocks(coding.compression, offset + mark)
-    return storage.skip(_transcoded(file, coding), offset)
+    decoded = _decoded(file, file.blocks(coding.compression), coding.encoding, 1)
+    return storage.skip(map(str.encode, decoded), offset)
 
 
-def _transcoded(file: File, coding: _Coding) -> Iterator[bytes]:
-    line = 1
+def _check_utf8(file: File, lines: bytes, line: int) -> None:
+    next(_decoded(file, [lines], "UTF-8", line), None)
+
+
+def _decoded(file: File, blocks: Iterable[bytes], encoding: str, line: int) -> Iterator[str]:
     try:
-        for text in codecs.iterdecode(file.blocks(coding.compression), coding.encoding):
-            yield text.encode()
-            line += text.count("\n")
-    except UnicodeError as error:
-        line += line_of(error) - 1 if isinstance(error, UnicodeDecodeError) else 0
-        raise _wrong_encoding(file, line, coding.encoding) from None
-
-
-def _check_utf8(file: File, text: bytes, line: int) -> None:
-    try:
-        text.decode()
-    except UnicodeDecodeError as error:
-        raise _wrong_encoding(file, line + line_of(error) - 1, "UTF-8") from None
-
-
-def _wrong_encoding(file: File, line: int, encoding: str) -> InputError:
-    return InputError(
-        f"{file.path}, line {line}: this is not {encoding} text. Pass the file's encoding, such "
-        "as encoding='cp1252' for one that Excel saved in western Europe or America."
-    )
+        yield from decode_blocks(blocks, encoding, line)
+    except DecodeError as error:
+        raise InputError(
+            f"{file.path}, line {error.line}: this is not {encoding} text. Pass the file's "
+            "encoding, such as encoding='cp1252' for one that Excel saved in western Europe or "
+            "America."
+        ) from None
 
 
 def _too_long(file: File, line: int) -> InputError:

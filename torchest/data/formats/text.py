@@ -1,7 +1,8 @@
-"""Turning bytes into text, for CSV files, vocabularies and job files."""
+"""Decoding bytes into text, for CSV files, vocabularies and job files."""
 
 import codecs
 import re
+from collections.abc import Iterable, Iterator
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 
@@ -14,11 +15,31 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def encoding_of(head: bytes, unmarked: str = "utf-8") -> str:
-    """The codec for the text that starts with `head`: its byte-order mark's, or `unmarked`."""
-    return next((name for bom, name in _BYTE_ORDER_MARKS.items() if head.startswith(bom)), unmarked)
+class DecodeError(ValueError):
+    """The bytes on `line` are invalid. The caller names the file and the fix."""
+
+    def __init__(self, line: int) -> None:
+        self.line = line
 
 
-def line_of(error: UnicodeDecodeError) -> int:
-    """The line, counting from 1, on which decoding failed."""
-    return len(LINE_END.findall(error.object[: error.start].decode(error.encoding, "ignore"))) + 1
+def encoding_of(head: bytes, default: str = "utf-8") -> str:
+    """The codec that the byte-order mark in `head` names, or `default` if there is no mark."""
+    return next((name for bom, name in _BYTE_ORDER_MARKS.items() if head.startswith(bom)), default)
+
+
+def decode_blocks(blocks: Iterable[bytes], encoding: str, line: int = 1) -> Iterator[str]:
+    """Decodes `blocks` strictly. `line` is the number of their first line."""
+    try:
+        for text in codecs.iterdecode(blocks, encoding):
+            yield text
+            line += text.count("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            valid = error.object[: error.start].decode(error.encoding, "ignore")
+            line += len(LINE_END.findall(valid))
+        raise DecodeError(line) from None
+
+
+def decode_file(data: bytes, default: str = "utf-8") -> str:
+    """Decodes the whole content of a file, by its byte-order mark or else as `default`."""
+    return "".join(decode_blocks([data], encoding_of(data, default)))
