@@ -217,6 +217,11 @@ def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:
     return rows
 
 
+def object_array(values: Sequence[Any]) -> np.ndarray:
+    """`values` as a 1-D array of objects, even if they are lists of equal length."""
+    return np.fromiter(values, object, len(values))
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A copy of `tensor` as an array. NumPy has no bfloat16, so that becomes float32."""
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
