@@ -1,6 +1,5 @@
 """Heads that choose among classes."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +23,7 @@ from torchest.canned.head import (
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.core.logs import warn_once
+from torchest.data.formats.labels import encode_labels
 from torchest.feature_column.decoding import decode
 from torchest.feature_column.description import summarize
 from torchest.feature_column.raw import read_cells
@@ -33,6 +33,7 @@ from torchest.metrics.metric import Sums
 from torchest.nn.descriptions import Description
 
 _USE_VOCABULARY = "Give label_vocabulary, the list of the classes' names."
+_COUNT_FROM_0 = "Count from 0, or raise n_classes."
 
 
 class _Classes:
@@ -48,28 +49,17 @@ class _Classes:
             )
         self.named = given is not None
         self.names = np.array(list(map(str, given or range(count))), object)
-        self._ids = {name: number for number, name in enumerate(self.names)}
+        self.ids = {name: number for number, name in enumerate(self.names)}
 
     def describe(self, link: str) -> Description:
         """The description of a head with these classes. Unnamed ones may be named later."""
         names = {"label_vocabulary": summarize(self.names.tolist())} if self.named else {}
         return {"": {LINK: link, **names}}
 
-    def look_up(self, names: np.ndarray) -> np.ndarray:
-        """The id of each name."""
-        items = names.ravel().tolist()
-        ids = np.fromiter(map(self._ids.get, items, itertools.repeat(-1)), np.int64, len(items))
-        if ids.size and ids.min() < 0:
-            label = items[ids.argmin()]
-            raise InputError(
-                f"The label {label!r} is not in label_vocabulary. {suggest(label, self._ids)}"
-            )
-        return ids.reshape(names.shape)
-
     def to_class_ids(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         """Labels that name one class for each row, as numbers."""
         if self.named:
-            ids = self.look_up(read_cells(labels, "The labels").values)
+            ids = encode_labels(read_cells(labels, "The labels").values, self.ids)
             labels = ids.reshape(labels.shape) if getattr(labels, "ndim", 1) > 1 else ids
         elif not isinstance(labels, torch.Tensor):
             cells = read_cells(labels, "The labels")
@@ -228,7 +218,7 @@ class MultiClassHead(SingleHead):
         if targets.is_floating_point():
             raise InputError(f"The labels must be integers, but are {targets.dtype}. Convert them.")
         if not self._classes.named:
-            check_range(targets, self.logits_dimension - 1, "Count from 0, or raise n_classes.")
+            check_range(targets, self.logits_dimension - 1, _COUNT_FROM_0)
         return targets.long()
 
     def _losses(self, targets: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -295,14 +285,12 @@ class MultiLabelHead(SingleHead):
         cells = read_cells(labels, "The labels")
         rows, ids = cells.present.nonzero()[0], cells.values[cells.present]
         if self._classes.named or not ids.size:
-            ids = self._classes.look_up(ids)
+            ids = encode_labels(ids, self._classes.ids)
         elif cells.kind == "text":
             raise InputError(f"The labels are text, such as {ids[0]!r}. {_USE_VOCABULARY}")
         hot = np.zeros((len(labels), self.logits_dimension), np.float32)
         if ids.dtype == np.int64:
-            check_range(
-                torch.from_numpy(ids), hot.shape[1] - 1, "Count from 0, or raise n_classes."
-            )
+            check_range(torch.from_numpy(ids), hot.shape[1] - 1, _COUNT_FROM_0)
             hot[rows, ids] = 1
         if not self._classes.named and np.count_nonzero(hot) != len(ids):
             raise InputError(

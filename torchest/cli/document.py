@@ -18,7 +18,7 @@ from ruamel.yaml import events as yaml_events
 from ruamel.yaml.error import MarkedYAMLError
 
 from torchest.core import files
-from torchest.core.errors import ConfigError
+from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.data.formats.text import LINE_END, DecodeError, decode_file, encoding_of
 
 logger = logging.getLogger(__name__)
@@ -63,6 +63,18 @@ class Document:
     def error(self, path: Path, message: str) -> ConfigError:
         """An error about the value at `path`."""
         return ConfigError(f"{self.origin(path)}: {dotted(path)}: {message}")
+
+    @contextlib.contextmanager
+    def with_location(self, *path: str | int, label: str | None = None) -> Iterator[None]:
+        """Adds the file and the line to an error from building the section at `path`.
+
+        Most messages begin with the name of the bad argument, which gives the exact line.
+        """
+        try:
+            yield
+        except (ConfigError, ConfigTypeError) as error:
+            origin = self.origin((*path, str(error).split()[0]))
+            raise ConfigError(f"{origin}: {label or path[0]}: {error}") from None
 
     def read_as_text(self, path: Path) -> bool:
         """Turns a number, such as the name `007`, back into its text. False if it is none."""

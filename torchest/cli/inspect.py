@@ -14,6 +14,7 @@ from torchest.cli.output import print_json
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError, ExportError
 from torchest.export import export_dir
+from torchest.summary.event_reader import read_scalars
 
 Row = dict[str, Any]
 
@@ -72,28 +73,18 @@ def _variables(model_dir: str) -> Iterator[Row]:
 
 
 def _evaluations(model_dir: str) -> Iterator[Row]:
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # is slow
-
     for name in files.list_names(model_dir):
-        if name.partition("_")[0] != "eval" or not files.list_names(files.join(model_dir, name)):
-            continue
-        events = EventAccumulator(files.join(model_dir, name), {"scalars": 0}).Reload()
-        by_step: dict[int, Row] = {}
-        for tag in sorted(events.Tags()["scalars"]):
-            for event in events.Scalars(tag):
-                by_step.setdefault(event.step, {})[tag] = event.value
-        yield from ({"name": name, "step": step, **by_step[step]} for step in sorted(by_step))
+        if name.partition("_")[0] == "eval":
+            for step, scalars in read_scalars(files.join(model_dir, name)).items():
+                yield {"name": name, "step": step, **dict(sorted(scalars.items()))}
 
 
 def _exports(model_dir: str) -> Iterator[Row]:
     for name in files.list_names(files.join(model_dir, "export")):
         for path in export_dir.list_exports(files.join(model_dir, "export", name)):
             try:
-                yield {
-                    "name": name,
-                    "step": export_dir.read_signature(path)["global_step"],
-                    "path": path,
-                }
+                step = export_dir.read_signature(path)["global_step"]
+                yield {"name": name, "step": step, "path": path}
             except ExportError as error:
                 yield {"name": name, "path": path, "error": str(error)}
 

@@ -1,11 +1,10 @@
 """A job file, built into the objects that a script would have made."""
 
-import contextlib
 import functools
 import inspect
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -25,7 +24,7 @@ from torchest.cli.schema import (
     StrategySection,
     validate,
 )
-from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.core.errors import ConfigError, suggest
 from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import RunConfig
@@ -52,11 +51,11 @@ class Job:
     def config(self) -> RunConfig:
         """The `run` and `strategy` sections."""
         RunConfig()  # a mistake in the environment is not one in the file
-        with self._blaming("strategy"):
+        with self._document.with_location("strategy"):
             strategy = _strategy(self.file.strategy)
-        with self._blaming("run", "eval_distribute"):
+        with self._document.with_location("run", "eval_distribute"):
             evaluating = _strategy(self.file.run.eval_distribute or StrategySection())
-        with self._blaming("run"):
+        with self._document.with_location("run"):
             settings = self.file.run.given("eval_distribute")
             return RunConfig(**settings, train_distribute=strategy, eval_distribute=evaluating)
 
@@ -68,7 +67,7 @@ class Job:
         config, arguments = self.config, self._arguments("estimator", self.file.estimator)
         if "warm_start_from" in arguments:
             arguments["warm_start_from"] = build_warm_start(self._document, self.resolve)
-        with self._blaming("estimator"):
+        with self._document.with_location("estimator"):
             return Estimator(**arguments, config=config)
 
     def estimator_without_folder(self) -> Estimator:
@@ -81,7 +80,7 @@ class Job:
     def train_spec(self) -> TrainSpec:
         """The `train` section."""
         arguments = self._arguments("train", self.file.train)
-        with self._blaming("train"):
+        with self._document.with_location("train"):
             return TrainSpec(**arguments)
 
     @functools.cached_property
@@ -92,7 +91,7 @@ class Job:
         arguments = self._arguments("eval", self.file.eval)
         given = enumerate(self.file.eval.exporters)
         arguments["exporters"] = [self._exporter(e, ("eval", "exporters", i)) for i, e in given]
-        with self._blaming("eval"):
+        with self._document.with_location("eval"):
             return EvalSpec(**arguments)
 
     @functools.cached_property
@@ -129,7 +128,7 @@ class Job:
             for key, value in section.given().items()
         }
         arguments.setdefault("serving_input_receiver_fn", self.default_receiver_fn)
-        with self._blaming(*path):
+        with self._document.with_location(*path):
             return build_exporter(**arguments)
 
     def resolve(self, call: Call, path: Path) -> Any:
@@ -156,7 +155,7 @@ class Job:
             _signature(factory).bind()
         except TypeError as error:
             raise self._document.error(path, f"{call.call} is {error}.") from None
-        with self._blaming(*path):
+        with self._document.with_location(*path):
             return factory()
 
     def _check_arguments(self, found: Any, arguments: dict[str, Any], path: Path) -> None:
@@ -167,15 +166,6 @@ class Job:
             for name in arguments.keys() - parameters.keys():
                 hint = suggest(name, parameters)
                 raise self._document.error((*path, name), f"unknown argument. {hint}")
-
-    @contextlib.contextmanager
-    def _blaming(self, *path: str | int) -> Iterator[None]:
-        """Adds the file and the line to an error. Most begin with the name of their argument."""
-        try:
-            yield
-        except (ConfigError, ConfigTypeError) as error:
-            origin = self._document.origin((*path, str(error).split()[0]))
-            raise ConfigError(f"{origin}: {path[0]}: {error}") from None
 
 
 def _strategy(section: StrategySection) -> distribute.Strategy | None:

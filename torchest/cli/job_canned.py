@@ -11,7 +11,7 @@ from typing import Any
 from torchest import canned, feature_column
 from torchest.cli.document import Document, Path
 from torchest.cli.schema import Call
-from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.core.errors import suggest
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
@@ -76,11 +76,8 @@ class _Builder:
             if _holds_text(name, data):
                 self._keep_as_text(data[name], (*path, name))
         arguments = {name: self.value(name, data[name], (*path, name)) for name in names}
-        try:
+        with self._document.with_location(*path, label=kind.__name__):
             return kind(**arguments, **fixed)
-        except (ConfigError, ConfigTypeError) as error:
-            origin = self._document.origin((*path, str(error).split()[0]))
-            raise ConfigError(f"{origin}: {kind.__name__}: {error}") from None
 
     def _check_names(self, function: Callable[..., Any], names: list[str], path: Path) -> None:
         parameters = dict(inspect.signature(function).parameters)

@@ -1,12 +1,13 @@
 """Results on standard output, as strict JSON."""
 
-import base64
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import click
+
+from torchest.export.serving.protocol import bytes_to_json
 
 
 def jsonable(value: Any) -> Any:
@@ -23,17 +24,8 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, bytes):
-        text = text_if_utf8(value)
-        return text if isinstance(text, str) else {"b64": base64.b64encode(value).decode()}
+        return bytes_to_json(value)
     return value if isinstance(value, (str, int)) or value is None else str(value)
-
-
-def text_if_utf8(value: bytes) -> str | bytes:
-    """`value` as text, unless it is binary."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value
 
 
 def print_json(value: Any) -> None:

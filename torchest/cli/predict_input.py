@@ -13,15 +13,15 @@ from ruamel.yaml import YAML, YAMLError
 
 from torchest.canned.base_estimator import CannedEstimator
 from torchest.cli.job import Job
-from torchest.cli.output import text_if_utf8
 from torchest.cli.predict_output import Columns, Kept
 from torchest.core import files
 from torchest.core.errors import ConfigError, InputError, suggest
+from torchest.core.nest import object_array
 from torchest.data import Dataset, FixedLenFeature
 from torchest.data.dataset import pipeline_of
 from torchest.data.formats import example, storage
-from torchest.data.formats.reader import objects
 from torchest.data.streaming import StreamingPipeline
+from torchest.export.serving.protocol import bytes_to_json
 from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def read_rows(
     parquet = form == "parquet" if form else first.head(4) == b"PAR1"
     defaults = {name: getattr(feature, "default_value", None) for name, feature in spec.items()}
     settings: dict[str, Any] = {
-        "dtypes": {name: feature.dtype for name, feature in spec.items() if name in encoder._typed},
+        "dtypes": encoder.dtypes,
         "defaults": {name: v for name, v in defaults.items() if isinstance(v, int | float)},
     }
     if isinstance(job.estimator, CannedEstimator):  # any other may read more than its columns do
@@ -117,13 +117,16 @@ def _examples(
         features[name] = example.infer_feature(records, name, lambda row: f"{path}, record {row}")
         if features[name] is None:
             raise ConfigError(f"--keep names no feature of the first records in {path}: {name!r}.")
-    for batch in _call(Dataset.from_tfrecord, path, {"features": features}, options).batch(
-        batch_size
-    ):
+    examples = _call(Dataset.from_tfrecord, path, {"features": features}, options)
+    for batch in examples.batch(batch_size):
         for name in keep:
             if name not in spec and features[name] == FixedLenFeature((), bytes):
-                batch[name] = objects(list(map(text_if_utf8, batch[name])))
+                batch[name] = object_array(list(map(_text_if_utf8, batch[name])))
         yield batch, {n: batch[n].numpy() if torch.is_tensor(batch[n]) else batch[n] for n in keep}
+
+
+def _text_if_utf8(value: bytes) -> str | bytes:
+    return text if isinstance(text := bytes_to_json(value), str) else value
 
 
 def _call(

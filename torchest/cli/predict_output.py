@@ -21,7 +21,7 @@ import numpy as np
 from torchest.cli.output import jsonable
 from torchest.core import files, nest
 from torchest.core.errors import ConfigError, import_extra
-from torchest.data.formats.reader import objects
+from torchest.core.nest import object_array
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,9 @@ class PredictionWriter:
         """A CSV column for each value in a row of `column`. A ragged row is one cell, of JSON."""
         if isinstance(column, Kept):
             column = _kept_array(column.values)
-        flat = (objects(column) if isinstance(column, list) else column).reshape(len(column), -1)
+        flat = (object_array(column) if isinstance(column, list) else column).reshape(
+            len(column), -1
+        )
         for place, values in enumerate(flat.T):
             cells = map(self._cell, values) if flat.dtype.kind in "OSU" else values.astype(str)
             yield name if flat.shape[1] == 1 else f"{name}_{place}", cells
@@ -142,7 +144,7 @@ def _kept_array(values: Any) -> np.ndarray:
     if pa.types.is_primitive(values.type) and not values.null_count:
         return values.to_numpy(zero_copy_only=False)
     fixed = pa.types.is_fixed_size_list(values.type) and not values.null_count
-    return np.array(values.to_pylist(), object) if fixed else objects(values.to_pylist())
+    return np.array(values.to_pylist(), object) if fixed else object_array(values.to_pylist())
 
 
 def _json(value: Any) -> str:

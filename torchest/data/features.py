@@ -29,7 +29,7 @@ _NAMED: dict[str, DType] = {
 def as_dtype(dtype: Any) -> DType:
     """A torch dtype, `str` or `bytes`, from one of those, a Python or NumPy type, or a name."""
     if isinstance(dtype, torch.dtype):
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
     elif isinstance(dtype, np.dtype):
         name = {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
     elif isinstance(dtype, (str, type)):

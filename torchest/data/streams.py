@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from torchest.core import seeds
+from torchest.core import nest, seeds
 from torchest.data.stages import Batching, Select
 
 
@@ -141,9 +141,7 @@ class Batched(Stream):
             rows = self._before.read(number * self._size, (number + 1) * self._size)
             if len(rows) < self._fewest:
                 return
-            block = np.empty(1, object)
-            block[0] = rows
-            yield block
+            yield nest.object_array([rows])
 
     def count(self, limit: int) -> int:
         whole, rest = divmod(self._before.count(limit * self._size), self._size)

@@ -159,4 +159,4 @@ def _passed_on(raw: Mapping[str, Any], output: Output) -> np.ndarray:
     column = raw[output.feature or ""]
     if isinstance(column, torch.Tensor):
         return nest.to_numpy(column)
-    return column if isinstance(column, np.ndarray) else np.fromiter(column, object, len(column))
+    return column if isinstance(column, np.ndarray) else nest.object_array(column)

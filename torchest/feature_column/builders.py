@@ -11,7 +11,7 @@ import torch
 from torchest.core import files
 from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, listing
-from torchest.data.features import FixedLenFeature, as_dtype
+from torchest.data.features import FixedLenFeature, as_dtype, dtype_name
 from torchest.feature_column import columns, hashing
 from torchest.feature_column.columns import CategoricalColumn, FeatureColumn
 from torchest.feature_column.feature_types import kind_of
@@ -291,8 +291,7 @@ def _check_categorical(function: str, column: object) -> None:
 
 
 def _dtype(key: str, dtype: Any, *kinds: str) -> str:
-    known = as_dtype(dtype)
-    name = "string" if known is str else "bytes" if known is bytes else str(known).split(".")[-1]
+    name = "string" if as_dtype(dtype) is str else dtype_name(as_dtype(dtype))  # as it is stored
     if kind_of(name) not in kinds:
         raise ConfigError(
             f"The column for {key!r} takes {' or '.join(kinds)}, so its dtype cannot be {name}."

@@ -140,7 +140,7 @@ def as_column(value: Any) -> Any:
     if not (array.dtype.kind in "fO" and ("int" in declared or declared == "category")):
         return array
     items = value.to_pylist() if hasattr(value, "to_pylist") else list(value)
-    return np.fromiter(items, object, len(items))
+    return nest.object_array(items)
 
 
 def exact_below(dtype: torch.dtype | np.dtype) -> float:
@@ -245,7 +245,7 @@ def _is_missing(item: Any) -> bool:
 def _read_items(items: Any, types: set[type], what: str) -> tuple[np.ndarray, np.ndarray]:
     present = np.ones(len(items), bool)
     if types <= {str}:
-        return np.fromiter(items, object, len(items)), present
+        return nest.object_array(items), present
     if types != {int}:
         present = ~np.fromiter(map(_is_missing, items), bool, len(items))
         items = list(itertools.compress(items, present))
@@ -256,7 +256,7 @@ def _read_items(items: Any, types: set[type], what: str) -> tuple[np.ndarray, np
 
     if all_are(str, bytes):
         values = _padding(present.shape, object)
-        items = np.fromiter(map(as_text, items), object, len(items))
+        items = nest.object_array(list(map(as_text, items)))
     elif all_are(int, float, np.number, np.bool_):
         whole = all_are(int, np.integer, np.bool_)
         values = _padding(present.shape, np.int64 if whole else np.float64)

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import torch
 
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.core.nest import object_array
 from torchest.data.features import DType, FixedLenFeature, as_dtype, dtype_name, numpy_dtype
 from torchest.data.formats import rounding
 from torchest.data.formats.header import Header
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-from torchest.data.formats.reader import objects
 
 RowLocator = Callable[[int], str]  # names the place of a row, for an error message
 
@@ -57,7 +57,7 @@ class Column:
             ends = np.cumsum(lengths)
             flat = self._flat(values.flatten(), lambda i: where(int(ends.searchsorted(i, "right"))))
             items = flat.tolist()
-            return objects([items[a:b] for a, b in zip(ends - lengths, ends, strict=True)])
+            return object_array([items[a:b] for a, b in zip(ends - lengths, ends, strict=True)])
         rows, size = len(values), 1
         for width in self.shape:
             wrong = pc.not_equal(pc.list_value_length(values), width).fill_null(True)
@@ -73,7 +73,7 @@ class Column:
     def constant(self, text: str | None, rows: int, where: RowLocator) -> np.ndarray:
         """The column for a file that lacks it: `text` from a folder's name, or the default."""
         if self.shape is None:
-            return objects([[] for _ in range(rows)])
+            return object_array([[] for _ in range(rows)])
         flat = self._flat(pa.array([text], pa.string()), where)
         one = flat if self.classes is None else encode_labels(flat, self.classes, where)
         return np.broadcast_to(one, (rows, *self.shape))

@@ -14,6 +14,7 @@ import torch
 
 from torchest.core import protobuf
 from torchest.core.errors import ConfigTypeError, InputError
+from torchest.core.nest import object_array
 from torchest.data.features import (
     DType,
     Feature,
@@ -25,7 +26,7 @@ from torchest.data.features import (
 )
 from torchest.data.formats import rounding
 from torchest.data.formats.protobuf_batch import Buffer, MalformedError, Spans, refuse
-from torchest.data.formats.reader import batch_of, objects
+from torchest.data.formats.reader import batch_of
 
 Spec = Mapping[str, FixedLenFeature | VarLenFeature | FixedLenSequenceFeature]
 
@@ -111,7 +112,7 @@ class _Examples:
         values, counts = self._values(name, lists, feature.dtype)
         if isinstance(feature, VarLenFeature):
             items, ends = values.tolist(), np.cumsum(counts).tolist()
-            return objects([items[a:b] for a, b in zip([0, *ends], ends, strict=False)])
+            return object_array([items[a:b] for a, b in zip([0, *ends], ends, strict=False)])
         present = np.zeros(self._rows, bool)
         present[lists.owner] = True
         size = math.prod(feature.shape)
@@ -197,7 +198,7 @@ class _Examples:
         data = self._buffer.data
         values = [data[a:b] for a, b in zip(spans.start.tolist(), spans.stop.tolist(), strict=True)]
         try:
-            return objects(values if dtype is bytes else list(map(bytes.decode, values)))
+            return object_array(values if dtype is bytes else list(map(bytes.decode, values)))
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{self._where(spans.owner[values.index(error.object)])}: feature {name!r} is not "
@@ -217,7 +218,9 @@ def _filler(feature: FixedLenFeature | FixedLenSequenceFeature) -> Any:
         return 0 if default is None else default
     values = default if isinstance(default, tuple) else [default or ""]
     encoded = [value.encode() if isinstance(value, str) else value for value in values]
-    return objects(encoded if feature.dtype is bytes else [value.decode() for value in encoded])
+    return object_array(
+        encoded if feature.dtype is bytes else [value.decode() for value in encoded]
+    )
 
 
 def serialize_example(features: Mapping[str, Any]) -> bytes:

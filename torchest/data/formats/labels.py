@@ -34,16 +34,19 @@ def class_ids(label: str | None, vocabulary: Vocabulary | None) -> dict[Any, int
 
 
 def encode_labels(
-    labels: np.ndarray, ids: Mapping[Any, int], where: Callable[[int], str]
+    labels: np.ndarray, ids: Mapping[Any, int], where: Callable[[int], str] | None = None
 ) -> np.ndarray:
     """The id of each of `labels`. `where` names the place of a row."""
     values = labels.ravel().tolist()
     try:
-        return np.fromiter(map(ids.__getitem__, values), np.int64).reshape(labels.shape)
+        return np.fromiter(map(ids.__getitem__, values), np.int64, labels.size).reshape(
+            labels.shape
+        )
     except KeyError as error:
         (unknown,) = error.args
         row = values.index(unknown) * len(labels) // len(values)
+        start = f"{where(row)}: the" if where else "The"
         raise InputError(
-            f"{where(row)}: the label {unknown!r} is not in label_vocabulary. "
+            f"{start} label {unknown!r} is not in label_vocabulary. "
             f"{suggest(unknown, map(str, ids))} Correct it, or add it there."
         ) from None

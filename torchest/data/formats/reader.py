@@ -85,8 +85,3 @@ def _leaf(column: np.ndarray) -> Any:
     if not column.dtype.hasobject:
         return torch.from_numpy(column)
     return column.tolist() if len(column) and isinstance(column[0], list) else column
-
-
-def objects(values: list[Any]) -> np.ndarray:
-    """`values` along one axis, even if they are lists of equal length."""
-    return np.fromiter(values, object, len(values))

@@ -12,10 +12,11 @@ from torchest.core import files
 from torchest.core.checks import check_choice, check_int
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.core.nest import object_array
 from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature
 from torchest.data.formats import example, storage
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of, objects
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
 from torchest.data.formats.storage import File
 
 MAX_RECORD_BYTES = 256 << 20
@@ -108,7 +109,7 @@ class RecordReader(FormatReader):
             return f"{file.path}, offset {offset + _stored_size(records[:row])}"
 
         if self._features is None:
-            return objects(records)
+            return object_array(records)
         columns = example.parse_columns(records, self._features, where)
         if self.label is not None and self._classes is not None:
             columns[self.label] = encode_labels(columns[self.label], self._classes, where)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchest.core.errors import InputError, listing, suggest
+from torchest.core.nest import object_array
 from torchest.export.model import ExportedModel
 from torchest.export.signature import EXAMPLES, Input, Output
 from torchest.feature_column.hashing import as_bytes
@@ -34,7 +35,7 @@ def answer(model: ExportedModel, method: str, body: bytes) -> bytes:
     if not isinstance(request, dict):
         raise InputError('The body must be a JSON object, such as {"instances": [...]}.')
     try:
-        return json.dumps(METHODS[method](model, request), default=_printable).encode()
+        return json.dumps(METHODS[method](model, request), default=bytes_to_json).encode()
     except UnicodeEncodeError as error:
         raise InputError(f"{error.object!r:.40} is not text. Send binary data as b64.") from None
 
@@ -169,7 +170,7 @@ def _examples(model: ExportedModel, request: Json) -> dict[str, list[Any]]:
 
 def _shaped(value: Any, shape: Sequence[int | None]) -> Any:
     """The flat values of an example in their feature's shape, if they fit it."""
-    values = np.fromiter(_as_list(value), object)
+    values = object_array(_as_list(value))
     try:
         return values.reshape([size or -1 for size in shape]).tolist() if values.size else None
     except ValueError:
@@ -216,7 +217,8 @@ def _listed(name: str, array: np.ndarray) -> Any:
     return binary(array.tolist()) if is_binary else array.tolist()
 
 
-def _printable(value: bytes) -> Any:
+def bytes_to_json(value: bytes) -> Any:
+    """`value` as text if it is UTF-8, and otherwise as `{"b64": ...}`."""
     try:
         return value.decode()
     except UnicodeDecodeError:
