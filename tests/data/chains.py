@@ -5,7 +5,6 @@ from collections import Counter
 
 from hypothesis import strategies as st
 
-from torchest.data.dataset import pipeline_of
 from torchest.data.source import Partition, ReadRequest
 
 HORIZON = 25  # the elements that are compared of an endless dataset
@@ -73,7 +72,7 @@ def _plus(element, amount):
 
 def read(dataset, positions=range(HORIZON), **request):
     """The ids in each of the requested batches."""
-    batches = pipeline_of(dataset).read(ReadRequest(positions=iter(positions), **request))
+    batches = dataset.pipeline.read(ReadRequest(positions=iter(positions), **request))
     return [[] if batch.value is None else batch.value["id"].tolist() for batch in batches]
 
 
@@ -90,7 +89,7 @@ def check_any_reading_agrees(make, random):
         assert read(make(), [len(whole) + 3, 0], **request) == []
 
     wandering = random.choices(range(len(whole)), k=8) if whole else []
-    state = pipeline_of(used).state(0)
+    state = used.pipeline.state(0)
     assert read(make(), wandering, state=state, **request) == [whole[at] for at in wandering]
 
     for total in (2, 3, 5):

@@ -12,7 +12,6 @@ from tests.data import chains
 from tests.data.chains import build, model, read
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import Dataset
-from torchest.data.dataset import pipeline_of
 from torchest.data.source import Partition, ReadRequest
 
 quick = settings(derandomize=True, deadline=None, max_examples=100)
@@ -80,9 +79,7 @@ def test_iterating_follows_the_global_seed_and_reshuffles():
 
 
 def test_a_range_is_never_held_in_memory():
-    last = pipeline_of(Dataset.range(5, 10**15, 5).batch(2)).read(
-        ReadRequest(positions=iter([10**13]))
-    )
+    last = Dataset.range(5, 10**15, 5).batch(2).pipeline.read(ReadRequest(positions=iter([10**13])))
     assert next(last).value.tolist() == [10**14 + 5, 10**14 + 10]
 
 

@@ -20,7 +20,6 @@ from tests.data import chains
 from tests.data.chains import build, model, read
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data import Dataset, FixedLenFeature, TFRecordWriter, serialize_example
-from torchest.data.dataset import pipeline_of
 from torchest.data.formats import storage
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
 from torchest.data.formats.storage import File
@@ -59,7 +58,7 @@ def stream(reader):
 def test_a_chain_gives_what_plain_lists_give(sizes, chain):
     dataset, expected = build(stream(Numbers(sizes)), chain), model(sum(sizes), chain)
     assert read(dataset) == expected
-    assert not (pipeline_of(dataset).endless and 0 < len(expected) < chains.HORIZON)
+    assert not (dataset.pipeline.endless and 0 < len(expected) < chains.HORIZON)
 
 
 @settings(quick, max_examples=50)
@@ -103,7 +102,7 @@ def test_a_pass_loads_each_chunk_once_and_a_skipped_one_not_at_all():
 def test_a_saved_state_spares_the_way_to_a_position():
     before, reader = stream(Numbers([30, 30])).repeat().batch(3), Numbers([30, 30])
     read(before, range(36))
-    state = json.loads(json.dumps(pipeline_of(before).state(35)))
+    state = json.loads(json.dumps(before.pipeline.state(35)))
     assert read(stream(reader).repeat().batch(3), [35], state=state) == [[45, 46, 47]]
     assert reader.passed == [45]
 
@@ -112,7 +111,7 @@ def test_the_state_of_other_files_is_ignored():
     before = stream(Numbers([4, 8])).batch(3)
     read(before)
     other = stream(Numbers([8, 4])).batch(3)
-    assert read(other, [2], state=pipeline_of(before).state(2)) == [[6, 7, 8]]
+    assert read(other, [2], state=before.pipeline.state(2)) == [[6, 7, 8]]
 
 
 def test_a_stream_must_be_told_how_much_to_shuffle():
@@ -182,9 +181,7 @@ def test_a_file_that_changes_is_noticed(tmp_path, write, open_files):
     write(f"{tmp_path}/a", range(30))
     with pytest.raises(InputError, match="has changed"):
         read(dataset)
-    assert pipeline_of(open_files(tmp_path).batch(2)).fingerprint() != (
-        pipeline_of(dataset).fingerprint()
-    )
+    assert open_files(tmp_path).batch(2).pipeline.fingerprint() != (dataset.pipeline.fingerprint())
 
 
 def test_the_identity_follows_names_and_content_but_not_the_folder(tmp_path):
@@ -192,7 +189,7 @@ def test_the_identity_follows_names_and_content_but_not_the_folder(tmp_path):
         (tmp_path / folder).mkdir()
         for name, text in contents.items():
             (tmp_path / folder / name).write_text(text)
-        return pipeline_of(Dataset.from_csv(tmp_path / folder).batch(2)).identity()
+        return Dataset.from_csv(tmp_path / folder).batch(2).pipeline.identity()
 
     long = "id\n" + "1\n" * 100_000
     original = identity("original", a="id\n1\n", b=long)

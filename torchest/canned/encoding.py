@@ -10,7 +10,7 @@ import torch
 
 from torchest.core import nest
 from torchest.core.callables import UserFn
-from torchest.data.dataset import Dataset, pipeline_of
+from torchest.data.dataset import Dataset
 from torchest.data.indexed import IndexedPipeline
 from torchest.feature_column import FeatureEncoder
 
@@ -38,7 +38,7 @@ def _taking(names: Collection[str], fn: Callable[..., Any]) -> Callable[..., Any
 
 
 def _encoded(batches: Any, encoder: FeatureEncoder, keep: Collection[str] | None) -> Any:
-    pipeline = pipeline_of(batches) if isinstance(batches, Dataset) else None
+    pipeline = batches.pipeline if isinstance(batches, Dataset) else None
     if not isinstance(pipeline, IndexedPipeline) or pipeline.row_maps or pipeline.batch_maps:
         return batches
     features, labels = nest.features_and_labels(pipeline.columns)

@@ -46,9 +46,7 @@ class LinearPart(ModelPart):
 
     def __init__(self, columns: Columns, optimizer: OptimizerFactory, combiner: str) -> None:
         super().__init__(columns, optimizer)
-        LinearLayout(
-            self.columns, combiner
-        )  # refuses bad columns now, and not when training starts
+        LinearLayout(self.columns, combiner)  # validates the columns early
         self.combiner = combiner
 
     def _build(self, units: int, *, sparse: bool) -> nn.Module:
@@ -68,7 +66,7 @@ class DNNPart(ModelPart):
         batch_norm: bool,
     ) -> None:
         super().__init__(columns, optimizer)
-        DenseLayout(self.columns)  # refuses bad columns now, and not when training starts
+        DenseLayout(self.columns)  # validates the columns early
         if not isinstance(hidden_units, (list, tuple)):
             raise ConfigError(
                 f"The hidden units must be a list such as [64, 32], not {hidden_units!r}."

@@ -18,7 +18,6 @@ from torchest.core import files
 from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.core.nest import object_array
 from torchest.data import Dataset, FixedLenFeature
-from torchest.data.dataset import pipeline_of
 from torchest.data.formats import example, storage
 from torchest.data.streaming import StreamingPipeline
 from torchest.export.serving.protocol import bytes_to_json
@@ -72,7 +71,7 @@ def read_rows(
 
 def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: bool) -> Batches:
     """The kept columns are read apart from the features, so that no type or default alters them."""
-    pipeline = pipeline_of(rows)
+    pipeline = rows.pipeline
     assert isinstance(pipeline, StreamingPipeline)
     reader: Any = pipeline.reader
     stored = _rebatched(reader.stored(keep), batch_size) if keep else itertools.repeat({})

@@ -20,6 +20,7 @@ from torchest.data.formats.labels import Vocabulary
 from torchest.data.formats.once import warn_once
 from torchest.data.formats.storage import Patterns
 from torchest.data.indexed import IndexedPipeline, StoredBatches
+from torchest.data.pipeline import Pipeline
 from torchest.data.source import ReadRequest
 from torchest.data.streaming import StreamingPipeline
 
@@ -33,8 +34,8 @@ class Dataset:
     files, which are read as they are needed (`from_csv`, `from_parquet`, `from_tfrecord`).
     """
 
-    def __init__(self, pipeline: stages.Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
         self._reshuffle: str | None = None  # describes a shuffle that a split here would undo
         self._passes = 0
 
@@ -118,12 +119,11 @@ class Dataset:
             trim: Whether to remove the spaces around text. TensorFlow's readers keep them.
             skip_blank_rows: Whether to leave out rows whose cells are all empty.
         """
-        import_extra("pyarrow", "data")
-        from torchest.data.formats.column_options import ColumnOptions, names_in
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
+        from torchest.data.formats.column_options import names_in
         from torchest.data.formats.csv_layout import CsvOptions
         from torchest.data.formats.csv_reader import CsvReader
 
-        selection = ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         options = CsvOptions(
             column_names=None if column_names is None else names_in("column_names", column_names),
             header=header,
@@ -151,13 +151,11 @@ class Dataset:
         defaults: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """The rows of Parquet files, as dicts by column name. The options are `from_csv`'s."""
-        import_extra("pyarrow", "data")
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
         from torchest.data.formats import typed_tables
 
-        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
-        return Dataset(
-            StreamingPipeline.of(typed_tables.ParquetReader(storage.find(files), selection))
-        )
+        reader = typed_tables.ParquetReader(storage.find(files), selection)
+        return Dataset(StreamingPipeline.of(reader))
 
     @staticmethod
     def from_tfrecord(
@@ -193,10 +191,9 @@ class Dataset:
         defaults: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """An Arrow table's rows, as dicts by column name. The options are `from_csv`'s."""
-        import_extra("pyarrow", "data")
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
         from torchest.data.formats import typed_tables
 
-        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         return _in_memory(typed_tables.read_table(table, selection))
 
     @staticmethod
@@ -210,10 +207,9 @@ class Dataset:
         defaults: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """A DataFrame's rows, as dicts by column name. The options are `from_csv`'s."""
-        import_extra("pyarrow", "data")
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
         from torchest.data.formats import typed_tables
 
-        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         return _in_memory(typed_tables.read_frame(frame, selection))
 
     def shuffle(
@@ -292,28 +288,26 @@ class Dataset:
                 at once, as one batch, which is the cheapest way to encode them:
                 `from_csv(path).cache(encode).shuffle().batch(64)`.
         """
-        if self._pipeline.endless:
+        if self.pipeline.endless:
             raise InputError("An endless dataset cannot be cached. Call cache() before repeat().")
         if map_func is not None and not callable(map_func):
             raise ConfigTypeError(
                 f"cache keeps elements in memory, and takes a function or nothing, but was given "
                 f"{map_func!r}."
             )
-        batches = self if self._pipeline.batched else self.batch(_ALL_ROWS)
+        batches = self if self.pipeline.batched else self.batch(_ALL_ROWS)
         if map_func is not None:
             batches = batches.map(map_func)
         with seeds.preserved():
-            values = [
-                nest.to_tensors(batch.value) for batch in batches._pipeline.read(ReadRequest())
-            ]
-        if self._pipeline.batched:
+            values = [nest.to_tensors(b.value) for b in batches.pipeline.read(ReadRequest())]
+        if self.pipeline.batched:
             return Dataset(StoredBatches.of(values))
         return _in_memory(values[0]) if values else Dataset.range(0)
 
     def _then(self, stage: stages.Stage) -> "Dataset":
-        dataset = Dataset(self._pipeline.then(stage))
-        if isinstance(stage, stages.Shuffle) and stage.reshuffle and not self._pipeline.endless:
-            dataset._reshuffle = repr((stage, self._pipeline.fingerprint()))
+        dataset = Dataset(self.pipeline.then(stage))
+        if isinstance(stage, stages.Shuffle) and stage.reshuffle and not self.pipeline.endless:
+            dataset._reshuffle = repr((stage, self.pipeline.fingerprint()))
         elif not isinstance(stage, stages.Repeat) or stage.count == 1:
             dataset._reshuffle = self._reshuffle
         return dataset
@@ -322,21 +316,24 @@ class Dataset:
         seed = int(torch.randint(2**62, ()))
         request = ReadRequest(seed, self._passes, itertools.count(), reseed=False)
         self._passes += 1
-        return (batch.value for batch in self._pipeline.read(request))
+        return (batch.value for batch in self.pipeline.read(request))
 
     def __len__(self) -> int:
-        if self._pipeline.length is None:
-            reason = "is endless" if self._pipeline.endless else "is read as a stream"
+        if self.pipeline.length is None:
+            reason = "is endless" if self.pipeline.endless else "is read as a stream"
             raise TypeError(f"This dataset has no length: it {reason}.")
-        return self._pipeline.length
+        return self.pipeline.length
 
     def __bool__(self) -> bool:
         return True
 
 
-def pipeline_of(dataset: Dataset) -> stages.Pipeline:
-    """The source behind `dataset`."""
-    return dataset._pipeline
+def _column_options(*options: Any) -> Any:
+    """The options that all tables share. Imports pyarrow, which is optional."""
+    import_extra("pyarrow", "data")
+    from torchest.data.formats.column_options import ColumnOptions
+
+    return ColumnOptions(*options)
 
 
 def _in_memory(batch: Any) -> Dataset:

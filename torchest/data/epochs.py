@@ -1,6 +1,6 @@
 """Telling a `DataLoader`'s parts which epoch it is, in worker processes too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,11 +47,6 @@ def set_dataset_epoch(dataset: Any, epoch: int) -> None:
             set_dataset_epoch(part, epoch)
 
 
-def show_dataset(dataset: Any) -> None:
-    """Makes `get_worker_info().dataset` the user's own dataset, and not a wrapper of ours."""
-    object.__setattr__(get_worker_info(), "dataset", dataset)
-
-
 class PersistentStream(IterableDataset[Any]):
     """Wraps an `IterableDataset` whose workers outlive a pass.
 
@@ -59,19 +54,13 @@ class PersistentStream(IterableDataset[Any]):
     epoch and seed reach them through shared memory.
     """
 
-    def __init__(self, dataset: Any, init_fn: Callable[[int], None] | None) -> None:
-        self._dataset, self._init_fn = dataset, init_fn
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
         self._pass = torch.zeros(3, dtype=torch.int64).share_memory_()
 
     def announce(self, request: ReadRequest) -> None:
         """Tells the workers about the pass that starts next."""
         self._pass.copy_(torch.tensor([request.seed, request.epoch, request.trains]))
-
-    def start_worker(self, worker_id: int) -> None:
-        """The loader's `worker_init_fn`."""
-        show_dataset(self._dataset)
-        if self._init_fn is not None:
-            self._init_fn(worker_id)
 
     def __iter__(self) -> Iterator[Any]:
         seed, epoch, trains = self._pass.tolist()

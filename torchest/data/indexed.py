@@ -11,7 +11,7 @@ import torch
 
 from torchest.core import nest
 from torchest.data.order import Batches, Order
-from torchest.data.pipeline import BasePipeline
+from torchest.data.pipeline import Pipeline
 from torchest.data.rows import SAMPLED_ROWS, identity_of, spaced_rows
 from torchest.data.source import ReadRequest
 from torchest.data.stages import Arrangement, Batching
@@ -20,7 +20,7 @@ _PLANNED_ROWS = 16_384  # indices are worked out this many at a time, to share N
 
 
 @dataclass(frozen=True, eq=False)
-class IndexedPipeline(BasePipeline):
+class IndexedPipeline(Pipeline):
     """Rows in memory, or a `range`. A chain comes down to an order of rows and one of batches."""
 
     columns: Any
@@ -36,10 +36,6 @@ class IndexedPipeline(BasePipeline):
     @property
     def length(self) -> int | None:  # type: ignore[override]
         return self.rows.length if self.batches is None else self.batches.order.length
-
-    @property
-    def endless(self) -> bool:  # type: ignore[override]
-        return self.length is None
 
     @property
     def batched(self) -> bool:
@@ -86,7 +82,7 @@ class IndexedPipeline(BasePipeline):
 
 
 @dataclass(frozen=True, eq=False)
-class StoredBatches(BasePipeline):
+class StoredBatches(Pipeline):
     """Finished batches in memory. They stay apart, since each may be padded to its own width.
 
     Attributes:
@@ -105,10 +101,6 @@ class StoredBatches(BasePipeline):
     @property
     def length(self) -> int | None:  # type: ignore[override]
         return self.order.length
-
-    @property
-    def endless(self) -> bool:  # type: ignore[override]
-        return self.length is None
 
     @property
     def batched(self) -> bool:

@@ -127,12 +127,12 @@ class IterableSource(Source):
 def _prepared(given: DataLoader[Any]) -> DataLoader[Any]:
     """A copy of `given` that collates as torchest does, and whose workers follow each pass."""
     loader = copy.copy(given)
-    is_stream = isinstance(loader.dataset, IterableDataset)
+    wrapped, is_stream = None, isinstance(loader.dataset, IterableDataset)
     if loader.persistent_workers and is_stream and not isinstance(loader.dataset, IterDataPipe):
-        stream = PersistentStream(loader.dataset, loader.worker_init_fn)
-        # A DataLoader refuses a new dataset, and this one may hold the workers of `given`.
-        vars(loader).update(dataset=stream, worker_init_fn=stream.start_worker, _iterator=None)
-    loader.worker_init_fn = functools.partial(start_worker, loader.worker_init_fn)
+        wrapped = loader.dataset
+        # DataLoader forbids assigning `dataset`, and `_iterator` may hold the workers of `given`.
+        vars(loader).update(dataset=PersistentStream(wrapped), _iterator=None)
+    loader.worker_init_fn = functools.partial(start_worker, loader.worker_init_fn, wrapped)
     if loader.collate_fn is default_collate:
         loader.collate_fn = collate
     return loader

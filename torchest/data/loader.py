@@ -13,7 +13,7 @@ from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.batches import measure
-from torchest.data.epochs import samplers, set_dataset_epoch, show_dataset, start_epoch
+from torchest.data.epochs import samplers, set_dataset_epoch, start_epoch
 from torchest.data.rows import RowLoader, collate, identity_of, spaced_rows
 from torchest.data.source import Batch, Partition, ReadRequest, Source
 from torchest.data.workers import Workers
@@ -72,6 +72,7 @@ class LoaderSource(Source):
 
     def _plan(self, request: ReadRequest) -> Iterator[_LoadTask]:
         sampled, cursor = self._sample(request), 0
+        epoch = request.epoch if request.trains else None
         for position in request.positions:
             if position < cursor:
                 sampled, cursor = self._sample(request), 0
@@ -81,10 +82,8 @@ class LoaderSource(Source):
             cursor = position + 1
             if request.first_batch_probe is None:
                 request.first_batch_probe = self._load.first_batch_probe(indices)
-            seed, epoch = seeds.derive(request.seed, position), request.epoch
-            yield _LoadTask(
-                position, indices, request.part, seed, epoch if request.trains else None
-            )
+            seed = seeds.derive(request.seed, position)
+            yield _LoadTask(position, indices, request.part, seed, epoch)
 
     def _sample(self, request: ReadRequest) -> Iterator[list[Any]]:
         start_epoch(self._loader, request)
@@ -105,17 +104,11 @@ class _Fetcher:
     def __init__(self, loader: DataLoader[Any], always_checksum: bool) -> None:
         self._dataset, self._always_checksum = loader.dataset, always_checksum
         self._epoch: int | None = None
-        self._init_fn = loader.worker_init_fn
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._gather = None
         if loader.collate_fn is default_collate:
             self._collate, self._gather = collate, _TensorGather.of(loader.dataset)
         self._rows = RowLoader()
-
-    def start_worker(self, worker_id: int) -> None:
-        show_dataset(self._dataset)
-        if self._init_fn is not None:
-            self._init_fn(worker_id)
 
     def first_batch_probe(self, indices: list[Any]) -> Any:
         """What identifies a batch, short of running the user's code to load it."""
@@ -200,19 +193,19 @@ class _TensorGather(NamedTuple):
             return cls(tuple(dataset.tensors))
         if type(dataset) is not Subset or (whole := cls.of(dataset.dataset)) is None:
             return None
-        return cls(whole.tensors, whole._indices(dataset.indices))
+        return cls(whole.tensors, whole.resolve(dataset.indices))
 
-    def _indices(self, indices: Any) -> np.ndarray:
+    def resolve(self, indices: Any) -> np.ndarray:
         array = np.asarray(indices, dtype=np.int64)
         if self.subset is not None:
             return self.subset[array]
         return np.where(array < 0, array + len(self.tensors[0]), array)
 
     def __call__(self, indices: list[Any]) -> Any:
-        return nest.take_rows(self.tensors, self._indices(indices))
+        return nest.take_rows(self.tensors, self.resolve(indices))
 
 
 def _workers(loader: DataLoader[Any], fetcher: _Fetcher) -> Workers:
     kept = "num_workers prefetch_factor persistent_workers multiprocessing_context timeout"
-    options = {name: getattr(loader, name) for name in kept.split()}
-    return Workers(fetcher, worker_init_fn=fetcher.start_worker, **options)
+    options = {name: getattr(loader, name) for name in (*kept.split(), "worker_init_fn")}
+    return Workers(fetcher, loader.dataset, **options)

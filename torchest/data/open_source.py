@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from torchest.core.errors import InputError
 from torchest.data import loader
-from torchest.data.dataset import Dataset, pipeline_of
+from torchest.data.dataset import Dataset
 from torchest.data.epochs import samplers
 from torchest.data.iterable import IterableSource
 from torchest.data.source import Source
@@ -33,7 +33,7 @@ def open_source(
         allow_rows: Whether a `Dataset` that was never batched will do.
     """
     if isinstance(batches, Dataset):
-        pipeline = pipeline_of(batches)
+        pipeline = batches.pipeline
         if not pipeline.batched and not allow_rows:
             raise InputError("This Dataset yields single rows. Add .batch(batch_size) to it.")
         return pipeline

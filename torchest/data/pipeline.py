@@ -12,8 +12,8 @@ from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.rows import RowLoader, collate
-from torchest.data.source import Batch, Partition, ReadRequest
-from torchest.data.stages import Arrangement, Batching, Map, Pipeline, Prefetch, Stage
+from torchest.data.source import Batch, Partition, ReadRequest, Source
+from torchest.data.stages import Arrangement, Batching, Map, Prefetch, Stage
 from torchest.data.workers import load_ahead
 
 
@@ -27,11 +27,11 @@ class _MapTask(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class BasePipeline(Pipeline):
-    """A pipeline that arranges first and maps last.
+class Pipeline(Source):
+    """The source behind a `Dataset`. It shuffles, selects and batches first, and maps last.
 
-    Maps act on each element alone, so they commute with the stages that only arrange. Running them
-    last means that they never see a row that is skipped, or that another replica will take.
+    Maps act on each element alone, so they commute with the other stages. Running them last means
+    that they never see a row that is skipped, or that another replica will take.
     """
 
     row_maps: tuple[Map, ...] = ()
@@ -39,8 +39,17 @@ class BasePipeline(Pipeline):
     prefetch: int = 0
     _row_loader: RowLoader = field(default_factory=RowLoader, init=False)
 
+    @property
+    def endless(self) -> bool:  # type: ignore[override]
+        return self.length is None
+
+    @property
     @abc.abstractmethod
-    def _arranged(self, stage: Arrangement) -> "BasePipeline":
+    def batched(self) -> bool:
+        """Whether the elements are batches rather than single rows."""
+
+    @abc.abstractmethod
+    def _arranged(self, stage: Arrangement) -> "Pipeline":
         """A new pipeline whose elements are arranged by `stage`."""
 
     @abc.abstractmethod
@@ -51,7 +60,8 @@ class BasePipeline(Pipeline):
     def _gather(self, rows: np.ndarray) -> Any:
         """The batch of some chosen rows: a copy, so that a map may work in place."""
 
-    def then(self, stage: Stage) -> "BasePipeline":
+    def then(self, stage: Stage) -> "Pipeline":
+        """A new pipeline that ends with `stage`."""
         if isinstance(stage, Prefetch):
             return dataclasses.replace(self, prefetch=stage.size)
         if isinstance(stage, Map):
@@ -77,9 +87,7 @@ class BasePipeline(Pipeline):
         part = request.part if self.batched else Partition()
         for position, rows in self._choose(request):
             if request.first_batch_probe is None and part.total > 1:
-                request.first_batch_probe = self._gather(
-                    rows
-                )  # before any map, so no user's code runs
+                request.first_batch_probe = self._gather(rows)  # unmapped: runs no user code
             first, last = part.bounds(len(rows))
             seed = seeds.derive(request.seed, position) if seeded else None
             yield _MapTask(position, rows[first:last], first, len(rows), seed, part.total)

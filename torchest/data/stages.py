@@ -1,12 +1,11 @@
 """The transformations that a `Dataset` can be given, as plain values."""
 
-import abc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torchest.core import seeds
-from torchest.data.source import ReadRequest, Source
+from torchest.data.source import ReadRequest
 
 
 @dataclass(frozen=True)
@@ -70,16 +69,3 @@ class Prefetch:
 
 Arrangement = Shuffle | Repeat | Select | Batching
 Stage = Arrangement | Map | Prefetch
-
-
-class Pipeline(Source):
-    """What stands behind a `Dataset`: a source to which stages can be added."""
-
-    @property
-    @abc.abstractmethod
-    def batched(self) -> bool:
-        """Whether the elements are batches, and not single rows."""
-
-    @abc.abstractmethod
-    def then(self, stage: Stage) -> "Pipeline":
-        """A new pipeline that ends with `stage`."""

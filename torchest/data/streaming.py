@@ -11,14 +11,14 @@ from torchest.core import seeds
 from torchest.core.errors import InputError
 from torchest.data import streams
 from torchest.data.formats.reader import FormatReader
-from torchest.data.pipeline import BasePipeline
+from torchest.data.pipeline import Pipeline
 from torchest.data.scan import Scan, SeekIndex
 from torchest.data.source import ReadRequest
 from torchest.data.stages import Arrangement, Batching, Repeat, Select, Shuffle
 
 
 @dataclass(frozen=True, eq=False)
-class StreamingPipeline(BasePipeline):
+class StreamingPipeline(Pipeline):
     """The rows of a reader's files, arranged by `stages`."""
 
     reader: FormatReader

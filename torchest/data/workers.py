@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from torchest.data.source import Batch
 
@@ -33,11 +33,16 @@ class _Tasks:
         return self.jobs
 
 
-def start_worker(init_fn: Callable[[int], None] | None, worker_id: int) -> None:
-    """Starts a loader's worker, and then calls the user's `init_fn`."""
-    # A launcher preempts a job by signalling its process group. The trainer still needs batches
-    # until it has saved, and a worker ends by itself once its parent has.
+def start_worker(init_fn: Callable[[int], None] | None, dataset: Any, worker_id: int) -> None:
+    """The `worker_init_fn` of every loader. It ends by calling the user's `init_fn`.
+
+    `dataset`, unless None, is the user's own. It replaces our wrapper in `get_worker_info()`.
+    """
+    # A launcher preempts a job by signalling its process group. Workers leave that group, because
+    # the trainer needs batches until it has saved. They exit when their parent does.
     os.setpgid(0, 0)
+    if dataset is not None:
+        object.__setattr__(get_worker_info(), "dataset", dataset)
     if init_fn is not None:
         init_fn(worker_id)
 
@@ -49,7 +54,8 @@ def _unchanged(batch: Any) -> Any:
 class Workers:
     """Processes that run `load` on jobs, in order. `options` are `DataLoader`'s."""
 
-    def __init__(self, load: Callable[[Any], Batch], **options: Any) -> None:
+    def __init__(self, load: Callable[[Any], Batch], dataset: Any = None, **options: Any) -> None:
+        init_fn = options.pop("worker_init_fn", None)
         self._jobs = _Tasks()
         self._loader: DataLoader[Batch] = DataLoader(
             _Loads(load),
@@ -57,7 +63,7 @@ class Workers:
             sampler=self._jobs,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or starting a pass would draw from the global one
-            worker_init_fn=functools.partial(start_worker, options.pop("worker_init_fn", None)),
+            worker_init_fn=functools.partial(start_worker, init_fn, dataset),
             **options,
         )
 

@@ -69,9 +69,8 @@ def find_export(path: files.PathLike) -> str:
 def warn_of_unfinished(base: files.PathLike, newest: str) -> None:
     """Warns of each numbered folder in `base` that is newer than the export `newest`."""
     for name in _numbered(base):
-        if int(name) > int(files.split(newest)[1]) and not is_export(
-            path := files.join(base, name)
-        ):
+        path = files.join(base, name)
+        if int(name) > int(files.split(newest)[1]) and not is_export(path):
             warn_once(
                 __name__,
                 f"{path} has no {SIGNATURE}, so it is skipped and an older export is used. Unless "

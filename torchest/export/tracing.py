@@ -189,13 +189,13 @@ class _Opaque:
     """Stands for text or a ragged feature, whose example would otherwise become a constant."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.feature_name = name
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ExportError(
-            f"The model cannot be exported: it computes with the feature {self._name!r}, which is "
-            "text or ragged. Only feature columns can read that, and model_fn can return it "
-            "unchanged. Use a column, or turn it into a tensor in the input."
+            f"The model cannot be exported: it computes with the feature {self.feature_name!r}, "
+            "which is text or ragged. Only feature columns can read that, and model_fn can return "
+            "it unchanged. Use a column, or turn it into a tensor in the input."
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -228,9 +228,9 @@ def _flattened(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
 def _describe(name: str, value: Any, receiver: Receiver) -> tuple[Output, list[torch.Tensor]]:
     """A prediction's place in the signature, and what the program must return for it."""
     if isinstance(value, _Opaque):
-        source = receiver.inputs[value._name]
+        source = receiver.inputs[value.feature_name]
         shape = (None,) if source.ragged else source.shape
-        return Output(source.dtype, (None, *shape), feature=value._name), []
+        return Output(source.dtype, (None, *shape), feature=value.feature_name), []
     tensor = value.ids if isinstance(value, Undecoded) else value
     if not isinstance(tensor, torch.Tensor):
         raise ExportError(

@@ -75,13 +75,7 @@ class FeatureLayer(nn.Module, Described):
             if given >= keys:
                 naming = names
                 break
-        if (
-            naming
-            and self._must_check_types()
-            and not uncompiled(self._has_trained_types)(features)
-        ):
-            naming = None
-        if naming is not None:
+        if naming and (not self._must_check_types() or uncompiled(self._types_match)(features)):
             found = [{leaf: features[key] for leaf, key in names.items()} for names in naming]
         else:
             # Even where torch.compile has given up on this function, it tries those that it calls.
@@ -95,7 +89,7 @@ class FeatureLayer(nn.Module, Described):
         costly = torch.compiler.is_compiling() or (self.training and not self._like.is_cpu)
         return not (costly and self._types_settled)
 
-    def _has_trained_types(self, features: Mapping[str, Any]) -> bool:
+    def _types_match(self, features: Mapping[str, Any]) -> bool:
         """Whether encoded features will do. If not, they must come with their raw ones."""
         for name, block in self._crossing:
             if name not in features or not len(features[name]):
@@ -151,11 +145,8 @@ class FeatureLayer(nn.Module, Described):
     def _place(self, leaf: torch.Tensor) -> torch.Tensor:
         like = self._like
         dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
-        return (
-            leaf
-            if leaf.device == like.device and leaf.dtype == dtype
-            else leaf.to(like.device, dtype)
-        )
+        in_place = leaf.device == like.device and leaf.dtype == dtype
+        return leaf if in_place else leaf.to(like.device, dtype)
 
 
 def _naming(blocks: Sequence[tuple[str, Block]]) -> tuple[set[str], list[dict[str, str]]]:

@@ -171,9 +171,8 @@ def run_feeds_iter(
         raise ConfigTypeError(f"feed_dicts must be a list of dicts, but is {feed_dicts!r}.")
     step, feeds = _restore(model, restore_checkpoint_path), iter(feed_dicts)
     with contextlib.closing(feeds) if isinstance(feeds, Generator) else contextlib.nullcontext():
-        yield from _run(
-            model, output_dict, "output_dict", (Fed.of(f, "feed_dict") for f in feeds), step
-        )
+        checked = (Fed.of(feed, "feed_dict") for feed in feeds)
+        yield from _run(model, output_dict, "output_dict", checked, step)
 
 
 def run_feeds(

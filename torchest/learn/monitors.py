@@ -26,7 +26,7 @@ class BaseMonitor:
     """
 
     _estimator: Estimator | None = None
-    _run: Run | None = None
+    current_run: Run | None = None  # set while training
     _max_steps: int | None = None
 
     @property
@@ -137,8 +137,8 @@ class ValidationMonitor(EveryN):
         value = self._criterion.value(metrics, "ValidationMonitor")
         if self._criterion.is_better(value, self.best_value):
             self.best_step, self.best_value, self.best_metrics = step, value, metrics
-        assert self._run is not None
-        waited = step - max(self.best_step or 0, self._run.first_step)
+        assert self.current_run is not None
+        waited = step - max(self.best_step or 0, self.current_run.first_step)
         self.early_stopped = self._rounds is not None and waited >= self._rounds
         return self.early_stopped
 
@@ -155,7 +155,7 @@ class ValidationMonitor(EveryN):
         vars(self).update(state)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
-        estimator, run, evaluation = self._estimator, self._run, self._evaluation
+        estimator, run, evaluation = self._estimator, self.current_run, self._evaluation
         assert estimator is not None
         assert run is not None
         assert evaluation is not None
@@ -183,7 +183,7 @@ class _MonitorHook(Hook):
                 setattr(self, name, getattr(monitor, name))
 
     def begin(self, run: Run) -> None:
-        self._monitor._run = run
+        self._monitor.current_run = run
         self._monitor.begin(run.last_step)
 
     def before_step(self, run: Run) -> None:
@@ -208,7 +208,7 @@ class _MonitorHook(Hook):
 
     def end(self, run: Run) -> None:
         self._monitor.end()
-        self._monitor._run = None
+        self._monitor.current_run = None
 
 
 def replace_monitors_with_hooks(

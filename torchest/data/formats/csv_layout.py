@@ -49,9 +49,8 @@ class CsvOptions:
 
     def dialect(self, path: str, delimiter: str) -> CsvDialect:
         """The dialect of a file whose cells `delimiter` separates."""
-        return CsvDialect(
-            path, delimiter, '"' if self.quote == "auto" else self.quote, self.comment
-        )
+        quote = '"' if self.quote == "auto" else self.quote
+        return CsvDialect(path, delimiter, quote, self.comment)
 
     def __post_init__(self) -> None:
         check_int("skip_lines", self.skip_lines, 0, optional=True)
@@ -105,10 +104,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
         start = FilePosition(0, match.end(), start.line + 1)
     delimiter = options.delimiter
     if hint := _SEP_LINE.match(text, start.offset):
-        delimiter, start = (
-            delimiter or hint[1].decode(),
-            FilePosition(0, hint.end(), start.line + 1),
-        )
+        delimiter = delimiter or hint[1].decode()
+        start = FilePosition(0, hint.end(), start.line + 1)
     text = text[start.offset :]
     dialect = options.dialect(path, delimiter or _delimiter(path, text, start.line, options))
     records = _sample(dialect, text, start.line)
@@ -120,10 +117,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
 
     names = options.column_names
     if names and not options.header:
-        repeats = list(map(normalize_name, _trimmed(records[0]))) == list(
-            map(normalize_name, names)
-        )
-        if options.header is False or not repeats:
+        first_cells = list(map(normalize_name, _trimmed(records[0])))
+        if options.header is False or first_cells != list(map(normalize_name, names)):
             above = itertools.takewhile(lambda r: r.blank, dialect.records(text, 1))
             first_row = _after(start, text, max((record.end for record in above), default=0))
             return Layout(dialect, Header(names, f"{path}, by column_names"), first_row)

@@ -250,23 +250,22 @@ def _feature(name: str, value: Any) -> bytes:
         return b""
     if all(isinstance(item, (str, bytes)) for item in values):
         encoded = (item.encode() if isinstance(item, str) else item for item in values)
-        return protobuf.bytes_field(
-            _BYTES, b"".join(protobuf.bytes_field(1, item) for item in encoded)
-        )
+        return _list_field(_BYTES, *encoded)
     if all(isinstance(item, int) for item in values):
         if all(-(2**63) <= item < 2**63 for item in values):
-            packed = b"".join(map(protobuf.varint, values))
-            return protobuf.bytes_field(_INTEGERS, protobuf.bytes_field(1, packed))
+            return _list_field(_INTEGERS, b"".join(map(protobuf.varint, values)))
     elif all(isinstance(item, (int, float)) for item in values):
         if any(abs(item) > rounding.FLOAT32_EXACT for item in values):
             _check_float32(name, values)
-        return protobuf.bytes_field(
-            _FLOATS, protobuf.bytes_field(1, np.array(values, "<f4").tobytes())
-        )
+        return _list_field(_FLOATS, np.array(values, "<f4").tobytes())
     raise InputError(
         f"Feature {name!r} is {value!r:.60}, but an example holds only floats, 64-bit integers "
         "or strings, and one kind in each feature. Convert it."
     )
+
+
+def _list_field(kind: int, *values: bytes) -> bytes:
+    return protobuf.bytes_field(kind, b"".join([protobuf.bytes_field(1, item) for item in values]))
 
 
 def _check_float32(name: str, values: list[float]) -> None:

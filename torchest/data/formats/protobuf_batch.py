@@ -56,9 +56,7 @@ class Buffer:
     """Bytes that hold messages."""
 
     def __init__(self, data: bytes) -> None:
-        self.data = data + bytes(
-            2 * protobuf.LONGEST_VARINT
-        )  # a cursor may overrun before its check
+        self.data = data + bytes(2 * protobuf.LONGEST_VARINT)  # a cursor may read past the end
         self.array = np.frombuffer(self.data, np.uint8)
 
     def fields(self, start: np.ndarray, stop: np.ndarray) -> Spans:

@@ -87,11 +87,8 @@ class RecordReader(FormatReader):
         check_int("max_record_bytes", max_record_bytes)
         self._classes = class_ids(label, label_vocabulary)
         _check_features(features, label, self._classes is not None)
-        self._features, self._compression, self._limit = (
-            features,
-            compression_type,
-            max_record_bytes,
-        )
+        self._features, self._compression = features, compression_type
+        self._limit = max_record_bytes
         self._checksum = masked_crc32c()
 
     def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
@@ -165,10 +162,8 @@ class RecordReader(FormatReader):
             return ""  # first, because a length may look like either magic number
         if head.startswith(storage.GZIP_MAGIC):
             return "GZIP"
-        is_zlib = (
-            len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
-        )
-        return "ZLIB" if is_zlib else ""
+        is_deflate = len(head) > 1 and head[0] & 0x8F == 8  # the header of RFC 1950
+        return "ZLIB" if is_deflate and int.from_bytes(head[:2], "big") % 31 == 0 else ""
 
 
 _BAD_LENGTH = (

@@ -91,11 +91,8 @@ class ParquetReader(TableReader):
             for name, field in fields.items()
             if self._options.needs_sample(name, _kind(field, file.path)[0] or str)
         ]
-        first = (
-            next((r.load() for r in self._rows(file, FilePosition(), numbers)), {})
-            if numbers
-            else {}
-        )
+        chunks = (rows.load() for rows in self._rows(file, FilePosition(), numbers))
+        first = next(chunks, {}) if numbers else {}
         self._types.update((name, (field.type, file.path)) for name, field in fields.items())
         return [
             _column(name, first.get(name, pa.nulls(0, field.type)), self._options, file.path)
