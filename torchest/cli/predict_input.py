@@ -20,6 +20,7 @@ from torchest.core.nest import object_array
 from torchest.data import Dataset, FixedLenFeature
 from torchest.data.formats import example, storage
 from torchest.data.streaming import StreamingPipeline
+from torchest.estimator.estimator import context_of
 from torchest.export.serving.protocol import bytes_to_json
 from torchest.feature_column import FeatureEncoder
 
@@ -45,7 +46,7 @@ def read_rows(
     batch_size: int,
 ) -> Batches:
     """Each batch of `path`, and its columns in `keep`. `options` are the reader's, as `a=b`."""
-    encoder = FeatureEncoder.of(job.estimator._load_for_prediction(checkpoint)[1].model)
+    encoder = FeatureEncoder.of(context_of(job.estimator).load_for_prediction(checkpoint)[1].model)
     spec, first = encoder.feature_spec, storage.find(path)[0]
     name = files.split(first.path)[1].lower()
     if form == "tfrecord" or (form is None and ".tfrecord" in name):
