@@ -213,7 +213,7 @@ def full_free_lists():
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, write, open_files):
     monkeypatch.setattr(storage, "BLOCK_BYTES", 2048)
     monkeypatch.setattr("torchest.data.formats.csv_reader._SAMPLE_BYTES", 2048)
-    monkeypatch.setattr("torchest.data.scan._KEPT_MARKS", 4)
+    monkeypatch.setattr("torchest.data.streaming._KEPT_MARKS", 4)
     peaks = []
     small = 20_000 if write is write_parquet else 500  # enough to fill the format's own buffers
     for rows in (500, small, 10 * small):  # the first only warms up

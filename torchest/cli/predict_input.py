@@ -2,7 +2,6 @@
 
 import codecs
 import inspect
-import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +58,7 @@ def read_rows(
         "dtypes": encoder.dtypes,
         "defaults": {name: v for name, v in defaults.items() if isinstance(v, int | float)},
     }
-    if isinstance(job.estimator, CannedEstimator):  # any other may read more than its columns do
+    if isinstance(job.estimator, CannedEstimator):  # a custom model_fn may read other columns too
         settings["columns"] = list(spec)
     try:
         rows = _call(Dataset.from_parquet if parquet else Dataset.from_csv, path, settings, options)
@@ -71,40 +70,25 @@ def read_rows(
 
 
 def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: bool) -> Batches:
-    """The kept columns are read apart from the features, so that no type or default alters them."""
-    pipeline = rows.pipeline
-    assert isinstance(pipeline, StreamingPipeline)
-    reader: Any = pipeline.reader
-    stored = _rebatched(reader.stored(keep), batch_size) if keep else itertools.repeat({})
-    for batch, kept in zip(rows.batch(batch_size), stored, strict=bool(keep)):
-        numeric = {name: as_text and isinstance(batch.get(name), torch.Tensor) for name in kept}
-        yield batch, {name: Kept(values, numeric[name]) for name, values in kept.items()}
+    """Reads the kept columns separately, so that no dtype or default changes them."""
+    from pyarrow import ArrowException
+
+    assert isinstance(rows.pipeline, StreamingPipeline)
+    reader: Any = rows.pipeline.reader
+    cursor = reader.stored(keep)
+    for number, batch in enumerate(rows.batch(batch_size)):
+        try:
+            table = cursor.read(number * batch_size, (number + 1) * batch_size) if keep else {}
+        except ArrowException as error:
+            raise InputError(f"A kept column's type differs between files: {error}.") from None
+        numeric = {name: as_text and torch.is_tensor(batch.get(name)) for name in keep}
+        yield batch, {name: Kept(table[name].combine_chunks(), numeric[name]) for name in keep}
     if place := getattr(reader, "blank_row", None):
         logger.warning(
             "%s: this row is empty and has no prediction, so the output has fewer rows than the "
             "input. To predict for such rows too, give --read skip_blank_rows=false.",
             place,
         )
-
-
-def _rebatched(chunks: Iterator[Columns], size: int) -> Iterator[Columns]:
-    """Chunks of Arrow arrays, cut into batches of `size` rows."""
-    import pyarrow as pa
-
-    def columns(table: pa.Table) -> Columns:
-        return {name: table[name].combine_chunks() for name in table.column_names}
-
-    held = None
-    for table in map(pa.table, chunks):
-        try:
-            held = pa.concat_tables([held, table], promote_options="permissive") if held else table
-        except pa.ArrowException as error:
-            raise InputError(f"A kept column's type differs between files: {error}.") from None
-        while len(held) >= size:
-            yield columns(held[:size])
-            held = held[size:]
-    if held:
-        yield columns(held)
 
 
 def _examples(

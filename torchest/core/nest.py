@@ -130,23 +130,22 @@ def count_rows(batch: Any, *, strict: bool = True) -> int:
         if not strict:
             return 1
         raise InputError(
-            f"A batch needs rows on its first axis, but this one has none: {_short(batch)}. "
+            f"A batch needs rows on its first axis, but this one has none: {batch!r:.80}. "
             "Batch the input (Dataset.batch, DataLoader's batch_size), or, for batches that "
             "cannot be split, shard them yourself in an input_fn that takes input_context."
         )
     if strict and counts.count(counts[0]) != len(counts):
-        sizes = ((path, leaf_rows(leaf)) for path, leaf in named_leaves(batch))
-        found = listing((f"{path} has {rows}" for path, rows in sizes if rows is not None), 8)
         raise InputError(
-            f"The leaves of a batch must have equal numbers of rows, but {found}. If that is "
-            "intended, shard the input yourself in an input_fn that takes input_context."
+            f"The leaves of a batch must have equal numbers of rows, but {describe_rows(batch)}. "
+            "If that is intended, shard the input yourself in an input_fn that takes input_context."
         )
     return counts[-1]
 
 
-def _short(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+def describe_rows(batch: Any) -> str:
+    """The number of rows in each leaf, for an error message."""
+    sizes = ((path, leaf_rows(leaf)) for path, leaf in named_leaves(batch))
+    return listing((f"{path} has {rows}" for path, rows in sizes if rows is not None), 8)
 
 
 def slice_rows(batch: Any, start: int, stop: int) -> Any:

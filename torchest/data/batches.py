@@ -15,7 +15,7 @@ _FIX = (
 
 
 class BatchLayout(NamedTuple):
-    """What can be told about the rows of a batch.
+    """The number of rows in a batch, and whether it can be sliced.
 
     Attributes:
         rows: How many there are.
@@ -65,14 +65,11 @@ def slice_batch(batch: Any, start: int, stop: int, rows: int | None = None) -> A
 
 
 def _uneven(batch: Any, loaded: int | None, last: int) -> BatchLayout:
-    """The layout of a batch whose leaves differ in length. A loss is a mean over the labels."""
-    sizes = ((path, nest.leaf_rows(leaf)) for path, leaf in nest.named_leaves(batch))
-    found = listing((f"{path} has {rows}" for path, rows in sizes if rows is not None), 8)
+    """The layout of a batch whose leaves differ in length. The labels' rows count, if known."""
+    found = nest.describe_rows(batch)
     found = found or f"they have {listing(map(nest.leaf_rows, nest.field_leaves(batch)), 8)}"
     obstacle = f"its leaves do not have equal numbers of rows, as {found}"
-    labels = [
-        leaf for leaf in nest.field_leaves(nest.features_and_labels(batch)[1]) if leaf is not None
-    ]
+    labels = [x for x in nest.field_leaves(nest.features_and_labels(batch)[1]) if x is not None]
     counts = {nest.leaf_rows(leaf) for leaf in labels}
     if counts == {last} and (loaded in (None, last) or _second_axis(labels[-1]) != loaded):
         return BatchLayout(last, obstacle=obstacle)

@@ -1,4 +1,4 @@
-"""`Dataset`: a small input pipeline that replicas can split and a job can resume for free."""
+"""`Dataset`: an input pipeline that can be split between replicas and resumed without replay."""
 
 import builtins
 import inspect
@@ -36,7 +36,7 @@ class Dataset:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self._reshuffle: str | None = None  # describes a shuffle that a split here would undo
+        self._reshuffle: str | None = None  # identifies an earlier reshuffle, which skip() warns of
         self._passes = 0
 
     @staticmethod
@@ -97,7 +97,7 @@ class Dataset:
         Args:
             files: A path, a URL, a folder or a glob pattern, or a list of them.
             columns: The columns to read; all by default. Folders such as `day=1` are columns too.
-            label: A column to deliver apart, so that elements are `(features, label)`.
+            label: A column to return separately, so that elements are `(features, label)`.
             label_vocabulary: The possible labels, which are then delivered as their int64 index.
                 A dict from label to class id lets a class have several spellings.
             dtypes: A torch dtype, `str` or `bytes` for some columns. The others are int64,
@@ -172,7 +172,7 @@ class Dataset:
         Args:
             files: A path, a URL, a folder or a glob pattern, or a list of them.
             features: What to parse out of each `tf.Example`. Without it, elements are bytes.
-            label: One of `features` to deliver apart, so that elements are `(features, label)`.
+            label: One of `features` to return separately, so that elements are `(features, label)`.
             label_vocabulary: As for `from_csv`.
             compression_type: "GZIP", "ZLIB" or "" for none. By default each file's is detected.
             max_record_bytes: A longer record is an error.
@@ -220,16 +220,16 @@ class Dataset:
     ) -> "Dataset":
         """Shuffles the elements, in another order for each epoch and each repetition.
 
-        A finite dataset in memory is shuffled whole, whatever `buffer_size` is. Any other is
-        shuffled within runs of `buffer_size` elements, and if this is its first stage, its files
-        change places too. Without a `seed`, the order follows from the job's `random_seed`.
+        A finite in-memory dataset is shuffled whole, whatever `buffer_size` is. Any other is
+        shuffled within consecutive blocks of `buffer_size` elements. If this is the first stage,
+        the files are shuffled too. Without a `seed`, the job's `random_seed` decides the order.
         """
         check_int("buffer_size", buffer_size, optional=True)
         check_int("seed", seed, None, optional=True)
         return self._then(stages.Shuffle(buffer_size, seed, reshuffle_each_iteration))
 
     def repeat(self, count: int | None = None) -> "Dataset":
-        """Repeats the elements `count` times; for ever if that is None or -1."""
+        """Repeats the elements `count` times; forever if that is None or -1."""
         check_int("count", count, -1, optional=True)
         return self._then(stages.Repeat(None if count == -1 else count))
 
@@ -281,7 +281,7 @@ class Dataset:
     def cache(self, map_func: Callable[..., Any] | None = None) -> "Dataset":
         """Reads all elements now, and keeps them in memory, where any batch is one gather.
 
-        Shuffles and random maps before it are drawn once, and alike in every process.
+        Earlier shuffles and random maps run once, with the same result in every process.
 
         Args:
             map_func: Applied before the elements are kept, as by `map`. Rows are given to it all
@@ -355,7 +355,7 @@ def _as_column(leaf: Any) -> Any:
         if leaf and np.asarray(leaf[0]).dtype.kind not in "biuf":
             return leaf
         tensor = torch.tensor(leaf)
-        if not tensor.numel():  # torch looks no further once it finds the first row empty
+        if not tensor.numel():  # torch misses ragged rows if the first is empty; NumPy raises
             np.shape(leaf)
     except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
         return leaf

@@ -68,7 +68,7 @@ class FixedLenFeature:
     Attributes:
         shape: The shape of one example's values; `()` for a scalar.
         dtype: A torch dtype, `str` (UTF-8 text) or `bytes`.
-        default_value: Stands in where an example lacks the feature. Without it, that is an error.
+        default_value: Used where an example lacks the feature. Without it, that is an error.
             One value fills the shape. Several are kept as a flat tuple.
     """
 

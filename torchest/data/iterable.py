@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -12,13 +13,47 @@ from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.batches import measure, slice_batch
-from torchest.data.duplicates import DuplicateRows
 from torchest.data.epochs import PersistentStream, start_epoch
 from torchest.data.rows import collate, identity_of, spaced_rows
 from torchest.data.source import Batch, ReadRequest, Source
 from torchest.data.workers import start_worker
 
+logger = logging.getLogger(__name__)
+
 _END = object()
+_MOST_ROWS = 20_000  # the duplicate check stops after this many rows
+
+
+class DuplicateRows:
+    """Warns if every worker of a `DataLoader` yields the whole `IterableDataset`."""
+
+    def __init__(self, dataset: Any, workers: int) -> None:
+        self._name = type(dataset).__name__
+        self._sums = [0] * workers  # of the rows' checksums, so the rows' order does not matter
+        self._batches = self._rows = 0
+        self._is_active = workers > 1
+
+    def add(self, batch: Any) -> None:
+        """Takes the next batch of the first pass."""
+        if not self._is_active:
+            return
+        layout, workers = measure(batch, allow_rows=True), len(self._sums)
+        rows = (slice_batch(batch, row, row + 1) for row in range(layout.rows))
+        checksums = map(batch_checksum, [batch] if layout.obstacle else rows)
+        self._sums[self._batches % workers] += sum(checksums)
+        self._batches, self._rows = self._batches + 1, self._rows + layout.rows
+        if self._batches % workers == 0 and len(set(self._sums)) == 1:
+            self._is_active = False
+            logger.warning(
+                "All %d workers of this DataLoader yield the same rows, so each row is used %d "
+                "times in a pass. In %s.__iter__, divide the rows by "
+                "torch.utils.data.get_worker_info(), or set num_workers to 1.",
+                workers,
+                workers,
+                self._name,
+            )
+        elif self._rows > _MOST_ROWS:
+            self._is_active = False
 
 
 class IterableSource(Source):
@@ -98,7 +133,7 @@ class IterableSource(Source):
             iterable.set_epoch(request.epoch)
         seeds.seed_all(seeds.derive(request.seed, "start"))
 
-        # An iterable is told its state before it is iterated; an iterator, after it is made.
+        # A stateful iterable is restored before `iter()`, and a stateful iterator after it.
         batches = None if _has_state(iterable) else iter(iterable)
         owner = iterable if batches is None else batches
         self._stateful = owner if _has_state(owner) else None

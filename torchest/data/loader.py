@@ -21,11 +21,10 @@ from torchest.data.workers import Workers
 _SAMPLED_BATCHES = 64  # drawn per seeding. Saved positions depend on this number.
 
 
-def is_indexed(loader: object) -> bool:
-    """Whether `loader` is a `DataLoader` whose batches are lists of indices, and nothing more."""
+def is_indexed(loader: DataLoader[Any]) -> bool:
+    """Whether `loader` has a map-style dataset, a batch sampler and torch's own `__iter__`."""
     return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
+        type(loader).__iter__ is DataLoader.__iter__
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
     )
@@ -40,7 +39,7 @@ class _LoadTask(NamedTuple):
 
 
 class LoaderSource(Source):
-    """A `DataLoader` taken apart: we run its sampler, then its dataset and its `collate_fn`."""
+    """Runs a `DataLoader`'s sampler, dataset and `collate_fn` separately."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -60,7 +59,11 @@ class LoaderSource(Source):
         return {"rows": rows, "batch_size": self._loader.batch_size, "batches": self.length}
 
     def identity(self) -> str | None:
-        return self._load.identity()
+        dataset: Any = self._loader.dataset
+        if type(_unwrapped(dataset, [])[0]) not in (TensorDataset, list, tuple):
+            return None
+        rows = len(dataset)
+        return identity_of(rows, [dataset[row] for row in spaced_rows(rows).tolist()])
 
     def skip_passes(self, requests: Iterable[ReadRequest]) -> None:
         for request in requests if self._may_keep_state else ():
@@ -90,7 +93,7 @@ class LoaderSource(Source):
         seeds.seed_all(seeds.derive(request.seed, "order"))
         batches = iter(self._loader.batch_sampler or ())
         for chunk in itertools.count():
-            # A sampler may draw as it goes, and by then the model has used the generators.
+            # Reseed: a sampler may draw lazily, after the model has advanced the generators.
             seeds.seed_all(seeds.derive(request.seed, "order", chunk))
             drawn = [list(batch) for batch in itertools.islice(batches, _SAMPLED_BATCHES)]
             yield from drawn
@@ -111,17 +114,10 @@ class _Fetcher:
         self._rows = RowLoader()
 
     def first_batch_probe(self, indices: list[Any]) -> Any:
-        """What identifies a batch, short of running the user's code to load it."""
+        """A value that identifies a batch without running the user's code."""
         if self._gather is not None:
             return self._gather(indices)
         return _unwrapped(self._dataset, indices)[1]
-
-    def identity(self) -> str | None:
-        """See `Source.identity`."""
-        if type(_unwrapped(self._dataset, [])[0]) not in (TensorDataset, list, tuple):
-            return None
-        rows = len(self._dataset)  # type: ignore[arg-type]
-        return identity_of(rows, [self._dataset[row] for row in spaced_rows(rows).tolist()])
 
     def __call__(self, job: _LoadTask) -> Batch:
         (first, last), whole_rows = job.part.bounds(len(job.indices)), len(job.indices)
@@ -166,7 +162,7 @@ class _Fetcher:
     def _drops_all(self, job: _LoadTask, first: int, last: int) -> bool:
         """Whether `collate_fn` leaves out all of these rows when it is given the whole batch."""
         rows = self._fetch(job, 0, len(job.indices))
-        whole = measure(nest.as_batch(self._collate(rows)))  # if this fails, one process would
+        whole = measure(nest.as_batch(self._collate(rows)))  # an error here is not due to the split
         try:
             others = measure(nest.as_batch(self._collate([*rows[:first], *rows[last:]])))
         except Exception:

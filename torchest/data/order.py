@@ -1,13 +1,12 @@
 """Shuffling, repeating and selecting as arithmetic on indices, so that any batch costs the same.
 
-Each order maps its own indices to those of the order before it. An index past an order's length
-is in a later lap, which a `repeat` further down has asked for: index `lap * period + i`.
+Each order maps its own indices to those of the order before it. A lap is one repetition under
+a later `repeat`: element `i` of a lap has the index `lap * period + i`.
 """
 
-import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -57,9 +56,8 @@ class Order:
         length = stage.limit
         if self.length is not None:
             length = len(range(stage.start, self.length, stage.step)[: stage.limit])
-        return _SelectedOrder(
-            length, self.period if length is None else max(length, 1), self, stage
-        )
+        period = self.period if length is None else max(length, 1)
+        return _SelectedOrder(length, period, self, stage)
 
 
 @dataclass(frozen=True)
@@ -91,6 +89,8 @@ class _ShuffledOrder(Order):
     before: Order
     stage: Shuffle
     window: int
+    _recent: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
+    _generator: np.random.RandomState = field(default_factory=np.random.RandomState, compare=False)
 
     def resolve(self, indices: np.ndarray, request: ReadRequest) -> np.ndarray:
         laps, within = np.divmod(indices, self.window)
@@ -104,18 +104,10 @@ class _ShuffledOrder(Order):
         if key not in self._recent:
             if len(self._recent) > 1:
                 del self._recent[next(iter(self._recent))]
-            # NumPy promises that RandomState, unlike Generator, gives these numbers for ever.
+            # NumPy guarantees the output of RandomState, unlike Generator, across versions.
             self._generator.seed(seeds.derive(key, self.window) % 2**32)
             self._recent[key] = self._generator.permutation(self.window)
         return self._recent[key]
-
-    @functools.cached_property
-    def _recent(self) -> dict[int, np.ndarray]:
-        return {}
-
-    @functools.cached_property
-    def _generator(self) -> np.random.RandomState:
-        return np.random.RandomState(0)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Pipeline(Source):
 
     def read(self, request: ReadRequest) -> Iterator[Batch]:
         jobs = self._plan(request)
-        if self.prefetch and self._mapped:  # a gather leaves nothing to hide
+        if self.prefetch and self._mapped:  # without maps there is no work to overlap
             return load_ahead(self._load, jobs, self.prefetch)
         return map(self._load, jobs)
 

@@ -34,42 +34,31 @@ class RowLoader:
         """`fn` of each key. They are the rows from `first` on of the batch that has `seed`."""
         if seed is None:
             return [fn(key) for key in keys]
-        if self._draws is False:
-            before = _generator_marks()
-            rows = self._load(fn, keys, seed, first, seeds.seed_torch)
-            if _generator_marks() == before:
-                return rows
-            self._draws = True
-        if self._draws is None:
-            self._draws = False
-            return self._load(self._watching(fn), keys, seed, first, seeds.seed_all)
-        return self._load(fn, keys, seed, first, seeds.seed_all)
 
-    @staticmethod
-    def _load(
-        fn: Callable[[Any], Any],
-        keys: Sequence[Any],
-        seed: int,
-        first: int,
-        reseed: Callable[[int], None],
-    ) -> list[Any]:
-        rows = []
-        for place, key in enumerate(keys, first + 1):
-            reseed((seed + place * _ROW_STRIDE) % 2**63)
-            rows.append(fn(key))
-        return rows
+        def load_all(load_row: Callable[[Any], Any], reseed: Callable[[int], None]) -> list[Any]:
+            rows = []
+            for place, key in enumerate(keys, first + 1):
+                reseed((seed + place * _ROW_STRIDE) % 2**63)
+                rows.append(load_row(key))
+            return rows
 
-    def _watching(self, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def watched(key: Any) -> Any:
-            before = _generator_marks()
-            row = fn(key)
-            self._draws = self._draws or _generator_marks() != before
+            before, row = _rng_states(), fn(key)
+            self._draws = self._draws or _rng_states() != before
             return row
 
-        return watched
+        if self._draws is None:
+            self._draws = False
+            return load_all(watched, seeds.seed_all)
+        if not self._draws:
+            before, rows = _rng_states(), load_all(fn, seeds.seed_torch)
+            if _rng_states() == before:
+                return rows
+            self._draws = True
+        return load_all(fn, seeds.seed_all)
 
 
-def _generator_marks() -> tuple[Any, ...]:
+def _rng_states() -> tuple[Any, ...]:
     state: Any = np.random.get_state()
     return random.getstate(), state[1][0], *state[2:]
 

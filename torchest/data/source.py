@@ -32,7 +32,7 @@ class ReadRequest:
     Attributes:
         seed: Decides all of the pass's randomness. Every replica has the same.
         epoch: The number of the pass, for shuffles that have a seed of their own.
-        positions: The batches to read. They rise, except after another worker has failed.
+        positions: The batches to read. They increase, except after another worker has failed.
             The pass ends at the first one that does not exist.
         part: The slice to deliver of each batch.
         state: What `Source.state` returned for the first of `positions`, if anything.
@@ -59,7 +59,7 @@ class Batch(NamedTuple):
         position: The batch's number in its pass.
         value: The part's rows. It may be None when there are none.
         whole_rows: The rows in the whole batch, or None if they were not counted.
-        loaded: The rows that `value` was made from, if the user's code has had a hand in it.
+        loaded: The number of rows that `value` was made from, if user code transformed it.
         checksum: The number of parts that the batch was in, and a checksum of this part. It is
             None if the user's code cannot have changed what this position holds.
     """
@@ -91,7 +91,7 @@ class Source(abc.ABC):
         """Yields the requested batches. What they hold depends on `request` alone."""
 
     def state(self, position: int) -> Any:
-        """Something that spares a later pass the replay up to `position`, or None.
+        """State that lets a later pass start at `position` without a replay, or None.
 
         It goes into a checkpoint, so it is made of plain values, arrays and tensors.
         """

@@ -16,7 +16,7 @@ from torchest.data.stages import Batching, Select
 
 
 class Stream(abc.ABC):
-    """One lap over some elements. Asking for them in rising order is the cheapest."""
+    """A sequence that is read by index range. Reading in increasing order is fastest."""
 
     @abc.abstractmethod
     def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
@@ -34,7 +34,7 @@ class Stream(abc.ABC):
 
 def permutation(size: int, *key: int | str) -> np.ndarray:
     """The order of `size` things that belongs to `key`."""
-    # NumPy promises that RandomState, unlike Generator, gives these numbers for ever.
+    # NumPy guarantees the output of RandomState, unlike Generator, across versions.
     return np.random.RandomState(seeds.derive(*key) % 2**32).permutation(size)
 
 
@@ -65,7 +65,7 @@ class Shuffled(Stream):
         return self._before.count(limit)
 
     def _fill(self, number: int) -> None:
-        self._window = np.empty(0)  # or two windows would be held at once
+        self._window = np.empty(0)  # free the old window before reading the next
         self._window = self._before.read(number * self._size, (number + 1) * self._size)
         self._order = permutation(len(self._window), self._key, number)
         self._number = number

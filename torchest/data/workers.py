@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchest.data.source import Batch
 
 
-class _Loads(torch.utils.data.Dataset[Batch]):
+class _Jobs(torch.utils.data.Dataset[Batch]):
+    """A loader's dataset, whose keys are jobs."""
+
     def __init__(self, load: Callable[[Any], Batch]) -> None:
         self.load = load
 
@@ -24,8 +26,8 @@ class _Loads(torch.utils.data.Dataset[Batch]):
         return self.load(job)
 
 
-class _Tasks:
-    """A sampler that can be pointed at each new pass, so that workers may outlive a pass."""
+class _JobSampler:
+    """A sampler whose jobs are replaced for each pass, so that the workers can persist."""
 
     jobs: Iterator[Any]
 
@@ -56,9 +58,9 @@ class Workers:
 
     def __init__(self, load: Callable[[Any], Batch], dataset: Any = None, **options: Any) -> None:
         init_fn = options.pop("worker_init_fn", None)
-        self._jobs = _Tasks()
+        self._jobs = _JobSampler()
         self._loader: DataLoader[Batch] = DataLoader(
-            _Loads(load),
+            _Jobs(load),
             batch_size=None,
             sampler=self._jobs,
             collate_fn=_unchanged,
@@ -76,6 +78,6 @@ class Workers:
 def load_ahead(load: Callable[[Any], Batch], jobs: Iterator[Any], ahead: int) -> Iterator[Batch]:
     """Yields `load` of each job, while one forked process works `ahead` jobs in advance."""
     if "fork" not in multiprocessing.get_all_start_methods():
-        return map(load, jobs)  # a map is often a lambda, which only a fork can take along
+        return map(load, jobs)  # maps are often lambdas, which cannot be pickled
     workers = Workers(load, num_workers=1, prefetch_factor=ahead, multiprocessing_context="fork")
     return workers.run(jobs)

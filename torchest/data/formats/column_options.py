@@ -33,7 +33,7 @@ class Column:
         shape: `()` for single values, sizes for lists of a fixed length, None for other lists.
         default: Stands in for a missing value. None makes that an error.
         classes: The id of each label, if the column holds labels that have a vocabulary.
-        may_hold_ids: Whether nobody asked for its float type, and its first values were whole.
+        may_hold_ids: Whether its float type was inferred, and its first values were integers.
     """
 
     name: str
@@ -93,12 +93,12 @@ class Column:
         return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
 
     def cast(self, values: pa.Array, where: RowLocator) -> pa.Array:
-        """`values` in this column's type. Only a measurement may be rounded."""
+        """`values` in this column's type. Rounding is refused if they may be ids."""
         target = self.arrow_type
         if values.type == target:
             return values
         if pa.types.is_decimal(values.type) and target == pa.float64():
-            values = values.cast(pa.string())  # Arrow's own way can miss the nearest float
+            values = values.cast(pa.string())  # a direct cast can miss the nearest float
         if pa.types.is_floating(values.type) and not isinstance(self.dtype, torch.dtype):
             values = _floats_as_text(values)
         result = self._converted(values, where)
@@ -126,7 +126,7 @@ class Column:
         except pa.ArrowNotImplementedError:
             good = 0
         except pa.ArrowInvalid:
-            good, bad = 0, len(values)  # Arrow does not say where, so find the longest good start
+            good, bad = 0, len(values)  # Arrow does not report the row, so bisect for it
             while bad - good > 1:
                 middle = (good + bad) // 2
                 try:
@@ -240,7 +240,7 @@ class ColumnOptions:
         return self.dtypes.get(name, apparent)
 
     def needs_sample(self, name: str, apparent: DType) -> bool:
-        """Whether the column would get a float type that nobody asked for."""
+        """Whether the column would get a float type by inference rather than from `dtypes`."""
         return name not in self.dtypes and self.dtype(name, apparent) in _FLOATS
 
     def column(
@@ -275,10 +275,9 @@ _MISSING_VALUE: dict[DType, Any] = {str: "", bytes: b"", **dict.fromkeys(_FLOATS
 
 
 def names_in(option: str, names: Iterable[str]) -> tuple[str, ...]:
-    """The strings that an option lists. One may stand alone."""
-    listed = (
-        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-    )
+    """An option that is a string or a list of strings, as a tuple."""
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    listed: tuple[Any, ...] = tuple(names) if several else (names,)
     if not all(isinstance(name, str) for name in listed):
         raise ConfigTypeError(f"{option} must be a list of strings, but is {names!r}.")
     return listed

@@ -1,7 +1,7 @@
-"""The meaning of CSV cells: which type a column of text has, and its values in that type."""
+"""Inferring the type of a CSV column, and parsing its cells."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from torchest.data.formats.column_options import Column, RowLocator, first_true
 from torchest.data.formats.csv_layout import Warn
 from torchest.data.formats.rounding import FLOAT32_EXACT
 
-# In a column of text these are words like any other: NA is also Namibia.
+# These mean "missing" only in numeric columns. In text, NA may be Namibia.
 _NOT_NUMBERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
 
 _INTEGER = r"^-?\d+$"
@@ -25,9 +25,7 @@ _ID = r"^(0\d+|[+-]?\d{20,})$"
 _NUMBER_LIKE = r"^[(+\-−]?(\d+([.,]\d+)?|\d{1,3}([.,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?)[)-]?$"
 _UNIT = r"\p{Zs}?[\p{Sc}%]\p{Zs}?"  # a currency sign or a percent sign
 
-
-def _matching(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, pattern)
+_matching = pc.match_substring_regex
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class NumberFormat:
         largest = max(abs(int(number)) for number in numbers.to_pylist())
         if largest >= 2**63:
             return str
-        if cells.null_count and not filled:  # only a float can say that it is missing
+        if cells.null_count and not filled:  # missing values need NaN
             return torch.float32 if largest <= FLOAT32_EXACT else torch.float64
         return torch.int64
 
@@ -79,14 +77,16 @@ class NumberFormat:
         """The distinct numbers in a column that `infer` found to hold only numbers."""
         return self._plain(self._number_cells(cells).unique())
 
-    def parse(self, column: Column, cells: pa.Array, where: RowLocator, inferred: bool) -> pa.Array:
-        """The values that `cells` spell, with nulls for the missing ones."""
+    def parse(
+        self, where: RowLocator, declared: Container[str], column: Column, cells: pa.Array
+    ) -> pa.Array:
+        """Parses `cells`, with nulls for missing values. `declared` names columns with a dtype."""
         if not isinstance(column.dtype, torch.dtype):
             return self._nulled(cells)
         cells = self._number_cells(cells)
         if column.dtype == torch.bool:
             return column.cast(cells, where)
-        # Few cells are distinct, as a rule, and the patterns cost far more than finding those.
+        # Match only the distinct cells: they are usually few, and regexes are slow.
         encoded = cells.dictionary_encode()
         distinct = encoded.dictionary
 
@@ -100,7 +100,7 @@ class NumberFormat:
             if (valid := _matching(numbers, _INTEGER)).false_count:
                 numbers = pc.replace_substring_regex(numbers, r"\.0*$", "")
                 valid = _matching(numbers, _INTEGER)
-        if inferred:
+        if column.name not in declared:
             valid = pc.and_not(valid, _matching(distinct, r"^0\d+$"))
         if (bad := first_true(pc.invert(valid))) is not None:
             cell = distinct[bad].as_py()
@@ -108,7 +108,7 @@ class NumberFormat:
         return column.cast(numbers, place).take(encoded.indices)
 
     def _number_cells(self, cells: pa.Array) -> pa.Array:
-        """Spaces around a number mean nothing, even where text keeps them."""
+        """Trims the cells, even with trim=False, and turns missing numbers into nulls."""
         return self._nulled(pc.utf8_trim_whitespace(cells), *_NOT_NUMBERS)
 
     def _nulled(self, cells: pa.Array, *others: str) -> pa.Array:
@@ -116,14 +116,14 @@ class NumberFormat:
         return pc.if_else(missing, None, cells) if missing.true_count else cells
 
     def _plain(self, cells: pa.Array) -> pa.Array:
-        """The cells, with the numbers among them written as a programming language would."""
+        """Rewrites numbers with a decimal point, an ASCII sign and no thousands marks."""
         if _matching(cells, r"^[+−]").true_count:
             cells = pc.replace_substring(pc.replace_substring_regex(cells, r"^\+", ""), "−", "-")
         if self.thousands:
             mark = r"[ \x{a0}\x{202f}]" if self.thousands == " " else re.escape(self.thousands)
             grouped = _matching(cells, rf"^-?\d{{1,3}}({mark}\d{{3}})+([{self.decimal}]\d*)?$")
             cells = pc.if_else(grouped, pc.replace_substring_regex(cells, mark, ""), cells)
-        if self.decimal == ",":  # a point must then spoil the number
+        if self.decimal == ",":  # a point is then invalid, so make it unparsable
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
         return cells
 
@@ -141,8 +141,7 @@ def find_decimal(
 ) -> str:
     """The decimal mark of the numbers in `columns`, in a file whose delimiter is not a comma.
 
-    It takes a number that can be read only one way, such as 1,5. If all are like 1,234 there is no
-    telling.
+    An unambiguous number such as 1,5 decides. If all are ambiguous, like 1,234, it raises.
     """
     trimmed = ((name, pc.utf8_trim_whitespace(cells)) for name, cells in columns.items())
     numeric = {

@@ -1,4 +1,4 @@
-"""Working out how a CSV file is laid out: its delimiter, its header, and where its rows start."""
+"""Detecting the layout of a CSV file: its delimiter, its header and its first row."""
 
 import codecs
 import collections
@@ -26,7 +26,7 @@ _SEP_LINE = re.compile(rb'"?sep=([\t -~])"?(\r\n|\r|\n)', re.IGNORECASE)  # Exce
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """How the user says that the files are written. `Dataset.from_csv` describes the fields."""
+    """The CSV arguments of `Dataset.from_csv`, which documents them."""
 
     column_names: tuple[str, ...] | None
     header: bool | None
@@ -47,10 +47,14 @@ class CsvOptions:
         unusual = self.quote not in ("auto", '"') or not self.skip_blank_rows
         return (self, self.quote, self.skip_blank_rows) if unusual else self
 
+    @property
+    def quote_char(self) -> str | None:
+        """`quote`, with "auto" resolved."""
+        return '"' if self.quote == "auto" else self.quote
+
     def dialect(self, path: str, delimiter: str) -> CsvDialect:
-        """The dialect of a file whose cells `delimiter` separates."""
-        quote = '"' if self.quote == "auto" else self.quote
-        return CsvDialect(path, delimiter, quote, self.comment)
+        """The dialect of a file that uses `delimiter`."""
+        return CsvDialect(path, delimiter, self.quote_char, self.comment)
 
     def __post_init__(self) -> None:
         check_int("skip_lines", self.skip_lines, 0, optional=True)
@@ -66,7 +70,7 @@ class CsvOptions:
         if self.delimiter is not None and not (
             isinstance(self.delimiter, str)
             and re.fullmatch(r"[^\r\n]|(_|[^\w\\ \r\n])+", self.delimiter)
-            and (self.dialect("", "").quote or "\n") not in self.delimiter
+            and (self.quote_char or "\n") not in self.delimiter
         ):
             raise ConfigError(
                 "delimiter must be one character, or marks such as '::' with no letter, "
@@ -140,9 +144,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
         if not delimiter and _could_be_lists(records, dialect.delimiter):
             raise InputError(doubt)
         warn("skip_lines", doubt)
-    return Layout(
-        dialect, Header(names or _trimmed(record), place), _after(start, text, record.end)
-    )
+    header = Header(names or _trimmed(record), place)
+    return Layout(dialect, header, _after(start, text, record.end))
 
 
 def _after(start: FilePosition, text: bytes, size: int) -> FilePosition:
@@ -158,7 +161,7 @@ def unclosed_quote(path: str, line: int) -> InputError:
 
 
 def _sample(dialect: CsvDialect, text: bytes, line: int) -> list[CsvRecord]:
-    """The first records, trimmed. A malformed one ends them: the reader reports it in its turn."""
+    """The first records, trimmed. It stops at a malformed one, which the reader reports later."""
     records = []
     filled = (record for record in dialect.records(text, line) if not record.blank)
     with contextlib.suppress(InputError):
@@ -197,8 +200,8 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
 
 
 def _below_titles(records: list[CsvRecord]) -> CsvRecord:
-    """The first record that is not much emptier than the usual one."""
-    lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index has no name above it
+    """The first record with about as many filled cells as most have. Titles have fewer."""
+    lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index column has no name
     later = collections.Counter(lengths[1:] or lengths)
     usual = max(later, key=lambda length: (later[length], length))
     full = (

@@ -1,4 +1,4 @@
-"""The rows in a block of CSV text, and the signs that they are not the rows that were written."""
+"""Splitting a block of CSV text into columns, and detecting malformed rows."""
 
 import functools
 import itertools
@@ -24,14 +24,18 @@ class CsvBlock:
     """
 
     def __init__(
-        self, layout: Layout, options: CsvOptions, mark: FilePosition, text: bytes
+        self, layout: Layout, options: CsvOptions, mark: FilePosition, text: bytes, warn: Warn
     ) -> None:
         self.mark, self._text, self._options = mark, text, options
-        self._dialect, self._names = layout.dialect, layout.header.names
-        self._width = len(self._names)
+        self._dialect, self._header = layout.dialect, layout.header
+        self._width = len(layout.header.names)
         self.first_blank: int | None = None
         self._columns = self._dialect.regular_columns(text, self._width) or self._split()
         self.size = len(self._columns[0])
+        if self._width > 1:
+            self._check_repeated_header(warn)
+            if options.quote == "auto" and b'"' in text and self.lines != self.size:
+                self._check_stray_quotes(warn)
 
     @functools.cached_property
     def lines(self) -> int:
@@ -42,6 +46,20 @@ class CsvBlock:
         """The text of one column's cells."""
         cells = self._columns[column]
         return pc.utf8_trim_whitespace(cells) if self._options.trim else cells
+
+    def select(self, places: dict[str, int]) -> dict[str, pa.Array]:
+        """The cells of the columns at `places`, by name."""
+        return {name: self.cells(at) for name, at in places.items()}
+
+    def check_named(self) -> None:
+        """Refuses a column with values but no name, except the first: pandas' index."""
+        for at, name in enumerate(self._header.names):
+            if at and not name and any(map(str.strip, self.cells(at).to_pylist())):
+                raise InputError(
+                    f"{self._header.place}: column {at + 1} has values but no name. Name it, or "
+                    "choose the others with columns=[...]. If the header is further down, pass "
+                    "skip_lines=."
+                )
 
     def line(self, row: int) -> int:
         """The line on which a row starts."""
@@ -76,12 +94,10 @@ class CsvBlock:
         cells_by_column = zip(*rows, strict=True) if rows else [()] * width
         return [pa.array(cells, pa.string()) for cells in cells_by_column]
 
-    def check_for_a_second_header(self, warn: Warn) -> None:
+    def _check_repeated_header(self, warn: Warn) -> None:
         """Looks for a row that repeats the names, as in files that were joined end to end."""
-        if self._width == 1:
-            return
         rows = pa.array(np.arange(self.size))
-        for cells, name in zip(self._columns[::-1], self._names[::-1], strict=True):
+        for cells, name in zip(self._columns[::-1], self._header.names[::-1], strict=True):
             bare = pc.utf8_trim(cells.take(rows), " \ufeff")
             if not len(rows := rows.filter(pc.equal(bare, name))):
                 return
@@ -91,12 +107,10 @@ class CsvBlock:
             "were joined here, remove the line, or pass the files as a list.",
         )
 
-    def check_for_stray_quotes(self, warn: Warn) -> None:
+    def _check_stray_quotes(self, warn: Warn) -> None:
         """Looks for a quoted cell whose lines would be rows of the right width without quotes."""
-        if self._width == 1 or self.lines == self.size or b'"' not in self._text:
-            return
         delimiter = self._dialect.delimiter
-        in_prose = delimiter in ",; "  # so a real cell may well hold it
+        in_prose = delimiter in ",; "  # these are common inside quoted text
         spanning = (pc.match_substring(cells, "\n") for cells in self._columns)
         rows = pc.indices_nonzero(functools.reduce(pc.or_, spanning))
         by_column = [cells.take(rows).to_pylist() for cells in self._columns]

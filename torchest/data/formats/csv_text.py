@@ -32,7 +32,7 @@ class CsvRecord(NamedTuple):
 
     @property
     def blank(self) -> bool:
-        """Whether it holds only spaces. A comment does too: it has no cells."""
+        """Whether all cells are empty or spaces. Comments count as blank."""
         return not any(map(str.strip, self.cells))
 
 
@@ -91,11 +91,11 @@ class CsvDialect:
                 return None
             text = text.replace(delimiter.encode(), _SPARE_DELIMITER.encode())
             delimiter = _SPARE_DELIMITER
-        if b"\r" in text:  # a line end inside a cell reads alike, whatever system saved the file
+        if b"\r" in text:  # normalize the line ends inside cells too
             text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         names = [str(number) for number in range(width)]
         try:
-            # `read_csv` would take SIGTERM over meanwhile, and fail at a preemption.
+            # `read_csv` installs its own SIGTERM handler, and would fail on a preemption.
             table = pyarrow.csv.open_csv(
                 pa.BufferReader(text),
                 pyarrow.csv.ReadOptions(
@@ -120,7 +120,7 @@ class CsvDialect:
         return None
 
     def _regular_quotes(self, text: bytes) -> np.ndarray | None:
-        """The offsets of the quotes, if they simply take turns to open and close whole cells."""
+        """The offsets of the quotes, or None unless they all enclose whole cells."""
         comment = (self.comment or "").encode()
         if comment and comment in text and b"\n" + comment in b"\n" + text.replace(b"\r", b"\n"):
             return None

@@ -100,9 +100,8 @@ class _Examples:
         self._row_of_entry = entries.owner
         self._keys = parts.numbered(1).last()
         lists = buffer.inside(parts.numbered(2).last())
-        self._lists = lists.pick(
-            np.isin(lists.tag, [n * 8 + protobuf.BYTES for n in _LIST_NAMES])
-        ).last()
+        list_tags = [number * 8 + protobuf.BYTES for number in _LIST_NAMES]
+        self._lists = lists.pick(np.isin(lists.tag, list_tags)).last()
         self._list_of_entry = np.full(len(entries.owner), -1)
         self._list_of_entry[self._lists.owner] = np.arange(len(self._lists.owner))
 
@@ -156,7 +155,7 @@ class _Examples:
     def _lists_named(self, name: str) -> Spans:
         """The list of each row that has one under `name`, owned by that row."""
         keys = self._buffer.equal(self._keys, name.encode())
-        # The entry rides along in the place of the tag, which is of no more use.
+        # The tag is no longer needed, so that field carries the entry's index.
         keys = keys._replace(owner=self._row_of_entry[keys.owner], tag=keys.owner).last()
         found = self._list_of_entry[keys.tag]
         return self._lists.pick(found[found >= 0])._replace(owner=keys.owner[found >= 0])
@@ -212,15 +211,13 @@ class _Examples:
 
 
 def _filler(feature: FixedLenFeature | FixedLenSequenceFeature) -> Any:
-    """What stands where a row has no values."""
+    """The default or padding value for rows without values."""
     default = feature.default_value
     if isinstance(feature.dtype, torch.dtype):
         return 0 if default is None else default
     values = default if isinstance(default, tuple) else [default or ""]
     encoded = [value.encode() if isinstance(value, str) else value for value in values]
-    return object_array(
-        encoded if feature.dtype is bytes else [value.decode() for value in encoded]
-    )
+    return object_array(encoded if feature.dtype is bytes else list(map(bytes.decode, encoded)))
 
 
 def serialize_example(features: Mapping[str, Any]) -> bytes:

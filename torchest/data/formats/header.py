@@ -35,7 +35,7 @@ class Header:
     def locate(self, names: Iterable[str], source: Hashable) -> dict[str, int]:
         """The index of each of `names` that is there. Loose matches warn once per `source`."""
         found = {name: self.find(name) for name in names if name in self}
-        # A column that is read under its own name does not stand in for another as well.
+        # A column that matches one name exactly cannot also be a loose match for another.
         found = {
             n: at for n, at in found.items() if self.names[at] == n or self.names[at] not in found
         }

@@ -1,4 +1,4 @@
-"""Turning labels into class ids while the file and the line are still known."""
+"""Turning labels into class ids. Readers do it, so that an error can name the file and line."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,9 +39,8 @@ def encode_labels(
     """The id of each of `labels`. `where` names the place of a row."""
     values = labels.ravel().tolist()
     try:
-        return np.fromiter(map(ids.__getitem__, values), np.int64, labels.size).reshape(
-            labels.shape
-        )
+        flat = np.fromiter(map(ids.__getitem__, values), np.int64, labels.size)
+        return flat.reshape(labels.shape)
     except KeyError as error:
         (unknown,) = error.args
         row = values.index(unknown) * len(labels) // len(values)

@@ -1,4 +1,4 @@
-"""Warnings that are given once in a process, although an `input_fn` makes its dataset often."""
+"""Warnings that are logged once per subject, since an `input_fn` rebuilds its dataset often."""
 
 import logging
 from collections.abc import Hashable

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchest.core import seeds
 from torchest.data.formats.storage import File, checksum
 
 
@@ -41,7 +40,7 @@ class FormatReader(abc.ABC):
     """Reads some files of one format.
 
     Attributes:
-        label: The column that is delivered apart from the features, if any.
+        label: The column that is returned separately from the features, if any.
         settings: The options that decide where rows start.
     """
 
@@ -60,10 +59,6 @@ class FormatReader(abc.ABC):
     def identity(self) -> str:
         """A checksum that tells these files from others, wherever they are kept."""
         return checksum(self.files)
-
-    def stamp(self) -> int:
-        """A number that changes when marks may no longer hold."""
-        return seeds.derive(repr((self.files, self.settings)))
 
 
 def block_of(columns: Mapping[str, np.ndarray]) -> np.ndarray:

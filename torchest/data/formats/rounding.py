@@ -1,4 +1,4 @@
-"""Telling measurements, which float32 may round, from ids, which it must not."""
+"""Detecting ids among floats. float32 may round a measurement, but must not round an id."""
 
 import numpy as np
 

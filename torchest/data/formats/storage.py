@@ -58,7 +58,7 @@ class File:
         with files.locate(self.source)[0].open(self.inner, "rb") as stream:
             yield stream
         if files.is_local(self.source) and os.path.exists(self.inner):
-            self._check_unchanged()  # unlike an object, it can be written while it is open
+            self._check_unchanged()  # a local file can be modified while it is open
 
     def _check_unchanged(self) -> None:
         if _describe(self.source, self.inner) != (self.size, self.version):

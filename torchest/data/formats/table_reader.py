@@ -20,7 +20,7 @@ from torchest.data.formats.storage import File
 
 
 class Sample(NamedTuple):
-    """The start of a file. `columns` decides the types of some of its columns, by their names."""
+    """The start of a file. `columns(names)` infers the types of those columns."""
 
     header: Header
     has_rows: bool
@@ -42,6 +42,23 @@ class StoredRows(NamedTuple):
     where: RowLocator
 
 
+class RowCursor:
+    """Reads increasing ranges of rows from a series of tables of any sizes."""
+
+    def __init__(self, tables: Iterator[pa.Table], row: int = 0) -> None:
+        self._tables, self._held, self._end = tables, pa.table({}), row
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        """The rows from `start` to `stop`, or fewer if the tables end."""
+        while True:
+            self._held = self._held[max(0, len(self._held) - (self._end - start)) :]
+            if self._end >= stop or (table := next(self._tables, None)) is None:
+                return self._held[: stop - start]
+            parts = [self._held, table] if self._held else [table]
+            self._held = pa.concat_tables(parts, promote_options="permissive")
+            self._end += len(table)
+
+
 def chunk_bytes(columns: int) -> int:
     """The size of a chunk. Each costs a few calls per column, so wide tables get larger ones."""
     return storage.BLOCK_BYTES * min(max(columns // 256, 1), 64)
@@ -60,9 +77,8 @@ class TableReader(FormatReader):
         keys = [*files[0].partition(found_only=True), *(name for name in named if name in folders)]
         keys = [key for key in dict.fromkeys(keys) if key not in first.header]
         later = [name for name in options.defaults if name not in first.header and name not in keys]
-        self._names = options.names(
-            Header([*first.header.names, *keys, *later], first.header.place)
-        )
+        offered = Header([*first.header.names, *keys, *later], first.header.place)
+        self._names = options.names(offered)
 
         columns = {key: self._partition_column(key) for key in keys}
         pending = [name for name in dict.fromkeys([*self._names, *later]) if name not in columns]
@@ -87,18 +103,16 @@ class TableReader(FormatReader):
         for rows in self._rows(file, mark, self._names):
             yield Chunk(rows.mark, rows.size, functools.partial(self._load, file, rows))
 
-    def stored(self, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+    def stored(self, names: Sequence[str]) -> RowCursor:
         """The columns `names` as the files hold them, with no type or default applied."""
-        for file in self.files:
+
+        def tables(file: File) -> Iterator[pa.Table]:
             folders = file.partition()
             for rows in self._rows(file, FilePosition(), names):
-                values = rows.load()
-                yield {
-                    name: values[name]
-                    if name in values
-                    else pa.repeat(folders.get(name), rows.size)
-                    for name in names
-                }
+                constants = {name: pa.repeat(folders.get(name), rows.size) for name in names}
+                yield pa.table(constants | rows.load())
+
+        return RowCursor(itertools.chain.from_iterable(map(tables, self.files)))
 
     def _locate(self, file: File, header: Header, names: Sequence[str]) -> dict[str, int]:
         """Where `names` are in `header`. A folder's name or a default must supply the others."""
@@ -119,7 +133,7 @@ class TableReader(FormatReader):
         return block_of(arrays)
 
     def _partition_column(self, key: str) -> Column:
-        """Integers if every folder's value would read back the same, and else text."""
+        """int64 if every folder's value is an integer without leading zeros, otherwise text."""
         values = {file.partition().get(key) for file in self.files}
         if isinstance(self._options.defaults.get(key), int):
             values.discard(None)

@@ -16,9 +16,15 @@ from torchest.data.formats.column_options import Column, ColumnOptions
 from torchest.data.formats.header import Header
 from torchest.data.formats.reader import FilePosition, batch_of
 from torchest.data.formats.storage import File
-from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
+from torchest.data.formats.table_reader import (
+    RowCursor,
+    Sample,
+    StoredRows,
+    TableReader,
+    chunk_bytes,
+)
 
-_MOST_ROWS = 16_384  # in a chunk; a well-packed file's bytes say little about its rows' size
+_MOST_ROWS = 16_384  # per chunk: a well-compressed file may hold many rows in few bytes
 _is = pa.types
 
 
@@ -80,9 +86,11 @@ class ParquetReader(TableReader):
         # pandas stores a shuffled frame's nameless index as a column, which is no feature.
         names = ["" if n in index and n.startswith("__index_level_") else n for n in schema.names]
         header = Header(names, file.path)
-        return Sample(header, rows > 0, functools.partial(self._decide, file, header, schema))
+        return Sample(
+            header, rows > 0, functools.partial(self._infer_columns, file, header, schema)
+        )
 
-    def _decide(
+    def _infer_columns(
         self, file: File, header: Header, schema: pa.Schema, names: list[str]
     ) -> list[Column]:
         fields = {name: schema.field(header.find(name)) for name in names}
@@ -110,7 +118,7 @@ class ParquetReader(TableReader):
                 fitting = chunk_bytes(len(names)) * group.num_rows // max(group.total_byte_size, 1)
                 size = max(1, min(fitting, _MOST_ROWS))
                 batches = parquet.iter_batches(size, [number], [*found.values()], use_threads=False)
-                cursor = _Cursor(batches, row)
+                cursor = RowCursor(map(pa.table, batches), row)
                 for first in range(row, row + group.num_rows, size):
                     stop = min(first + size, row + group.num_rows)
                     load = functools.partial(_load, file, found, cursor, first, stop)
@@ -158,37 +166,20 @@ def _place(file: File, first: int, row: int) -> str:
 
 
 def _load(
-    file: File, stored_names: dict[str, str], cursor: "_Cursor", first: int, stop: int
+    file: File, stored_names: dict[str, str], cursor: RowCursor, first: int, stop: int
 ) -> dict[str, pa.Array]:
     if not stored_names:
         return {}
-    with _explained(_place(file, first, 0)):
-        table = cursor.read(first, stop)
+    with _as_input_error(_place(file, first, 0)):
+        if len(table := cursor.read(first, stop)) < stop - first:
+            raise OSError("it holds fewer rows than its footer says")
     return {name: table.column(stored).combine_chunks() for name, stored in stored_names.items()}
-
-
-class _Cursor:
-    """Hands out rising ranges of rows from record batches, whatever their sizes are."""
-
-    def __init__(self, batches: Iterator[pa.RecordBatch], row: int) -> None:
-        self._batches, self._row = batches, row
-        self._held: list[pa.RecordBatch] = []
-
-    def read(self, start: int, stop: int) -> pa.Table:
-        while True:
-            while self._held and self._row + len(self._held[0]) <= start:
-                self._row += len(self._held.pop(0))
-            if self._row + sum(map(len, self._held)) >= stop:
-                return pa.Table.from_batches(self._held).slice(start - self._row, stop - start)
-            if (batch := next(self._batches, None)) is None:
-                raise OSError("it holds fewer rows than its footer says")
-            self._held.append(batch)
 
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
     with file.open() as stream:
-        with _explained(file.path):
+        with _as_input_error(file.path):
             parquet = pq.ParquetFile(
                 stream,
                 buffer_size=storage.BLOCK_BYTES // 16,  # or a whole row group is read at once
@@ -199,7 +190,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
 
 
 @contextlib.contextmanager
-def _explained(place: str) -> Iterator[None]:
+def _as_input_error(place: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
