@@ -119,7 +119,7 @@ def test_an_override_reaches_into_a_short_form():
 
 def test_a_built_in_function_takes_arguments():
     job = load()
-    clamp = job.resolve(Call(call="torch:clamp", max=1), ("estimator", "model"))
+    clamp = job.import_ref(Call(call="torch:clamp", max=1), ("estimator", "model"))
     assert clamp(torch.tensor(3)) == 1
 
 

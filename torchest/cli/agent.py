@@ -1,10 +1,10 @@
-"""`torchest server`."""
+"""`torchest agent`."""
 
 import logging
 
 import click
 
-from torchest.cli.progress import show_log
+from torchest.cli.output import show_log
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.transport.addresses import Address
 from torchest.core.errors import ConfigError
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 @click.command()
 @click.option("--address", metavar="HOST:PORT", help="Where to listen. [default: from TF_CONFIG]")
-def server(address: str | None) -> None:
+def agent(address: str | None) -> None:
     """Wait for jobs from a client that has DistributeConfig(remote_cluster=...).
 
     Run it on every task of a standing cluster. It runs the code that it is sent, so it takes jobs
@@ -23,7 +23,8 @@ def server(address: str | None) -> None:
 
     \b
     Example:
-      TORCHEST_TOKEN=... torchest server --address 127.0.0.1:2222
+      TORCHEST_TOKEN=... torchest agent --address 127.0.0.1:2222
+    `torchest server` is another name for this command.
     """
     show_log(everything=True)
     task = read_environment().task

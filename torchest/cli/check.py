@@ -9,9 +9,7 @@ from torchest.cluster.topology.task import Task
 from torchest.core.errors import ConfigError, listing
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 from torchest.estimator.estimator import context_of
-from torchest.estimator.run_config import (
-    task_of,
-)
+from torchest.estimator.run_config import task_of
 
 _MOST_PEERS = 32
 

@@ -1,4 +1,4 @@
-"""Reading YAML into plain values that remember where they came from. No tag builds an object."""
+"""Reading YAML into plain values, with the file and line of each. Tags are refused."""
 
 import contextlib
 import difflib
@@ -27,14 +27,15 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias written out
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
+_TOO_DEEP = f"values may be nested {MAX_DEPTH} levels deep, aliases included."
 _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
 _TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _ENTRY = re.compile(r",|[-:]\s")  # about one for each value
-_NO_BREAK_SPACE = re.compile(r"[ -]*([\w.]+:)?[\xa0\u2007\u202f\u3000]")  # as web pages have
+_NO_BREAK_SPACE = re.compile(r"[ -]*([\w.]+:)?[\xa0\u2007\u202f\u3000]")  # pasted from the web
 
 
 class Document:
@@ -46,8 +47,8 @@ class Document:
 
     def __init__(self, path: str, overrides: Sequence[str] = ()) -> None:
         self._path = path
-        self._origins: dict[Path, str] = {}
-        self._texts: dict[Path, str] = {}
+        self._origins: dict[KeyPath, str] = {}
+        self._texts: dict[KeyPath, str] = {}
         self._count = 0
         self.data = self._parse(_read_text(path), (), lambda line: f"{path}:{line}")
         if not isinstance(self.data, dict):
@@ -55,12 +56,12 @@ class Document:
         for override in overrides:
             self._override(override)
 
-    def origin(self, path: Path) -> str:
-        """The file and line, or the override, that `path` or the nearest thing above it is from."""
+    def origin(self, path: KeyPath) -> str:
+        """The file and line, or the override, that set `path` or its nearest parent."""
         prefixes = (path[:length] for length in range(len(path), 0, -1))
         return next((self._origins[p] for p in prefixes if p in self._origins), self._path)
 
-    def error(self, path: Path, message: str) -> ConfigError:
+    def error(self, path: KeyPath, message: str) -> ConfigError:
         """An error about the value at `path`."""
         return ConfigError(f"{self.origin(path)}: {dotted(path)}: {message}")
 
@@ -76,8 +77,8 @@ class Document:
             origin = self.origin((*path, str(error).split()[0]))
             raise ConfigError(f"{origin}: {label or path[0]}: {error}") from None
 
-    def read_as_text(self, path: Path) -> bool:
-        """Turns a number, such as the name `007`, back into its text. False if it is none."""
+    def read_as_text(self, path: KeyPath) -> bool:
+        """Restores the text of a number such as `007`. Returns False if there is no number."""
         if path not in self._texts:
             return False
         container = self.data
@@ -93,7 +94,7 @@ class Document:
                 f"An override is dotted.key=value, such as train.max_steps=10, not {override!r}."
             )
         container: Any = self.data
-        path: Path = ()
+        path: KeyPath = ()
         for depth, name in enumerate(names, 1):
             listed = isinstance(container, list) and name.isdecimal() and int(name) < len(container)
             if not (listed or isinstance(container, dict)):
@@ -112,7 +113,7 @@ class Document:
                 container[place] = _long_form(name, container[place])
             container = container[place]
 
-    def _override_value(self, text: str, path: Path, origin: str) -> Any:
+    def _override_value(self, text: str, path: KeyPath, origin: str) -> Any:
         for known in (self._origins, self._texts):
             for stale in [p for p in known if p[: len(path)] == path]:
                 del known[stale]
@@ -121,7 +122,7 @@ class Document:
             return self._parse(text, path, lambda line: origin)
         return self._plain(text, path)  # so that a path with " #" or ": " in it stays whole
 
-    def _parse(self, text: str, path: Path, origin: Any) -> Any:
+    def _parse(self, text: str, path: KeyPath, origin: Any) -> Any:
         _check_size(text, origin)
         try:
             with warnings.catch_warnings():
@@ -135,16 +136,13 @@ class Document:
                 "quotes around values that hold : { [ # or *."
             ) from None
         except YAMLError as error:
-            raise ConfigError(
-                f"{origin(1)}: this is not YAML text: {str(error).splitlines()[0]}"
-            ) from None
+            problem = str(error).splitlines()[0]
+            raise ConfigError(f"{origin(1)}: this is not YAML text: {problem}") from None
         except RecursionError:
-            raise ConfigError(
-                f"{origin(1)}: values may be nested {MAX_DEPTH} levels deep."
-            ) from None
+            raise ConfigError(f"{origin(1)}: {_TOO_DEEP}") from None
         return None if node is None else self._build(node, path, origin, len(path))
 
-    def _build(self, node: Any, path: Path, origin: Any, depth: int) -> Any:
+    def _build(self, node: Any, path: KeyPath, origin: Any, depth: int) -> Any:
         here = origin(node.start_mark.line + 1)
         self._count += 1
         _check_limits(self._count, depth, here)
@@ -163,7 +161,7 @@ class Document:
             return self._plain(node.value, path)
         return self._expand(node.value, path)
 
-    def _mapping(self, node: MappingNode, path: Path, origin: Any, depth: int) -> dict[Any, Any]:
+    def _mapping(self, node: MappingNode, path: KeyPath, origin: Any, depth: int) -> dict[Any, Any]:
         entries, own = {}, set()
         for place, (key_node, value) in enumerate(self._merged(node, path)):
             here = origin(key_node.start_mark.line + 1)
@@ -182,8 +180,8 @@ class Document:
             k: self._build(value, (*path, k), origin, depth + 1) for k, value in entries.items()
         }
 
-    def _merged(self, node: MappingNode, path: Path) -> list[Any]:
-        """The entries that `<<` brings, which are also in `node.merge`, and then the node's own."""
+    def _merged(self, node: MappingNode, path: KeyPath) -> list[Any]:
+        """The entries merged in by `<<`, also listed in `node.merge`, and then the node's own."""
         merges = [entry for entry in node.value if str(entry[0].tag) == _CORE + "merge"]
         if len(merges) > 1:  # ruamel.yaml takes several only as one list
             sources = [
@@ -197,15 +195,15 @@ class Document:
             raise self.error(path, "<< takes a mapping, or a list of mappings.") from None
         return node.value
 
-    def _plain(self, text: str, path: Path) -> Any:
+    def _plain(self, text: str, path: KeyPath) -> Any:
         text = self._expand(text, path)
         value = _typed(text)
         if isinstance(value, (int, float)):
             self._texts[path] = text
         return value
 
-    def _expand(self, text: str, path: Path) -> str:
-        """Fills in variables after parsing, so that no value of one can change the structure."""
+    def _expand(self, text: str, path: KeyPath) -> str:
+        """Substitutes variables. It runs after parsing, so they cannot change the structure."""
 
         def fill(match: re.Match[str]) -> str:
             escaped, name, default = match.groups()
@@ -220,7 +218,7 @@ class Document:
         return _VARIABLE.sub(fill, text)
 
 
-def dotted(path: Path) -> str:
+def dotted(path: KeyPath) -> str:
     """`path` as an override would spell it."""
     return ".".join(map(str, path))
 
@@ -250,7 +248,7 @@ def _count_values(events: Iterable[Any], kinds: ModuleType, origin: Any) -> None
     """`kinds` is the parser's module of event classes."""
     count = 0
     sizes: dict[str | None, int] = {}
-    parents: list[tuple[Any, int, Iterator[bool]]] = []  # each start, the count then, its key turns
+    parents: list[tuple[Any, int, Iterator[bool]]] = []  # start event, count, is-key cycle
     for event in events:
         depth = len(parents)
         if isinstance(event, kinds.CollectionEndEvent):
@@ -276,13 +274,11 @@ def _check_limits(count: int, depth: int, place: str) -> None:
             "Keep large lists in a file of their own."
         )
     if depth > MAX_DEPTH:
-        raise ConfigError(
-            f"{place}: values may be nested {MAX_DEPTH} levels deep, aliases included."
-        )
+        raise ConfigError(f"{place}: {_TOO_DEEP}")
 
 
 def _warn_if_typo(override: str, name: str, params: dict[Any, Any]) -> None:
-    """Any name may be among `params`, so a mistyped one cannot be refused."""
+    """Warns of a likely typo. It cannot be an error, since `params` takes any key."""
     near = difflib.get_close_matches(name, list(map(str, params)), n=1, cutoff=0.8)
     if near and name not in params:
         logger.warning("Override %s adds a new key. Did you mean %r?", override, near[0])
@@ -301,7 +297,7 @@ def _yaml() -> YAML:
 
 
 def _typed(text: str) -> Any:
-    """What YAML 1.2 makes of `text` without quotes, if that is a number, a boolean or null."""
+    """`text` as a YAML 1.2 number, boolean or null if it is one, and otherwise unchanged."""
     tag = _yaml().resolver.resolve(ScalarNode, text, (True, False))
     if str(tag) not in _TYPED or "\n" in text:
         return text

@@ -1,15 +1,11 @@
 """`torchest evaluate`."""
 
-from typing import Any
-
 import click
 
 from torchest.cli import options
 from torchest.cli.job import Job
-from torchest.cli.output import print_json
-from torchest.cli.progress import show_log
-from torchest.core.errors import ConfigError, InputError
-from torchest.core.ranking import is_measured
+from torchest.cli.output import print_result, show_log
+from torchest.core.errors import ConfigError
 
 
 @click.command()
@@ -32,13 +28,3 @@ def evaluate(job_file: str, overrides: tuple[str, ...], checkpoint: str | None) 
     result = job.estimator.evaluate(spec.input_fn, spec.steps, spec.hooks, checkpoint, spec.name)
     if job.config.is_chief:
         print_result(result)
-
-
-def print_result(result: dict[str, Any]) -> None:
-    """Prints a job's metrics. A loss that is not finite is no success, so that is then an error."""
-    print_json(result)
-    if not is_measured(result):
-        raise InputError(
-            f"The evaluation of step {result['global_step']} has a loss of {result['loss']}. Check "
-            "that its input has rows, and no NaN or infinite values."
-        )

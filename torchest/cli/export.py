@@ -4,7 +4,7 @@ import click
 
 from torchest.cli import options
 from torchest.cli.job import Job
-from torchest.cli.progress import show_log
+from torchest.cli.output import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, suggest
 from torchest.training.exporters import StockExporter

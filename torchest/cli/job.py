@@ -12,23 +12,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest import distribute
-from torchest.cli.document import Document, Path, escaped
+from torchest.cli.document import Document, KeyPath, escaped
 from torchest.cli.importing import add_search_folders, import_name
-from torchest.cli.job_canned import build_canned, build_warm_start
-from torchest.cli.job_exporters import build_exporter, receiver_like_input
-from torchest.cli.schema import (
-    JOB_VERSION,
-    Call,
-    ExporterSection,
-    Section,
-    StrategySection,
-    validate,
-)
+from torchest.cli.job_canned import ESTIMATORS, CannedBuilder
+from torchest.cli.schema import Call, ExporterSection, Section, StrategySection, validate
 from torchest.core.errors import ConfigError, suggest
 from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.estimator import Estimator
+from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.run_config import RunConfig
-from torchest.export.receivers import ReceiverFn
+from torchest.export.receivers import Receiver, ReceiverFn, build_raw_serving_input_receiver_fn
+from torchest.training.exporters import BestExporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
 
 _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
@@ -36,7 +30,11 @@ _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
     "mirrored": distribute.MirroredStrategy,
     "parameter_server": distribute.ParameterServerStrategy,
 }
-_MADE_BY_CALLING = ("hooks", "saving_listeners")
+_EXPORTERS: dict[str, tuple[Callable[..., Any], str]] = {  # with their default names
+    "LatestExporter": (LatestExporter, "latest"),
+    "FinalExporter": (FinalExporter, "final"),
+    "BestExporter": (BestExporter, "best_exporter"),
+}
 
 
 class Job:
@@ -50,7 +48,7 @@ class Job:
     @functools.cached_property
     def config(self) -> RunConfig:
         """The `run` and `strategy` sections."""
-        RunConfig()  # a mistake in the environment is not one in the file
+        RunConfig()  # raises errors in the environment first, without blaming the file
         with self._document.with_location("strategy"):
             strategy = _strategy(self.file.strategy)
         with self._document.with_location("run", "eval_distribute"):
@@ -62,11 +60,13 @@ class Job:
     @functools.cached_property
     def estimator(self) -> Estimator:
         """The `estimator` section."""
+        builder, config = CannedBuilder(self._document, self.import_ref), self.config
         if isinstance(self.file.estimator, dict):
-            return build_canned(self._document, self.config, self.resolve)
-        config, arguments = self.config, self._arguments("estimator", self.file.estimator)
+            section = self._document.data["estimator"]
+            return builder.call(section, ("estimator",), ESTIMATORS, config=config)
+        arguments = self._arguments(self.file.estimator, "estimator")
         if "warm_start_from" in arguments:
-            arguments["warm_start_from"] = build_warm_start(self._document, self.resolve)
+            arguments["warm_start_from"] = builder.warm_start()
         with self._document.with_location("estimator"):
             return Estimator(**arguments, config=config)
 
@@ -79,7 +79,7 @@ class Job:
     @functools.cached_property
     def train_spec(self) -> TrainSpec:
         """The `train` section."""
-        arguments = self._arguments("train", self.file.train)
+        arguments = self._arguments(self.file.train, "train")
         with self._document.with_location("train"):
             return TrainSpec(**arguments)
 
@@ -88,7 +88,7 @@ class Job:
         """The `eval` section, if there is one."""
         if self.file.eval is None:
             return None
-        arguments = self._arguments("eval", self.file.eval)
+        arguments = self._arguments(self.file.eval, "eval")
         given = enumerate(self.file.eval.exporters)
         arguments["exporters"] = [self._exporter(e, ("eval", "exporters", i)) for i, e in given]
         with self._document.with_location("eval"):
@@ -96,57 +96,66 @@ class Job:
 
     @functools.cached_property
     def default_receiver_fn(self) -> ReceiverFn | None:
-        """What an export takes unless the file says: a ready-made estimator knows by itself."""
+        """The receiver for exporters that name none. A ready-made estimator needs none."""
         if isinstance(self.file.estimator, dict):
             return None
         name, mode = ("eval", ModeKeys.EVAL) if self.file.eval else ("train", ModeKeys.TRAIN)
-        input_fn = self.resolve((self.file.eval or self.file.train).input_fn, (name, "input_fn"))
-        return functools.partial(receiver_like_input, self.estimator, input_fn, mode)
+        section = self.file.eval or self.file.train
+        input_fn = self.import_ref(section.input_fn, (name, "input_fn"))
+        return functools.partial(_receiver_like_input, self.estimator, input_fn, mode)
 
     def resolved(self) -> str:
         """The job as YAML, with its overrides and variables filled in."""
         yaml, text = YAML(typ="safe", pure=True), io.StringIO()
         yaml.default_flow_style = False
         yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.dump({"version": JOB_VERSION, **escaped(self._document.data)}, text)
+        yaml.dump({"version": self.file.version, **escaped(self._document.data)}, text)
         return text.getvalue()
 
-    def _arguments(self, name: str, section: Section) -> dict[str, Any]:
+    def _arguments(self, section: Section, *path: str | int) -> dict[str, Any]:
+        """The keys that `section` sets, with the code that they name imported."""
         arguments = section.given()
         for key, value in arguments.items():
             if isinstance(value, Call):
-                arguments[key] = self.resolve(value, (name, key))
-            elif key in _MADE_BY_CALLING:
-                arguments[key] = [self.make(call, (name, key, i)) for i, call in enumerate(value)]
+                arguments[key] = self.import_ref(value, (*path, key))
+            elif key in ("hooks", "saving_listeners"):
+                calls = enumerate(value)
+                arguments[key] = [self._instantiate(call, (*path, key, i)) for i, call in calls]
         return arguments
 
-    def _exporter(self, section: ExporterSection | Call, path: Path) -> Any:
+    def _exporter(self, section: ExporterSection | Call, path: KeyPath) -> Any:
         if isinstance(section, Call):
-            return self.make(section, path)
-        arguments = {
-            key: self.resolve(value, (*path, key)) if isinstance(value, Call) else value
-            for key, value in section.given().items()
-        }
+            return self._instantiate(section, path)
+        kind, default_name = _EXPORTERS[section.type]
+        arguments = {"name": default_name, **self._arguments(section, *path)}
         arguments.setdefault("serving_input_receiver_fn", self.default_receiver_fn)
+        del arguments["type"]
         with self._document.with_location(*path):
-            return build_exporter(**arguments)
+            for name in arguments.keys() - _signature(kind).parameters.keys():
+                raise ConfigError(f"{name} is no argument of a {section.type}. Remove it.")
+            return kind(**arguments)
 
-    def resolve(self, call: Call, path: Path) -> Any:
-        """What `call` names, with the arguments that the file gives it."""
-        arguments = call.model_extra or {}
+    def import_ref(self, call: Call, path: KeyPath) -> Any:
+        """Imports what `call` names, and binds the arguments that the file gives it."""
         try:
             found = import_name(call.call)
         except ConfigError as error:
             raise self._document.error(path, str(error)) from None
-        if arguments:
-            self._check_arguments(found, arguments, path)
+        if arguments := call.model_extra or {}:
+            if not callable(found):
+                raise self._document.error(path, "names something that takes no arguments.")
+            taken = _signature(found).parameters
+            if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):
+                for key in arguments.keys() - taken.keys():
+                    hint = suggest(key, taken)
+                    raise self._document.error((*path, key), f"unknown argument. {hint}")
         if isinstance(found, type) and issubclass(found, Optimizer):
             return functools.partial(_optimizer_for, found, arguments)
         return functools.partial(found, **arguments) if arguments else found
 
-    def make(self, call: Call, path: Path) -> Any:
-        """The result of calling what `call` names. If that takes an `estimator`, it gets ours."""
-        factory = self.resolve(call, path)
+    def _instantiate(self, call: Call, path: KeyPath) -> Any:
+        """Calls what `call` names, passing this job's `estimator` if it has that argument."""
+        factory = self.import_ref(call, path)
         if not callable(factory):
             return factory
         if "estimator" in _signature(factory).parameters:
@@ -158,14 +167,11 @@ class Job:
         with self._document.with_location(*path):
             return factory()
 
-    def _check_arguments(self, found: Any, arguments: dict[str, Any], path: Path) -> None:
-        if not callable(found):
-            raise self._document.error(path, "names something that takes no arguments.")
-        parameters = _signature(found).parameters
-        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-            for name in arguments.keys() - parameters.keys():
-                hint = suggest(name, parameters)
-                raise self._document.error((*path, name), f"unknown argument. {hint}")
+
+def _receiver_like_input(estimator: Estimator, input_fn: Input, mode: ModeKeys) -> Receiver:
+    """A receiver of features like those in the first batch of `input_fn`."""
+    (features,) = InputFn(input_fn).first_features(mode, estimator.params, estimator.config, 1)
+    return build_raw_serving_input_receiver_fn(features)()
 
 
 def _strategy(section: StrategySection) -> distribute.Strategy | None:

@@ -9,57 +9,43 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchest import canned, feature_column
-from torchest.cli.document import Document, Path
+from torchest.cli.document import Document, KeyPath
 from torchest.cli.schema import Call
 from torchest.core.errors import suggest
 from torchest.estimator.estimator import Estimator
-from torchest.estimator.run_config import RunConfig
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 
 Choices = Mapping[str, Callable[..., Any]]
 
 _CANNED = {name: getattr(canned, name) for name in canned.__all__}
-_ESTIMATORS = {name: kind for name, kind in _CANNED.items() if issubclass(kind, Estimator)}
+ESTIMATORS = {name: kind for name, kind in _CANNED.items() if issubclass(kind, Estimator)}
 _HEADS = {name: kind for name, kind in _CANNED.items() if name.endswith("Head") and name != "Head"}
 _COLUMNS = {
     name: getattr(feature_column, name)
     for name in feature_column.__all__
     if "_column" in name or name == "shared_embeddings"
 }
-_ESTIMATOR_OPTIONS = (
-    "params",
-    "warm_start_from",
-    "lr_scheduler",
-    "lr_scheduler_interval",
-    "encode_once",
-)
+_OPTIONS = ("params", "warm_start_from", "lr_scheduler", "lr_scheduler_interval", "encode_once")
 _FROM_RUN_SECTION = ("model_dir", "config")
-_CODE = ("_fn", "optimizer", "initializer", "lr_scheduler")  # how the names of functions end
+_CODE = ("_fn", "optimizer", "initializer", "lr_scheduler")  # suffixes of keys that name code
 _TEXT = {"key", "keys", "name", "weight_column", "weight_feature_key", "label_vocabulary"}
 _TEXT |= {"warm_start_from", "ckpt_to_initialize_from", "new_vocab", "old_vocab"}
 
 
-def build_canned(
-    document: Document, config: RunConfig, resolve: Callable[[Call, Path], Any]
-) -> Estimator:
-    """The estimator in the `estimator` section. `resolve` finds the code that it names."""
-    section = document.data["estimator"]
-    return _Builder(document, resolve).call(section, ("estimator",), _ESTIMATORS, config=config)
+class CannedBuilder:
+    """Builds the values in the `estimator` section. `import_ref` imports the code they name."""
 
-
-def build_warm_start(document: Document, resolve: Callable[[Call, Path], Any]) -> Any:
-    """The `warm_start_from` of any estimator: a path, or the arguments of `WarmStartSettings`."""
-    path = ("estimator", "warm_start_from")
-    document.read_as_text(path)
-    return _Builder(document, resolve).value(path[1], document.data[path[0]][path[1]], path)
-
-
-class _Builder:
-    def __init__(self, document: Document, resolve: Callable[[Call, Path], Any]) -> None:
-        self._document, self._resolve = document, resolve
+    def __init__(self, document: Document, import_ref: Callable[[Call, KeyPath], Any]) -> None:
+        self._document, self._import_ref = document, import_ref
         self._functions: dict[str, Any] = {}
 
-    def call(self, data: dict[str, Any], path: Path, choices: Choices, **fixed: Any) -> Any:
+    def warm_start(self) -> Any:
+        """The `warm_start_from` of a custom estimator: a path, or `WarmStartSettings`."""
+        path = ("estimator", "warm_start_from")
+        self._document.read_as_text(path)
+        return self.value(path[1], self._document.data[path[0]][path[1]], path)
+
+    def call(self, data: dict[str, Any], path: KeyPath, choices: Choices, **fixed: Any) -> Any:
         """Calls what `data` describes."""
         kind = data.get("type")
         if not isinstance(kind, str) or kind not in choices:
@@ -67,7 +53,7 @@ class _Builder:
             raise self._document.error((*path, "type"), f"{wrong} {suggest(kind, choices)}")
         return self._construct(choices[kind], data, path, **fixed)
 
-    def _construct(self, kind: Callable[..., Any], data: Any, path: Path, **fixed: Any) -> Any:
+    def _construct(self, kind: Callable[..., Any], data: Any, path: KeyPath, **fixed: Any) -> Any:
         if not isinstance(data, dict):
             raise self._document.error(path, f"must hold `key: value` lines, but is {data!r}.")
         names = [name for name in data if name != "type"]
@@ -79,9 +65,9 @@ class _Builder:
         with self._document.with_location(*path, label=kind.__name__):
             return kind(**arguments, **fixed)
 
-    def _check_names(self, function: Callable[..., Any], names: list[str], path: Path) -> None:
+    def _check_names(self, function: Callable[..., Any], names: list[str], path: KeyPath) -> None:
         parameters = dict(inspect.signature(function).parameters)
-        options = _ESTIMATOR_OPTIONS if parameters.pop("options", None) else ()
+        options = _OPTIONS if parameters.pop("options", None) else ()
         known = [name for name in (*parameters, *options) if name not in _FROM_RUN_SECTION]
         for name in names:
             if name not in known:
@@ -92,13 +78,13 @@ class _Builder:
             if parameter.default is parameter.empty and name not in names:
                 raise self._document.error((*path, name), "this key is required. Add it.")
 
-    def _keep_as_text(self, value: Any, path: Path) -> None:
-        """An id such as `007` is not the number 7."""
+    def _keep_as_text(self, value: Any, path: KeyPath) -> None:
+        """Keeps an id such as `007` as text, although YAML reads it as the number 7."""
         for place in range(len(value)) if isinstance(value, list) else ():
             self._document.read_as_text((*path, place))
         self._document.read_as_text(path)
 
-    def value(self, name: str, value: Any, path: Path) -> Any:
+    def value(self, name: str, value: Any, path: KeyPath) -> Any:
         """The argument `name`, built from what the file says."""
         if name.endswith(_CODE):
             return self._code(name, value, path)
@@ -121,14 +107,14 @@ class _Builder:
             items += built if several else [built]
         return items
 
-    def _code(self, name: str, value: Any, path: Path) -> Any:
+    def _code(self, name: str, value: Any, path: KeyPath) -> Any:
         if isinstance(value, str) and ":" in value:
-            return self._resolve(Call(call=value), path)
+            return self._import_ref(Call(call=value), path)
         if isinstance(value, dict) and isinstance(value.get("call"), str):
-            # A column that an alias repeats must get the same function, to be the same column.
+            # Cached, so that a column repeated by a YAML alias compares equal to itself.
             if (spelling := repr(value)) not in self._functions:
                 call = Call(**{str(key): item for key, item in value.items()})
-                self._functions[spelling] = self._resolve(call, path)
+                self._functions[spelling] = self._import_ref(call, path)
             return self._functions[spelling]
         if isinstance(value, dict) and name == "normalizer_fn":
             return self.call(value, path, {"Standardize": feature_column.Standardize})

@@ -20,7 +20,7 @@ from torchest.core.polling import poll
 
 MAX_TASKS = 256
 _ROLES = (*TRAINER_TYPES, PS, EVALUATOR)
-_FAILED_SECS = 5.0  # for the others to hear of an error, and to say so
+_FAILED_SECS = 5.0  # time for the other tasks to notice and report a task's failure
 _SIGNALLED_SECS = 30.0
 
 
@@ -49,11 +49,9 @@ def run_local_cluster(counts: dict[str, int], command: Callable[[], None]) -> in
 
         cluster = {role: [new_address() for _ in range(count)] for role, count in counts.items()}
         configs = {
-            f"{role}:{index}": json.dumps(
-                {"cluster": cluster, "task": {"type": role, "index": index}}
-            )
+            f"{role}:{i}": json.dumps({"cluster": cluster, "task": {"type": role, "index": i}})
             for role, count in counts.items()
-            for index in range(count)
+            for i in range(count)
         }
         (chief,) = [name for name, text in configs.items() if parse_tf_config(text).task.is_chief]
         packed = pack(functools.partial(_in_own_process_group, command))
@@ -61,7 +59,7 @@ def run_local_cluster(counts: dict[str, int], command: Callable[[], None]) -> in
         tasks: list[Process] = []
         for name, config in configs.items():
             errors = stack.enter_context(relay_lines(functools.partial(_show, name)))
-            # The chief's standard output ends with the result, which must end ours too.
+            # The chief's stdout is printed last, so that its result is our last line.
             output = stack.enter_context(relay_lines(printed.append)) if name == chief else errors
             environ = {**os.environ, "TF_CONFIG": config}
             tasks.append(Process(name, packed, environ=environ, output=(output, errors), loud=True))
@@ -73,7 +71,7 @@ def run_local_cluster(counts: dict[str, int], command: Callable[[], None]) -> in
 
 
 def _in_own_process_group(command: Callable[[], None]) -> None:
-    os.setpgid(0, 0)  # so that a Ctrl-C reaches a task once: by way of us
+    os.setpgid(0, 0)  # Ctrl-C must reach the task only once, when the parent forwards it
     command()
 
 
@@ -95,7 +93,7 @@ def _wait(tasks: list[Process]) -> int:
     except (KeyboardInterrupt, SystemExit):
         for task in tasks:
             task.send_signal(signal.SIGTERM)
-        poll(all_ended, _SIGNALLED_SECS)  # they save first. A second Ctrl-C does not wait for that
+        poll(all_ended, _SIGNALLED_SECS)  # lets them save; a second Ctrl-C skips the wait
         raise
     finally:
         signal.signal(signal.SIGTERM, before)

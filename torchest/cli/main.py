@@ -1,17 +1,18 @@
 """The `torchest` command."""
 
+import copy
 from typing import Any
 
 import click
 
-from torchest.cli.agent import server
+from torchest.cli.agent import agent
 from torchest.cli.check import check
-from torchest.cli.error_messages import reporting_errors
 from torchest.cli.evaluate import evaluate
 from torchest.cli.export import export
 from torchest.cli.init import init
 from torchest.cli.inspect import inspect
 from torchest.cli.json_schema import schema
+from torchest.cli.output import reporting_errors
 from torchest.cli.predict import predict
 from torchest.cli.run import run
 from torchest.cli.serve import serve
@@ -34,15 +35,19 @@ def main() -> None:
 for command, summary in (
     (init, "Write a job to start from."),
     (check, "Look for mistakes in a job, and show this task's role."),
-    (verify, "Try whether a job keeps its answer on replicas, after a kill and in an export."),
-    (run, "Train and evaluate a job, or go on with it."),
+    (verify, "Check that a job gives the same results on replicas, resumed and exported."),
+    (run, "Train and evaluate a job, or resume it."),
     (evaluate, "Evaluate a job's checkpoint."),
     (predict, "Write predictions for the rows of a file."),
     (export, "Export a job's checkpoint."),
     (serve, "Serve an export over TensorFlow Serving's REST API."),
     (inspect, "Show what a model_dir holds."),
     (schema, "Print the JSON Schema of job files."),
-    (server, "Wait for jobs, as one task of a standing cluster."),
+    (agent, "Wait for jobs, as one task of a standing cluster."),
 ):
     command.short_help = summary
     main.add_command(command)
+
+_server = copy.copy(agent)
+_server.hidden = True
+main.add_command(_server, "server")  # an alias

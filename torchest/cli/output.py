@@ -1,13 +1,22 @@
-"""Results on standard output, as strict JSON."""
+"""What commands print: results as strict JSON on stdout, and logs and errors on stderr."""
 
+import contextlib
 import json
+import logging
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
+from tqdm import tqdm
 
+from torchest.core.errors import InputError, PeerLostError, TorchestError
+from torchest.core.ranking import is_measured
+from torchest.core.tracebacks import user_traceback
 from torchest.export.serving.protocol import bytes_to_json
+
+_INTERRUPTED = 130
 
 
 def jsonable(value: Any) -> Any:
@@ -31,3 +40,45 @@ def jsonable(value: Any) -> Any:
 def print_json(value: Any) -> None:
     """Prints `value` on one line."""
     click.echo(json.dumps(jsonable(value)))
+
+
+def print_result(result: dict[str, Any]) -> None:
+    """Prints a job's metrics, and then raises if the loss is not finite."""
+    print_json(result)
+    if not is_measured(result):
+        raise InputError(
+            f"The evaluation of step {result['global_step']} has a loss of {result['loss']}. Check "
+            "that its input has rows, and no NaN or infinite values."
+        )
+
+
+class _TqdmHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + self.format(record), file=sys.stderr)
+
+
+def show_log(everything: bool) -> None:
+    """Sends torchest's log to standard error: all of it, or only the warnings."""
+    logger = logging.getLogger("torchest")
+    logger.handlers, logger.propagate = [_TqdmHandler()], False
+    logger.setLevel(logging.INFO if everything else logging.WARNING)
+    logging.getLogger("torchest.estimator.reporting").setLevel(logging.WARNING)  # see `Progress`
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Shows an error from the block, and exits with the code that goes with it."""
+    try:
+        yield
+    except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        raise
+    except TorchestError as error:
+        click.echo(f"Error: {error}", err=True)
+        raise SystemExit(error.exit_code if isinstance(error, PeerLostError) else 1) from None
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        raise SystemExit(_INTERRUPTED) from None
+    except Exception as error:
+        click.echo(user_traceback(error), err=True)
+        raise SystemExit(1) from None

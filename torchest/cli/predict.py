@@ -10,8 +10,8 @@ import numpy as np
 
 from torchest.cli import options, predict_input, predict_output
 from torchest.cli.job import Job
+from torchest.cli.output import show_log
 from torchest.cli.predict_output import Columns
-from torchest.cli.progress import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, ModelFnError, listing, suggest
 from torchest.data.formats import storage
@@ -87,7 +87,7 @@ def predict(
 
     batches = job.estimator.predict(input_fn, None, None, checkpoint, yield_single_examples=False)
     tables = (_table(copied.popleft(), by_name(batch), keys) for batch in batches)
-    writer.write(_warning_of_nan(tables, keep))
+    writer.write(_warn_if_nan(tables, keep))
 
 
 def _refuse_to_replace(output: str, inputs: list[str]) -> None:
@@ -117,18 +117,18 @@ def _table(copied: Columns, predictions: Columns, keys: tuple[str, ...]) -> Colu
     return table
 
 
-def _warning_of_nan(tables: Iterable[Columns], kept: tuple[str, ...]) -> Iterator[Columns]:
-    """Passes `tables` on. A gap in the input reads as NaN, which would else go unnoticed."""
+def _warn_if_nan(tables: Iterable[Columns], kept: tuple[str, ...]) -> Iterator[Columns]:
+    """Yields `tables`, and warns of NaN predictions, which missing input values cause."""
     rows, count, first = 0, 0, 0
     for table in tables:
         predictions = [column for name, column in table.items() if name not in kept]
-        spoiled = np.zeros(len(predictions[0]), bool)
+        has_nan = np.zeros(len(predictions[0]), bool)
         for column in predictions:
             if isinstance(column, np.ndarray) and column.dtype.kind == "f":
-                spoiled |= np.isnan(column).reshape(len(column), -1).any(1)
-        if spoiled.any() and not count:
-            first = rows + int(spoiled.argmax()) + 1
-        rows, count = rows + len(spoiled), count + int(spoiled.sum())
+                has_nan |= np.isnan(column).reshape(len(column), -1).any(1)
+        if has_nan.any() and not count:
+            first = rows + int(has_nan.argmax()) + 1
+        rows, count = rows + len(has_nan), count + int(has_nan.sum())
         yield table
     if count:
         logger.warning(

@@ -35,7 +35,7 @@ _NOT_WRITTEN = re.compile(
     r"zip|tar|tgz|7z|zstd?|lz4|snappy|br"
 )
 _JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false")
-# What a spreadsheet would evaluate. A number with a sign is only a number.
+# Cells that a spreadsheet would evaluate as formulas. Signed numbers are excluded.
 _FORMULA = re.compile(r"(?![+-][0-9]*[.,]?[0-9]+([eE][+-]?[0-9]+)?\Z)([\t\r]|\s*[=+@-])")
 
 
@@ -115,9 +115,8 @@ class PredictionWriter:
         """A CSV column for each value in a row of `column`. A ragged row is one cell, of JSON."""
         if isinstance(column, Kept):
             column = _kept_array(column.values)
-        flat = (object_array(column) if isinstance(column, list) else column).reshape(
-            len(column), -1
-        )
+        array = object_array(column) if isinstance(column, list) else column
+        flat = array.reshape(len(column), -1)
         for place, values in enumerate(flat.T):
             cells = map(self._cell, values) if flat.dtype.kind in "OSU" else values.astype(str)
             yield name if flat.shape[1] == 1 else f"{name}_{place}", cells
@@ -206,9 +205,7 @@ def _row_groups(tables: Iterable[Columns], values: int = 1 << 20) -> Iterator[li
     group, held = [], 0
     for table in tables:
         group.append(table)
-        held += sum(
-            getattr(column, "size", 0) or count_rows(column) or 0 for column in table.values()
-        )
+        held += sum(getattr(c, "size", 0) or count_rows(c) or 0 for c in table.values())
         if held >= values:
             yield group
             group, held = [], 0
@@ -233,7 +230,7 @@ def _created(path: str, compression: str | None) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _local_file(path: str) -> Iterator[IO[bytes]]:
-    """fsspec would write in the system's temporary folder, from which a move can fail halfway."""
+    """Writes beside `path` and renames. fsspec's move from /tmp would not be atomic."""
     if os.path.exists(path) and not os.path.isfile(path):  # a rename would replace a pipe
         with open(path, "wb") as file:
             yield file

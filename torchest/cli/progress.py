@@ -1,6 +1,5 @@
 """Progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
-import logging
 import sys
 import time
 from typing import Any
@@ -12,20 +11,6 @@ from torchest.estimator.hooks import Hook, Run
 _LINE_SECS = 10.0
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {rate_fmt}, {remaining} left"
 _COUNTER = "step {n_fmt}{postfix}, {rate_fmt}, {elapsed} so far"
-
-
-class _AboveTheBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + self.format(record), file=sys.stderr)
-
-
-def show_log(everything: bool) -> None:
-    """Sends torchest's log to standard error: all of it, or only the warnings."""
-    logger = logging.getLogger("torchest")
-    logger.handlers, logger.propagate = [_AboveTheBar()], False
-    logger.setLevel(logging.INFO if everything else logging.WARNING)
-    logging.getLogger("torchest.estimator.reporting").setLevel(logging.WARNING)  # `Progress` does
 
 
 class Progress(Hook):
@@ -72,7 +57,7 @@ class Progress(Hook):
         self.close()
 
     def close(self) -> None:
-        """Leaves the bar as it stands."""
+        """Closes the bar, which stays on the screen."""
         if self._bar is not None:
             self._bar.close()
         self._bar = None

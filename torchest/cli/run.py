@@ -8,27 +8,24 @@ import click
 
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.cli import options
-from torchest.cli.error_messages import reporting_errors
-from torchest.cli.evaluate import print_result
 from torchest.cli.job import Job
 from torchest.cli.local_cluster import parse_cluster, run_local_cluster
-from torchest.cli.progress import Progress, show_log
+from torchest.cli.output import print_result, reporting_errors, show_log
+from torchest.cli.progress import Progress
 from torchest.cluster.launch import processes
 from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.distribute.strategy import runtime_of
 from torchest.estimator.hooks import Hook, Run
-from torchest.estimator.run_config import (
-    task_of,
-)
+from torchest.estimator.run_config import task_of
 from torchest.training.train_and_evaluate import train_and_evaluate
 
 RESOLVED_JOB = "job.resolved.yaml"
 
 
-class _Bookkeeper(Hook):
-    """Saves the job once it has proved to fit the checkpoint, and notes where training ended."""
+class _ResolvedJobWriter(Hook):
+    """Saves the resolved job once the checkpoint has been restored, and records the last step."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -52,7 +49,7 @@ class _Bookkeeper(Hook):
     help="Run as a TF_CONFIG cluster on this machine, such as chief=1,worker=2,ps=2,evaluator=1.",
 )
 def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
-    """Train and evaluate the job in JOB.yaml, or go on with it.
+    """Train and evaluate the job in JOB.yaml, or resume it.
 
     Run the same command alone, under torchrun, or on each task of a TF_CONFIG cluster. Progress
     goes to standard error. The last line of standard output is the final metrics, as JSON.
@@ -71,7 +68,7 @@ def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
             "The tasks of a cluster need a model_dir that they share. Set run.model_dir."
         )
     processes.warm_up()
-    _ = job.estimator, job.train_spec, job.eval_spec  # a mistake is reported once, and not by all
+    _ = job.estimator, job.train_spec, job.eval_spec  # fail here once, not in every task
     raise SystemExit(run_local_cluster(counts, functools.partial(_run_task, job_file, overrides)))
 
 
@@ -87,13 +84,13 @@ def _run(job: Job) -> None:
     if strategy is not None and task.is_trainer and len(runtime_of(strategy).processes(task)) > 1:
         processes.warm_up()  # it imports torch while we import the job's code
     estimator, spec, eval_spec = job.estimator, job.train_spec, job.eval_spec
-    progress, books = Progress(), _Bookkeeper(job.resolved())
-    spec.hooks = (*spec.hooks, books, progress)
+    progress, writer = Progress(), _ResolvedJobWriter(job.resolved())
+    spec.hooks = (*spec.hooks, writer, progress)
     with contextlib.closing(progress):
         if eval_spec is not None:
             result, _ = train_and_evaluate(estimator, spec, eval_spec)
         else:
             estimator.train(**vars(spec))
-            result = books.result or {"global_step": estimator.get_variable_value("global_step")}
+            result = writer.result or {"global_step": estimator.get_variable_value("global_step")}
     if task.is_chief or (task.launcher.restarts_one_task and task.local_rank == 0):
         print_result(result)

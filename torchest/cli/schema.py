@@ -1,5 +1,6 @@
 """The job file's keys and types, version 1. Ranges are checked by the classes that they go to."""
 
+import re
 import typing
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from torchest.cli.document import Document, Path
+from torchest.cli.document import Document, KeyPath
 from torchest.core.errors import suggest
 
 JOB_VERSION = 1
@@ -68,11 +69,11 @@ class EstimatorSection(Section):
     lr_scheduler: Call | None = None
     lr_scheduler_interval: Literal["step", "epoch"] = "step"
     params: dict[Any, Any] | None = None
-    warm_start_from: Any = None  # `cli.canned` checks it, for both kinds of estimator
+    warm_start_from: Any = None  # `cli.job_canned` checks it, for both kinds of estimator
 
 
 def _unless_canned(value: Any, validate: Any) -> Any:
-    """Leaves a ready-made estimator's section a dict, for `cli.canned` to check."""
+    """Leaves a ready-made estimator's section a dict, for `cli.job_canned` to check."""
     keys = map(str, value) if isinstance(value, dict) else ()
     canned = any(key == "type" or key.endswith("feature_columns") for key in keys)
     return value if canned else validate(value)
@@ -210,9 +211,7 @@ def _explain(problem: dict[str, Any]) -> str:
     if kind == "missing":
         return "this key is required. Add it."
     if kind == "literal_error":
-        choices = [
-            c.strip("'") for c in problem["ctx"]["expected"].replace(" or ", ", ").split(", ")
-        ]
+        choices = re.findall(r"\w+", problem["ctx"]["expected"].replace(" or ", " "))
         nearest = {choice.lower(): choice for choice in choices}.get(str(problem["input"]).lower())
         return f"cannot be {problem['input']!r}. {suggest(nearest or problem['input'], choices)}"
     if kind in ("model_type", "dict_type"):
@@ -221,7 +220,7 @@ def _explain(problem: dict[str, Any]) -> str:
     return f"{wanted.partition(', unable')[0]}, but is {problem['input']!r}."
 
 
-def _keys_at(path: Path) -> list[str]:
+def _keys_at(path: KeyPath) -> list[str]:
     model: Any = JobFile
     for key in path:
         if isinstance(key, str) and model is not None and key in model.model_fields:

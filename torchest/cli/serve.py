@@ -6,7 +6,7 @@ import threading
 
 import click
 
-from torchest.cli.progress import show_log
+from torchest.cli.output import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, import_extra
 from torchest.export.export_dir import is_export

@@ -21,7 +21,7 @@ from torchest.verification.report import CHECKS
 )
 @click.option("--skip", type=click.Choice(CHECKS), multiple=True, help="Leave a check out.")
 def verify(job_file: str, overrides: tuple[str, ...], steps: int, skip: tuple[str, ...]) -> None:
-    """Try whether the job in JOB.yaml keeps its answer, and exit with 1 if it does not.
+    """Check that the job in JOB.yaml is reproducible, and exit with 1 if it is not.
 
     It compares the same run twice, one replica with two, whole batches with micro-batches, an
     interrupted run with an uninterrupted one, and the export with predict. Each run takes a few

@@ -14,9 +14,7 @@ from torchest.distribute import Server
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import Input
-from torchest.estimator.run_config import (
-    environment_of,
-)
+from torchest.estimator.run_config import environment_of
 from torchest.estimator.train.resume import TrainLimits
 from torchest.learn.monitors import BaseMonitor, replace_monitors_with_hooks
 from torchest.training.evaluation.checkpoint_evaluator import Result

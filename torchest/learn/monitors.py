@@ -17,9 +17,7 @@ from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget, Evaluation
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.input_fn import Input
-from torchest.estimator.run_config import (
-    task_of,
-)
+from torchest.estimator.run_config import task_of
 from torchest.optim.modes import evaluation_weights
 
 
