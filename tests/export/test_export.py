@@ -22,7 +22,7 @@ from torchest.core import files
 from torchest.core.logs import warn_once
 from torchest.export import export_dir
 from torchest.export.serving import protocol
-from torchest.export.serving.versions import ModelRegistry
+from torchest.export.serving.registry import ModelRegistry
 
 STORED = Path(__file__).parent / "formats"
 raw = te.export.build_raw_serving_input_receiver_fn

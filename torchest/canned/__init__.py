@@ -1,14 +1,18 @@
 """Heads, and ready-made estimators on feature columns."""
 
 from torchest.canned.classification import BinaryClassHead, MultiClassHead, MultiLabelHead
-from torchest.canned.combined import (
+from torchest.canned.estimators import (
+    DNNClassifier,
+    DNNEstimator,
     DNNLinearCombinedClassifier,
     DNNLinearCombinedEstimator,
     DNNLinearCombinedRegressor,
+    DNNRegressor,
+    LinearClassifier,
+    LinearEstimator,
+    LinearRegressor,
 )
-from torchest.canned.dnn import DNNClassifier, DNNEstimator, DNNRegressor
 from torchest.canned.head import Head
-from torchest.canned.linear import LinearClassifier, LinearEstimator, LinearRegressor
 from torchest.canned.multi_head import MultiHead
 from torchest.canned.regression import LogisticRegressionHead, PoissonRegressionHead, RegressionHead
 

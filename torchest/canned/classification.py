@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torchest import metrics
 from torchest.canned.head import (
     LINK,
-    MEAN,
+    SUM_OVER_BATCH_SIZE,
     LossFn,
     Metrics,
     SingleHead,
@@ -24,10 +24,9 @@ from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.core.logs import warn_once
 from torchest.data.formats.labels import encode_labels
-from torchest.feature_column.decoding import decode
 from torchest.feature_column.description import summarize
 from torchest.feature_column.raw import read_cells
-from torchest.feature_column.vocabulary import check_vocabulary
+from torchest.feature_column.vocabulary import check_vocabulary, decode
 from torchest.metrics.curves import BINS
 from torchest.metrics.metric import Sums
 from torchest.nn.descriptions import Description
@@ -37,7 +36,7 @@ _COUNT_FROM_0 = "Count from 0, or raise n_classes."
 
 
 class _Classes:
-    """The names of the classes, and the way from labels to their ids."""
+    """The class names, and the conversion from labels to class ids."""
 
     def __init__(self, count: int, vocabulary: Sequence[str] | None) -> None:
         check_int("n_classes", count, 2)
@@ -67,14 +66,14 @@ class _Classes:
                 raise InputError(f"The labels are text, such as {labels[0]!r}. {_USE_VOCABULARY}")
         return numeric_labels(labels, logits, 1)
 
-    def every(self, logits: torch.Tensor) -> torch.Tensor:
+    def all_class_ids(self, logits: torch.Tensor) -> torch.Tensor:
         """The ids of all classes, for each row."""
         ids = torch.arange(len(self.names), dtype=torch.int32, device=logits.device)
         return ids.repeat(*logits.shape[:-1], 1)
 
     def predictions(self, chosen: torch.Tensor) -> dict[str, Any]:
         """The class that was chosen for each row, and all classes, as ids and as names."""
-        every = self.every(chosen)
+        every = self.all_class_ids(chosen)
         return {
             "class_ids": chosen,
             "classes": decode(chosen, self.names),
@@ -131,9 +130,9 @@ class BinaryClassHead(SingleHead):
             from 0 to 1.
         loss_reduction: `"sum_over_batch_size"` divides the weighted sum by the number of losses,
             whatever their weights are. `"sum"` does not divide.
-        loss_fn: Replaces the loss. It may name `labels`, `logits` and `features`, and returns a
+        loss_fn: Replaces the loss. It may take `labels`, `logits` and `features`, and returns a
             loss for each row.
-        name: Ends the name of each metric. `MultiHead` needs it.
+        name: A suffix for the name of each metric. `MultiHead` needs it.
         auc_bins: How `auc` and `auc_precision_recall` count scores; see `metrics.auc`. Choose
             `"logit"` for rare events.
     """
@@ -143,7 +142,7 @@ class BinaryClassHead(SingleHead):
         weight_column: WeightColumn = None,
         thresholds: Sequence[float] | None = None,
         label_vocabulary: Sequence[str] | None = None,
-        loss_reduction: str = MEAN,
+        loss_reduction: str = SUM_OVER_BATCH_SIZE,
         loss_fn: LossFn | None = None,
         name: str | None = None,
         *,
@@ -203,7 +202,7 @@ class MultiClassHead(SingleHead):
         n_classes: int,
         weight_column: WeightColumn = None,
         label_vocabulary: Sequence[str] | None = None,
-        loss_reduction: str = MEAN,
+        loss_reduction: str = SUM_OVER_BATCH_SIZE,
         loss_fn: LossFn | None = None,
         name: str | None = None,
     ) -> None:
@@ -226,7 +225,9 @@ class MultiClassHead(SingleHead):
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
         best, chosen = logits.max(-1, keepdim=True)
-        chosen = chosen.double().masked_fill(best.isnan(), math.nan)  # and not the place of a NaN
+        chosen = chosen.double().masked_fill(
+            best.isnan(), math.nan
+        )  # a NaN logit predicts no class
         return {"accuracy": metrics.accuracy(targets, chosen, weights)}
 
     def _predictions(self, logits: torch.Tensor) -> dict[str, Any]:
@@ -248,7 +249,7 @@ class MultiLabelHead(SingleHead):
         weight_column: WeightColumn = None,
         thresholds: Sequence[float] | None = None,
         label_vocabulary: Sequence[str] | None = None,
-        loss_reduction: str = MEAN,
+        loss_reduction: str = SUM_OVER_BATCH_SIZE,
         loss_fn: LossFn | None = None,
         classes_for_class_based_metrics: Sequence[int | str] | None = None,
         name: str | None = None,
@@ -308,14 +309,13 @@ class MultiLabelHead(SingleHead):
         found = _curve_metrics(true, logits, weights, self._auc_bins)
         found |= _threshold_metrics(true, probabilities, weights, self._thresholds)
         for number in self._watched:
-            own = _curve_metrics(
-                true[..., [number]], logits[..., [number]], weights, self._auc_bins
-            )
-            own["probability_mean"] = metrics.mean(probabilities[..., [number]], weights)
+            at = (..., [number])
+            own = _curve_metrics(true[at], logits[at], weights, self._auc_bins)
+            own["probability_mean"] = metrics.mean(probabilities[at], weights)
             label = self._classes.names[number] if self._classes.named else f"class{number}"
             found |= {f"{name}/{label}": metric for name, metric in own.items()}
         return found
 
     def _predictions(self, logits: torch.Tensor) -> dict[str, Any]:
-        classes = decode(self._classes.every(logits), self._classes.names)
+        classes = decode(self._classes.all_class_ids(logits), self._classes.names)
         return {"logits": logits, "probabilities": logits.sigmoid(), "classes": classes}

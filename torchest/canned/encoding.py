@@ -1,4 +1,4 @@
-"""Encoding a `Dataset` in memory once, and not on every step, without being asked to."""
+"""Encoding the features of an in-memory `Dataset` once, instead of on every step."""
 
 import dataclasses
 import inspect
@@ -10,31 +10,34 @@ import torch
 
 from torchest.core import nest
 from torchest.core.callables import UserFn
+from torchest.core.estimator_spec import ModeKeys
 from torchest.data.dataset import Dataset
 from torchest.data.indexed import IndexedPipeline
 from torchest.feature_column import FeatureEncoder
 
-_OFFERED = ("mode", "params", "config", "input_context")
 
+def encoding_once(
+    make_encoder: Callable[[], FeatureEncoder], keep: list[str] | None, fn: Any, mode: ModeKeys
+) -> Any:
+    """Wraps the input `fn` so that its batches are already encoded, where that is safe.
 
-def encoding_once(input_fn: Any, encoder: FeatureEncoder, keep: Collection[str] | None) -> Any:
-    """An `input_fn` that gives the same batches, encoded already where that is safe.
-
-    `keep` names the raw features that are still needed afterwards. None means that any may be.
+    `keep` names the raw features that training still needs. None means that any may be needed.
     """
-    if isinstance(input_fn, Dataset):
-        return lambda: _encoded(input_fn, encoder, keep)
-    if not callable(input_fn):
-        return input_fn
-    fn = UserFn(input_fn, "input_fn", _OFFERED)
-    return _taking(fn.names, lambda **offered: _encoded(fn(**offered), encoder, keep))
+    # Evaluation keeps all raw features, so that a layer can convert those of another type.
+    encoder, keep = make_encoder(), keep if mode is ModeKeys.TRAIN else None
+    if isinstance(fn, Dataset):
+        return lambda: _encoded(fn, encoder, keep)
+    if not callable(fn):
+        return fn
+    given = UserFn(fn, "input_fn", ("mode", "params", "config", "input_context"))
 
+    def wrapper(**offered: Any) -> Any:
+        return _encoded(given(**offered), encoder, keep)
 
-def _taking(names: Collection[str], fn: Callable[..., Any]) -> Callable[..., Any]:
-    # Whether an input_fn names input_context decides how its batches are split.
-    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
-    fn.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return fn
+    # The signature must be kept: naming input_context changes how batches are split.
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in given.names]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return wrapper
 
 
 def _encoded(batches: Any, encoder: FeatureEncoder, keep: Collection[str] | None) -> Any:
@@ -48,7 +51,7 @@ def _encoded(batches: Any, encoder: FeatureEncoder, keep: Collection[str] | None
         return batches
     encoded = encoder({key: features[key] for key in encoder.feature_spec})
     if not all(leaf.isfinite().all() for leaf in encoded.values() if torch.is_tensor(leaf)):
-        return batches  # the layer names the column, once such a row is read
+        return batches  # let the layer report the column when it reads such a row
     encoded |= {key: leaf for key, leaf in features.items() if keep is None or key in keep}
     return Dataset(dataclasses.replace(pipeline, columns=(encoded, labels)))
 

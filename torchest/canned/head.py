@@ -1,4 +1,4 @@
-"""What a head is: all of a `model_fn` that comes after the logits."""
+"""The base of heads: the part of a `model_fn` that comes after the logits."""
 
 import abc
 import math
@@ -17,8 +17,8 @@ from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers
 from torchest.nn.descriptions import Described, Description
 
-MEAN = "sum_over_batch_size"
-LINK = "link function"  # the setting of a description that says on which scale the logits are
+SUM_OVER_BATCH_SIZE = "sum_over_batch_size"
+LINK = "link function"  # the description's key for the scale of the logits
 Features = Mapping[str, Any]
 LossFn = Callable[..., torch.Tensor]
 Metrics = dict[str, metrics.Metric]
@@ -34,11 +34,11 @@ class Head(abc.ABC, Described):
     Attributes:
         logits_dimension: How many logits a row needs.
         loss_reduction: `"sum_over_batch_size"` or `"sum"`.
-        name: Ends the name of each metric, as in `accuracy/name`.
+        name: A suffix for the name of each metric, as in `accuracy/name`.
     """
 
     logits_dimension: int
-    loss_reduction: str = MEAN
+    loss_reduction: str = SUM_OVER_BATCH_SIZE
     name: str | None = None
     noun = "head"
 
@@ -103,7 +103,7 @@ class SingleHead(Head):
         loss_fn: LossFn | None,
         name: str | None,
     ) -> None:
-        check_choice("loss_reduction", loss_reduction, (MEAN, "sum"))
+        check_choice("loss_reduction", loss_reduction, (SUM_OVER_BATCH_SIZE, "sum"))
         if isinstance(weight_column, str):
             weight_column = numeric_column(weight_column)
         if not isinstance(weight_column, NumericColumn | None):
@@ -215,9 +215,9 @@ def numeric_labels(labels: Any, logits: torch.Tensor, width: int) -> torch.Tenso
 
 
 def check_finite(values: torch.Tensor, what: str) -> None:
-    """Refuses NaN and infinity. It skips a GPU, where looking would make each step wait."""
-    looks = values.is_cpu and values.is_floating_point() and not torch.compiler.is_compiling()
-    if looks and not math.isfinite(values.detach().sum()) and not values.isfinite().all():
+    """Refuses NaN and infinity. GPU tensors are skipped, to avoid a sync on each step."""
+    checked = values.is_cpu and values.is_floating_point() and not torch.compiler.is_compiling()
+    if checked and not math.isfinite(values.detach().sum()) and not values.isfinite().all():
         raise InputError(
             f"{what} hold NaN or infinity, as an empty cell gives. Fill those in, or drop the rows."
         )
@@ -229,7 +229,8 @@ def check_range(labels: torch.Tensor, high: float, fix: str) -> None:
         return
     least, most = torch.aminmax(labels)
     if not labels.is_cpu:  # reading the values would make every step wait for the device
-        torch._assert_async((least >= 0) & (most <= high), f"A label is out of range. {fix}")
+        in_range = (least >= 0) & (most <= high)
+        torch._assert_async(in_range, f"A label is out of range. {fix}")  # noqa: SLF001
     elif not 0 <= least.item() <= most.item() <= high:
         allowed = "0 or more" if high == math.inf else f"from 0 to {high}"
         odd = most if least >= 0 else least

@@ -91,6 +91,6 @@ class MultiHead(Head):
 
 
 def _loss_unless_unweighted(totals: torch.Tensor) -> float:
-    """A task whose rows all have a weight of 0 has a loss of 0, which would look perfect."""
+    """The mean loss, or NaN if all weights are 0, since a loss of 0 would look perfect."""
     loss, rows, weight = totals.tolist()
     return loss / rows if rows and weight else math.nan

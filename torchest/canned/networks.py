@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.feature_column import DenseFeatures
-from torchest.feature_column.sampling import sample_function
+from torchest.feature_column.normalizers import sample_function
 from torchest.nn.descriptions import Described, Description
 from torchest.nn.embedding import Table
 
@@ -17,7 +17,7 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class SumOfLogits(nn.ModuleDict, Described):
-    """The sum of what its parts, `linear` and `dnn`, make of the same features."""
+    """Sums the logits of its parts, `linear` and `dnn`."""
 
     noun = "head"
 

@@ -38,7 +38,7 @@ class OptimizerFactory:
     """
 
     def __init__(self, role: str, given: OptimizerSpec, lr: float | None = None) -> None:
-        self.surely_sparse = False
+        self.known_sparse = False
         if isinstance(given, (str, Mapping)):
             options = {"type": given} if isinstance(given, str) else dict(given)
             name: Any = options.pop("type", None)
@@ -46,7 +46,7 @@ class OptimizerFactory:
             _check_options(role, name, options)
             options = options if lr is None else {"lr": lr, **options}
             given = functools.partial(_build_named, name=name, options=options)
-            self.surely_sparse = name in ("Adagrad", "Ftrl")
+            self.known_sparse = name in ("Adagrad", "Ftrl")
         elif isinstance(given, type) or not callable(given):
             raise ConfigTypeError(
                 f"{role} must be a name, a dict such as {{'type': 'Adam', 'lr': 0.01}}, or a "
@@ -62,12 +62,12 @@ class OptimizerFactory:
             raise ModelFnError(f"{self._role} must return one optimizer, not {optimizer!r}.")
         return optimizer
 
-    def takes_sparse(self, rehearsal: nn.Module, params: Any, config: Any) -> bool:
+    def takes_sparse(self, trial_model: nn.Module, params: Any, config: Any) -> bool:
         """Whether the optimizer can step on sparse gradients, as tried on a throwaway model."""
-        for table in rehearsal.modules():
+        for table in trial_model.modules():
             if isinstance(table, Table):
                 table.weight.grad = torch.zeros_like(table.weight).to_sparse(1)
-        optimizer = self(rehearsal, params, config)
+        optimizer = self(trial_model, params, config)
         try:
             optimizer.step()
         except RuntimeError:

@@ -31,9 +31,9 @@ class ModelPart(abc.ABC):
 
     def build(self, units: int, params: Any, config: Any) -> nn.Module:
         """A new module. Its tables are sparse if the optimizer allows that."""
-        if self.optimizer.surely_sparse:
+        if self.optimizer.known_sparse:
             return self._build(units, sparse=True)
-        with seeds.preserved(), defer_table_allocation():  # a rehearsal needs no rows
+        with seeds.preserved(), defer_table_allocation():  # the trial model needs no table rows
             sparse = self.optimizer.takes_sparse(self._build(units, sparse=True), params, config)
         return self._build(units, sparse=sparse)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torchest import metrics
 from torchest.canned.head import (
     LINK,
-    MEAN,
+    SUM_OVER_BATCH_SIZE,
     LossFn,
     Metrics,
     SingleHead,
@@ -36,7 +36,7 @@ class RegressionHead(SingleHead):
         self,
         label_dimension: int = 1,
         weight_column: WeightColumn = None,
-        loss_reduction: str = MEAN,
+        loss_reduction: str = SUM_OVER_BATCH_SIZE,
         loss_fn: LossFn | None = None,
         inverse_link_fn: Callable[[torch.Tensor], torch.Tensor] | None = None,
         name: str | None = None,
@@ -81,7 +81,7 @@ class PoissonRegressionHead(RegressionHead):
         self,
         label_dimension: int = 1,
         weight_column: WeightColumn = None,
-        loss_reduction: str = MEAN,
+        loss_reduction: str = SUM_OVER_BATCH_SIZE,
         compute_full_loss: bool = True,
         name: str | None = None,
     ) -> None:
@@ -101,7 +101,7 @@ class LogisticRegressionHead(RegressionHead):
     def __init__(
         self,
         weight_column: WeightColumn = None,
-        loss_reduction: str = MEAN,
+        loss_reduction: str = SUM_OVER_BATCH_SIZE,
         name: str | None = None,
     ) -> None:
         super().__init__(1, weight_column, loss_reduction, None, torch.sigmoid, name)

@@ -1,4 +1,4 @@
-"""What tf.estimator's ready-made estimators call the variables of ours."""
+"""The names that tf.estimator's canned estimators give to our models' variables."""
 
 _EMBEDDINGS = {
     "dnn.inputs": "dnn/input_from_feature_columns/input_layer",

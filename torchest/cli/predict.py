@@ -15,7 +15,7 @@ from torchest.cli.predict_output import Columns
 from torchest.core import files
 from torchest.core.errors import ConfigError, ModelFnError, listing, suggest
 from torchest.data.formats import storage
-from torchest.export.tracing import by_name
+from torchest.export.tracing import flatten_predictions
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def predict(
             yield features
 
     batches = job.estimator.predict(input_fn, None, None, checkpoint, yield_single_examples=False)
-    tables = (_table(copied.popleft(), by_name(batch), keys) for batch in batches)
+    tables = (_table(copied.popleft(), flatten_predictions(batch), keys) for batch in batches)
     writer.write(_warn_if_nan(tables, keep))
 
 

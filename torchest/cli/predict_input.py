@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from ruamel.yaml import YAML, YAMLError
 
-from torchest.canned.base_estimator import CannedEstimator
+from torchest.canned.estimators import CannedEstimator
 from torchest.cli.job import Job
 from torchest.cli.predict_output import Columns, Kept
 from torchest.core import files

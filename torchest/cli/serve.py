@@ -10,7 +10,7 @@ from torchest.cli.output import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, import_extra
 from torchest.export.export_dir import is_export
-from torchest.export.serving.versions import ModelRegistry
+from torchest.export.serving.registry import ModelRegistry
 
 _POSITIVE = click.FloatRange(0, min_open=True)
 _SHUTDOWN_SECS = 30

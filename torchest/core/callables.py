@@ -1,4 +1,4 @@
-"""Calling a user's function with the arguments that it names."""
+"""Calling a user's function with the arguments that it accepts."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -14,7 +14,8 @@ class UserFn:
 
     `**kwargs` takes only what is in `for_kwargs`: a wrapper that passes everything along has not
     asked for, say, an `input_context`. If `strict`, an unknown argument is refused even when it
-    has a default, unless `functools.partial` supplied that default.
+    has a default, unless `functools.partial` supplied that default. With `rebind`, offered values
+    override those of `functools.partial`. `fix` ends the error for an unknown argument.
     """
 
     def __init__(
@@ -25,12 +26,14 @@ class UserFn:
         *,
         for_kwargs: Sequence[str] = (),
         strict: bool = False,
+        rebind: bool = False,
+        fix: str = "Pass other values through params.",
     ) -> None:
         if not callable(fn):
             raise ConfigTypeError(f"{role} must be callable, but is {fn!r}.")
         self.fn = fn
         names: list[str] = []
-        bound = getattr(fn, "keywords", None) or {}
+        bound = {} if rebind else getattr(fn, "keywords", None) or {}
         for parameter in _parameters(fn):
             if parameter.kind is _Kind.VAR_KEYWORD:
                 names += [name for name in for_kwargs if name not in (*names, *bound)]
@@ -41,11 +44,11 @@ class UserFn:
             elif strict or parameter.default is _Kind.empty:
                 raise ConfigError(
                     f"{role} takes an argument {parameter.name!r}, which torchest cannot supply. "
-                    f"{suggest(parameter.name, offered)} Pass other values through params."
+                    f"{suggest(parameter.name, offered)} {fix}"
                 )
         self.names = tuple(names)
 
-    def __call__(self, **offered: Any) -> Any:
+    def __call__(self, /, **offered: Any) -> Any:
         return self.fn(**{name: offered[name] for name in self.names})
 
 

@@ -1,11 +1,11 @@
-"""A folder of exports. Each is named by its time, and counts once it has a signature."""
+"""A folder of exports. Each is named by its timestamp, and is complete once it has a signature."""
 
 import contextlib
 import os
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torchest.checkpoint.documents import read_document
@@ -86,48 +86,38 @@ def read_signature(path: str) -> dict[str, Any]:
         raise ExportError(f"The export {path} cannot be read. {error}") from None
 
 
-class Draft:
-    """An export that is being written at `path`. Once it is published, `path` is its place."""
-
-    def __init__(self, base: str) -> None:
-        self._base = base
-        # An object store cannot rename a folder. There the signature, written last, decides.
-        self._renames = files.is_local(base)
-        hidden = files.join(base, _DRAFT + uuid.uuid4().hex[:8])
-        self.path = hidden if self._renames else _next_path(base)
-
-    def publish(self) -> None:
-        """Gives the export its name."""
-        while self._renames:
-            target = _next_path(self._base)
-            try:
-                os.rename(files.locate(self.path)[1], files.locate(target)[1])
-            except OSError:
-                if not files.exists(target):  # or else another process took that name just now
-                    raise
-            else:
-                self.path = target
-                files.sync_folder(self._base)
-                return
-
-
-@contextlib.contextmanager
-def new_export(base: files.PathLike) -> Iterator[Draft]:
-    """A draft in `base`, which is published if the block succeeds and removed if not."""
-    draft = Draft(os.fspath(base))
+def create_export(base: files.PathLike, write: Callable[[str], None]) -> str:
+    """Calls `write` on a new folder in `base`, and publishes it. Returns the export's path."""
+    base = os.fspath(base)
+    # An object store cannot rename a folder. There the signature, written last, publishes it.
+    is_local = files.is_local(base)
+    path = files.join(base, _DRAFT + uuid.uuid4().hex[:8]) if is_local else _next_path(base)
     try:
-        files.make_folder(draft.path)
-        yield draft
-        draft.publish()
+        files.make_folder(path)
+        write(path)
+        return _publish(path, base) if is_local else path
     except BaseException as error:
         with contextlib.suppress(OSError):
-            _remove(draft.path)
+            _remove(path)
         if not isinstance(error, OSError):
             raise
         raise ExportError(
-            f"Could not write an export into {os.fspath(base)}: {error.strerror or error}. Earlier "
-            "exports are intact. Check the free space and the permissions there."
+            f"Could not write an export into {base}: {error.strerror or error}. Earlier exports "
+            "are intact. Check the free space and the permissions there."
         ) from error
+
+
+def _publish(draft: str, base: str) -> str:
+    while True:
+        target = _next_path(base)
+        try:
+            os.rename(files.locate(draft)[1], files.locate(target)[1])
+        except OSError:
+            if not files.exists(target):  # otherwise another process has just taken that name
+                raise
+        else:
+            files.sync_folder(base)
+            return target
 
 
 def prune(base: str, keep: int | None) -> None:
@@ -149,6 +139,6 @@ def _numbered(base: files.PathLike) -> list[str]:
 
 
 def _next_path(base: str) -> str:
-    """The time in seconds, or later if it takes that for the newest export to sort last."""
+    """A path named by the Unix time, increased if needed so that it sorts last."""
     taken = (int(name) + 1 for name in _numbered(base))
     return files.join(base, str(max([int(time.time()), *taken])))

@@ -14,7 +14,7 @@ from torchest.feature_column.hashing import as_bytes, as_text
 from torchest.feature_column.raw import ROW_TYPES, as_column, exact_below, read_numbers
 
 
-def conform(features: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, Any]:
+def coerce_features(features: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, Any]:
     """Each of `inputs`, from `features`: numbers as tensors, and text as arrays of objects."""
     given = {name: _column(features[name], inputs[name]) for name in inputs if name in features}
     if lacking := [n for n, spec in inputs.items() if n not in given and spec.default is None]:
@@ -24,7 +24,7 @@ def conform(features: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[st
         )
     rows = count_rows(given or {name: as_column(value) for name, value in features.items()})
     return {
-        name: _conformed(given.get(name, [None] * rows), spec, f"Feature {name!r}")
+        name: _coerce(given.get(name, [None] * rows), spec, f"Feature {name!r}")
         for name, spec in inputs.items()
     }
 
@@ -47,7 +47,7 @@ def count_rows(columns: Mapping[str, Any]) -> int:
     return next(iter(counts.values()))
 
 
-def _conformed(value: Any, spec: Input, what: str) -> Any:
+def _coerce(value: Any, spec: Input, what: str) -> Any:
     if spec.ragged:
         return value  # only feature columns read these, and they check them
     if spec.default is not None and isinstance(value, list) and any(v is None for v in value):
@@ -62,7 +62,7 @@ def _default_row(spec: Input) -> list[Any]:
 
 
 def _as_row(row: Any, spec: Input, what: str) -> list[Any]:
-    """`row` in the shape of its default, which may stand beside it."""
+    """`row` in the same shape as the default rows that it is stacked with."""
     array = np.array(row.tolist() if hasattr(row, "tolist") else row, object)
     return array.reshape(_row_shape(array.shape, spec, what)).tolist()
 
@@ -83,7 +83,7 @@ def _numbers(value: Any, spec: Input, what: str) -> torch.Tensor:
     tensor = given.to(getattr(torch, spec.dtype))
     if tensor.dtype == given.dtype or tensor.is_complex():
         return tensor
-    if tensor.is_floating_point():  # it takes measurements, so an integer may be rounded too
+    if tensor.is_floating_point():  # a float input accepts rounding, of integers too
         changed = changed_by_cast(given.double(), tensor)
     else:
         changed = changed_by_cast(given, tensor)

@@ -12,14 +12,14 @@ from torchest.core import files, nest
 from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.data.formats.example import parse_example
 from torchest.export import export_dir
-from torchest.export.inputs import conform, count_rows
+from torchest.export.inputs import coerce_features, count_rows
 from torchest.export.signature import EXAMPLES, Output, Signature
 from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
 
 PROGRAM, ENCODER, ASSETS = "program.pt2", "encoder", "assets.extra"
-# Beyond this, torch's plainer check of the arguments' shapes is used: building guards is quadratic.
+# Building guards takes quadratic time, so larger programs use torch's simpler shape check.
 _MOST_GUARDED_ARGUMENTS = 100
 
 
@@ -28,7 +28,8 @@ class ExportedModel:
 
     Attributes:
         path: The export's folder.
-        global_step: The step of the checkpoint that it was made of.
+        global_step: The step of the checkpoint that it was made from.
+        signature: The types and shapes of its inputs and outputs.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class ExportedModel:
         global_step: int,
     ) -> None:
         self.path, self.global_step = path, global_step
-        self._program, self._encoder, self._signature = program, encoder, signature
+        self._program, self._encoder, self.signature = program, encoder, signature
         self._vocabularies = {
             name: np.array(output.vocabulary, object)
             for name, output in signature.outputs.items()
@@ -48,32 +49,27 @@ class ExportedModel:
         }
 
     @property
-    def signature(self) -> Signature:
-        """The types and shapes of what it takes and returns."""
-        return self._signature
-
-    @property
     def input_names(self) -> list[str]:
         """The raw features that it takes. Any others are ignored."""
-        return list(self._signature.inputs)
+        return list(self.signature.inputs)
 
     @property
     def output_names(self) -> list[str]:
         """The predictions that it returns."""
-        return list(self._signature.outputs)
+        return list(self.signature.outputs)
 
     def __call__(self, features: Any) -> dict[str, np.ndarray]:
         """The predictions for a batch, as `Estimator.predict` gives them.
 
         An export that parses also takes `{"examples": [serialized, ...]}`. If there is only one
-        input, its value will do in place of the dict.
+        input, its value may be passed in place of the dict.
         """
-        raw = conform(self._raw(features), self._signature.inputs)
+        raw = coerce_features(self._raw(features), self.signature.inputs)
         encoded = self._encoder(raw)
-        results = iter(self._compute([encoded[name] for name in self._signature.arguments]))
+        results = iter(self._compute([encoded[name] for name in self.signature.arguments]))
         return {
             name: _passed_on(raw, output) if output.feature else self._decoded(name, next(results))
-            for name, output in self._signature.outputs.items()
+            for name, output in self.signature.outputs.items()
         }
 
     def __repr__(self) -> str:
@@ -88,20 +84,15 @@ class ExportedModel:
         except RuntimeError as error:
             # torch raises this for a bad id too. If zeros of the same shapes also fail, as they do
             # when memory has run out, the caller's values are not the cause.
-            if not self._takes([torch.zeros_like(argument) for argument in arguments]):
-                raise
+            try:
+                self._program(*map(torch.zeros_like, arguments))
+            except (AssertionError, IndexError, RuntimeError):
+                raise error from None
             logger.warning("The export %s failed on a caller's values: %s", self.path, error)
             raise InputError(f"The model cannot compute on these features: {error}") from error
 
-    def _takes(self, arguments: list[torch.Tensor]) -> bool:
-        try:
-            self._program(*arguments)
-        except (AssertionError, IndexError, RuntimeError):
-            return False
-        return True
-
     def _raw(self, features: Any) -> Mapping[str, Any]:
-        spec, names = self._signature.parse_spec, self.input_names
+        spec, names = self.signature.parse_spec, self.input_names
         if not isinstance(features, Mapping):
             if not spec and len(names) > 1:
                 raise InputError(f"The model takes a dict with the features {', '.join(names)}.")

@@ -13,7 +13,7 @@ from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, suggest
 from torchest.data.features import FixedLenFeature, VarLenFeature, dtype_name
 from torchest.data.formats.example import Spec, check_spec
-from torchest.export.inputs import conform, count_rows
+from torchest.export.inputs import coerce_features, count_rows
 from torchest.export.signature import BARE_INPUT, TEXT, Input
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.raw import as_column, read_cells
@@ -31,7 +31,7 @@ class Receiver:
         example: A batch of them, to trace the model and to check the result with.
         bare: Whether `model_fn` takes the one feature itself, and not a dict.
         parse_spec: How to parse them out of `tf.Example`s, if that is how they arrive.
-        listed: The features whose example was a Python list, which gives floats no width.
+        listed: The features whose example was a Python list, so that their float type is unknown.
     """
 
     inputs: dict[str, Input]
@@ -52,8 +52,8 @@ def build_raw_serving_input_receiver_fn(
     Args:
         example_features: The features of one batch, as `model_fn` gets them: a dict or a tensor.
             They give the names, the types and the shapes. Their values are not exported.
-        dynamic_axes: Other axes that may have any size, by feature: `{"tokens": 1}`. A tensor
-            that is in no dict is named `"input"`.
+        dynamic_axes: Other axes that may have any size, by feature: `{"tokens": 1}`. A bare
+            tensor is named `"input"`.
     """
     bare = isinstance(example_features, (torch.Tensor, np.ndarray))
     features = {BARE_INPUT: example_features} if bare else example_features
@@ -67,8 +67,10 @@ def build_raw_serving_input_receiver_fn(
         raise ConfigError(f"dynamic_axes names no feature: {name!r}. {suggest(name, features)}")
     columns = {name: as_column(value) for name, value in features.items()}
     rows = np.arange(EXAMPLE_ROWS) % count_rows(columns)
-    inputs = {name: _like(name, value, axes.get(name, ())) for name, value in columns.items()}
-    example = nest.take_rows(conform(columns, inputs), rows)
+    inputs = {
+        name: _infer_input(name, value, axes.get(name, ())) for name, value in columns.items()
+    }
+    example = nest.take_rows(coerce_features(columns, inputs), rows)
     listed = frozenset(name for name, value in columns.items() if isinstance(value, list | tuple))
     return functools.partial(Receiver, inputs, example, bare, listed=listed)
 
@@ -79,7 +81,7 @@ def build_parsing_serving_input_receiver_fn(feature_spec: Spec) -> ReceiverFn:
     return functools.partial(_from_spec, dict(feature_spec), parses=True)
 
 
-def receive(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> Receiver:
+def resolve_receiver(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> Receiver:
     """Calls `receiver_fn`. Without one, the inputs are those that the model's columns read."""
     spec = FeatureEncoder.of(model).feature_spec
     if receiver_fn is None and spec:
@@ -90,7 +92,7 @@ def receive(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> Receiver:
             "serving_input_receiver_fn must say what the export takes; only feature columns can do "
             "without one. Pass te.export.build_raw_serving_input_receiver_fn(example_features)."
         )
-    # Listed floats are float32, unless a column reads them in a type that holds more.
+    # Floats from Python lists are float32, unless a column reads them in a wider type.
     wide = {
         name: replace(given, dtype="float64")
         for name, given in receiver.inputs.items()
@@ -100,10 +102,10 @@ def receive(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> Receiver:
     if not wide:
         return receiver
     inputs = receiver.inputs | wide
-    return replace(receiver, inputs=inputs, example=conform(receiver.example, inputs))
+    return replace(receiver, inputs=inputs, example=coerce_features(receiver.example, inputs))
 
 
-def _like(name: str, value: Any, axes: Iterable[int] | int) -> Input:
+def _infer_input(name: str, value: Any, axes: Iterable[int] | int) -> Input:
     """The input that `value` is an example of."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = nest.to_tensors(value)
@@ -138,11 +140,13 @@ def _from_spec(spec: Spec, parses: bool) -> Receiver:
             inputs[name] = Input(dtype, feature.shape, default=feature.default_value)
         else:
             inputs[name] = Input(dtype, (None, *feature.shape))
-    example = conform({name: _made_up(wanted) for name, wanted in inputs.items()}, inputs)
+    example = coerce_features(
+        {name: _dummy_rows(wanted) for name, wanted in inputs.items()}, inputs
+    )
     return Receiver(inputs, example, parse_spec=spec if parses else None)
 
 
-def _made_up(spec: Input) -> list[Any]:
+def _dummy_rows(spec: Input) -> list[Any]:
     """Rows that any column accepts: small ids, and numbers that have a logarithm."""
     sizes = (None,) if spec.ragged else spec.shape
     shape = (EXAMPLE_ROWS, *(size or _EXAMPLE_LENGTH for size in sizes))

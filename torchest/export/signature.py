@@ -8,7 +8,7 @@ from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature, Var
 from torchest.data.formats.example import Spec
 
 EXAMPLES = "examples"  # the input that holds serialized tf.Examples
-BARE_INPUT, BARE_OUTPUT = "input", "output"  # the names of values that are in no dict
+BARE_INPUT, BARE_OUTPUT = "input", "output"  # the names of a tensor that is not in a dict
 TEXT = ("str", "bytes")
 
 _FEATURES: dict[str, Any] = {
@@ -26,7 +26,7 @@ class Input:
         dtype: The name of a torch dtype, `"str"` or `"bytes"`.
         shape: That of one row, with None for an axis of any size.
         ragged: Whether a row is a list of any length.
-        default: What stands in where it is missing. With None, it is required.
+        default: Used where the feature is missing. None makes the feature required.
     """
 
     dtype: str
@@ -47,8 +47,8 @@ class Output:
     Attributes:
         dtype: The name of a NumPy dtype, `"str"` or `"bytes"`.
         shape: The whole shape, with None for the rows and any other axis that varies.
-        vocabulary: If there is one, the program returns places in it.
-        feature: If there is one, this is that input passed through, and the program has no part.
+        vocabulary: If set, the program returns indices into it.
+        feature: If set, this output is that input, passed through outside the program.
     """
 
     dtype: str
@@ -89,7 +89,7 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
-        """What `to_json` was called on."""
+        """The inverse of `to_json`."""
         parse_spec = data["parse_spec"] and {
             name: _FEATURES[fields["kind"]](**_restore(fields))
             for name, fields in data["parse_spec"].items()

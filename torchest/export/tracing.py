@@ -21,7 +21,7 @@ from torchest.export.receivers import Receiver
 from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.blocks import TYPES
-from torchest.feature_column.decoding import Undecoded
+from torchest.feature_column.vocabulary import VocabularyIds
 
 _ADVICE = (
     "In mode PREDICT, compute with tensors only: use torch.where in place of an `if` on a value, "
@@ -63,7 +63,7 @@ def features_read(module: ModelFnModule, receiver: Receiver, step: int) -> set[s
     if not encoder.feature_spec:
         return set(receiver.inputs)
     features = _Watched(encoder(receiver.example))
-    with naming_the_line():
+    with as_export_error():
         module(features, None, ModeKeys.PREDICT, step)
     return features.read | (receiver.inputs.keys() - encoder.feature_spec.keys())
 
@@ -109,7 +109,7 @@ def trace(
             _refuse_fixed_sizes(sizes, _RNN_ADVICE + _ADVICE if has_rnn else _ADVICE)
             return tuple(results)
 
-    with naming_the_line(), _quiet_on_failure(), torch.no_grad():
+    with as_export_error(), _quiet_on_failure(), torch.no_grad():
         program = torch.export.export(
             Program(), tuple(tensors.values()), dynamic_shapes=(axes,), strict=False
         )
@@ -124,16 +124,23 @@ def predict(
 ) -> dict[str, Any]:
     """The predictions for `features`, by name."""
     given = features[BARE_INPUT] if receiver.bare else dict(features)
-    return by_name(module(given, None, ModeKeys.PREDICT, step).predictions)
+    return flatten_predictions(module(given, None, ModeKeys.PREDICT, step).predictions)
 
 
-def by_name(predictions: Any) -> dict[str, Any]:
-    """`predictions` as a flat dict. The keys that lead to a nested one are joined with slashes."""
-    return dict(_flattened(predictions, ()))
+def flatten_predictions(value: Any, keys: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """Nested predictions as a flat dict, whose keys are the paths joined with slashes."""
+    if isinstance(value, tuple):
+        value = value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return {"/".join(map(str, keys)) or BARE_OUTPUT: value}
+    flat: dict[str, Any] = {}
+    for key, item in value.items():
+        flat |= flatten_predictions(item, (*keys, *(key if isinstance(key, tuple) else (key,))))
+    return flat
 
 
 @contextlib.contextmanager
-def naming_the_line() -> Iterator[None]:
+def as_export_error() -> Iterator[None]:
     """Turns any failure into an `ExportError` that shows the user's line behind it."""
     try:
         yield
@@ -166,7 +173,7 @@ def _encoder(module: ModelFnModule, receiver: Receiver) -> FeatureEncoder:
 
 
 class _Watched(dict[str, Any]):
-    """Features that note which of them are read. Going through them or copying them reads all."""
+    """A dict that records which keys are read. Iterating or copying it counts as reading all."""
 
     def __init__(self, features: Mapping[str, Any]) -> None:
         super().__init__(features)
@@ -186,7 +193,7 @@ class _Watched(dict[str, Any]):
 
 
 class _Opaque:
-    """Stands for text or a ragged feature, whose example would otherwise become a constant."""
+    """A placeholder for a text or ragged feature, which tracing would freeze as a constant."""
 
     def __init__(self, name: str) -> None:
         self.feature_name = name
@@ -215,44 +222,34 @@ def _dynamic_axes(name: str, tensor: torch.Tensor, receiver: Receiver) -> dict[i
     return {axis: dim.DYNAMIC for axis, size in sizes if size is None}
 
 
-def _flattened(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, tuple):
-        value = value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
-    if not isinstance(value, Mapping):
-        yield "/".join(map(str, keys)) or BARE_OUTPUT, value
-        return
-    for key, item in value.items():
-        yield from _flattened(item, (*keys, *(key if isinstance(key, tuple) else (key,))))
-
-
 def _describe(name: str, value: Any, receiver: Receiver) -> tuple[Output, list[torch.Tensor]]:
     """A prediction's place in the signature, and what the program must return for it."""
     if isinstance(value, _Opaque):
         source = receiver.inputs[value.feature_name]
         shape = (None,) if source.ragged else source.shape
         return Output(source.dtype, (None, *shape), feature=value.feature_name), []
-    tensor = value.ids if isinstance(value, Undecoded) else value
+    tensor = value.ids if isinstance(value, VocabularyIds) else value
     if not isinstance(tensor, torch.Tensor):
         raise ExportError(
             f"The model cannot be exported: its prediction {name!r} is a {type(value).__name__}. "
             "Return tensors; for text, return ids, or use a head with a label_vocabulary."
         )
     sizes = tuple(size if isinstance(size, int) else None for size in tensor.shape)
-    if isinstance(value, Undecoded):
+    if isinstance(value, VocabularyIds):
         words = tuple(value.vocabulary.tolist())
         return Output(type(words[0]).__name__, sizes, words), [tensor]
     return Output(dtype_name(tensor.dtype).replace("bfloat16", "float32"), sizes), [tensor]
 
 
 def _refuse_fixed_sizes(sizes: list[Any], advice: str) -> None:
-    """Names the line that took a dynamic size for a constant. torch's own error does not."""
+    """Raises with the line that made a dynamic size constant, which torch's error omits."""
     for size in sizes:
         if isinstance(size, torch.SymInt) and size.node.expr.is_number:
             places = size.node.shape_env.replacements_slocs
-            frames = [places[symbol].framework_loc for symbol in size.node._expr.free_symbols]
-            lines = traceback.format_list(
-                [f for f in frames if isinstance(f, traceback.FrameSummary)]
-            )
+            symbols = size.node._expr.free_symbols  # noqa: SLF001
+            frames = [places[symbol].framework_loc for symbol in symbols]
+            frames = [frame for frame in frames if isinstance(frame, traceback.FrameSummary)]
+            lines = traceback.format_list(frames)
             raise ExportError(
                 "The model cannot be exported: it fixes the number of rows, or a dynamic axis, to "
                 f"the example's {size}.\n{''.join(lines)}{advice}"

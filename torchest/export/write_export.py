@@ -1,4 +1,4 @@
-"""Writing an export, and the trial that shows beforehand whether that will work."""
+"""Writing an export, and a dry run that finds problems before training starts."""
 
 import posixpath
 import shutil
@@ -15,7 +15,7 @@ from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.core.model_fn import ModelFnModule
 from torchest.export import export_dir, tracing
 from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel, as_function
-from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, receive
+from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, resolve_receiver
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.normalizers import serialize_program
 from torchest.nn.embedding import Table
@@ -26,7 +26,7 @@ _TRIAL_TABLE_VALUES = 2**24  # a trial fills tables up to this size, so that it 
 
 
 class _NormalizerError(ExportError, ConfigError):
-    """A `normalizer_fn` stands in the way of an export. Callers catch it as either."""
+    """A `normalizer_fn` cannot be exported. Callers may catch either base class."""
 
 
 class Weights(Protocol):
@@ -36,7 +36,7 @@ class Weights(Protocol):
 
     @property
     def weights_id(self) -> str:
-        """Tells them from any others of that step."""
+        """Distinguishes these weights from others with the same step."""
 
 
 def write_export(
@@ -49,29 +49,29 @@ def write_export(
     """Exports `module`, which has the weights of `checkpoint`, into a new folder in `base`."""
     _check_assets(assets or {})
     _check_finite(module.model)
-    receiver = receive(receiver_fn, module.model)
+    receiver = resolve_receiver(receiver_fn, module.model)
     traced, encoder_files = _checked_trace(module, receiver, checkpoint.step)
-    program = _serialized(traced.program)
-    with export_dir.new_export(base) as draft:
-        files.write(files.join(draft.path, PROGRAM), program)
-        written = [PROGRAM]
-        files.make_folder(files.join(draft.path, ENCODER))
-        for name, data in encoder_files.items():
-            written.append(files.join(ENCODER, name))
-            files.write(files.join(draft.path, written[-1]), data)
-        for name, source in (assets or {}).items():
-            written.append(files.join(ASSETS, posixpath.normpath(name)))
-            _copy(source, files.join(draft.path, written[-1]))
+    contents = {PROGRAM: _serialized(traced.program)}
+    contents |= {files.join(ENCODER, name): data for name, data in encoder_files.items()}
+    copied = {files.join(ASSETS, posixpath.normpath(n)): file for n, file in (assets or {}).items()}
+
+    def write(folder: str) -> None:
+        files.make_folder(files.join(folder, ENCODER))
+        for name, data in contents.items():
+            files.write(files.join(folder, name), data)
+        for name, source in copied.items():
+            _copy(source, files.join(folder, name))
         content = {
             "global_step": checkpoint.step,
             "weights": checkpoint.weights_id,
             "torch": torch.__version__,
             **traced.signature.to_json(),
-            "files": {name: export_dir.checksum(files.join(draft.path, name)) for name in written},
+            "files": {n: export_dir.checksum(files.join(folder, n)) for n in (*contents, *copied)},
         }
-        path = files.join(draft.path, export_dir.SIGNATURE)
+        path = files.join(folder, export_dir.SIGNATURE)
         write_document(path, "export", export_dir.FORMAT_VERSION, content)
-    return draft.path
+
+    return export_dir.create_export(base, write)
 
 
 def dry_run_export(
@@ -79,7 +79,7 @@ def dry_run_export(
 ) -> None:
     """Raises what `write_export` would. The tables of `module` may have been left without rows."""
     _check_assets(assets or {})
-    receiver = receive(receiver_fn, module.model)
+    receiver = resolve_receiver(receiver_fn, module.model)
     tables = [table for table in module.modules() if isinstance(table, Table)]
     empty = [table for table in tables if not len(table.weight)]
     small = sum(t.num_embeddings * t.embedding_dim for t in empty) <= _TRIAL_TABLE_VALUES
@@ -95,7 +95,7 @@ def dry_run_export(
 
 
 def _check_finite(model: nn.Module) -> None:
-    """Infinity is left to what is not learned, where it is how a mask is written."""
+    """Refuses NaN, and infinity in learned tensors. Other tensors may use it as a mask."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
             continue
@@ -112,18 +112,17 @@ def _check_finite(model: nn.Module) -> None:
 def _checked_trace(
     module: ModelFnModule, receiver: Receiver, step: int
 ) -> tuple[tracing.Traced, dict[str, bytes]]:
-    """A trace of `module` and its encoder's files, which together answer as `module` does."""
+    """A trace of `module` and its encoder's files, checked against `module`'s predictions."""
     tracing.disable_nested_tensors(module)
     batches = [nest.take_rows(receiver.example, np.arange(n)) for n in (EXAMPLE_ROWS, 1)]
     with seeds.preserved(), torch.no_grad():
         expected = []
-        for batch in batches:  # before the trace, which cannot see lazy modules take shape
+        for batch in batches:  # before tracing, so that lazy modules are initialized
             seeds.seed_all(0)
-            with tracing.naming_the_line():
+            with tracing.as_export_error():
                 expected.append(tracing.predict(module, batch, receiver, step))
-        traced = tracing.trace(
-            module, receiver, step, tracing.features_read(module, receiver, step)
-        )
+        read = tracing.features_read(module, receiver, step)
+        traced = tracing.trace(module, receiver, step, read)
         encoder_files = _saved(traced.encoder)
         encoder = FeatureEncoder.from_files(encoder_files.__getitem__)
         model = ExportedModel(as_function(traced.program), encoder, traced.signature, "", step)
@@ -141,7 +140,7 @@ def _checked_trace(
 
 def _compare(found: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> None:
     tensors = {name: value for name, value in wanted.items() if isinstance(value, torch.Tensor)}
-    # Rounding can flip an argmax, so whole numbers count only where there is nothing else.
+    # Rounding can flip an argmax, so integers are compared only if there are no floats.
     floats = {name: value for name, value in tensors.items() if value.is_floating_point()}
     for name, tensor in (floats or tensors).items():
         ours, theirs = found.get(name), nest.to_numpy(tensor)
@@ -166,7 +165,7 @@ def _saved(encoder: FeatureEncoder) -> dict[str, bytes]:
 
 
 def _serialized(program: torch.export.ExportedProgram) -> bytes:
-    with tracing.naming_the_line():
+    with tracing.as_export_error():
         return serialize_program(program)
 
 

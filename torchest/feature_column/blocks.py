@@ -1,6 +1,6 @@
 """Encoding: many columns packed into a few tensors, each with rows on its first axis.
 
-A step costs about as much per tensor as per thousand values, so a layer's columns travel together.
+Each extra tensor costs a step about as much as a thousand values, so columns are packed together.
 """
 
 import functools
@@ -21,16 +21,16 @@ from torchest.feature_column.columns import (
 from torchest.feature_column.feature_types import TYPE_CODES
 from torchest.feature_column.raw import RawBatch
 
-Leaves = dict[str, torch.Tensor]
+EncodedTensors = dict[str, torch.Tensor]
 
-TYPES = "types"  # the leaf that says in which type each plain key of a cross was hashed
+TYPES = "types"  # the tensor that records the type of each raw key of a cross
 
 # torch.export takes an axis of size 1 to be fixed, which the number of ids in a row is not.
 _MIN_WIDTH = 2
 
 
 @dataclass(frozen=True)
-class Numbers:
+class NumericBlock:
     """Numeric columns, side by side."""
 
     columns: tuple[NumericColumn, ...]
@@ -41,7 +41,7 @@ class Numbers:
         """The names of the tensors that `encode` returns."""
         return ("values",)
 
-    def encode(self, raw: RawBatch) -> Leaves:
+    def encode(self, raw: RawBatch) -> EncodedTensors:
         """The normalized `values`, as float32."""
         values = [column.values(raw) for column in self.columns]
         return {"values": torch.cat([part.to(values[0].device) for part in values], 1)}
@@ -76,12 +76,12 @@ class Bag:
 
     @property
     def weighted(self) -> bool:
-        """Whether an id can count for anything but 1."""
+        """Whether an id can have a weight other than 1."""
         return self.combiner != "sum" or isinstance(self.column, WeightedColumn)
 
 
 @dataclass(frozen=True)
-class Bags:
+class CategoricalBlock:
     """Categorical columns that index one table.
 
     Attributes:
@@ -109,7 +109,7 @@ class Bags:
 
     @functools.cached_property
     def plain_keys(self) -> tuple[str, ...]:
-        """The features that those cross as they are, with no column to declare their type."""
+        """The raw features that `crosses` hash directly. No column declares their type."""
         return tuple(sorted({k for c in self.crosses for k in c.keys if isinstance(k, str)}))
 
     @property
@@ -118,7 +118,7 @@ class Bags:
         weighted = any(bag.weighted for bag in self.bags)
         return ("ids", *["weights"] * weighted, *["starts"] * self.apart)
 
-    def encode(self, raw: RawBatch) -> Leaves:
+    def encode(self, raw: RawBatch) -> EncodedTensors:
         """The padded `ids`, the `weights` that combine them, and where each column `starts`.
 
         If there are plain keys, the leaf `TYPES` comes with them.
@@ -160,7 +160,7 @@ class Bags:
         return rows, np.divide(weights, total, out=weights, where=kept)
 
 
-Block = Numbers | Bags
+Block = NumericBlock | CategoricalBlock
 
 
 def _side_by_side(parts: list[np.ndarray], fill: int, dtype: type) -> np.ndarray:

@@ -257,7 +257,7 @@ def _vectors(
     initializer: Any,
     max_norm: float | None,
     trainable: bool,
-) -> columns.Vectors:
+) -> columns.EmbeddingSpec:
     check_int("dimension", dimension)
     check_number("max_norm", max_norm, optional=True)
     shape = (readers[0].num_buckets, int(dimension))
@@ -273,7 +273,7 @@ def _vectors(
             f"The initializer of {name!r} must be an array of vectors, or a function such as "
             f"torch.nn.init.normal_, but is {initializer!r}."
         )
-    return columns.Vectors(name, *shape, initializer, max_norm, bool(trainable), len(readers))
+    return columns.EmbeddingSpec(name, *shape, initializer, max_norm, bool(trainable), len(readers))
 
 
 def _check_key(key: object) -> None:

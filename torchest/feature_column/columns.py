@@ -22,7 +22,7 @@ from torchest.feature_column import crossing, hashing
 from torchest.feature_column.feature_types import FeatureType, kind_of
 from torchest.feature_column.raw import RawBatch
 
-Needs = Iterator[tuple[str, Feature]]
+FeatureSpecs = Iterator[tuple[str, Feature]]
 
 
 class Ids(NamedTuple):
@@ -42,8 +42,8 @@ class FeatureColumn(abc.ABC):
         """TensorFlow's name for the column. Layers arrange their columns by it."""
 
     @abc.abstractmethod
-    def needs(self) -> Needs:
-        """Each raw feature that the column reads, and how to parse it from a `tf.Example`."""
+    def needs(self) -> FeatureSpecs:
+        """The parse spec: each raw feature that the column reads, as a `tf.Example` holds it."""
 
     def walk(self) -> Iterator["FeatureColumn"]:
         """This column, and each that it is made of."""
@@ -61,7 +61,7 @@ class CategoricalColumn(FeatureColumn):
 
     def ids(self, raw: RawBatch) -> Ids:
         """The column's ids for a batch."""
-        return raw.once(id(self), self._find_ids)
+        return raw.cached(id(self), self._find_ids)
 
     @abc.abstractmethod
     def _find_ids(self, raw: RawBatch) -> Ids: ...
@@ -91,12 +91,12 @@ class NumericColumn(FeatureColumn):
         """What `normalizer_fn` is given: float32 would round a timestamp before it is shifted."""
         return torch.float32 if self.dtype == "float32" else torch.float64
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         yield self.key, FixedLenFeature(self.shape, self.dtype, self.default_value)
 
     def values(self, raw: RawBatch) -> torch.Tensor:
         """The column's numbers for a batch: float32 of shape `[rows, width]`."""
-        return raw.once(id(self), self._find_values)
+        return raw.cached(id(self), self._find_values)
 
     def _find_values(self, raw: RawBatch) -> torch.Tensor:
         values = raw.numbers(self.key)
@@ -132,7 +132,7 @@ class BucketizedColumn(CategoricalColumn):
     def num_buckets(self) -> int:  # type: ignore[override]
         return (len(self.boundaries) + 1) * self.source_column.width
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         return self.source_column.needs()
 
     def _find_ids(self, raw: RawBatch) -> Ids:
@@ -174,7 +174,7 @@ class _KeyedColumn(CategoricalColumn):
     def name(self) -> str:
         return self.key
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         yield self.key, VarLenFeature(self.dtype)
 
     def _find_ids(self, raw: RawBatch) -> Ids:
@@ -269,12 +269,12 @@ class CrossedColumn(CategoricalColumn):
     def name(self) -> str:
         return "_X_".join(sorted(key if isinstance(key, str) else key.name for key in self.keys))
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         for key in self.keys:
             yield from [(key, VarLenFeature(str))] if isinstance(key, str) else key.needs()
 
     def order(self, types: Mapping[str, FeatureType]) -> list[int]:
-        """The places of the keys as they are hashed. TensorFlow takes dense plain keys last."""
+        """The order in which the keys are hashed. TensorFlow takes dense plain keys last."""
         dense = [isinstance(k, str) and k in types and not types[k].ragged for k in self.keys]
         return sorted(range(len(dense)), key=dense.__getitem__)
 
@@ -287,7 +287,7 @@ class CrossedColumn(CategoricalColumn):
 
 
 def _raw_ids(raw: RawBatch, key: str) -> Ids:
-    return raw.once(("crossed", key), lambda _: Ids(*crossing.read_key(raw, key)))
+    return raw.cached(("crossed", key), lambda _: Ids(*crossing.read_key(raw, key)))
 
 
 def _both_present(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -311,7 +311,7 @@ class WeightedColumn(CategoricalColumn):
     def num_buckets(self) -> int:  # type: ignore[override]
         return self.categorical_column.num_buckets
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         yield from self.categorical_column.needs()
         yield self.weight_feature_key, VarLenFeature(self.dtype)
 
@@ -348,13 +348,13 @@ class IndicatorColumn(FeatureColumn):
     def name(self) -> str:
         return f"{self.categorical_column.name}_indicator"
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         return self.categorical_column.needs()
 
 
 @dataclass(frozen=True, eq=False)
-class Vectors:
-    """A vector for each id. Embedding columns that hold the same object share their weights.
+class EmbeddingSpec:
+    """An embedding table's settings. Columns that hold the same object share their weights.
 
     Attributes:
         readers: How many columns were made to share them.
@@ -374,7 +374,7 @@ class EmbeddingColumn(FeatureColumn):
     """See `embedding_column` and `shared_embeddings`."""
 
     categorical_column: CategoricalColumn
-    vectors: Vectors
+    vectors: EmbeddingSpec
     combiner: str
     shared: bool = False
 
@@ -382,5 +382,5 @@ class EmbeddingColumn(FeatureColumn):
     def name(self) -> str:
         return f"{self.categorical_column.name}{'_shared' * self.shared}_embedding"
 
-    def needs(self) -> Needs:
+    def needs(self) -> FeatureSpecs:
         return self.categorical_column.needs()

@@ -16,8 +16,8 @@ from torchest.feature_column.normalizers import sample_normalizer
 def describe(column: columns.FeatureColumn) -> dict[str, Any]:
     """The settings that decide what the weights of `column` stand for.
 
-    A setting that is left out may be added later, as a `default_value` may be where values that
-    need it were refused until then.
+    A setting that is absent may be added later. For example, adding a `default_value` affects only
+    values that were refused before.
     """
     match column:
         case columns.NumericColumn():
@@ -25,7 +25,7 @@ def describe(column: columns.FeatureColumn) -> dict[str, Any]:
             if column.normalizer_fn is None:
                 own["normalizer_fn"] = "none"
             elif (answers := sample_normalizer(column)) is not None:
-                # One that only fills gaps may be added to a job that is under way.
+                # A normalizer that only replaces NaN may be added to a running job.
                 own["normalizer_fn"] = "none" if answers == _unchanged(column.shape) else answers
             default = column.default_value
             return own if default is None else own | {"default_value": _numbers(default)}

@@ -1,4 +1,4 @@
-"""`FeatureEncoder`: the step from raw features to tensors, apart from any model."""
+"""`FeatureEncoder`: turns raw features into tensors, independently of a model."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.data.features import DType, Feature, VarLenFeature
 from torchest.feature_column import serialization
-from torchest.feature_column.blocks import TYPES, Block, Numbers
+from torchest.feature_column.blocks import TYPES, Block, NumericBlock
 from torchest.feature_column.columns import FeatureColumn, NumericColumn
 from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.feature_types import FeatureType
@@ -64,7 +64,7 @@ class FeatureEncoder:
     def of(cls, model: nn.Module, *, keep: Iterable[str] = ()) -> "FeatureEncoder":
         """The encoder for every `DenseFeatures` and `LinearModel` in `model`.
 
-        It holds the plain keys of crosses to the types that the model has been trained on.
+        It converts the raw keys of crosses to the types that the model was trained on.
         """
         encoder = cls(keep=keep)
         for module in model.modules():
@@ -89,11 +89,9 @@ class FeatureEncoder:
                 "functions cannot be told apart. Give both the same function, or other keys."
             )
         for column in block.columns:
-            plain = {
-                k for part in column.walk() for k in getattr(part, "keys", ()) if type(k) is str
-            }
+            plain = {k for c in column.walk() for k in getattr(c, "keys", ()) if type(k) is str}
             for name, spec in column.needs():
-                # A cross takes a plain key of any type, so another column's word on it is better.
+                # A cross accepts a raw key of any type, so another column's spec takes priority.
                 if name not in plain:
                     self._typed.add(name)
                     self._specs[name] = spec
@@ -120,9 +118,9 @@ class FeatureEncoder:
         for key, block in self._blocks.items():
             if f"{key}/{block.leaves[0]}" not in features:
                 leaves = block.encode(raw)
-                if isinstance(block, Numbers) and not torch.compiler.is_exporting():
+                if isinstance(block, NumericBlock) and not torch.compiler.is_exporting():
                     block.check_finite(leaves["values"], refuse=False)
-                if self._version == 1:  # programs that were traced on its output take no more
+                if self._version == 1:  # programs traced with version 1 have no such input
                     leaves.pop(TYPES, None)
                 encoded.update({f"{key}/{name}": leaf for name, leaf in leaves.items()})
         return encoded if labels is None else (encoded, labels)

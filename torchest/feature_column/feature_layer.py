@@ -8,7 +8,13 @@ from torch import nn
 
 from torchest.core.compiling import uncompiled
 from torchest.core.errors import ConfigError, InputError
-from torchest.feature_column.blocks import TYPES, Bags, Block, Leaves, Numbers
+from torchest.feature_column.blocks import (
+    TYPES,
+    Block,
+    CategoricalBlock,
+    EncodedTensors,
+    NumericBlock,
+)
 from torchest.feature_column.columns import FeatureColumn
 from torchest.feature_column.description import describe
 from torchest.feature_column.feature_types import TYPE_CODES, FeatureType, type_changed
@@ -37,14 +43,14 @@ class FeatureLayer(nn.Module, Described):
         self._description = {column.name: describe(column) | settings for column in columns}
         self._namings = [_naming(self.blocks)]
         if (first := _naming([(key_of(b, version=1), b) for b in blocks])) not in self._namings:
-            self._namings.append(first)  # for the output of an encoder that was saved then
+            self._namings.append(first)  # the names that version 1 encoders produce
         self._crossing = [(f"{key}/{TYPES}", b) for key, b in self.blocks if b.plain_keys]
         self._plain_keys = {key for block in blocks for key in block.plain_keys}
         self._types: dict[str, FeatureType] = {}
         self._accepted: set[tuple[Any, ...]] = set()
         self._types_settled = False
-        # Follows `to()`. It is no buffer, because replicas would broadcast one on every step.
-        self._like = torch.empty(0)
+        # Tracks `to()`. It is not a buffer, because replicas broadcast buffers on every step.
+        self._device_and_dtype = torch.empty(0)
 
     def describe(self) -> Description:
         return self._description
@@ -60,14 +66,14 @@ class FeatureLayer(nn.Module, Described):
         self._accepted.clear()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._like = fn(self._like)
+        self._device_and_dtype = fn(self._device_and_dtype)
         return super()._apply(fn, recurse)
 
     @property
     def _is_training(self) -> bool:
         return self.training or torch.is_grad_enabled()  # a frozen layer may be in eval mode
 
-    def _encoded(self, features: Mapping[str, Any]) -> list[Leaves]:
+    def _encoded(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
         """The leaves of each block, on the layer's device."""
         given = features.keys() if isinstance(features, Mapping) else set()
         naming = None
@@ -78,7 +84,7 @@ class FeatureLayer(nn.Module, Described):
         if naming and (not self._must_check_types() or uncompiled(self._types_match)(features)):
             found = [{leaf: features[key] for leaf, key in names.items()} for names in naming]
         else:
-            # Even where torch.compile has given up on this function, it tries those that it calls.
+            # torch.compile traces callees even after it has fallen back to eager here.
             found = uncompiled(self._encode)(features)
         return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
 
@@ -86,18 +92,19 @@ class FeatureLayer(nn.Module, Described):
         if not self._crossing or torch.compiler.is_exporting():
             return False
         # Reading values breaks a compiled graph, and makes a training step wait for a GPU.
-        costly = torch.compiler.is_compiling() or (self.training and not self._like.is_cpu)
+        trains_on_gpu = self.training and not self._device_and_dtype.is_cpu
+        costly = torch.compiler.is_compiling() or trains_on_gpu
         return not (costly and self._types_settled)
 
     def _types_match(self, features: Mapping[str, Any]) -> bool:
-        """Whether encoded features will do. If not, they must come with their raw ones."""
+        """Whether crosses were encoded with the trained types. If not, raw features are needed."""
         for name, block in self._crossing:
             if name not in features or not len(features[name]):
                 continue
             codes = features[name][0].tolist()
             if (name, *codes) in self._accepted:
                 continue
-            assert isinstance(block, Bags)
+            assert isinstance(block, CategoricalBlock)
             pairs = zip(block.plain_keys, (TYPE_CODES[code] for code in codes), strict=True)
             used = {key: found for key, found in pairs if found is not None}
             if error := self._mismatch(block, used):
@@ -111,7 +118,7 @@ class FeatureLayer(nn.Module, Described):
         self._types_settled = not self._is_training or len(self._types) == len(self._plain_keys)
         return True
 
-    def _mismatch(self, block: Bags, used: dict[str, FeatureType]) -> InputError | None:
+    def _mismatch(self, block: CategoricalBlock, used: dict[str, FeatureType]) -> InputError | None:
         trained = used | {key: own for key, own in self._types.items() if key in used}
         moved = (c for c in block.crosses if c.order(used) != c.order(trained))
         reordered = {key for cross in moved for key in cross.keys if isinstance(key, str)}
@@ -125,9 +132,9 @@ class FeatureLayer(nn.Module, Described):
         if self._is_training and len(self._types) < len(self._plain_keys):
             self.adopt_input_types(types)
 
-    def _encode(self, features: Mapping[str, Any]) -> list[Leaves]:
+    def _encode(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
         exporting = torch.compiler.is_exporting()
-        if exporting and any(isinstance(block, Bags) for _, block in self.blocks):
+        if exporting and any(isinstance(block, CategoricalBlock) for _, block in self.blocks):
             raise ConfigError(
                 "Categorical columns cannot be traced from raw features. Give torch.export the "
                 "encoded ones: te.feature_column.FeatureEncoder.of(model)(features)."
@@ -137,13 +144,13 @@ class FeatureLayer(nn.Module, Described):
         self._learn(raw.types)
         for (_, block), leaves in zip(self.blocks, found, strict=True):
             leaves.pop(TYPES, None)
-            if isinstance(block, Numbers) and leaves["values"].is_cpu and not exporting:
+            if isinstance(block, NumericBlock) and leaves["values"].is_cpu and not exporting:
                 refuse = self.refuses_non_finite and self.training
                 block.check_finite(leaves["values"], refuse=refuse)
         return found
 
     def _place(self, leaf: torch.Tensor) -> torch.Tensor:
-        like = self._like
+        like = self._device_and_dtype
         dtype = like.dtype if leaf.is_floating_point() else leaf.dtype
         in_place = leaf.device == like.device and leaf.dtype == dtype
         return leaf if in_place else leaf.to(like.device, dtype)

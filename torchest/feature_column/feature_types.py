@@ -1,19 +1,14 @@
-"""The type of a raw feature, and holding a cross's plain keys to the type that training saw.
+"""The types of raw features, which matter for the raw keys of a cross.
 
 Every other column declares its type. A cross takes any, and hashes `"75001"` and `75001` to
 different ids, so a model remembers which of them it was trained on.
 """
 
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from torchest.core.errors import InputError
 
 KINDS = ("text", "integers", "floats")
-_INTEGER = re.compile(r"\s*([-+]?[0-9]{1,19})(?:\.0*)?\s*")
 
 
 def kind_of(dtype: str) -> str:
@@ -51,31 +46,3 @@ def type_changed(key: str, trained: FeatureType, found: FeatureType) -> InputErr
         f"Feature {key!r} holds {found}, but the model was trained on {trained} there, and a cross "
         f"hashes those to other ids. {fix} To change its type, train in a new model_dir."
     )
-
-
-def convert(key: str, values: np.ndarray, kind: str) -> np.ndarray:
-    """Text as numbers of `kind`, or numbers as text. Each value is converted alone."""
-    converters: dict[str, tuple[Callable[[Any], Any], type]] = {
-        "text": (lambda number: str(_integer(number)), object),
-        "integers": (_integer, np.int64),
-        "floats": (float, np.float64),
-    }
-    converter, dtype = converters[kind]
-    converted: np.ndarray = np.empty(len(values), dtype)
-    for place, value in enumerate(values.tolist()):
-        try:
-            converted[place] = converter(value)
-        except (ValueError, OverflowError):
-            raise InputError(
-                f"Feature {key!r} holds {value!r:.40}, but the model was trained on {kind} there. "
-                f"Give it as {kind}, or train again with the feature in the type that it needs."
-            ) from None
-    return converted
-
-
-def _integer(value: str | float) -> int:
-    if isinstance(value, str) and (match := _INTEGER.fullmatch(value)):
-        return int(match[1])
-    if isinstance(value, str) or value % 1:
-        raise ValueError(value)
-    return int(value)

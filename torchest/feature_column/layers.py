@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
-from torchest.feature_column.blocks import Bags, Numbers
-from torchest.feature_column.columns import EmbeddingColumn, FeatureColumn
+from torchest.feature_column.blocks import CategoricalBlock, NumericBlock
+from torchest.feature_column.columns import EmbeddingColumn, EmbeddingSpec, FeatureColumn
 from torchest.feature_column.feature_layer import FeatureLayer
-from torchest.feature_column.table_layout import BlockOutput, DenseLayout, LinearLayout
+from torchest.feature_column.table_layout import DenseLayout, LinearLayout
 from torchest.nn.descriptions import RowRange
 from torchest.nn.embedding import Embedding, EmbeddingBag
 
@@ -48,10 +48,10 @@ class DenseFeatures(FeatureLayer):
         self._layout, self.spans = layout, layout.spans
         self.out_features = sum(sum(source.widths.values()) for source in layout.sources)
         self.tables = nn.ModuleDict()
-        for source in layout.sources:
-            if source.vectors is not None:
-                self.tables[_table_name(source)] = _make_table(source, sparse)
-        self._order, self._sizes = _runs(layout)
+        for block, _, spec in layout.sources:
+            if spec is not None and isinstance(block, CategoricalBlock):
+                self.tables[_table_name(spec)] = _make_table(block, spec, sparse)
+        self._order, self._sizes = _concat_plan(layout)
 
     def forward(
         self,
@@ -62,7 +62,7 @@ class DenseFeatures(FeatureLayer):
         tables, pieces = iter(self.tables.values()), []
         sources = zip(self._layout.sources, self._encoded(features), self._sizes, strict=True)
         for source, leaves, sizes in sources:
-            if isinstance(source.block, Numbers):
+            if isinstance(source.block, NumericBlock):
                 values = leaves["values"]
             elif source.vectors is None:
                 values = self._count(source.block, **leaves)
@@ -76,18 +76,18 @@ class DenseFeatures(FeatureLayer):
         return output
 
     def _count(
-        self, block: Bags, ids: torch.Tensor, weights: torch.Tensor | None = None
+        self, block: CategoricalBlock, ids: torch.Tensor, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        counts = self._like.new_zeros(ids.shape[0], block.padding + 1)
-        weights = self._like.new_ones(ids.shape) if weights is None else weights
+        counts = self._device_and_dtype.new_zeros(ids.shape[0], block.padding + 1)
+        weights = counts.new_ones(ids.shape) if weights is None else weights
         return counts.scatter_add_(1, ids, weights)[:, :-1]
 
     def weight_rows(self) -> dict[str, Rows]:
         """Where the vectors of each embedding column are, by the column's name."""
         found: dict[str, Rows] = {}
         for source in self._layout.sources:
-            if source.vectors is not None and isinstance(source.block, Bags):
-                parameter = f"tables.{_table_name(source)}.weight"
+            if source.vectors is not None and isinstance(source.block, CategoricalBlock):
+                parameter = f"tables.{_table_name(source.vectors)}.weight"
                 found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
         return found
 
@@ -99,8 +99,8 @@ class DenseFeatures(FeatureLayer):
         return ", ".join(self.spans)
 
 
-def _runs(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[int]]]:
-    """Cuts the sources into as few pieces as will interleave by name.
+def _concat_plan(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[int]]]:
+    """Plans how to concatenate the blocks' outputs in name order, with the fewest splits.
 
     Returns the (source, piece) pairs in the output's order, and the sizes of each source's pieces.
     """
@@ -113,21 +113,17 @@ def _runs(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[int]]]:
     return order, sizes
 
 
-def _table_name(source: BlockOutput) -> str:
-    assert source.vectors is not None
-    name = source.vectors.name.replace(".", "%2E")  # a dot would read as a submodule
+def _table_name(spec: EmbeddingSpec) -> str:
+    name = spec.name.replace(".", "%2E")  # a dot would read as a submodule
     return f"{name}_embedding" if hasattr(nn.ModuleDict, name) else name
 
 
-def _rows(parameter: str, block: Bags) -> list[Rows]:
+def _rows(parameter: str, block: CategoricalBlock) -> list[Rows]:
     stops = (bag.first_row + bag.column.num_buckets for bag in block.bags)
     return [Rows(parameter, slice(b.first_row, s)) for b, s in zip(block.bags, stops, strict=True)]
 
 
-def _make_table(source: BlockOutput, sparse: bool) -> nn.Module:
-    vectors, block = source.vectors, source.block
-    assert vectors is not None
-    assert isinstance(block, Bags)
+def _make_table(block: CategoricalBlock, vectors: EmbeddingSpec, sparse: bool) -> nn.Module:
     initializer = vectors.initializer
     if initializer is None:
         std = vectors.dimension**-0.5
@@ -149,8 +145,8 @@ def _sum_rows(
     weights: torch.Tensor | None = None,
     starts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The sums of a table's rows that the leaves of a `Bags` describe, side by side."""
-    # Given ids of two axes, torch would find the offsets in a way that cannot export one row.
+    """Looks up and sums the table rows of an encoded `CategoricalBlock`, for each column."""
+    # With 2-D ids, torch's own offsets would make an export fail for a batch of one row.
     rows, width = ids.shape
     offsets = torch.arange(rows, device=ids.device) * width
     if starts is not None:

@@ -1,7 +1,10 @@
-"""Normalizers that can be stored: a formula, or any function once it has been traced."""
+"""Storing and identifying a `normalizer_fn`: as a formula, a trace or a fingerprint."""
 
 import contextlib
+import copy
 import io
+import math
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +15,20 @@ from torch import nn
 
 from torchest.core import seeds
 from torchest.core.errors import ConfigError
+from torchest.core.logs import warn_once
 from torchest.feature_column.columns import NumericColumn
-from torchest.feature_column.sampling import call_isolated, probes_for, sample_function
+
+# Functions are identified by their outputs on fixed inputs. Checkpoints store those outputs, so
+# these inputs must never change.
+_PROBES = (-1e6, -270, -3.1, -0.4, 0, 0.013, 0.37, 1, 2.9, 17, 130, 1900, 4.3e4, 7.7e6, 1.9e9, 2e12)
+# A finer grid detects a threshold that moved between two probes. Runs of it are averaged.
+_RUN = 32
+_GRID = (
+    *(whole + 0.503 for whole in range(4 * _RUN)),
+    *(10 ** (step / _RUN) * 1.003 for step in range(-3 * _RUN, 10 * _RUN)),
+    *(10 ** (step / _RUN) * -1.003 for step in range(-_RUN, 2 * _RUN)),
+)
+_WIDEST_FOR_GRID = 256
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,7 @@ class TracedNormalizer:
         shapes = ({0: torch.export.Dim("rows")},)
         try:
             with seeds.preserved():
-                seeds.seed_all(0)  # and 1 below, so that a draw that became a constant shows
+                seeds.seed_all(0)  # the check below uses seed 1, to expose a frozen random draw
                 program = torch.export.export(
                     _Function(column.normalizer_fn), (example,), dynamic_shapes=shapes
                 )
@@ -74,9 +89,9 @@ class TracedNormalizer:
                 "not trace it. Write it with torch operations that do not branch on the values."
             ) from error
         traced = cls(serialize_program(program))
-        probes = probes_for(column.shape, column.normalizer_dtype)
+        probes = _probes_for(column.shape, column.normalizer_dtype)
         with contextlib.suppress(IndexError, RuntimeError):  # it need not take every number
-            saved, live = (call_isolated(fn, probes, 1) for fn in (traced, column.normalizer_fn))
+            saved, live = (_call_isolated(fn, probes, 1) for fn in (traced, column.normalizer_fn))
             if not torch.allclose(saved, live, equal_nan=True):
                 raise ConfigError(
                     f"The normalizer_fn of {column.key!r} cannot be saved: its trace gives other "
@@ -115,3 +130,58 @@ class _Function(nn.Module):
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return self.fn(values)
+
+
+def sample_function(
+    fn: Callable[..., torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype, what: str
+) -> list[float] | None:
+    """A numeric fingerprint of `fn`, from its outputs on fixed rows of `shape`.
+
+    The result is None for a function that is random, or that fails on those rows. `dtype` is what
+    `fn` is usually given, and `what` names it in a warning.
+    """
+    for tried in (torch.float64, dtype):  # float32 differs between processors
+        probes = _probes_for(shape, tried)
+        try:
+            answers, again, half = (
+                _call_isolated(fn, rows, seed).nan_to_num(0.5, 1e30, -1e30)
+                for seed, rows in enumerate((probes, probes, probes[::2]))
+            )
+        except Exception:  # the user's function need not accept these values
+            continue
+        if not torch.equal(answers, again):
+            return None
+        if not torch.allclose(answers[::2], half, 1e-4, 1e-5):
+            warn_once(
+                __name__,
+                f"{what} depends on the other rows of its batch, and so will each row's score. "
+                "Give it constants, as Standardize(mean, stddev) has.",
+            )
+        # Each term is positive, so that rounding is not magnified by a difference.
+        places = torch.linspace(1, 2, answers.shape[1], dtype=torch.float64, device="cpu")
+        each = ((answers.abs() + answers / 2) * places).mean(1)
+        return each[: len(_PROBES)].tolist() + each[len(_PROBES) :].view(-1, _RUN).mean(1).tolist()
+    return None
+
+
+def _probes_for(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """The fixed input rows. Wide shapes, such as images, get only a few."""
+    width = math.prod(shape)
+    values = np.array(_PROBES + _GRID if width <= _WIDEST_FOR_GRID else _PROBES)
+    return torch.from_numpy(values).to(dtype)[:, None].repeat(1, width).reshape(-1, *shape)
+
+
+def _call_isolated(
+    fn: Callable[..., torch.Tensor], probes: torch.Tensor, seed: int
+) -> torch.Tensor:
+    """Calls a copy of `fn`, so that no running statistic or log of the user's sees the probes."""
+    if isinstance(fn, nn.Module):
+        fn = copy.deepcopy(fn).eval()
+    elif isinstance(fn, types.FunctionType) and fn.__closure__:
+        held = [cell.cell_contents for cell in fn.__closure__]
+        cells = tuple(types.CellType(copy.copy(v) if type(v) is list else v) for v in held)
+        fn, original = types.FunctionType(fn.__code__, fn.__globals__, closure=cells), fn
+        fn.__defaults__, fn.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+    with seeds.preserved(), torch.no_grad(), np.errstate(all="ignore"):
+        seeds.seed_all(seed)
+        return fn(probes.clone()).double().reshape(len(probes), -1)

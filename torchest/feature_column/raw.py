@@ -1,4 +1,4 @@
-"""Reading raw features, in whichever form they come, into a few plain ones."""
+"""Reading raw features (tensors, arrays, lists, pandas or Arrow columns) into arrays."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ ROW_TYPES = (list, tuple, np.ndarray, torch.Tensor)
 _KINDS = {"O": "text", "i": "integers", "f": "floats"}
 
 
-class Cells(NamedTuple):
+class PaddedValues(NamedTuple):
     """Any number of values for each row, padded to one width.
 
     Attributes:
@@ -41,7 +41,7 @@ class Cells(NamedTuple):
 
 
 class RawBatch:
-    """One batch of raw features. What several columns need of it is worked out once.
+    """One batch of raw features. Values that several columns need are computed once.
 
     Attributes:
         types: The type in which each plain key of a cross is hashed. A key that the given types
@@ -65,7 +65,7 @@ class RawBatch:
         self._results: dict[object, Any] = {}
         self._first: tuple[str, int] | None = None
 
-    def once(self, name: object, compute: Callable[["RawBatch"], T]) -> T:
+    def cached(self, name: object, compute: Callable[["RawBatch"], T]) -> T:
         """`compute(self)`, remembered under `name`."""
         if name not in self._results:
             self._results[name] = compute(self)
@@ -81,11 +81,11 @@ class RawBatch:
             value = [np.nan if _is_missing(row) else row for row in value]
         return read_numbers(value, f"Feature {key!r}")
 
-    def cells(self, key: str) -> Cells:
+    def cells(self, key: str) -> PaddedValues:
         """A feature that has any number of values in each row."""
-        return self.once(key, lambda _: read_cells(self._get(key), f"Feature {key!r}"))
+        return self.cached(key, lambda _: read_cells(self._get(key), f"Feature {key!r}"))
 
-    def categories(self, key: str, kind: str) -> Cells:
+    def categories(self, key: str, kind: str) -> PaddedValues:
         """A feature of text or of integers. Outside a list, `""` and -1 are missing values."""
         cells = self.cells(key)
         if cells.kind != kind:
@@ -125,7 +125,7 @@ class RawBatch:
 
 
 def as_column(value: Any) -> Any:
-    """`value`, or its array if it is a pandas or an Arrow column. A masked value is a gap."""
+    """`value`, or its array if it is a pandas or an Arrow column. Masked values are missing."""
     if isinstance(value, np.ma.MaskedArray):
         if not np.ma.is_masked(value):
             return value.data
@@ -145,9 +145,8 @@ def as_column(value: Any) -> Any:
 
 def exact_below(dtype: torch.dtype | np.dtype) -> float:
     """The size from which a floating-point type skips integers."""
-    return 2 / float(
-        torch.finfo(dtype).eps if isinstance(dtype, torch.dtype) else np.finfo(dtype).eps
-    )
+    info = torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)
+    return 2 / float(info.eps)
 
 
 def read_numbers(value: Any, what: str) -> torch.Tensor:
@@ -170,8 +169,8 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
     return nest.to_tensors(array.astype(np.float64) if array.dtype.char == "Q" else array)
 
 
-def read_cells(value: Any, what: str) -> Cells:
-    """`value` as padded rows. None, and NaN among Python objects, stand for no value."""
+def read_cells(value: Any, what: str) -> PaddedValues:
+    """`value` as padded rows. None, and NaN among Python objects, are missing values."""
     cells = _read_rows(value, what)
     if cells.kind != "floats":
         return cells
@@ -182,7 +181,7 @@ def read_cells(value: Any, what: str) -> Cells:
     return cells._replace(exact_below=min([cells.exact_below, *limits]))
 
 
-def _read_rows(value: Any, what: str) -> Cells:
+def _read_rows(value: Any, what: str) -> PaddedValues:
     if isinstance(value, torch.Tensor):
         value = _sparse_rows(value) if value.is_sparse else nest.to_numpy(value)
     shape = (len(value), 1)
@@ -192,13 +191,13 @@ def _read_rows(value: Any, what: str) -> Cells:
             raise _too_large(what)
         if value.dtype.kind in "biuf":
             dtype = np.float64 if value.dtype.kind == "f" else np.int64
-            return Cells(value.astype(dtype).reshape(shape), np.ones(shape, bool), False)
+            return PaddedValues(value.astype(dtype).reshape(shape), np.ones(shape, bool), False)
         value = value.ravel().tolist()
     types = set(map(type, value))
     if shape[1] == 1 and any(issubclass(kind, ROW_TYPES) for kind in types):
         return _read_ragged(value, what)
     values, present = _read_items(value, types, what)
-    return Cells(values.reshape(shape), present.reshape(shape), False)
+    return PaddedValues(values.reshape(shape), present.reshape(shape), False)
 
 
 def _holds_objects(value: Any) -> bool:
@@ -211,7 +210,7 @@ def _sparse_rows(tensor: torch.Tensor) -> list[Any]:
     return list(tensor.values().split(lengths.tolist()))
 
 
-def _read_ragged(rows: Any, what: str) -> Cells:
+def _read_ragged(rows: Any, what: str) -> PaddedValues:
     listed = np.fromiter((isinstance(row, ROW_TYPES) for row in rows), bool, len(rows))
     rows = [row if type(row) is list else _as_list(row) for row in rows]
     items = list(itertools.chain.from_iterable(rows))
@@ -221,7 +220,7 @@ def _read_ragged(rows: Any, what: str) -> Cells:
     values = _padding(present.shape, flat.dtype)
     values[present] = flat
     present[present] = given
-    return Cells(values, present, True, listed[:, None])
+    return PaddedValues(values, present, True, listed[:, None])
 
 
 def _padding(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -11,8 +11,8 @@ from torchest.feature_column.normalizers import Standardize, TracedNormalizer, s
 
 # These names and the fields of these classes are the stored format.
 _TYPES: dict[str, type] = {
-    "numbers": blocks.Numbers,
-    "bags": blocks.Bags,
+    "numbers": blocks.NumericBlock,
+    "bags": blocks.CategoricalBlock,
     "bag": blocks.Bag,
     "numeric": columns.NumericColumn,
     "bucketized": columns.BucketizedColumn,
@@ -27,7 +27,7 @@ _NAMES = {kind: name for name, kind in _TYPES.items()}
 
 
 def to_json(value: Any, store: Callable[[columns.NumericColumn], str]) -> Any:
-    """`value` as plain data. `store` puts a column's function away, and returns where."""
+    """`value` as plain data. `store` saves a column's function, and returns its file name."""
     if isinstance(value, tuple):
         return [item if isinstance(item, (str, int)) else to_json(item, store) for item in value]
     if type(value) not in _NAMES:
@@ -43,7 +43,7 @@ def to_json(value: Any, store: Callable[[columns.NumericColumn], str]) -> Any:
 
 
 def from_json(data: Any, fetch: Callable[[str], TracedNormalizer]) -> Any:
-    """What `to_json` was given. `fetch` reads a traced function."""
+    """The inverse of `to_json`. `fetch` reads a traced function."""
     if isinstance(data, list):
         return tuple(from_json(item, fetch) for item in data)
     if not isinstance(data, dict):
@@ -55,9 +55,9 @@ def from_json(data: Any, fetch: Callable[[str], TracedNormalizer]) -> Any:
 
 
 def key_of(block: blocks.Block, version: int = 2) -> str:
-    """A name that depends on what a block computes, as far as data can tell.
+    """A key for a block's encoded features, hashed from its columns' settings.
 
-    An encoder and a layer that were built apart, from equal columns, thus agree on where the
+    An encoder and a layer that were built separately, from equal columns, thus agree on where the
     encoded features are, and features that were encoded for other columns are never taken.
     Encoders of version 1 left a `normalizer_fn` out of the name.
     """

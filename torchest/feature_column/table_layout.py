@@ -3,25 +3,25 @@
 import collections
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError
-from torchest.feature_column.blocks import Bag, Bags, Block, Numbers
+from torchest.feature_column.blocks import Bag, Block, CategoricalBlock, NumericBlock
 from torchest.feature_column.builders import COMBINERS
 from torchest.feature_column.columns import (
     BucketizedColumn,
     CategoricalColumn,
     EmbeddingColumn,
+    EmbeddingSpec,
     FeatureColumn,
     IndicatorColumn,
     NumericColumn,
-    Vectors,
 )
 
 
 def as_columns(feature_columns: Iterable[FeatureColumn] | FeatureColumn) -> list[FeatureColumn]:
-    """`feature_columns` as a list, once it is known to hold columns."""
+    """`feature_columns` as a list. Raises if an item is not a column."""
     if isinstance(feature_columns, FeatureColumn):
         return [feature_columns]
     many = isinstance(feature_columns, Iterable) and not isinstance(feature_columns, (str, Mapping))
@@ -52,23 +52,24 @@ def _stacked(sizes: Iterable[int]) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
-def _one_table(columns: list[CategoricalColumn], combiner: str, *, strict: bool) -> Bags:
+def _one_table(
+    columns: list[CategoricalColumn], combiner: str, *, strict: bool
+) -> CategoricalBlock:
     rows = _stacked(column.num_buckets for column in columns)
     bags = (Bag(column, own.start, combiner) for column, own in zip(columns, rows, strict=True))
-    return Bags(tuple(bags), rows[-1].stop, strict=strict)
+    return CategoricalBlock(tuple(bags), rows[-1].stop, strict=strict)
 
 
-@dataclass(frozen=True)
-class BlockOutput:
+class BlockOutput(NamedTuple):
     """A block, and the dense columns whose values it yields, side by side.
 
     Attributes:
-        vectors: For embedding columns, the first vectors in their table.
+        vectors: For embedding columns, the spec of the first embedding in their table.
     """
 
     block: Block
     widths: dict[str, int]
-    vectors: Vectors | None = None
+    vectors: EmbeddingSpec | None = None
 
 
 class DenseLayout:
@@ -102,20 +103,18 @@ class DenseLayout:
         _check_names({column.vectors for columns in tables.values() for column in columns})
         self.sources = [_embedded(columns) for columns in tables.values()]
         if numeric:
-            self.sources.append(
-                BlockOutput(Numbers(tuple(numeric)), {c.name: c.width for c in numeric})
-            )
+            widths = {column.name: column.width for column in numeric}
+            self.sources.append(BlockOutput(NumericBlock(tuple(numeric)), widths))
         if counted:
             block = _one_table(list(counted.values()), "sum", strict=False)
-            self.sources.append(
-                BlockOutput(block, {name: c.num_buckets for name, c in counted.items()})
-            )
+            widths = {name: column.num_buckets for name, column in counted.items()}
+            self.sources.append(BlockOutput(block, widths))
         widths = dict(sorted(item for source in self.sources for item in source.widths.items()))
         self.spans = dict(zip(widths, _stacked(widths.values()), strict=True))
         self.blocks = [source.block for source in self.sources]
 
 
-def _check_names(tables: set[Vectors]) -> None:
+def _check_names(tables: set[EmbeddingSpec]) -> None:
     for name, count in collections.Counter(vectors.name for vectors in tables).items():
         if count > 1:
             raise ConfigError(
@@ -125,8 +124,8 @@ def _check_names(tables: set[Vectors]) -> None:
             )
 
 
-def _table_kind(vectors: Vectors) -> object:
-    """Vectors of one kind go into one table, so that one lookup serves all of their columns."""
+def _table_kind(vectors: EmbeddingSpec) -> object:
+    """Embeddings with the same key share one table, so one lookup serves all their columns."""
     if vectors.initializer is not None:
         return vectors
     return vectors.dimension, vectors.max_norm, vectors.trainable
@@ -143,7 +142,7 @@ def _embedded(columns: list[EmbeddingColumn]) -> BlockOutput:
             )
     rows = dict(zip(readers, _stacked(vectors.count for vectors in readers), strict=True))
     bags = tuple(Bag(c.categorical_column, rows[c.vectors].start, c.combiner) for c in columns)
-    block = Bags(bags, sum(vectors.count for vectors in readers), apart=len(bags) > 1)
+    block = CategoricalBlock(bags, sum(vectors.count for vectors in readers), apart=len(bags) > 1)
     return BlockOutput(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)
 
 

@@ -1,12 +1,16 @@
-"""Reading and checking vocabularies."""
+"""Reading and checking vocabularies, and turning ids back into their entries."""
 
 import gzip
 import logging
 import re
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
+
+import numpy as np
+import torch
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
@@ -18,6 +22,21 @@ logger = logging.getLogger(__name__)
 
 Vocabulary = tuple[str, ...] | tuple[int, ...]
 _LINE_END = re.compile(r"\r*\n|\r")  # str.splitlines would also split at a form feed, and more
+
+
+@dataclass(frozen=True)
+class VocabularyIds:
+    """Stands in for text in a traced program, which returns `ids` for its caller to look up."""
+
+    ids: torch.Tensor
+    vocabulary: np.ndarray
+
+
+def decode(ids: torch.Tensor, vocabulary: np.ndarray) -> np.ndarray | VocabularyIds:
+    """The entries of `vocabulary` at `ids`, or, while a model is being exported, both of them."""
+    if torch.compiler.is_exporting():
+        return VocabularyIds(ids, vocabulary)
+    return vocabulary[ids.numpy(force=True)]
 
 
 def check_vocabulary(name: str, words: Any) -> Vocabulary:
@@ -38,7 +57,7 @@ def check_vocabulary(name: str, words: Any) -> Vocabulary:
 
 
 def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -> Vocabulary:
-    """The first `size` lines of a file, or all of them. A line is an entry, spaces and all."""
+    """The first `size` lines of a file, or all of them. Spaces are part of an entry."""
     lines = _LINE_END.split(_read_text(path))
     while lines and not lines[-1].strip():
         lines.pop()

@@ -1,14 +1,16 @@
-"""Training, evaluating and running a bare module, with no Estimator in sight.
+"""Training, evaluating and running a bare module, without an Estimator.
 
 The functions that these take are given the arguments that they name: `model`, `global_step`, and
 any key of the feed. The module is used in place.
 """
 
 import contextlib
+import functools
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 from torchest.checkpoint.folder import open_checkpoint
 from torchest.cluster.topology.task import Task
 from torchest.core import files, nest
+from torchest.core.callables import UserFn
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
@@ -25,7 +28,6 @@ from torchest.estimator.estimator import Estimator
 from torchest.estimator.evaluation import evaluating
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.run_config import RunConfig, as_task
-from torchest.learn.feeds import Fed, FedFn, feeds_from
 from torchest.learn.graph import graph_event
 from torchest.learn.monitors import BaseMonitor, device_of, replace_monitors_with_hooks
 from torchest.metrics import Metric
@@ -37,8 +39,50 @@ Outputs = Mapping[str, Callable[..., Any]]
 Feed = Mapping[str, Any] | None
 
 
+@dataclass(frozen=True)
+class FeedDict:
+    """One step's values. It is not a `Mapping`, so the training loop does not convert it."""
+
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, feed: Any, argument: str) -> "FeedDict":
+        """Checks a feed that came from `argument`."""
+        feed = {} if feed is None else feed
+        if not isinstance(feed, Mapping) or not all(isinstance(key, str) for key in feed):
+            raise ConfigTypeError(
+                f"{argument} must give a dict from argument names to values, but gave {feed!r}."
+            )
+        return cls(feed)
+
+
+def _feeds_from(feed_fn: Callable[[], Any] | None) -> Iterator[FeedDict]:
+    """What `feed_fn` returns, until it raises `StopIteration`. Without one, empty feeds."""
+    if not (feed_fn is None or callable(feed_fn)):
+        raise ConfigTypeError(f"feed_fn must be a function, but is {feed_fn!r}.")
+    feeds: Iterator[Any] = iter(feed_fn or dict, object())
+    return (FeedDict.of(feed, "feed_fn") for feed in feeds)
+
+
+class FeedFn:
+    """The function in the argument `role`. It gets the feed's values that it has arguments for."""
+
+    def __init__(self, fn: Callable[..., Any], role: str) -> None:
+        if not callable(fn):
+            raise ConfigError(f"{role} is missing: it must be a function, but is {fn!r}.")
+        fix = "Add it to feed_fn or feed_dict."
+        self._bind = functools.lru_cache(functools.partial(UserFn, fn, role, rebind=True, fix=fix))
+
+    def __call__(self, feed: FeedDict, **own: Any) -> Any:
+        offered = {**own, **feed.values}
+        return self._bind(tuple(offered), for_kwargs=tuple(feed.values))(**offered)
+
+
 class _Companion(Hook):
-    """Writes the graph, checkpoints the caller's optimizer, and notes the last loss."""
+    """Writes the graph, checkpoints the caller's optimizer, and records the last loss.
+
+    Checkpoints store its state under this class's name, so the name must not change.
+    """
 
     def __init__(self, optimizer: Any, writes: bool) -> None:
         self.loss: float | None = None
@@ -82,7 +126,7 @@ def train(
         model: The module to train.
         output_dir: Where checkpoints and events go.
         step_fn: Takes one whole step: forward, backward and the update.
-        loss_fn: Gives the loss to report after it. It may also name `result`: what `step_fn`
+        loss_fn: Gives the loss to report after it. It may also take `result`: what `step_fn`
             returned.
         feed_fn: Returns each step's values by name, and raises `StopIteration` at the end.
         steps: The most steps for this call.
@@ -96,9 +140,9 @@ def train(
         log_every_steps: Steps between reports of the loss and the speed.
     """
     _check(model, output_dir)
-    step, loss, feeds = FedFn(step_fn, "step_fn"), FedFn(loss_fn, "loss_fn"), feeds_from(feed_fn)
+    step, loss, feeds = FeedFn(step_fn, "step_fn"), FeedFn(loss_fn, "loss_fn"), _feeds_from(feed_fn)
 
-    def model_fn(features: Fed, mode: ModeKeys, global_step: int) -> EstimatorSpec:
+    def model_fn(features: FeedDict, mode: ModeKeys, global_step: int) -> EstimatorSpec:
         result = step(features, model=model, global_step=global_step)
         with torch.no_grad():
             value = loss(features, model=model, global_step=global_step + 1, result=result)
@@ -143,7 +187,7 @@ def evaluate(
     """
     _check(model, output_dir)
     check_int("max_steps", max_steps, optional=True)
-    feeds = itertools.islice(feeds_from(feed_fn), max_steps or (None if feed_fn else 1))
+    feeds = itertools.islice(_feeds_from(feed_fn), max_steps or (None if feed_fn else 1))
     step = _restore(model, checkpoint_path)
     results: dict[str, Any] = {}
     for outputs in _run(model, eval_dict, "eval_dict", feeds, step):
@@ -174,7 +218,7 @@ def run_feeds_iter(
         raise ConfigTypeError(f"feed_dicts must be a list of dicts, but is {feed_dicts!r}.")
     step, feeds = _restore(model, restore_checkpoint_path), iter(feed_dicts)
     with contextlib.closing(feeds) if isinstance(feeds, Generator) else contextlib.nullcontext():
-        checked = (Fed.of(feed, "feed_dict") for feed in feeds)
+        checked = (FeedDict.of(feed, "feed_dict") for feed in feeds)
         yield from _run(model, output_dict, "output_dict", checked, step)
 
 
@@ -226,14 +270,14 @@ def _restore(model: nn.Module, path: files.PathLike | None) -> int:
 
 
 def _run(
-    model: nn.Module, outputs: Outputs, argument: str, feeds: Iterable[Fed], step: int
+    model: nn.Module, outputs: Outputs, argument: str, feeds: Iterable[FeedDict], step: int
 ) -> Generator[dict[str, Any], None, None]:
     if not isinstance(outputs, Mapping) or not outputs:
         raise ConfigError(f"{argument} must be a dict from names to functions, but is {outputs!r}.")
-    fns = {name: FedFn(fn, f"{argument}[{name!r}]") for name, fn in outputs.items()}
-    for fed in feeds:
+    fns = {name: FeedFn(fn, f"{argument}[{name!r}]") for name, fn in outputs.items()}
+    for feed in feeds:
         with evaluating(model):
-            found = {name: fn(fed, model=model, global_step=step) for name, fn in fns.items()}
+            found = {name: fn(feed, model=model, global_step=step) for name, fn in fns.items()}
         yield nest.map_leaves(_plain, found)
 
 

@@ -109,7 +109,7 @@ class Experiment:
         spec = self._eval_spec(self._eval_input_fn, name, delay_secs, throttle_delay_secs)
         spec.exporters = self._exporters
         is_evaluator = self.estimator.config.task_type == EVALUATOR
-        return self._follow(spec, continuous_eval_predicate_fn, is_evaluator)
+        return self._run_continuous_eval(spec, continuous_eval_predicate_fn, is_evaluator)
 
     def continuous_eval_on_train_data(
         self,
@@ -120,7 +120,7 @@ class Experiment:
     ) -> dict[str, Any] | None:
         """Like `continuous_eval`, on the training input and without exports."""
         spec = self._eval_spec(self._train_input_fn, name, delay_secs, throttle_delay_secs)
-        return self._follow(spec, continuous_eval_predicate_fn, counted_on=False)
+        return self._run_continuous_eval(spec, continuous_eval_predicate_fn, counted_on=False)
 
     def train_and_evaluate(self) -> Result:
         """Starts this task's server, and calls `te.train_and_evaluate`."""
@@ -139,9 +139,9 @@ class Experiment:
         while continuous_eval_predicate_fn is None or continuous_eval_predicate_fn(metrics):
             step = step_of(self.estimator.latest_checkpoint() or "") or 0
             # A turn that stopped in the middle of a pass leaves the rest of it to the next.
-            goes_on: Any = {"resume_input": True, "epochs": None} if step == last else {}
+            resume: Any = {"resume_input": True, "epochs": None} if step == last else {}
             last = min(step + stride, limit or step + stride)
-            self._train(max_steps=last, **goes_on)
+            self._train(max_steps=last, **resume)
             metrics = self._evaluate(self.eval_steps, None)
             if metrics["global_step"] in (step, limit):
                 break
@@ -150,7 +150,7 @@ class Experiment:
     def run_std_server(self) -> None:
         """Serves as a parameter server until the job has ended."""
         self._start_server(always=True)
-        self._train(max_steps=self.train_steps)  # which is what serving is, on a `ps` task
+        self._train(max_steps=self.train_steps)  # on a `ps` task, train() serves
 
     def test(self) -> dict[str, Any]:
         """Trains one step, evaluates one batch and exports, to see that all of it runs."""
@@ -211,16 +211,15 @@ class Experiment:
         throttle = self._throttle if throttle is None else throttle
         return EvalSpec(input_fn, self.eval_steps, name, self._eval_hooks, None, delay, throttle)
 
-    def _follow(
+    def _run_continuous_eval(
         self, spec: EvalSpec, predicate: Predicate | None, counted_on: bool
     ) -> dict[str, Any] | None:
         if not (predicate is None or callable(predicate)):
             raise ConfigError(
                 f"continuous_eval_predicate_fn must be a function, not {predicate!r}."
             )
-        result = run_evaluator(
-            self.estimator, TrainLimits(max_steps=self.train_steps), spec, predicate, counted_on
-        )
+        limits = TrainLimits(max_steps=self.train_steps)
+        result = run_evaluator(self.estimator, limits, spec, predicate, counted_on)
         return result and result[0]
 
 

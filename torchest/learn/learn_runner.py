@@ -25,7 +25,7 @@ def run(
 ) -> Any:
     """Builds an `Experiment`, and calls its method `schedule`.
 
-    `experiment_fn` may name `output_dir`, `run_config` and `hparams`. By default a `ps` task runs
+    `experiment_fn` may take `output_dir`, `run_config` and `hparams`. By default a `ps` task runs
     `run_std_server`, an evaluator `continuous_eval`, a parameter-server worker `train`, and any
     other task `train_and_evaluate`.
     """
@@ -40,9 +40,8 @@ def run(
         raise ConfigTypeError(f"experiment_fn must return an Experiment, not {experiment!r}.")
     schedule = schedule or _default_schedule(experiment)
     kind = type(experiment)
-    check_choice(
-        "schedule", schedule, [n for n in dir(kind) if n[0] != "_" and callable(getattr(kind, n))]
-    )
+    methods = [name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))]
+    check_choice("schedule", schedule, methods)
     return getattr(experiment, schedule)()
 
 
@@ -51,11 +50,6 @@ def _default_schedule(experiment: Experiment) -> str:
     if config.task_type in (PS, EVALUATOR):
         return "run_std_server" if config.task_type == PS else "continuous_eval"
     # Synchronous replicas evaluate together, so they all make the chief's call.
-    asynchronous = isinstance(
-        context_of(experiment.estimator).train_strategy(), ParameterServerStrategy
-    )
-    return (
-        "train"
-        if asynchronous and config.cluster_spec and not config.is_chief
-        else "train_and_evaluate"
-    )
+    strategy = context_of(experiment.estimator).train_strategy()
+    only_trains = isinstance(strategy, ParameterServerStrategy) and not config.is_chief
+    return "train" if only_trains and config.cluster_spec else "train_and_evaluate"

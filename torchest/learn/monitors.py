@@ -116,9 +116,8 @@ class ValidationMonitor(EveryN):
         check_int("early_stopping_rounds", early_stopping_rounds, optional=True)
         self._arguments = input_fn, eval_steps, hooks, name
         self._rounds, self._metric = early_stopping_rounds, early_stopping_metric
-        self._criterion = Criterion(
-            self._metric, "min" if early_stopping_metric_minimize else "max"
-        )
+        mode = "min" if early_stopping_metric_minimize else "max"
+        self._criterion = Criterion(self._metric, mode)
         self._evaluation: Evaluation | None = None
         self.best_step: int | None = None
         self.best_value: float | None = None

@@ -12,14 +12,17 @@ import torch
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
-from torchest.metrics.histogram import LogitHistogram
 from torchest.metrics.metric import Metric, Sums, collect, paired, weights_like
 from torchest.metrics.ratios import binary_labels
 
 BINS = ("uniform", "logit", "exact")
 _TOLERATED_ERROR = 0.005
+_BINS_PER_LOGIT = 2**14
+_LARGEST_LOGIT = 750  # beyond that of any float64 between 0 and 1
+_SLACK = 2**14
 
 _Area = Callable[[torch.Tensor], float]
+_Chunk = tuple[np.ndarray, np.ndarray]  # twice the bin plus the label, and the weight
 
 
 def auc(
@@ -66,6 +69,53 @@ def auc(
     cells = torch.bucketize(scores.float(), edges) + count * true
     counts = weight.new_zeros(2 * count).index_add_(0, cells, weight).reshape(2, count)
     return _CheckedArea(Sums(counts, area), LogitHistogram.of(true, scores, weight, area))
+
+
+@dataclass(frozen=True, eq=False)
+class LogitHistogram(Metric):
+    """Bins of equal width in log-odds. Only those that hold a row take memory.
+
+    Attributes:
+        finish: Turns the weights of negatives and positives, `[2, bins]`, into the value.
+        summed: Entries without duplicates.
+        pending: Entries that are yet to be added to those.
+        pending_size: How many there are.
+    """
+
+    finish: _Area
+    summed: _Chunk
+    pending: tuple[_Chunk, ...] = ()
+    pending_size: int = 0
+
+    @classmethod
+    def of(
+        cls, true: torch.Tensor, probabilities: torch.Tensor, weight: torch.Tensor, finish: _Area
+    ) -> "LogitHistogram":
+        """The histogram of one batch."""
+        logits = probabilities.double().logit().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        cells = 2 * (logits * _BINS_PER_LOGIT).floor().int() + true
+        return cls(finish, _sum([(cells.cpu().numpy(), weight.cpu().numpy())]))
+
+    def merge(self, other: "LogitHistogram") -> "LogitHistogram":
+        pending = (*self.pending, other.summed, *other.pending)
+        size = self.pending_size + other.pending_size + len(other.summed[0]) + 64
+        # Summing only when the entries have doubled keeps the time linear in the rows.
+        if size > len(self.summed[0]) + _SLACK:
+            return LogitHistogram(self.finish, _sum([self.summed, *pending]))
+        return LogitHistogram(self.finish, self.summed, pending, size)
+
+    def result(self) -> float:
+        cells, weights = _sum([self.summed, *self.pending])
+        bins, places = np.unique(cells >> 1, return_inverse=True)
+        counts = np.zeros((2, len(bins)))
+        counts[cells & 1, places] = weights
+        return self.finish(torch.from_numpy(counts))
+
+
+def _sum(chunks: list[_Chunk]) -> _Chunk:
+    cells, weights = map(np.concatenate, zip(*chunks, strict=True))
+    distinct, places = np.unique(cells, return_inverse=True)
+    return distinct, np.bincount(places, weights, len(distinct))
 
 
 @dataclass(frozen=True, eq=False)

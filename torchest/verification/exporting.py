@@ -16,7 +16,7 @@ from torchest.estimator.input_fn import Input, InputFn
 from torchest.export.model import load
 from torchest.export.receivers import ReceiverFn, build_raw_serving_input_receiver_fn
 from torchest.export.signature import BARE_INPUT
-from torchest.export.tracing import by_name
+from torchest.export.tracing import flatten_predictions
 from torchest.feature_column import FeatureEncoder
 from torchest.verification.report import Result
 
@@ -81,7 +81,7 @@ def check_export(estimator: Estimator, input_fn: Input, receiver_fn: ReceiverFn 
 
 def _predict(estimator: Estimator, features: Sequence[Any]) -> list[Predictions]:
     batches = estimator.predict([(batch,) for batch in features], yield_single_examples=False)
-    return [by_name(batch) for batch in batches]
+    return [flatten_predictions(batch) for batch in batches]
 
 
 def _receiver_like(estimator: Estimator, features: Sequence[Any]) -> ReceiverFn | None:

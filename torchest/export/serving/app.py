@@ -14,7 +14,7 @@ from starlette.routing import Route
 from torchest.core.errors import TorchestError, listing
 from torchest.export.model import ExportedModel
 from torchest.export.serving import protocol
-from torchest.export.serving.versions import ModelRegistry
+from torchest.export.serving.registry import ModelRegistry
 
 _PATH = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,19}))?"
@@ -22,17 +22,17 @@ _PATH = re.compile(
 )
 
 
-def build_app(versions: ModelRegistry, name: str, max_body_bytes: int) -> Starlette:
-    """An application that serves `versions` as the model `name`."""
-    service = _Service(versions, name, max_body_bytes)
+def build_app(registry: ModelRegistry, name: str, max_body_bytes: int) -> Starlette:
+    """An application that serves `registry` as the model `name`."""
+    service = _Service(registry, name, max_body_bytes)
     route = Route("/{path:path}", service.handle, methods=["GET", "POST"])
     return Starlette(routes=[route], exception_handlers={HTTPException: _error, Exception: _error})
 
 
 class _Service:
-    def __init__(self, versions: ModelRegistry, name: str, max_body_bytes: int) -> None:
-        self._versions, self._name, self._max_body_bytes = versions, name, max_body_bytes
-        # One request computes at a time, on torch's own threads, while the loop answers the rest.
+    def __init__(self, registry: ModelRegistry, name: str, max_body_bytes: int) -> None:
+        self._registry, self._name, self._max_body_bytes = registry, name, max_body_bytes
+        # Predictions run one at a time off the event loop. torch parallelizes each of them.
         self._worker = ThreadPoolExecutor(1, "torchest-serve")
 
     async def handle(self, request: Request) -> Response:
@@ -58,15 +58,15 @@ class _Service:
             raise HTTPException(400, str(error)) from None
 
     def _model(self, version: int | None) -> tuple[int, ExportedModel]:
-        available = self._versions.available
+        available = self._registry.available
         version = max(available) if version is None else version
         if version not in available:
             raise self._not_served(version)
         return version, available[version]
 
     def _statuses(self, version: int | None) -> list[dict[str, Any]]:
-        errors = {number: failure.message for number, failure in self._versions.failed.items()}
-        errors |= dict.fromkeys(self._versions.available, "")
+        errors = {number: failure.message for number, failure in self._registry.failed.items()}
+        errors |= dict.fromkeys(self._registry.available, "")
         if version is not None and version not in errors:
             raise self._not_served(version)
         return [
@@ -80,7 +80,7 @@ class _Service:
         ]
 
     def _not_served(self, version: int) -> HTTPException:
-        served = listing(self._versions.available)
+        served = listing(self._registry.available)
         return HTTPException(404, f"Version {version} is not served. These are: {served}.")
 
     async def _body(self, request: Request) -> bytes:

@@ -45,7 +45,7 @@ class ModelRegistry:
             raise ExportError(next((f.message for f in self.failed.values()), f"{base} is empty."))
 
     def refresh(self) -> None:
-        """Loads what is new, and only then lets go of what it replaces."""
+        """Loads new versions, and then drops those that they replace."""
         available: dict[int, ExportedModel] = {}
         failed: dict[int, LoadFailure] = {}
         for version, path in sorted(self._on_disk().items(), reverse=True):
