@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import torchest as te
-from tests.cli.test_use import refusal, torchest, write_job
+from tests.cli.test_trained_job import refusal, torchest, write_job
 from torchest.cli.job import Job
 from torchest.cli.main import main
 

@@ -30,7 +30,7 @@ class RegressionHead(SingleHead):
     `BinaryClassHead` for the other arguments.
     """
 
-    _link = "identity"  # between the labels and the logits, whatever `inverse_link_fn` does later
+    _link = "identity"  # relates the labels to the logits, regardless of `inverse_link_fn`
 
     def __init__(
         self,

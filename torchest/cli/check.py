@@ -46,11 +46,11 @@ def check(job_file: str, overrides: tuple[str, ...]) -> None:
     if task.store is not None:
         facts["meets at"] = str(task.store)
     report = "".join(f"\n{name + ':':<11}{value}" for name, value in facts.items())
-    click.echo(f"{job_file} is valid.{report}")  # at once, as torchrun's processes share a terminal
+    click.echo(f"{job_file} is valid.{report}")  # one write: torchrun's processes share a terminal
 
 
 def _check_fit(job: Job, strategy: Strategy, task: Task) -> None:
-    """Raises what would otherwise be found only when the tasks meet."""
+    """Raises the errors that would otherwise appear only when the tasks connect."""
     if isinstance(strategy, OneDeviceStrategy) and task.world_size > 1:
         raise ConfigError(
             f"This job has {task.world_size} trainers, but `strategy: one_device` trains alone. "

@@ -1,9 +1,11 @@
 """A job file, built into the objects that a script would have made."""
 
 import functools
+import importlib
 import inspect
 import io
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,6 @@ from torch.optim import Optimizer
 
 from torchest import distribute
 from torchest.cli.document import Document, KeyPath, escaped
-from torchest.cli.importing import add_search_folders, import_name
 from torchest.cli.job_canned import ESTIMATORS, CannedBuilder
 from torchest.cli.schema import Call, ExporterSection, Section, StrategySection, validate
 from torchest.core.errors import ConfigError, suggest
@@ -43,7 +44,7 @@ class Job:
     def __init__(self, path: str, overrides: Sequence[str] = ()) -> None:
         self._document = Document(path, overrides)
         self.file = validate(self._document)
-        add_search_folders(path)
+        _add_search_folders(path)
 
     @functools.cached_property
     def config(self) -> RunConfig:
@@ -138,7 +139,7 @@ class Job:
     def import_ref(self, call: Call, path: KeyPath) -> Any:
         """Imports what `call` names, and binds the arguments that the file gives it."""
         try:
-            found = import_name(call.call)
+            found = _import_name(call.call)
         except ConfigError as error:
             raise self._document.error(path, str(error)) from None
         if arguments := call.model_extra or {}:
@@ -193,3 +194,37 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature:
 
 def _optimizer_for(kind: Any, arguments: dict[str, Any], model: nn.Module) -> Optimizer:
     return kind(model.parameters(), **arguments)
+
+
+def _add_search_folders(job_path: str) -> None:
+    """Lets a job import from the working folder and, before all else, from beside its file."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    folder = os.path.dirname(os.path.abspath(job_path))
+    if sys.path[0] != folder:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+
+
+def _import_name(reference: str) -> Any:
+    """The object that `module:name` or `file.py:name` refers to."""
+    module_name, _, name = (part.strip() for part in reference.partition(":"))
+    module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not name or not all(module_name.split(".")):
+        raise ConfigError(f"must be module:name, such as model:model_fn, but is {reference!r}.")
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and the mistake is in it
+        raise ConfigError(
+            f"there is no module {module_name!r}. Install it, or put "
+            f"{module_name.replace('.', '/')}.py beside the job file."
+        ) from None
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            where = getattr(found, "__file__", None) or module_name
+            raise ConfigError(f"{where} has no {attribute!r}. {suggest(attribute, public)}")
+        found = getattr(found, attribute)
+    return found

@@ -94,7 +94,7 @@ def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: boo
 def _examples(
     path: str, spec: Columns, keep: Sequence[str], options: Sequence[str], batch_size: int
 ) -> Batches:
-    """A kept feature that no column reads gets the type that the first records give it."""
+    """The type of a kept feature that no column reads is inferred from the first records."""
     records = list(_call(Dataset.from_tfrecord, path, {}, options).take(_SAMPLED_RECORDS))
     features = dict(spec)
     for name in [name for name in keep if name not in spec and records]:

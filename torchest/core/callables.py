@@ -43,7 +43,7 @@ class UserFn:
                 names.append(parameter.name)
             elif strict or parameter.default is _Kind.empty:
                 raise ConfigError(
-                    f"{role} takes an argument {parameter.name!r}, which torchest cannot supply. "
+                    f"{role} takes {parameter.name!r}, which torchest cannot supply. "
                     f"{suggest(parameter.name, offered)} {fix}"
                 )
         self.names = tuple(names)

@@ -55,7 +55,7 @@ def list_names(folder: PathLike) -> list[str]:
     fs, inner = locate(folder)
     try:
         if isinstance(fs, LocalFileSystem):
-            return sorted(os.listdir(inner))  # ls() fails if an entry goes while it looks
+            return sorted(os.listdir(inner))  # ls() fails if an entry is deleted meanwhile
         return sorted({split(entry)[1] for entry in fs.ls(inner, detail=False) if entry != inner})
     except (FileNotFoundError, NotADirectoryError):
         return []
@@ -94,7 +94,7 @@ def publish(path: PathLike, data: bytes) -> None:
     """Writes or replaces a file so that a reader sees all of the old one or all of the new."""
     folder, name = split(path)
     if not is_local(path):
-        write(path, data)  # an object appears whole, while a rename there is a copy
+        write(path, data)  # object stores write atomically, and their rename is a copy
         return
     make_folder(folder)
     draft = join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")

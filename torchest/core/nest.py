@@ -27,7 +27,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
         return fn(tree)
     _depth += 1
     if isinstance(tree, tuple):
-        # Testing for a tensor here spares most leaves a call, and this runs on every step.
+        # This runs on every step, so tensors skip the recursive call.
         items = [fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for v in tree]
         return tuple(items) if type(tree) is tuple else rebuild_tuple(tree, items)
     return {k: fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for k, v in tree.items()}
@@ -201,7 +201,7 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
 def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:
     """The rows of a batch of only tensors, which agree and are on `device`. Otherwise None.
 
-    This is the usual batch, and one pass over it spares `count_rows` and `to_tensors`.
+    This is a fast path: such a batch needs neither `count_rows` nor `to_tensors`.
     """
     rows = None
     for item in batch.values() if type(batch) is dict else batch if type(batch) is tuple else ():

@@ -21,7 +21,7 @@ _PLANNED_ROWS = 16_384  # indices are worked out this many at a time, to share N
 
 @dataclass(frozen=True, eq=False)
 class IndexedPipeline(Pipeline):
-    """Rows in memory, or a `range`. A chain comes down to an order of rows and one of batches."""
+    """Rows in memory, or a `range`. Its stages reduce to a row order and a batch order."""
 
     columns: Any
     size: int
@@ -83,7 +83,7 @@ class IndexedPipeline(Pipeline):
 
 @dataclass(frozen=True, eq=False)
 class StoredBatches(Pipeline):
-    """Finished batches in memory. They stay apart, since each may be padded to its own width.
+    """Finished batches in memory, kept separate because each may be padded differently.
 
     Attributes:
         bounds: Where each batch starts and the last one ends, counting rows through all of them.

@@ -57,7 +57,7 @@ class DuplicateRows:
 
 
 class IterableSource(Source):
-    """An iterable. `again` makes a new one, for the passes after a one-shot iterator's first."""
+    """Any iterable. `again` recreates a one-shot iterator for the passes after the first."""
 
     def __init__(self, iterable: Iterable[Any], again: Callable[[], Any] | None) -> None:
         self._duplicates: DuplicateRows | None = None
@@ -139,7 +139,7 @@ class IterableSource(Source):
         self._stateful = owner if _has_state(owner) else None
         self._cursor = 0
         if self._stateful is not None and state is not None:
-            if owner is iterable and not isinstance(iterable, Iterator):  # it is not made anew
+            if owner is iterable and not isinstance(iterable, Iterator):  # it is reused
                 self._fresh_state = self._fresh_state or copy.deepcopy(owner.state_dict())
                 seeds.seed_all(seeds.derive(request.seed, "start"))
             self._stateful.load_state_dict(copy.deepcopy(state))

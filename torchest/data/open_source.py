@@ -28,9 +28,9 @@ def open_source(
 
     Args:
         batches: A `Dataset`, a `DataLoader` or any other iterable of batches.
-        again: Makes `batches` anew, in case it is an iterator that a pass uses up.
+        again: Recreates `batches`, in case it is an iterator that one pass exhausts.
         sharded: Whether the user has already divided the input between the replicas.
-        allow_rows: Whether a `Dataset` that was never batched will do.
+        allow_rows: Whether a `Dataset` that was never batched is accepted.
     """
     if isinstance(batches, Dataset):
         pipeline = batches.pipeline

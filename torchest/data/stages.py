@@ -17,7 +17,7 @@ class Shuffle:
     reshuffle: bool
 
     def key(self, request: ReadRequest, lap: int) -> int:
-        """The seed for one lap: the `lap`th time in this pass that the shuffle starts over."""
+        """The seed for repetition number `lap` of this shuffle within a pass."""
         if not self.reshuffle:
             return seeds.derive(self.seed or 0)
         if self.seed is None:

@@ -33,7 +33,7 @@ def numeric_column(
     Args:
         key: The feature's name.
         shape: The shape of one row's numbers.
-        default_value: Stands in where a `tf.Example` or a request lacks the feature. It does not
+        default_value: Used where a `tf.Example` or a request lacks the feature. It does not
             replace NaN.
         dtype: The type to parse.
         normalizer_fn: A function of a `[rows, *shape]` tensor that treats each row alone.
@@ -105,7 +105,7 @@ def categorical_column_with_vocabulary_list(
     default_value: int = -1,
     num_oov_buckets: int = 0,
 ) -> CategoricalColumn:
-    """A feature whose ids are places in a list.
+    """A feature whose ids are indices into a list.
 
     Args:
         key: The feature's name.
@@ -179,7 +179,7 @@ def crossed_column(
 def weighted_categorical_column(
     categorical_column: CategoricalColumn, weight_feature_key: str, dtype: Any = torch.float32
 ) -> CategoricalColumn:
-    """A categorical column whose values count as much as another feature says, place by place."""
+    """A categorical column whose values are weighted by the matching values of a feature."""
     _check_categorical("weighted_categorical_column", categorical_column)
     _check_key(weight_feature_key)
     name = _dtype(weight_feature_key, dtype, "integers", "floats")

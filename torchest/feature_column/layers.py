@@ -24,10 +24,6 @@ class Rows(NamedTuple):
     parameter: str
     rows: slice
 
-    def as_range(self) -> RowRange:
-        """The same, as a checkpoint stores it."""
-        return self.parameter, self.rows.start, self.rows.stop
-
 
 class DenseFeatures(FeatureLayer):
     """The values of dense columns side by side, sorted by the columns' names.
@@ -93,7 +89,7 @@ class DenseFeatures(FeatureLayer):
 
     def named_rows(self) -> dict[str, RowRange]:
         names = {c.name: c.vectors.name for c in self.columns if isinstance(c, EmbeddingColumn)}
-        return {names[name]: rows.as_range() for name, rows in self.weight_rows().items()}
+        return {names[n]: (key, r.start, r.stop) for n, (key, r) in self.weight_rows().items()}
 
     def extra_repr(self) -> str:
         return ", ".join(self.spans)
@@ -223,4 +219,4 @@ class LinearModel(FeatureLayer):
         return dict(sorted(found.items()))
 
     def named_rows(self) -> dict[str, RowRange]:
-        return {name: rows.as_range() for name, rows in self.weight_rows().items()}
+        return {name: (key, r.start, r.stop) for name, (key, r) in self.weight_rows().items()}

@@ -138,7 +138,7 @@ class Experiment:
         stride = self._steps_per_iteration or (max(1, limit // 10) if limit else 1000)
         while continuous_eval_predicate_fn is None or continuous_eval_predicate_fn(metrics):
             step = step_of(self.estimator.latest_checkpoint() or "") or 0
-            # A turn that stopped in the middle of a pass leaves the rest of it to the next.
+            # Each turn resumes the input where the previous turn stopped.
             resume: Any = {"resume_input": True, "epochs": None} if step == last else {}
             last = min(step + stride, limit or step + stride)
             self._train(max_steps=last, **resume)

@@ -1,4 +1,4 @@
-"""What a metric is, and the two kinds of state that the stock ones keep: sums and rows."""
+"""The base class of metrics, and the two kinds of state of the stock ones: sums and rows."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -62,7 +62,7 @@ def collect(fn: Callable[..., Any], *values: Any) -> Metric:
     """Keeps the rows of each of `values`, and calls `fn` once on all of them, in input order.
 
     Tensors arrive as NumPy arrays and lists as lists; rows of unequal shapes arrive as a list.
-    Use it for what does not add up, as in `collect(sklearn.metrics.f1_score, labels, classes)`.
+    Use it for non-additive metrics, as in `collect(sklearn.metrics.f1_score, labels, classes)`.
     """
     if not callable(fn) or not values:
         raise ConfigTypeError("collect takes a function and then its values: collect(fn, a, b).")

@@ -1,4 +1,4 @@
-"""Metrics that are one weighted sum over another. With nothing to count, each is NaN."""
+"""Metrics that are a ratio of weighted sums. Each is NaN if the total weight is 0."""
 
 import math
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
 def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = None) -> Metric:
     """The share of labels among the `k` classes that score highest.
 
-    Classes that tie share the places that are left, so equal scores do no better than chance.
+    Ties get fractional credit, so constant scores do no better than chance.
     """
     check_int("k", k)
     scores = as_values(predictions)

@@ -16,11 +16,11 @@ _START = 1  # of SessionLog
 
 
 def read_scalars(logdir: files.PathLike) -> dict[int, dict[str, float]]:
-    """The scalars in `logdir` by step, in rising order. Of two for one step, the later counts."""
+    """The scalars in `logdir` by step, in order. A later value for a step wins."""
     found: dict[int, dict[str, float]] = {}
     for name in files.list_names(logdir):
         for event in _events(files.read(files.join(logdir, name))) if "tfevents" in name else ():
-            if event.session_log.status == _START:  # the job went back to before this step
+            if event.session_log.status == _START:  # a restart discards this step and later ones
                 found = {step: values for step, values in found.items() if step < event.step}
             for value in event.summary.value:
                 if value.HasField("simple_value"):

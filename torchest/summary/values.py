@@ -17,7 +17,7 @@ _HISTOGRAM_BINS = 30
 
 def scalar(tag: str, value: Any) -> Any:
     """One number."""
-    array = _array(value.result() if hasattr(value, "merge") else value)  # which a Metric has
+    array = _array(value.result() if hasattr(value, "merge") else value)  # duck-types a Metric
     if array.size != 1:
         raise ModelFnError(
             f"The summary {tag!r} needs one number, but got shape {list(array.shape)}. "

@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from torchest.core import files
 
-# An object cannot be appended to, so it is written again whole: not too often, and not too large.
+# Object stores cannot append, so each flush rewrites the file. These limits bound that cost.
 _REMOTE_FLUSH_SECS = 30
 _REMOTE_FILE_BYTES = 4 * 2**20
 
@@ -45,7 +45,7 @@ class EventWriter:
 
     def mark_restart(self, step: int) -> None:
         """Tells TensorBoard to forget what a killed run logged from `step` on."""
-        for _ in range(2):  # it takes a run's first such event for the run's beginning
+        for _ in range(2):  # TensorBoard ignores a run's first START event
             self.add_event(_Event(step=step, session_log={"status": "START"}))
 
     def add_event(self, event: Any) -> None:

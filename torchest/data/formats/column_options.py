@@ -1,6 +1,6 @@
 """Which columns of a table to deliver, and turning Arrow's values into arrays of a fixed type."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -16,8 +16,7 @@ from torchest.data.features import DType, FixedLenFeature, as_dtype, dtype_name,
 from torchest.data.formats import rounding
 from torchest.data.formats.header import Header
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-
-RowLocator = Callable[[int], str]  # names the place of a row, for an error message
+from torchest.data.formats.reader import RowLocator
 
 
 def first_true(mask: pa.Array) -> int | None:

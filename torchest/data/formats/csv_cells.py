@@ -10,8 +10,9 @@ import torch
 
 from torchest.core.errors import InputError
 from torchest.data.features import DType
-from torchest.data.formats.column_options import Column, RowLocator, first_true
+from torchest.data.formats.column_options import Column, first_true
 from torchest.data.formats.csv_layout import Warn
+from torchest.data.formats.reader import RowLocator
 from torchest.data.formats.rounding import FLOAT32_EXACT
 
 # These mean "missing" only in numeric columns. In text, NA may be Namibia.

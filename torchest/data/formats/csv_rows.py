@@ -108,7 +108,7 @@ class CsvBlock:
         )
 
     def _check_stray_quotes(self, warn: Warn) -> None:
-        """Looks for a quoted cell whose lines would be rows of the right width without quotes."""
+        """Detects a stray quote: a multi-line cell whose lines each look like a full row."""
         delimiter = self._dialect.delimiter
         in_prose = delimiter in ",; "  # these are common inside quoted text
         spanning = (pc.match_substring(cells, "\n") for cells in self._columns)

@@ -26,7 +26,7 @@ from torchest.data.features import (
 )
 from torchest.data.formats import rounding
 from torchest.data.formats.protobuf_batch import Buffer, MalformedError, Spans, refuse
-from torchest.data.formats.reader import batch_of
+from torchest.data.formats.reader import RowLocator, batch_of
 
 Spec = Mapping[str, FixedLenFeature | VarLenFeature | FixedLenSequenceFeature]
 
@@ -59,22 +59,20 @@ def check_spec(features: Spec) -> None:
         )
 
 
-def parse_columns(
-    records: list[Any], features: Spec, where: Callable[[int], str]
-) -> dict[str, np.ndarray]:
-    """An array for each of `features`. `where` names the place of a record."""
+def parse_columns(records: list[Any], features: Spec, where: RowLocator) -> dict[str, np.ndarray]:
+    """An array for each of `features`."""
     with _examples(records, where) as examples:
         return {name: examples.column(name, feature) for name, feature in features.items()}
 
 
-def infer_feature(records: list[Any], name: str, where: Callable[[int], str]) -> Feature | None:
+def infer_feature(records: list[Any], name: str, where: RowLocator) -> Feature | None:
     """The spec that reads `name` from `records` as it is stored, or None if they all lack it."""
     with _examples(records, where) as examples:
         return examples.feature(name)
 
 
 @contextlib.contextmanager
-def _examples(records: list[Any], where: Callable[[int], str]) -> Iterator["_Examples"]:
+def _examples(records: list[Any], where: RowLocator) -> Iterator["_Examples"]:
     sizes = np.fromiter(map(len, records), np.int64, len(records))
     stops = np.cumsum(sizes)
     try:
@@ -87,10 +85,10 @@ def _examples(records: list[Any], where: Callable[[int], str]) -> Iterator["_Exa
 
 
 class _Examples:
-    """A batch of examples, taken apart as far as their lists."""
+    """A batch of examples, parsed down to the value list of each feature."""
 
     def __init__(
-        self, buffer: Buffer, starts: np.ndarray, stops: np.ndarray, where: Callable[[int], str]
+        self, buffer: Buffer, starts: np.ndarray, stops: np.ndarray, where: RowLocator
     ) -> None:
         self._buffer, self._rows, self._where = buffer, len(starts), where
         top = buffer.fields(starts, stops)

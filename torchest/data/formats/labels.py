@@ -1,12 +1,13 @@
 """Turning labels into class ids. Readers do it, so that an error can name the file and line."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, InputError, suggest
+from torchest.data.formats.reader import RowLocator
 
 Vocabulary = Sequence[Any] | Mapping[Any, int]
 
@@ -34,9 +35,9 @@ def class_ids(label: str | None, vocabulary: Vocabulary | None) -> dict[Any, int
 
 
 def encode_labels(
-    labels: np.ndarray, ids: Mapping[Any, int], where: Callable[[int], str] | None = None
+    labels: np.ndarray, ids: Mapping[Any, int], where: RowLocator | None = None
 ) -> np.ndarray:
-    """The id of each of `labels`. `where` names the place of a row."""
+    """The id of each of `labels`."""
     values = labels.ravel().tolist()
     try:
         flat = np.fromiter(map(ids.__getitem__, values), np.int64, labels.size)

@@ -48,7 +48,7 @@ class Spans(NamedTuple):
         return self.pick(self.tag == number * 8 + protobuf.BYTES)
 
     def last(self) -> "Spans":
-        """The last field of each owner, which is the one that counts."""
+        """The last field of each owner. In protobuf it overrides earlier ones."""
         return self.pick(np.append(self.owner[1:], -1)[: len(self.owner)] != self.owner)
 
 

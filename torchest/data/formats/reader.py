@@ -10,6 +10,8 @@ import torch
 
 from torchest.data.formats.storage import File, checksum
 
+RowLocator = Callable[[int], str]  # names the location of a row, for an error message
+
 
 class FilePosition(NamedTuple):
     """A place in a file: the rows before it, its byte offset once decompressed, and its line."""
@@ -20,7 +22,7 @@ class FilePosition(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Some consecutive rows of a file. Skipping them costs only what it took to count them.
+    """Some consecutive rows of a file. They are counted, but parsed only when loaded.
 
     Attributes:
         load: Returns the rows as a block: an array of records, with a field for each column.

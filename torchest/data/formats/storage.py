@@ -41,7 +41,7 @@ class File:
     Attributes:
         source: The path, folder or pattern that it was found by, which names its file system.
         inner: Its path within that file system.
-        depth: How many of the folders above it were found, and not spelled out in `source`.
+        depth: How many of its parent folders were discovered rather than named in `source`.
     """
 
     path: str

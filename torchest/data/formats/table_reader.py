@@ -13,9 +13,9 @@ import torch
 
 from torchest.core.errors import InputError
 from torchest.data.formats import storage
-from torchest.data.formats.column_options import Column, ColumnOptions, RowLocator
+from torchest.data.formats.column_options import Column, ColumnOptions
 from torchest.data.formats.header import Header
-from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, RowLocator, block_of
 from torchest.data.formats.storage import File
 
 

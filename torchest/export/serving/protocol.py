@@ -198,7 +198,7 @@ def _binary(value: Json) -> Any:
     if value.keys() != {"b64"}:
         return value
     try:
-        # Both alphabets are in use among clients, and some leave the padding out.
+        # Clients use both the standard and the URL-safe alphabet, and some omit the padding.
         text = "".join(value["b64"].split()).rstrip("=")
         return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except (ValueError, AttributeError):

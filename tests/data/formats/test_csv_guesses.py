@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.data.test_csv import columns_in
+from tests.data.formats.test_csv import columns_in
 from torchest.core.errors import ConfigError, InputError
 from torchest.data.formats import header, storage
 from torchest.data.formats.csv_text import CsvDialect

@@ -24,7 +24,7 @@ from torchest.data import (
 )
 from torchest.data.formats import storage
 
-RECORDS = Path(__file__).parents[1] / "reference" / "records"
+RECORDS = Path(__file__).parents[2] / "reference" / "records"
 CASES = json.loads((RECORDS / "records.json").read_text())["cases"]
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 

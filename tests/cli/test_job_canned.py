@@ -27,7 +27,7 @@ estimator:
         - {type: categorical_column_with_hash_bucket, key: city, hash_bucket_size: 2}
 run: {random_seed: 3}
 train:
-  input_fn: tests.cli.test_canned:input_fn
+  input_fn: tests.cli.test_job_canned:input_fn
 """
 
 

@@ -31,9 +31,9 @@ estimator:
     - {type: categorical_column_with_vocabulary_list, key: zip, vocabulary_list: ["10", "20"]}
     - {type: crossed_column, keys: [zip, floor], hash_bucket_size: 50}
 run: {model_dir: FOLDER, random_seed: 0, save_checkpoints_steps: 2}
-train: {input_fn: "tests.cli.test_use:shops", epochs: 4}
+train: {input_fn: "tests.cli.test_trained_job:shops", epochs: 4}
 eval:
-  input_fn: tests.cli.test_use:shops
+  input_fn: tests.cli.test_trained_job:shops
   exporters: [{type: LatestExporter, exports_to_keep: 1}]
 """
 TOY = """\

@@ -39,6 +39,12 @@ def test_every_command_has_help_with_an_example(name):
     assert f"torchest {name}" in torchest(name, "--help").partition("Example")[2]
 
 
+@pytest.mark.parametrize("name", ["agent", "server"])
+def test_the_agent_has_two_names(name):
+    result = CliRunner().invoke(main, [name], env={"TF_CONFIG": None})
+    assert "Say where to listen" in result.stderr
+
+
 @pytest.mark.processes
 def test_the_job_that_init_writes_learns(cluster, tmp_path):
     assert "torchest run 'my job/job.yaml'" in torchest("init", "my job")
