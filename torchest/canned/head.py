@@ -12,6 +12,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
+from torchest.core.torch_internals import assert_on_device
 from torchest.feature_column.builders import numeric_column
 from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers
@@ -229,8 +230,7 @@ def check_range(labels: torch.Tensor, high: float, fix: str) -> None:
         return
     least, most = torch.aminmax(labels)
     if not labels.is_cpu:  # reading the values would make every step wait for the device
-        in_range = (least >= 0) & (most <= high)
-        torch._assert_async(in_range, f"A label is out of range. {fix}")  # noqa: SLF001
+        assert_on_device((least >= 0) & (most <= high), f"A label is out of range. {fix}")
     elif not 0 <= least.item() <= most.item() <= high:
         allowed = "0 or more" if high == math.inf else f"from 0 to {high}"
         odd = most if least >= 0 else least
