@@ -31,9 +31,9 @@ class ModelPart(abc.ABC):
 
     def build(self, units: int, params: Any, config: Any) -> nn.Module:
         """A new module. Its tables are sparse if the optimizer allows that."""
-        if self.optimizer.surely_sparse:
+        if self.optimizer.known_sparse:
             return self._build(units, sparse=True)
-        with seeds.preserved(), defer_table_allocation():  # a rehearsal needs no rows
+        with seeds.preserved(), defer_table_allocation():  # the trial model needs no table rows
             sparse = self.optimizer.takes_sparse(self._build(units, sparse=True), params, config)
         return self._build(units, sparse=sparse)
 
@@ -46,9 +46,7 @@ class LinearPart(ModelPart):
 
     def __init__(self, columns: Columns, optimizer: OptimizerFactory, combiner: str) -> None:
         super().__init__(columns, optimizer)
-        LinearLayout(
-            self.columns, combiner
-        )  # refuses bad columns now, and not when training starts
+        LinearLayout(self.columns, combiner)  # validates the columns early
         self.combiner = combiner
 
     def _build(self, units: int, *, sparse: bool) -> nn.Module:
@@ -68,7 +66,7 @@ class DNNPart(ModelPart):
         batch_norm: bool,
     ) -> None:
         super().__init__(columns, optimizer)
-        DenseLayout(self.columns)  # refuses bad columns now, and not when training starts
+        DenseLayout(self.columns)  # validates the columns early
         if not isinstance(hidden_units, (list, tuple)):
             raise ConfigError(
                 f"The hidden units must be a list such as [64, 32], not {hidden_units!r}."

@@ -9,9 +9,7 @@ from torchest.cluster.topology.task import Task
 from torchest.core.errors import ConfigError, listing
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 from torchest.estimator.estimator import context_of
-from torchest.estimator.run_config import (
-    task_of,
-)
+from torchest.estimator.run_config import task_of
 
 _MOST_PEERS = 32
 
@@ -48,11 +46,11 @@ def check(job_file: str, overrides: tuple[str, ...]) -> None:
     if task.store is not None:
         facts["meets at"] = str(task.store)
     report = "".join(f"\n{name + ':':<11}{value}" for name, value in facts.items())
-    click.echo(f"{job_file} is valid.{report}")  # at once, as torchrun's processes share a terminal
+    click.echo(f"{job_file} is valid.{report}")  # one write: torchrun's processes share a terminal
 
 
 def _check_fit(job: Job, strategy: Strategy, task: Task) -> None:
-    """Raises what would otherwise be found only when the tasks meet."""
+    """Raises the errors that would otherwise appear only when the tasks connect."""
     if isinstance(strategy, OneDeviceStrategy) and task.world_size > 1:
         raise ConfigError(
             f"This job has {task.world_size} trainers, but `strategy: one_device` trains alone. "

@@ -1,11 +1,12 @@
 """A job file, built into the objects that a script would have made."""
 
-import contextlib
 import functools
+import importlib
 import inspect
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -13,23 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest import distribute
-from torchest.cli.document import Document, Path, escaped
-from torchest.cli.importing import add_search_folders, import_name
-from torchest.cli.job_canned import build_canned, build_warm_start
-from torchest.cli.job_exporters import build_exporter, receiver_like_input
-from torchest.cli.schema import (
-    JOB_VERSION,
-    Call,
-    ExporterSection,
-    Section,
-    StrategySection,
-    validate,
-)
-from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.cli.document import Document, KeyPath, escaped
+from torchest.cli.job_canned import ESTIMATORS, CannedBuilder
+from torchest.cli.schema import Call, ExporterSection, Section, StrategySection, validate
+from torchest.core.errors import ConfigError, suggest
 from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.estimator import Estimator
+from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.run_config import RunConfig
-from torchest.export.receivers import ReceiverFn
+from torchest.export.receivers import Receiver, ReceiverFn, build_raw_serving_input_receiver_fn
+from torchest.training.exporters import BestExporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
 
 _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
@@ -37,7 +31,11 @@ _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
     "mirrored": distribute.MirroredStrategy,
     "parameter_server": distribute.ParameterServerStrategy,
 }
-_MADE_BY_CALLING = ("hooks", "saving_listeners")
+_EXPORTERS: dict[str, tuple[Callable[..., Any], str]] = {  # with their default names
+    "LatestExporter": (LatestExporter, "latest"),
+    "FinalExporter": (FinalExporter, "final"),
+    "BestExporter": (BestExporter, "best_exporter"),
+}
 
 
 class Job:
@@ -46,29 +44,31 @@ class Job:
     def __init__(self, path: str, overrides: Sequence[str] = ()) -> None:
         self._document = Document(path, overrides)
         self.file = validate(self._document)
-        add_search_folders(path)
+        _add_search_folders(path)
 
     @functools.cached_property
     def config(self) -> RunConfig:
         """The `run` and `strategy` sections."""
-        RunConfig()  # a mistake in the environment is not one in the file
-        with self._blaming("strategy"):
+        RunConfig()  # raises errors in the environment first, without blaming the file
+        with self._document.with_location("strategy"):
             strategy = _strategy(self.file.strategy)
-        with self._blaming("run", "eval_distribute"):
+        with self._document.with_location("run", "eval_distribute"):
             evaluating = _strategy(self.file.run.eval_distribute or StrategySection())
-        with self._blaming("run"):
+        with self._document.with_location("run"):
             settings = self.file.run.given("eval_distribute")
             return RunConfig(**settings, train_distribute=strategy, eval_distribute=evaluating)
 
     @functools.cached_property
     def estimator(self) -> Estimator:
         """The `estimator` section."""
+        builder, config = CannedBuilder(self._document, self.import_ref), self.config
         if isinstance(self.file.estimator, dict):
-            return build_canned(self._document, self.config, self.resolve)
-        config, arguments = self.config, self._arguments("estimator", self.file.estimator)
+            section = self._document.data["estimator"]
+            return builder.call(section, ("estimator",), ESTIMATORS, config=config)
+        arguments = self._arguments(self.file.estimator, "estimator")
         if "warm_start_from" in arguments:
-            arguments["warm_start_from"] = build_warm_start(self._document, self.resolve)
-        with self._blaming("estimator"):
+            arguments["warm_start_from"] = builder.warm_start()
+        with self._document.with_location("estimator"):
             return Estimator(**arguments, config=config)
 
     def estimator_without_folder(self) -> Estimator:
@@ -80,8 +80,8 @@ class Job:
     @functools.cached_property
     def train_spec(self) -> TrainSpec:
         """The `train` section."""
-        arguments = self._arguments("train", self.file.train)
-        with self._blaming("train"):
+        arguments = self._arguments(self.file.train, "train")
+        with self._document.with_location("train"):
             return TrainSpec(**arguments)
 
     @functools.cached_property
@@ -89,65 +89,74 @@ class Job:
         """The `eval` section, if there is one."""
         if self.file.eval is None:
             return None
-        arguments = self._arguments("eval", self.file.eval)
+        arguments = self._arguments(self.file.eval, "eval")
         given = enumerate(self.file.eval.exporters)
         arguments["exporters"] = [self._exporter(e, ("eval", "exporters", i)) for i, e in given]
-        with self._blaming("eval"):
+        with self._document.with_location("eval"):
             return EvalSpec(**arguments)
 
     @functools.cached_property
     def default_receiver_fn(self) -> ReceiverFn | None:
-        """What an export takes unless the file says: a ready-made estimator knows by itself."""
+        """The receiver for exporters that name none. A ready-made estimator needs none."""
         if isinstance(self.file.estimator, dict):
             return None
         name, mode = ("eval", ModeKeys.EVAL) if self.file.eval else ("train", ModeKeys.TRAIN)
-        input_fn = self.resolve((self.file.eval or self.file.train).input_fn, (name, "input_fn"))
-        return functools.partial(receiver_like_input, self.estimator, input_fn, mode)
+        section = self.file.eval or self.file.train
+        input_fn = self.import_ref(section.input_fn, (name, "input_fn"))
+        return functools.partial(_receiver_like_input, self.estimator, input_fn, mode)
 
     def resolved(self) -> str:
         """The job as YAML, with its overrides and variables filled in."""
         yaml, text = YAML(typ="safe", pure=True), io.StringIO()
         yaml.default_flow_style = False
         yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.dump({"version": JOB_VERSION, **escaped(self._document.data)}, text)
+        yaml.dump({"version": self.file.version, **escaped(self._document.data)}, text)
         return text.getvalue()
 
-    def _arguments(self, name: str, section: Section) -> dict[str, Any]:
+    def _arguments(self, section: Section, *path: str | int) -> dict[str, Any]:
+        """The keys that `section` sets, with the code that they name imported."""
         arguments = section.given()
         for key, value in arguments.items():
             if isinstance(value, Call):
-                arguments[key] = self.resolve(value, (name, key))
-            elif key in _MADE_BY_CALLING:
-                arguments[key] = [self.make(call, (name, key, i)) for i, call in enumerate(value)]
+                arguments[key] = self.import_ref(value, (*path, key))
+            elif key in ("hooks", "saving_listeners"):
+                calls = enumerate(value)
+                arguments[key] = [self._instantiate(call, (*path, key, i)) for i, call in calls]
         return arguments
 
-    def _exporter(self, section: ExporterSection | Call, path: Path) -> Any:
+    def _exporter(self, section: ExporterSection | Call, path: KeyPath) -> Any:
         if isinstance(section, Call):
-            return self.make(section, path)
-        arguments = {
-            key: self.resolve(value, (*path, key)) if isinstance(value, Call) else value
-            for key, value in section.given().items()
-        }
+            return self._instantiate(section, path)
+        kind, default_name = _EXPORTERS[section.type]
+        arguments = {"name": default_name, **self._arguments(section, *path)}
         arguments.setdefault("serving_input_receiver_fn", self.default_receiver_fn)
-        with self._blaming(*path):
-            return build_exporter(**arguments)
+        del arguments["type"]
+        with self._document.with_location(*path):
+            for name in arguments.keys() - _signature(kind).parameters.keys():
+                raise ConfigError(f"{name} is no argument of a {section.type}. Remove it.")
+            return kind(**arguments)
 
-    def resolve(self, call: Call, path: Path) -> Any:
-        """What `call` names, with the arguments that the file gives it."""
-        arguments = call.model_extra or {}
+    def import_ref(self, call: Call, path: KeyPath) -> Any:
+        """Imports what `call` names, and binds the arguments that the file gives it."""
         try:
-            found = import_name(call.call)
+            found = _import_name(call.call)
         except ConfigError as error:
             raise self._document.error(path, str(error)) from None
-        if arguments:
-            self._check_arguments(found, arguments, path)
+        if arguments := call.model_extra or {}:
+            if not callable(found):
+                raise self._document.error(path, "names something that takes no arguments.")
+            taken = _signature(found).parameters
+            if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):
+                for key in arguments.keys() - taken.keys():
+                    hint = suggest(key, taken)
+                    raise self._document.error((*path, key), f"unknown argument. {hint}")
         if isinstance(found, type) and issubclass(found, Optimizer):
             return functools.partial(_optimizer_for, found, arguments)
         return functools.partial(found, **arguments) if arguments else found
 
-    def make(self, call: Call, path: Path) -> Any:
-        """The result of calling what `call` names. If that takes an `estimator`, it gets ours."""
-        factory = self.resolve(call, path)
+    def _instantiate(self, call: Call, path: KeyPath) -> Any:
+        """Calls what `call` names, passing this job's `estimator` if it has that argument."""
+        factory = self.import_ref(call, path)
         if not callable(factory):
             return factory
         if "estimator" in _signature(factory).parameters:
@@ -156,26 +165,14 @@ class Job:
             _signature(factory).bind()
         except TypeError as error:
             raise self._document.error(path, f"{call.call} is {error}.") from None
-        with self._blaming(*path):
+        with self._document.with_location(*path):
             return factory()
 
-    def _check_arguments(self, found: Any, arguments: dict[str, Any], path: Path) -> None:
-        if not callable(found):
-            raise self._document.error(path, "names something that takes no arguments.")
-        parameters = _signature(found).parameters
-        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-            for name in arguments.keys() - parameters.keys():
-                hint = suggest(name, parameters)
-                raise self._document.error((*path, name), f"unknown argument. {hint}")
 
-    @contextlib.contextmanager
-    def _blaming(self, *path: str | int) -> Iterator[None]:
-        """Adds the file and the line to an error. Most begin with the name of their argument."""
-        try:
-            yield
-        except (ConfigError, ConfigTypeError) as error:
-            origin = self._document.origin((*path, str(error).split()[0]))
-            raise ConfigError(f"{origin}: {path[0]}: {error}") from None
+def _receiver_like_input(estimator: Estimator, input_fn: Input, mode: ModeKeys) -> Receiver:
+    """A receiver of features like those in the first batch of `input_fn`."""
+    (features,) = InputFn(input_fn).first_features(mode, estimator.params, estimator.config, 1)
+    return build_raw_serving_input_receiver_fn(features)()
 
 
 def _strategy(section: StrategySection) -> distribute.Strategy | None:
@@ -197,3 +194,37 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature:
 
 def _optimizer_for(kind: Any, arguments: dict[str, Any], model: nn.Module) -> Optimizer:
     return kind(model.parameters(), **arguments)
+
+
+def _add_search_folders(job_path: str) -> None:
+    """Lets a job import from the working folder and, before all else, from beside its file."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    folder = os.path.dirname(os.path.abspath(job_path))
+    if sys.path[0] != folder:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+
+
+def _import_name(reference: str) -> Any:
+    """The object that `module:name` or `file.py:name` refers to."""
+    module_name, _, name = (part.strip() for part in reference.partition(":"))
+    module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not name or not all(module_name.split(".")):
+        raise ConfigError(f"must be module:name, such as model:model_fn, but is {reference!r}.")
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and the mistake is in it
+        raise ConfigError(
+            f"there is no module {module_name!r}. Install it, or put "
+            f"{module_name.replace('.', '/')}.py beside the job file."
+        ) from None
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            where = getattr(found, "__file__", None) or module_name
+            raise ConfigError(f"{where} has no {attribute!r}. {suggest(attribute, public)}")
+        found = getattr(found, attribute)
+    return found

@@ -2,7 +2,6 @@
 
 import codecs
 import inspect
-import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,18 +10,17 @@ from typing import Any
 import torch
 from ruamel.yaml import YAML, YAMLError
 
-from torchest.canned.base_estimator import CannedEstimator
+from torchest.canned.estimators import CannedEstimator
 from torchest.cli.job import Job
-from torchest.cli.output import text_if_utf8
 from torchest.cli.predict_output import Columns, Kept
 from torchest.core import files
 from torchest.core.errors import ConfigError, InputError, suggest
+from torchest.core.nest import object_array
 from torchest.data import Dataset, FixedLenFeature
-from torchest.data.dataset import pipeline_of
 from torchest.data.formats import example, storage
-from torchest.data.formats.reader import objects
 from torchest.data.streaming import StreamingPipeline
 from torchest.estimator.estimator import context_of
+from torchest.export.serving.protocol import bytes_to_json
 from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
@@ -57,10 +55,10 @@ def read_rows(
     parquet = form == "parquet" if form else first.head(4) == b"PAR1"
     defaults = {name: getattr(feature, "default_value", None) for name, feature in spec.items()}
     settings: dict[str, Any] = {
-        "dtypes": {name: feature.dtype for name, feature in spec.items() if name in encoder._typed},
+        "dtypes": encoder.dtypes,
         "defaults": {name: v for name, v in defaults.items() if isinstance(v, int | float)},
     }
-    if isinstance(job.estimator, CannedEstimator):  # any other may read more than its columns do
+    if isinstance(job.estimator, CannedEstimator):  # a custom model_fn may read other columns too
         settings["columns"] = list(spec)
     try:
         rows = _call(Dataset.from_parquet if parquet else Dataset.from_csv, path, settings, options)
@@ -72,14 +70,19 @@ def read_rows(
 
 
 def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: bool) -> Batches:
-    """The kept columns are read apart from the features, so that no type or default alters them."""
-    pipeline = pipeline_of(rows)
-    assert isinstance(pipeline, StreamingPipeline)
-    reader: Any = pipeline.reader
-    stored = _rebatched(reader.stored(keep), batch_size) if keep else itertools.repeat({})
-    for batch, kept in zip(rows.batch(batch_size), stored, strict=bool(keep)):
-        numeric = {name: as_text and isinstance(batch.get(name), torch.Tensor) for name in kept}
-        yield batch, {name: Kept(values, numeric[name]) for name, values in kept.items()}
+    """Reads the kept columns separately, so that no dtype or default changes them."""
+    from pyarrow import ArrowException
+
+    assert isinstance(rows.pipeline, StreamingPipeline)
+    reader: Any = rows.pipeline.reader
+    cursor = reader.stored(keep)
+    for number, batch in enumerate(rows.batch(batch_size)):
+        try:
+            table = cursor.read(number * batch_size, (number + 1) * batch_size) if keep else {}
+        except ArrowException as error:
+            raise InputError(f"A kept column's type differs between files: {error}.") from None
+        numeric = {name: as_text and torch.is_tensor(batch.get(name)) for name in keep}
+        yield batch, {name: Kept(table[name].combine_chunks(), numeric[name]) for name in keep}
     if place := getattr(reader, "blank_row", None):
         logger.warning(
             "%s: this row is empty and has no prediction, so the output has fewer rows than the "
@@ -88,43 +91,26 @@ def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: boo
         )
 
 
-def _rebatched(chunks: Iterator[Columns], size: int) -> Iterator[Columns]:
-    """Chunks of Arrow arrays, cut into batches of `size` rows."""
-    import pyarrow as pa
-
-    def columns(table: pa.Table) -> Columns:
-        return {name: table[name].combine_chunks() for name in table.column_names}
-
-    held = None
-    for table in map(pa.table, chunks):
-        try:
-            held = pa.concat_tables([held, table], promote_options="permissive") if held else table
-        except pa.ArrowException as error:
-            raise InputError(f"A kept column's type differs between files: {error}.") from None
-        while len(held) >= size:
-            yield columns(held[:size])
-            held = held[size:]
-    if held:
-        yield columns(held)
-
-
 def _examples(
     path: str, spec: Columns, keep: Sequence[str], options: Sequence[str], batch_size: int
 ) -> Batches:
-    """A kept feature that no column reads gets the type that the first records give it."""
+    """The type of a kept feature that no column reads is inferred from the first records."""
     records = list(_call(Dataset.from_tfrecord, path, {}, options).take(_SAMPLED_RECORDS))
     features = dict(spec)
     for name in [name for name in keep if name not in spec and records]:
         features[name] = example.infer_feature(records, name, lambda row: f"{path}, record {row}")
         if features[name] is None:
             raise ConfigError(f"--keep names no feature of the first records in {path}: {name!r}.")
-    for batch in _call(Dataset.from_tfrecord, path, {"features": features}, options).batch(
-        batch_size
-    ):
+    examples = _call(Dataset.from_tfrecord, path, {"features": features}, options)
+    for batch in examples.batch(batch_size):
         for name in keep:
             if name not in spec and features[name] == FixedLenFeature((), bytes):
-                batch[name] = objects(list(map(text_if_utf8, batch[name])))
+                batch[name] = object_array(list(map(_text_if_utf8, batch[name])))
         yield batch, {n: batch[n].numpy() if torch.is_tensor(batch[n]) else batch[n] for n in keep}
+
+
+def _text_if_utf8(value: bytes) -> str | bytes:
+    return text if isinstance(text := bytes_to_json(value), str) else value
 
 
 def _call(

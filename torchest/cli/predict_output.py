@@ -21,7 +21,7 @@ import numpy as np
 from torchest.cli.output import jsonable
 from torchest.core import files, nest
 from torchest.core.errors import ConfigError, import_extra
-from torchest.data.formats.reader import objects
+from torchest.core.nest import object_array
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _NOT_WRITTEN = re.compile(
     r"zip|tar|tgz|7z|zstd?|lz4|snappy|br"
 )
 _JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false")
-# What a spreadsheet would evaluate. A number with a sign is only a number.
+# Cells that a spreadsheet would evaluate as formulas. Signed numbers are excluded.
 _FORMULA = re.compile(r"(?![+-][0-9]*[.,]?[0-9]+([eE][+-]?[0-9]+)?\Z)([\t\r]|\s*[=+@-])")
 
 
@@ -115,7 +115,8 @@ class PredictionWriter:
         """A CSV column for each value in a row of `column`. A ragged row is one cell, of JSON."""
         if isinstance(column, Kept):
             column = _kept_array(column.values)
-        flat = (objects(column) if isinstance(column, list) else column).reshape(len(column), -1)
+        array = object_array(column) if isinstance(column, list) else column
+        flat = array.reshape(len(column), -1)
         for place, values in enumerate(flat.T):
             cells = map(self._cell, values) if flat.dtype.kind in "OSU" else values.astype(str)
             yield name if flat.shape[1] == 1 else f"{name}_{place}", cells
@@ -142,7 +143,7 @@ def _kept_array(values: Any) -> np.ndarray:
     if pa.types.is_primitive(values.type) and not values.null_count:
         return values.to_numpy(zero_copy_only=False)
     fixed = pa.types.is_fixed_size_list(values.type) and not values.null_count
-    return np.array(values.to_pylist(), object) if fixed else objects(values.to_pylist())
+    return np.array(values.to_pylist(), object) if fixed else object_array(values.to_pylist())
 
 
 def _json(value: Any) -> str:
@@ -204,9 +205,7 @@ def _row_groups(tables: Iterable[Columns], values: int = 1 << 20) -> Iterator[li
     group, held = [], 0
     for table in tables:
         group.append(table)
-        held += sum(
-            getattr(column, "size", 0) or count_rows(column) or 0 for column in table.values()
-        )
+        held += sum(getattr(c, "size", 0) or count_rows(c) or 0 for c in table.values())
         if held >= values:
             yield group
             group, held = [], 0
@@ -231,7 +230,7 @@ def _created(path: str, compression: str | None) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _local_file(path: str) -> Iterator[IO[bytes]]:
-    """fsspec would write in the system's temporary folder, from which a move can fail halfway."""
+    """Writes beside `path` and renames. fsspec's move from /tmp would not be atomic."""
     if os.path.exists(path) and not os.path.isfile(path):  # a rename would replace a pipe
         with open(path, "wb") as file:
             yield file

@@ -27,7 +27,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
         return fn(tree)
     _depth += 1
     if isinstance(tree, tuple):
-        # Testing for a tensor here spares most leaves a call, and this runs on every step.
+        # This runs on every step, so tensors skip the recursive call.
         items = [fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for v in tree]
         return tuple(items) if type(tree) is tuple else rebuild_tuple(tree, items)
     return {k: fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for k, v in tree.items()}
@@ -130,23 +130,22 @@ def count_rows(batch: Any, *, strict: bool = True) -> int:
         if not strict:
             return 1
         raise InputError(
-            f"A batch needs rows on its first axis, but this one has none: {_short(batch)}. "
+            f"A batch needs rows on its first axis, but this one has none: {batch!r:.80}. "
             "Batch the input (Dataset.batch, DataLoader's batch_size), or, for batches that "
             "cannot be split, shard them yourself in an input_fn that takes input_context."
         )
     if strict and counts.count(counts[0]) != len(counts):
-        sizes = ((path, leaf_rows(leaf)) for path, leaf in named_leaves(batch))
-        found = listing((f"{path} has {rows}" for path, rows in sizes if rows is not None), 8)
         raise InputError(
-            f"The leaves of a batch must have equal numbers of rows, but {found}. If that is "
-            "intended, shard the input yourself in an input_fn that takes input_context."
+            f"The leaves of a batch must have equal numbers of rows, but {describe_rows(batch)}. "
+            "If that is intended, shard the input yourself in an input_fn that takes input_context."
         )
     return counts[-1]
 
 
-def _short(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+def describe_rows(batch: Any) -> str:
+    """The number of rows in each leaf, for an error message."""
+    sizes = ((path, leaf_rows(leaf)) for path, leaf in named_leaves(batch))
+    return listing((f"{path} has {rows}" for path, rows in sizes if rows is not None), 8)
 
 
 def slice_rows(batch: Any, start: int, stop: int) -> Any:
@@ -202,7 +201,7 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
 def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:
     """The rows of a batch of only tensors, which agree and are on `device`. Otherwise None.
 
-    This is the usual batch, and one pass over it spares `count_rows` and `to_tensors`.
+    This is a fast path: such a batch needs neither `count_rows` nor `to_tensors`.
     """
     rows = None
     for item in batch.values() if type(batch) is dict else batch if type(batch) is tuple else ():
@@ -215,6 +214,11 @@ def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:
             return None
         rows = own
     return rows
+
+
+def object_array(values: Sequence[Any]) -> np.ndarray:
+    """`values` as a 1-D array of objects, even if they are lists of equal length."""
+    return np.fromiter(values, object, len(values))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`Dataset`: a small input pipeline that replicas can split and a job can resume for free."""
+"""`Dataset`: an input pipeline that can be split between replicas and resumed without replay."""
 
 import builtins
 import inspect
@@ -20,6 +20,7 @@ from torchest.data.formats.labels import Vocabulary
 from torchest.data.formats.once import warn_once
 from torchest.data.formats.storage import Patterns
 from torchest.data.indexed import IndexedPipeline, StoredBatches
+from torchest.data.pipeline import Pipeline
 from torchest.data.source import ReadRequest
 from torchest.data.streaming import StreamingPipeline
 
@@ -33,9 +34,9 @@ class Dataset:
     files, which are read as they are needed (`from_csv`, `from_parquet`, `from_tfrecord`).
     """
 
-    def __init__(self, pipeline: stages.Pipeline) -> None:
-        self._pipeline = pipeline
-        self._reshuffle: str | None = None  # describes a shuffle that a split here would undo
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self._reshuffle: str | None = None  # identifies an earlier reshuffle, which skip() warns of
         self._passes = 0
 
     @staticmethod
@@ -96,7 +97,7 @@ class Dataset:
         Args:
             files: A path, a URL, a folder or a glob pattern, or a list of them.
             columns: The columns to read; all by default. Folders such as `day=1` are columns too.
-            label: A column to deliver apart, so that elements are `(features, label)`.
+            label: A column to return separately, so that elements are `(features, label)`.
             label_vocabulary: The possible labels, which are then delivered as their int64 index.
                 A dict from label to class id lets a class have several spellings.
             dtypes: A torch dtype, `str` or `bytes` for some columns. The others are int64,
@@ -118,12 +119,11 @@ class Dataset:
             trim: Whether to remove the spaces around text. TensorFlow's readers keep them.
             skip_blank_rows: Whether to leave out rows whose cells are all empty.
         """
-        import_extra("pyarrow", "data")
-        from torchest.data.formats.column_options import ColumnOptions, names_in
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
+        from torchest.data.formats.column_options import names_in
         from torchest.data.formats.csv_layout import CsvOptions
         from torchest.data.formats.csv_reader import CsvReader
 
-        selection = ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         options = CsvOptions(
             column_names=None if column_names is None else names_in("column_names", column_names),
             header=header,
@@ -151,13 +151,11 @@ class Dataset:
         defaults: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """The rows of Parquet files, as dicts by column name. The options are `from_csv`'s."""
-        import_extra("pyarrow", "data")
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
         from torchest.data.formats import typed_tables
 
-        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
-        return Dataset(
-            StreamingPipeline.of(typed_tables.ParquetReader(storage.find(files), selection))
-        )
+        reader = typed_tables.ParquetReader(storage.find(files), selection)
+        return Dataset(StreamingPipeline.of(reader))
 
     @staticmethod
     def from_tfrecord(
@@ -174,7 +172,7 @@ class Dataset:
         Args:
             files: A path, a URL, a folder or a glob pattern, or a list of them.
             features: What to parse out of each `tf.Example`. Without it, elements are bytes.
-            label: One of `features` to deliver apart, so that elements are `(features, label)`.
+            label: One of `features` to return separately, so that elements are `(features, label)`.
             label_vocabulary: As for `from_csv`.
             compression_type: "GZIP", "ZLIB" or "" for none. By default each file's is detected.
             max_record_bytes: A longer record is an error.
@@ -193,10 +191,9 @@ class Dataset:
         defaults: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """An Arrow table's rows, as dicts by column name. The options are `from_csv`'s."""
-        import_extra("pyarrow", "data")
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
         from torchest.data.formats import typed_tables
 
-        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         return _in_memory(typed_tables.read_table(table, selection))
 
     @staticmethod
@@ -210,10 +207,9 @@ class Dataset:
         defaults: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """A DataFrame's rows, as dicts by column name. The options are `from_csv`'s."""
-        import_extra("pyarrow", "data")
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
         from torchest.data.formats import typed_tables
 
-        selection = typed_tables.ColumnOptions(columns, label, label_vocabulary, dtypes, defaults)
         return _in_memory(typed_tables.read_frame(frame, selection))
 
     def shuffle(
@@ -224,16 +220,16 @@ class Dataset:
     ) -> "Dataset":
         """Shuffles the elements, in another order for each epoch and each repetition.
 
-        A finite dataset in memory is shuffled whole, whatever `buffer_size` is. Any other is
-        shuffled within runs of `buffer_size` elements, and if this is its first stage, its files
-        change places too. Without a `seed`, the order follows from the job's `random_seed`.
+        A finite in-memory dataset is shuffled whole, whatever `buffer_size` is. Any other is
+        shuffled within consecutive blocks of `buffer_size` elements. If this is the first stage,
+        the files are shuffled too. Without a `seed`, the job's `random_seed` decides the order.
         """
         check_int("buffer_size", buffer_size, optional=True)
         check_int("seed", seed, None, optional=True)
         return self._then(stages.Shuffle(buffer_size, seed, reshuffle_each_iteration))
 
     def repeat(self, count: int | None = None) -> "Dataset":
-        """Repeats the elements `count` times; for ever if that is None or -1."""
+        """Repeats the elements `count` times; forever if that is None or -1."""
         check_int("count", count, -1, optional=True)
         return self._then(stages.Repeat(None if count == -1 else count))
 
@@ -285,35 +281,33 @@ class Dataset:
     def cache(self, map_func: Callable[..., Any] | None = None) -> "Dataset":
         """Reads all elements now, and keeps them in memory, where any batch is one gather.
 
-        Shuffles and random maps before it are drawn once, and alike in every process.
+        Earlier shuffles and random maps run once, with the same result in every process.
 
         Args:
             map_func: Applied before the elements are kept, as by `map`. Rows are given to it all
                 at once, as one batch, which is the cheapest way to encode them:
                 `from_csv(path).cache(encode).shuffle().batch(64)`.
         """
-        if self._pipeline.endless:
+        if self.pipeline.endless:
             raise InputError("An endless dataset cannot be cached. Call cache() before repeat().")
         if map_func is not None and not callable(map_func):
             raise ConfigTypeError(
                 f"cache keeps elements in memory, and takes a function or nothing, but was given "
                 f"{map_func!r}."
             )
-        batches = self if self._pipeline.batched else self.batch(_ALL_ROWS)
+        batches = self if self.pipeline.batched else self.batch(_ALL_ROWS)
         if map_func is not None:
             batches = batches.map(map_func)
         with seeds.preserved():
-            values = [
-                nest.to_tensors(batch.value) for batch in batches._pipeline.read(ReadRequest())
-            ]
-        if self._pipeline.batched:
+            values = [nest.to_tensors(b.value) for b in batches.pipeline.read(ReadRequest())]
+        if self.pipeline.batched:
             return Dataset(StoredBatches.of(values))
         return _in_memory(values[0]) if values else Dataset.range(0)
 
     def _then(self, stage: stages.Stage) -> "Dataset":
-        dataset = Dataset(self._pipeline.then(stage))
-        if isinstance(stage, stages.Shuffle) and stage.reshuffle and not self._pipeline.endless:
-            dataset._reshuffle = repr((stage, self._pipeline.fingerprint()))
+        dataset = Dataset(self.pipeline.then(stage))
+        if isinstance(stage, stages.Shuffle) and stage.reshuffle and not self.pipeline.endless:
+            dataset._reshuffle = repr((stage, self.pipeline.fingerprint()))
         elif not isinstance(stage, stages.Repeat) or stage.count == 1:
             dataset._reshuffle = self._reshuffle
         return dataset
@@ -322,21 +316,24 @@ class Dataset:
         seed = int(torch.randint(2**62, ()))
         request = ReadRequest(seed, self._passes, itertools.count(), reseed=False)
         self._passes += 1
-        return (batch.value for batch in self._pipeline.read(request))
+        return (batch.value for batch in self.pipeline.read(request))
 
     def __len__(self) -> int:
-        if self._pipeline.length is None:
-            reason = "is endless" if self._pipeline.endless else "is read as a stream"
+        if self.pipeline.length is None:
+            reason = "is endless" if self.pipeline.endless else "is read as a stream"
             raise TypeError(f"This dataset has no length: it {reason}.")
-        return self._pipeline.length
+        return self.pipeline.length
 
     def __bool__(self) -> bool:
         return True
 
 
-def pipeline_of(dataset: Dataset) -> stages.Pipeline:
-    """The source behind `dataset`."""
-    return dataset._pipeline
+def _column_options(*options: Any) -> Any:
+    """The options that all tables share. Imports pyarrow, which is optional."""
+    import_extra("pyarrow", "data")
+    from torchest.data.formats.column_options import ColumnOptions
+
+    return ColumnOptions(*options)
 
 
 def _in_memory(batch: Any) -> Dataset:
@@ -358,7 +355,7 @@ def _as_column(leaf: Any) -> Any:
         if leaf and np.asarray(leaf[0]).dtype.kind not in "biuf":
             return leaf
         tensor = torch.tensor(leaf)
-        if not tensor.numel():  # torch looks no further once it finds the first row empty
+        if not tensor.numel():  # torch misses ragged rows if the first is empty; NumPy raises
             np.shape(leaf)
     except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
         return leaf

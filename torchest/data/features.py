@@ -29,7 +29,7 @@ _NAMED: dict[str, DType] = {
 def as_dtype(dtype: Any) -> DType:
     """A torch dtype, `str` or `bytes`, from one of those, a Python or NumPy type, or a name."""
     if isinstance(dtype, torch.dtype):
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
     elif isinstance(dtype, np.dtype):
         name = {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
     elif isinstance(dtype, (str, type)):
@@ -68,7 +68,7 @@ class FixedLenFeature:
     Attributes:
         shape: The shape of one example's values; `()` for a scalar.
         dtype: A torch dtype, `str` (UTF-8 text) or `bytes`.
-        default_value: Stands in where an example lacks the feature. Without it, that is an error.
+        default_value: Used where an example lacks the feature. Without it, that is an error.
             One value fills the shape. Several are kept as a flat tuple.
     """
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -12,17 +13,51 @@ from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.batches import measure, slice_batch
-from torchest.data.duplicates import DuplicateRows
 from torchest.data.epochs import PersistentStream, start_epoch
 from torchest.data.rows import collate, identity_of, spaced_rows
 from torchest.data.source import Batch, ReadRequest, Source
 from torchest.data.workers import start_worker
 
+logger = logging.getLogger(__name__)
+
 _END = object()
+_MOST_ROWS = 20_000  # the duplicate check stops after this many rows
+
+
+class DuplicateRows:
+    """Warns if every worker of a `DataLoader` yields the whole `IterableDataset`."""
+
+    def __init__(self, dataset: Any, workers: int) -> None:
+        self._name = type(dataset).__name__
+        self._sums = [0] * workers  # of the rows' checksums, so the rows' order does not matter
+        self._batches = self._rows = 0
+        self._is_active = workers > 1
+
+    def add(self, batch: Any) -> None:
+        """Takes the next batch of the first pass."""
+        if not self._is_active:
+            return
+        layout, workers = measure(batch, allow_rows=True), len(self._sums)
+        rows = (slice_batch(batch, row, row + 1) for row in range(layout.rows))
+        checksums = map(batch_checksum, [batch] if layout.obstacle else rows)
+        self._sums[self._batches % workers] += sum(checksums)
+        self._batches, self._rows = self._batches + 1, self._rows + layout.rows
+        if self._batches % workers == 0 and len(set(self._sums)) == 1:
+            self._is_active = False
+            logger.warning(
+                "All %d workers of this DataLoader yield the same rows, so each row is used %d "
+                "times in a pass. In %s.__iter__, divide the rows by "
+                "torch.utils.data.get_worker_info(), or set num_workers to 1.",
+                workers,
+                workers,
+                self._name,
+            )
+        elif self._rows > _MOST_ROWS:
+            self._is_active = False
 
 
 class IterableSource(Source):
-    """An iterable. `again` makes a new one, for the passes after a one-shot iterator's first."""
+    """Any iterable. `again` recreates a one-shot iterator for the passes after the first."""
 
     def __init__(self, iterable: Iterable[Any], again: Callable[[], Any] | None) -> None:
         self._duplicates: DuplicateRows | None = None
@@ -98,13 +133,13 @@ class IterableSource(Source):
             iterable.set_epoch(request.epoch)
         seeds.seed_all(seeds.derive(request.seed, "start"))
 
-        # An iterable is told its state before it is iterated; an iterator, after it is made.
+        # A stateful iterable is restored before `iter()`, and a stateful iterator after it.
         batches = None if _has_state(iterable) else iter(iterable)
         owner = iterable if batches is None else batches
         self._stateful = owner if _has_state(owner) else None
         self._cursor = 0
         if self._stateful is not None and state is not None:
-            if owner is iterable and not isinstance(iterable, Iterator):  # it is not made anew
+            if owner is iterable and not isinstance(iterable, Iterator):  # it is reused
                 self._fresh_state = self._fresh_state or copy.deepcopy(owner.state_dict())
                 seeds.seed_all(seeds.derive(request.seed, "start"))
             self._stateful.load_state_dict(copy.deepcopy(state))
@@ -127,12 +162,12 @@ class IterableSource(Source):
 def _prepared(given: DataLoader[Any]) -> DataLoader[Any]:
     """A copy of `given` that collates as torchest does, and whose workers follow each pass."""
     loader = copy.copy(given)
-    is_stream = isinstance(loader.dataset, IterableDataset)
+    wrapped, is_stream = None, isinstance(loader.dataset, IterableDataset)
     if loader.persistent_workers and is_stream and not isinstance(loader.dataset, IterDataPipe):
-        stream = PersistentStream(loader.dataset, loader.worker_init_fn)
-        # A DataLoader refuses a new dataset, and this one may hold the workers of `given`.
-        vars(loader).update(dataset=stream, worker_init_fn=stream.start_worker, _iterator=None)
-    loader.worker_init_fn = functools.partial(start_worker, loader.worker_init_fn)
+        wrapped = loader.dataset
+        # DataLoader forbids assigning `dataset`, and `_iterator` may hold the workers of `given`.
+        vars(loader).update(dataset=PersistentStream(wrapped), _iterator=None)
+    loader.worker_init_fn = functools.partial(start_worker, loader.worker_init_fn, wrapped)
     if loader.collate_fn is default_collate:
         loader.collate_fn = collate
     return loader

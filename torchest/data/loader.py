@@ -13,7 +13,7 @@ from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.batches import measure
-from torchest.data.epochs import samplers, set_dataset_epoch, show_dataset, start_epoch
+from torchest.data.epochs import samplers, set_dataset_epoch, start_epoch
 from torchest.data.rows import RowLoader, collate, identity_of, spaced_rows
 from torchest.data.source import Batch, Partition, ReadRequest, Source
 from torchest.data.workers import Workers
@@ -21,11 +21,10 @@ from torchest.data.workers import Workers
 _SAMPLED_BATCHES = 64  # drawn per seeding. Saved positions depend on this number.
 
 
-def is_indexed(loader: object) -> bool:
-    """Whether `loader` is a `DataLoader` whose batches are lists of indices, and nothing more."""
+def is_indexed(loader: DataLoader[Any]) -> bool:
+    """Whether `loader` has a map-style dataset, a batch sampler and torch's own `__iter__`."""
     return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
+        type(loader).__iter__ is DataLoader.__iter__
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
     )
@@ -40,7 +39,7 @@ class _LoadTask(NamedTuple):
 
 
 class LoaderSource(Source):
-    """A `DataLoader` taken apart: we run its sampler, then its dataset and its `collate_fn`."""
+    """Runs a `DataLoader`'s sampler, dataset and `collate_fn` separately."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -60,7 +59,11 @@ class LoaderSource(Source):
         return {"rows": rows, "batch_size": self._loader.batch_size, "batches": self.length}
 
     def identity(self) -> str | None:
-        return self._load.identity()
+        dataset: Any = self._loader.dataset
+        if type(_unwrapped(dataset, [])[0]) not in (TensorDataset, list, tuple):
+            return None
+        rows = len(dataset)
+        return identity_of(rows, [dataset[row] for row in spaced_rows(rows).tolist()])
 
     def skip_passes(self, requests: Iterable[ReadRequest]) -> None:
         for request in requests if self._may_keep_state else ():
@@ -72,6 +75,7 @@ class LoaderSource(Source):
 
     def _plan(self, request: ReadRequest) -> Iterator[_LoadTask]:
         sampled, cursor = self._sample(request), 0
+        epoch = request.epoch if request.trains else None
         for position in request.positions:
             if position < cursor:
                 sampled, cursor = self._sample(request), 0
@@ -81,17 +85,15 @@ class LoaderSource(Source):
             cursor = position + 1
             if request.first_batch_probe is None:
                 request.first_batch_probe = self._load.first_batch_probe(indices)
-            seed, epoch = seeds.derive(request.seed, position), request.epoch
-            yield _LoadTask(
-                position, indices, request.part, seed, epoch if request.trains else None
-            )
+            seed = seeds.derive(request.seed, position)
+            yield _LoadTask(position, indices, request.part, seed, epoch)
 
     def _sample(self, request: ReadRequest) -> Iterator[list[Any]]:
         start_epoch(self._loader, request)
         seeds.seed_all(seeds.derive(request.seed, "order"))
         batches = iter(self._loader.batch_sampler or ())
         for chunk in itertools.count():
-            # A sampler may draw as it goes, and by then the model has used the generators.
+            # Reseed: a sampler may draw lazily, after the model has advanced the generators.
             seeds.seed_all(seeds.derive(request.seed, "order", chunk))
             drawn = [list(batch) for batch in itertools.islice(batches, _SAMPLED_BATCHES)]
             yield from drawn
@@ -105,30 +107,17 @@ class _Fetcher:
     def __init__(self, loader: DataLoader[Any], always_checksum: bool) -> None:
         self._dataset, self._always_checksum = loader.dataset, always_checksum
         self._epoch: int | None = None
-        self._init_fn = loader.worker_init_fn
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._gather = None
         if loader.collate_fn is default_collate:
             self._collate, self._gather = collate, _TensorGather.of(loader.dataset)
         self._rows = RowLoader()
 
-    def start_worker(self, worker_id: int) -> None:
-        show_dataset(self._dataset)
-        if self._init_fn is not None:
-            self._init_fn(worker_id)
-
     def first_batch_probe(self, indices: list[Any]) -> Any:
-        """What identifies a batch, short of running the user's code to load it."""
+        """A value that identifies a batch without running the user's code."""
         if self._gather is not None:
             return self._gather(indices)
         return _unwrapped(self._dataset, indices)[1]
-
-    def identity(self) -> str | None:
-        """See `Source.identity`."""
-        if type(_unwrapped(self._dataset, [])[0]) not in (TensorDataset, list, tuple):
-            return None
-        rows = len(self._dataset)  # type: ignore[arg-type]
-        return identity_of(rows, [self._dataset[row] for row in spaced_rows(rows).tolist()])
 
     def __call__(self, job: _LoadTask) -> Batch:
         (first, last), whole_rows = job.part.bounds(len(job.indices)), len(job.indices)
@@ -173,7 +162,7 @@ class _Fetcher:
     def _drops_all(self, job: _LoadTask, first: int, last: int) -> bool:
         """Whether `collate_fn` leaves out all of these rows when it is given the whole batch."""
         rows = self._fetch(job, 0, len(job.indices))
-        whole = measure(nest.as_batch(self._collate(rows)))  # if this fails, one process would
+        whole = measure(nest.as_batch(self._collate(rows)))  # an error here is not due to the split
         try:
             others = measure(nest.as_batch(self._collate([*rows[:first], *rows[last:]])))
         except Exception:
@@ -200,19 +189,19 @@ class _TensorGather(NamedTuple):
             return cls(tuple(dataset.tensors))
         if type(dataset) is not Subset or (whole := cls.of(dataset.dataset)) is None:
             return None
-        return cls(whole.tensors, whole._indices(dataset.indices))
+        return cls(whole.tensors, whole.resolve(dataset.indices))
 
-    def _indices(self, indices: Any) -> np.ndarray:
+    def resolve(self, indices: Any) -> np.ndarray:
         array = np.asarray(indices, dtype=np.int64)
         if self.subset is not None:
             return self.subset[array]
         return np.where(array < 0, array + len(self.tensors[0]), array)
 
     def __call__(self, indices: list[Any]) -> Any:
-        return nest.take_rows(self.tensors, self._indices(indices))
+        return nest.take_rows(self.tensors, self.resolve(indices))
 
 
 def _workers(loader: DataLoader[Any], fetcher: _Fetcher) -> Workers:
     kept = "num_workers prefetch_factor persistent_workers multiprocessing_context timeout"
-    options = {name: getattr(loader, name) for name in kept.split()}
-    return Workers(fetcher, worker_init_fn=fetcher.start_worker, **options)
+    options = {name: getattr(loader, name) for name in (*kept.split(), "worker_init_fn")}
+    return Workers(fetcher, loader.dataset, **options)

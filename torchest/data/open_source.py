@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from torchest.core.errors import InputError
 from torchest.data import loader
-from torchest.data.dataset import Dataset, pipeline_of
+from torchest.data.dataset import Dataset
 from torchest.data.epochs import samplers
 from torchest.data.iterable import IterableSource
 from torchest.data.source import Source
@@ -28,12 +28,12 @@ def open_source(
 
     Args:
         batches: A `Dataset`, a `DataLoader` or any other iterable of batches.
-        again: Makes `batches` anew, in case it is an iterator that a pass uses up.
+        again: Recreates `batches`, in case it is an iterator that one pass exhausts.
         sharded: Whether the user has already divided the input between the replicas.
-        allow_rows: Whether a `Dataset` that was never batched will do.
+        allow_rows: Whether a `Dataset` that was never batched is accepted.
     """
     if isinstance(batches, Dataset):
-        pipeline = pipeline_of(batches)
+        pipeline = batches.pipeline
         if not pipeline.batched and not allow_rows:
             raise InputError("This Dataset yields single rows. Add .batch(batch_size) to it.")
         return pipeline

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from torchest.data.source import Batch
 
 
-class _Loads(torch.utils.data.Dataset[Batch]):
+class _Jobs(torch.utils.data.Dataset[Batch]):
+    """A loader's dataset, whose keys are jobs."""
+
     def __init__(self, load: Callable[[Any], Batch]) -> None:
         self.load = load
 
@@ -24,8 +26,8 @@ class _Loads(torch.utils.data.Dataset[Batch]):
         return self.load(job)
 
 
-class _Tasks:
-    """A sampler that can be pointed at each new pass, so that workers may outlive a pass."""
+class _JobSampler:
+    """A sampler whose jobs are replaced for each pass, so that the workers can persist."""
 
     jobs: Iterator[Any]
 
@@ -33,11 +35,16 @@ class _Tasks:
         return self.jobs
 
 
-def start_worker(init_fn: Callable[[int], None] | None, worker_id: int) -> None:
-    """Starts a loader's worker, and then calls the user's `init_fn`."""
-    # A launcher preempts a job by signalling its process group. The trainer still needs batches
-    # until it has saved, and a worker ends by itself once its parent has.
+def start_worker(init_fn: Callable[[int], None] | None, dataset: Any, worker_id: int) -> None:
+    """The `worker_init_fn` of every loader. It ends by calling the user's `init_fn`.
+
+    `dataset`, unless None, is the user's own. It replaces our wrapper in `get_worker_info()`.
+    """
+    # A launcher preempts a job by signalling its process group. Workers leave that group, because
+    # the trainer needs batches until it has saved. They exit when their parent does.
     os.setpgid(0, 0)
+    if dataset is not None:
+        object.__setattr__(get_worker_info(), "dataset", dataset)
     if init_fn is not None:
         init_fn(worker_id)
 
@@ -49,15 +56,16 @@ def _unchanged(batch: Any) -> Any:
 class Workers:
     """Processes that run `load` on jobs, in order. `options` are `DataLoader`'s."""
 
-    def __init__(self, load: Callable[[Any], Batch], **options: Any) -> None:
-        self._jobs = _Tasks()
+    def __init__(self, load: Callable[[Any], Batch], dataset: Any = None, **options: Any) -> None:
+        init_fn = options.pop("worker_init_fn", None)
+        self._jobs = _JobSampler()
         self._loader: DataLoader[Batch] = DataLoader(
-            _Loads(load),
+            _Jobs(load),
             batch_size=None,
             sampler=self._jobs,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or starting a pass would draw from the global one
-            worker_init_fn=functools.partial(start_worker, options.pop("worker_init_fn", None)),
+            worker_init_fn=functools.partial(start_worker, init_fn, dataset),
             **options,
         )
 
@@ -70,6 +78,6 @@ class Workers:
 def load_ahead(load: Callable[[Any], Batch], jobs: Iterator[Any], ahead: int) -> Iterator[Batch]:
     """Yields `load` of each job, while one forked process works `ahead` jobs in advance."""
     if "fork" not in multiprocessing.get_all_start_methods():
-        return map(load, jobs)  # a map is often a lambda, which only a fork can take along
+        return map(load, jobs)  # maps are often lambdas, which cannot be pickled
     workers = Workers(load, num_workers=1, prefetch_factor=ahead, multiprocessing_context="fork")
     return workers.run(jobs)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from torchest.core.errors import ExportError
 from torchest.core.estimator_spec import ModeKeys
@@ -20,11 +21,20 @@ from torchest.export.receivers import Receiver
 from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.blocks import TYPES
-from torchest.feature_column.decoding import Undecoded
+from torchest.feature_column.vocabulary import VocabularyIds
 
 _ADVICE = (
     "In mode PREDICT, compute with tensors only: use torch.where in place of an `if` on a value, "
     "x.shape[0] in place of len(x), and no .numpy() or .tolist()."
+)
+_PACKED_ADVICE = (
+    "torch.export cannot trace a PackedSequence, because its shape depends on the rows' lengths. "
+    "Run the RNN on the padded tensor, and mask or index its outputs by length. That gives the "
+    "same values unless the RNN is bidirectional; train a bidirectional one without packing too."
+)
+_RNN_ADVICE = (
+    "If an RNN, LSTM or GRU runs along that axis, torch.export needs it to have a fixed length: "
+    "leave it out of dynamic_axes, and pad to that length. "
 )
 
 
@@ -37,13 +47,23 @@ class Traced:
     signature: Signature
 
 
+def disable_nested_tensors(model: nn.Module) -> None:
+    """Makes each `nn.TransformerEncoder` compute padded positions as it does in training.
+
+    In inference torch would skip them and return zeros there, which a trace cannot reproduce.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
 def features_read(module: ModelFnModule, receiver: Receiver, step: int) -> set[str]:
     """The raw features that `model_fn` may read, once those for its columns have been encoded."""
     encoder = _encoder(module, receiver)
     if not encoder.feature_spec:
         return set(receiver.inputs)
     features = _Watched(encoder(receiver.example))
-    with naming_the_line():
+    with as_export_error():
         module(features, None, ModeKeys.PREDICT, step)
     return features.read | (receiver.inputs.keys() - encoder.feature_spec.keys())
 
@@ -56,6 +76,7 @@ def trace(
     The program takes only the raw features in `read`, if given. Each costs time at every load.
     """
     encoder = _encoder(module, receiver)
+    has_rnn = any(isinstance(part, nn.RNNBase) for part in module.modules())
 
     def is_argument(name: str) -> bool:
         if name not in receiver.inputs:
@@ -85,10 +106,10 @@ def trace(
             for name, value in predict(self.module, features, receiver, step).items():
                 outputs[name], result = _describe(name, value, receiver)
                 results += result
-            _refuse_fixed_sizes(sizes)
+            _refuse_fixed_sizes(sizes, _RNN_ADVICE + _ADVICE if has_rnn else _ADVICE)
             return tuple(results)
 
-    with naming_the_line(), _quiet_on_failure(), torch.no_grad():
+    with as_export_error(), _quiet_on_failure(), torch.no_grad():
         program = torch.export.export(
             Program(), tuple(tensors.values()), dynamic_shapes=(axes,), strict=False
         )
@@ -103,16 +124,23 @@ def predict(
 ) -> dict[str, Any]:
     """The predictions for `features`, by name."""
     given = features[BARE_INPUT] if receiver.bare else dict(features)
-    return by_name(module(given, None, ModeKeys.PREDICT, step).predictions)
+    return flatten_predictions(module(given, None, ModeKeys.PREDICT, step).predictions)
 
 
-def by_name(predictions: Any) -> dict[str, Any]:
-    """`predictions` as a flat dict. The keys that lead to a nested one are joined with slashes."""
-    return dict(_flattened(predictions, ()))
+def flatten_predictions(value: Any, keys: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """Nested predictions as a flat dict, whose keys are the paths joined with slashes."""
+    if isinstance(value, tuple):
+        value = value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return {"/".join(map(str, keys)) or BARE_OUTPUT: value}
+    flat: dict[str, Any] = {}
+    for key, item in value.items():
+        flat |= flatten_predictions(item, (*keys, *(key if isinstance(key, tuple) else (key,))))
+    return flat
 
 
 @contextlib.contextmanager
-def naming_the_line() -> Iterator[None]:
+def as_export_error() -> Iterator[None]:
     """Turns any failure into an `ExportError` that shows the user's line behind it."""
     try:
         yield
@@ -121,7 +149,17 @@ def naming_the_line() -> Iterator[None]:
         if isinstance(error, ExportError):
             raise ExportError(f"{error}{line}") from error
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise ExportError(f"The model cannot be exported. {cause}{line}\n{_ADVICE}") from error
+        advice = _PACKED_ADVICE if _failed_on_packed_sequence(error) else _ADVICE
+        raise ExportError(f"The model cannot be exported. {cause}{line}\n{advice}") from error
+
+
+def _failed_on_packed_sequence(error: Exception) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_code is pack_padded_sequence.__code__
+        or any(isinstance(value, PackedSequence) for value in frame.f_locals.values())
+        for frame in frames
+    )
 
 
 def _encoder(module: ModelFnModule, receiver: Receiver) -> FeatureEncoder:
@@ -135,7 +173,7 @@ def _encoder(module: ModelFnModule, receiver: Receiver) -> FeatureEncoder:
 
 
 class _Watched(dict[str, Any]):
-    """Features that note which of them are read. Going through them or copying them reads all."""
+    """A dict that records which keys are read. Iterating or copying it counts as reading all."""
 
     def __init__(self, features: Mapping[str, Any]) -> None:
         super().__init__(features)
@@ -155,16 +193,16 @@ class _Watched(dict[str, Any]):
 
 
 class _Opaque:
-    """Stands for text or a ragged feature, whose example would otherwise become a constant."""
+    """A placeholder for a text or ragged feature, which tracing would freeze as a constant."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.feature_name = name
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ExportError(
-            f"The model cannot be exported: it computes with the feature {self._name!r}, which is "
-            "text or ragged. Only feature columns can read that, and model_fn can return it "
-            "unchanged. Use a column, or turn it into a tensor in the input."
+            f"The model cannot be exported: it computes with the feature {self.feature_name!r}, "
+            "which is text or ragged. Only feature columns can read that, and model_fn can return "
+            "it unchanged. Use a column, or turn it into a tensor in the input."
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -184,47 +222,37 @@ def _dynamic_axes(name: str, tensor: torch.Tensor, receiver: Receiver) -> dict[i
     return {axis: dim.DYNAMIC for axis, size in sizes if size is None}
 
 
-def _flattened(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, tuple):
-        value = value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
-    if not isinstance(value, Mapping):
-        yield "/".join(map(str, keys)) or BARE_OUTPUT, value
-        return
-    for key, item in value.items():
-        yield from _flattened(item, (*keys, *(key if isinstance(key, tuple) else (key,))))
-
-
 def _describe(name: str, value: Any, receiver: Receiver) -> tuple[Output, list[torch.Tensor]]:
     """A prediction's place in the signature, and what the program must return for it."""
     if isinstance(value, _Opaque):
-        source = receiver.inputs[value._name]
+        source = receiver.inputs[value.feature_name]
         shape = (None,) if source.ragged else source.shape
-        return Output(source.dtype, (None, *shape), feature=value._name), []
-    tensor = value.ids if isinstance(value, Undecoded) else value
+        return Output(source.dtype, (None, *shape), feature=value.feature_name), []
+    tensor = value.ids if isinstance(value, VocabularyIds) else value
     if not isinstance(tensor, torch.Tensor):
         raise ExportError(
             f"The model cannot be exported: its prediction {name!r} is a {type(value).__name__}. "
             "Return tensors; for text, return ids, or use a head with a label_vocabulary."
         )
     sizes = tuple(size if isinstance(size, int) else None for size in tensor.shape)
-    if isinstance(value, Undecoded):
+    if isinstance(value, VocabularyIds):
         words = tuple(value.vocabulary.tolist())
         return Output(type(words[0]).__name__, sizes, words), [tensor]
     return Output(dtype_name(tensor.dtype).replace("bfloat16", "float32"), sizes), [tensor]
 
 
-def _refuse_fixed_sizes(sizes: list[Any]) -> None:
-    """Names the line that took a dynamic size for a constant. torch's own error does not."""
+def _refuse_fixed_sizes(sizes: list[Any], advice: str) -> None:
+    """Raises with the line that made a dynamic size constant, which torch's error omits."""
     for size in sizes:
         if isinstance(size, torch.SymInt) and size.node.expr.is_number:
             places = size.node.shape_env.replacements_slocs
-            frames = [places[symbol].framework_loc for symbol in size.node._expr.free_symbols]
-            lines = traceback.format_list(
-                [f for f in frames if isinstance(f, traceback.FrameSummary)]
-            )
+            symbols = size.node._expr.free_symbols  # noqa: SLF001
+            frames = [places[symbol].framework_loc for symbol in symbols]
+            frames = [frame for frame in frames if isinstance(frame, traceback.FrameSummary)]
+            lines = traceback.format_list(frames)
             raise ExportError(
                 "The model cannot be exported: it fixes the number of rows, or a dynamic axis, to "
-                f"the example's {size}.\n{''.join(lines)}{_ADVICE}"
+                f"the example's {size}.\n{''.join(lines)}{advice}"
             )
 
 

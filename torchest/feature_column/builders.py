@@ -11,7 +11,7 @@ import torch
 from torchest.core import files
 from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, listing
-from torchest.data.features import FixedLenFeature, as_dtype
+from torchest.data.features import FixedLenFeature, as_dtype, dtype_name
 from torchest.feature_column import columns, hashing
 from torchest.feature_column.columns import CategoricalColumn, FeatureColumn
 from torchest.feature_column.feature_types import kind_of
@@ -33,7 +33,7 @@ def numeric_column(
     Args:
         key: The feature's name.
         shape: The shape of one row's numbers.
-        default_value: Stands in where a `tf.Example` or a request lacks the feature. It does not
+        default_value: Used where a `tf.Example` or a request lacks the feature. It does not
             replace NaN.
         dtype: The type to parse.
         normalizer_fn: A function of a `[rows, *shape]` tensor that treats each row alone.
@@ -105,7 +105,7 @@ def categorical_column_with_vocabulary_list(
     default_value: int = -1,
     num_oov_buckets: int = 0,
 ) -> CategoricalColumn:
-    """A feature whose ids are places in a list.
+    """A feature whose ids are indices into a list.
 
     Args:
         key: The feature's name.
@@ -179,7 +179,7 @@ def crossed_column(
 def weighted_categorical_column(
     categorical_column: CategoricalColumn, weight_feature_key: str, dtype: Any = torch.float32
 ) -> CategoricalColumn:
-    """A categorical column whose values count as much as another feature says, place by place."""
+    """A categorical column whose values are weighted by the matching values of a feature."""
     _check_categorical("weighted_categorical_column", categorical_column)
     _check_key(weight_feature_key)
     name = _dtype(weight_feature_key, dtype, "integers", "floats")
@@ -257,7 +257,7 @@ def _vectors(
     initializer: Any,
     max_norm: float | None,
     trainable: bool,
-) -> columns.Vectors:
+) -> columns.EmbeddingSpec:
     check_int("dimension", dimension)
     check_number("max_norm", max_norm, optional=True)
     shape = (readers[0].num_buckets, int(dimension))
@@ -273,7 +273,7 @@ def _vectors(
             f"The initializer of {name!r} must be an array of vectors, or a function such as "
             f"torch.nn.init.normal_, but is {initializer!r}."
         )
-    return columns.Vectors(name, *shape, initializer, max_norm, bool(trainable), len(readers))
+    return columns.EmbeddingSpec(name, *shape, initializer, max_norm, bool(trainable), len(readers))
 
 
 def _check_key(key: object) -> None:
@@ -291,8 +291,7 @@ def _check_categorical(function: str, column: object) -> None:
 
 
 def _dtype(key: str, dtype: Any, *kinds: str) -> str:
-    known = as_dtype(dtype)
-    name = "string" if known is str else "bytes" if known is bytes else str(known).split(".")[-1]
+    name = "string" if as_dtype(dtype) is str else dtype_name(as_dtype(dtype))  # as it is stored
     if kind_of(name) not in kinds:
         raise ConfigError(
             f"The column for {key!r} takes {' or '.join(kinds)}, so its dtype cannot be {name}."

@@ -1,23 +1,42 @@
-"""Reading and checking vocabularies."""
+"""Reading and checking vocabularies, and turning ids back into their entries."""
 
 import gzip
 import logging
 import re
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
+
+import numpy as np
+import torch
 
 from torchest.core import files
 from torchest.core.errors import ConfigError
 from torchest.data.formats.storage import GZIP_MAGIC
-from torchest.data.formats.text import encoding_of, line_of
+from torchest.data.formats.text import DecodeError, decode_file
 from torchest.feature_column.hashing import as_text
 
 logger = logging.getLogger(__name__)
 
 Vocabulary = tuple[str, ...] | tuple[int, ...]
 _LINE_END = re.compile(r"\r*\n|\r")  # str.splitlines would also split at a form feed, and more
+
+
+@dataclass(frozen=True)
+class VocabularyIds:
+    """Stands in for text in a traced program, which returns `ids` for its caller to look up."""
+
+    ids: torch.Tensor
+    vocabulary: np.ndarray
+
+
+def decode(ids: torch.Tensor, vocabulary: np.ndarray) -> np.ndarray | VocabularyIds:
+    """The entries of `vocabulary` at `ids`, or, while a model is being exported, both of them."""
+    if torch.compiler.is_exporting():
+        return VocabularyIds(ids, vocabulary)
+    return vocabulary[ids.numpy(force=True)]
 
 
 def check_vocabulary(name: str, words: Any) -> Vocabulary:
@@ -38,7 +57,7 @@ def check_vocabulary(name: str, words: Any) -> Vocabulary:
 
 
 def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -> Vocabulary:
-    """The first `size` lines of a file, or all of them. A line is an entry, spaces and all."""
+    """The first `size` lines of a file, or all of them. Spaces are part of an entry."""
     lines = _LINE_END.split(_read_text(path))
     while lines and not lines[-1].strip():
         lines.pop()
@@ -79,23 +98,16 @@ def read_vocabulary(path: files.PathLike, size: int | None, *, integers: bool) -
 def _read_text(path: files.PathLike) -> str:
     try:
         data = files.read(path)
-        if data.startswith(GZIP_MAGIC):
-            data = gzip.decompress(data)
+        text = decode_file(gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data)
+        if "\0" in text:  # UTF-16 without a byte-order mark decodes, but no entry would match
+            raise DecodeError(text.count("\n", 0, text.index("\0")) + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"The vocabulary file {path} cannot be read: {error}") from error
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError as error:
-        raise _not_text(path, line_of(error)) from None
-    if "\0" in text:  # UTF-16 without its mark decodes, but no entry would match
-        raise _not_text(path, text.count("\n", 0, text.index("\0")) + 1)
+    except DecodeError as error:
+        raise ConfigError(
+            f"Line {error.line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
+        ) from None
     return text
-
-
-def _not_text(path: files.PathLike, line: int) -> ConfigError:
-    return ConfigError(
-        f"Line {line} of the vocabulary file {path} is not UTF-8 text. Save it as UTF-8."
-    )
 
 
 def _first_repeat(words: Sequence[Any]) -> tuple[int, int] | None:

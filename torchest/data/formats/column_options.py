@@ -1,6 +1,6 @@
 """Which columns of a table to deliver, and turning Arrow's values into arrays of a fixed type."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 import torch
 
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.core.nest import object_array
 from torchest.data.features import DType, FixedLenFeature, as_dtype, dtype_name, numpy_dtype
 from torchest.data.formats import rounding
 from torchest.data.formats.header import Header
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-from torchest.data.formats.reader import objects
-
-RowLocator = Callable[[int], str]  # names the place of a row, for an error message
+from torchest.data.formats.reader import RowLocator
 
 
 def first_true(mask: pa.Array) -> int | None:
@@ -33,7 +32,7 @@ class Column:
         shape: `()` for single values, sizes for lists of a fixed length, None for other lists.
         default: Stands in for a missing value. None makes that an error.
         classes: The id of each label, if the column holds labels that have a vocabulary.
-        may_hold_ids: Whether nobody asked for its float type, and its first values were whole.
+        may_hold_ids: Whether its float type was inferred, and its first values were integers.
     """
 
     name: str
@@ -57,7 +56,7 @@ class Column:
             ends = np.cumsum(lengths)
             flat = self._flat(values.flatten(), lambda i: where(int(ends.searchsorted(i, "right"))))
             items = flat.tolist()
-            return objects([items[a:b] for a, b in zip(ends - lengths, ends, strict=True)])
+            return object_array([items[a:b] for a, b in zip(ends - lengths, ends, strict=True)])
         rows, size = len(values), 1
         for width in self.shape:
             wrong = pc.not_equal(pc.list_value_length(values), width).fill_null(True)
@@ -73,7 +72,7 @@ class Column:
     def constant(self, text: str | None, rows: int, where: RowLocator) -> np.ndarray:
         """The column for a file that lacks it: `text` from a folder's name, or the default."""
         if self.shape is None:
-            return objects([[] for _ in range(rows)])
+            return object_array([[] for _ in range(rows)])
         flat = self._flat(pa.array([text], pa.string()), where)
         one = flat if self.classes is None else encode_labels(flat, self.classes, where)
         return np.broadcast_to(one, (rows, *self.shape))
@@ -93,12 +92,12 @@ class Column:
         return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
 
     def cast(self, values: pa.Array, where: RowLocator) -> pa.Array:
-        """`values` in this column's type. Only a measurement may be rounded."""
+        """`values` in this column's type. Rounding is refused if they may be ids."""
         target = self.arrow_type
         if values.type == target:
             return values
         if pa.types.is_decimal(values.type) and target == pa.float64():
-            values = values.cast(pa.string())  # Arrow's own way can miss the nearest float
+            values = values.cast(pa.string())  # a direct cast can miss the nearest float
         if pa.types.is_floating(values.type) and not isinstance(self.dtype, torch.dtype):
             values = _floats_as_text(values)
         result = self._converted(values, where)
@@ -126,7 +125,7 @@ class Column:
         except pa.ArrowNotImplementedError:
             good = 0
         except pa.ArrowInvalid:
-            good, bad = 0, len(values)  # Arrow does not say where, so find the longest good start
+            good, bad = 0, len(values)  # Arrow does not report the row, so bisect for it
             while bad - good > 1:
                 middle = (good + bad) // 2
                 try:
@@ -240,7 +239,7 @@ class ColumnOptions:
         return self.dtypes.get(name, apparent)
 
     def needs_sample(self, name: str, apparent: DType) -> bool:
-        """Whether the column would get a float type that nobody asked for."""
+        """Whether the column would get a float type by inference rather than from `dtypes`."""
         return name not in self.dtypes and self.dtype(name, apparent) in _FLOATS
 
     def column(
@@ -275,10 +274,9 @@ _MISSING_VALUE: dict[DType, Any] = {str: "", bytes: b"", **dict.fromkeys(_FLOATS
 
 
 def names_in(option: str, names: Iterable[str]) -> tuple[str, ...]:
-    """The strings that an option lists. One may stand alone."""
-    listed = (
-        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-    )
+    """An option that is a string or a list of strings, as a tuple."""
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    listed: tuple[Any, ...] = tuple(names) if several else (names,)
     if not all(isinstance(name, str) for name in listed):
         raise ConfigTypeError(f"{option} must be a list of strings, but is {names!r}.")
     return listed

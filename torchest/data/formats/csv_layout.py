@@ -1,4 +1,4 @@
-"""Working out how a CSV file is laid out: its delimiter, its header, and where its rows start."""
+"""Detecting the layout of a CSV file: its delimiter, its header and its first row."""
 
 import codecs
 import collections
@@ -26,7 +26,7 @@ _SEP_LINE = re.compile(rb'"?sep=([\t -~])"?(\r\n|\r|\n)', re.IGNORECASE)  # Exce
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """How the user says that the files are written. `Dataset.from_csv` describes the fields."""
+    """The CSV arguments of `Dataset.from_csv`, which documents them."""
 
     column_names: tuple[str, ...] | None
     header: bool | None
@@ -47,11 +47,14 @@ class CsvOptions:
         unusual = self.quote not in ("auto", '"') or not self.skip_blank_rows
         return (self, self.quote, self.skip_blank_rows) if unusual else self
 
+    @property
+    def quote_char(self) -> str | None:
+        """`quote`, with "auto" resolved."""
+        return '"' if self.quote == "auto" else self.quote
+
     def dialect(self, path: str, delimiter: str) -> CsvDialect:
-        """The dialect of a file whose cells `delimiter` separates."""
-        return CsvDialect(
-            path, delimiter, '"' if self.quote == "auto" else self.quote, self.comment
-        )
+        """The dialect of a file that uses `delimiter`."""
+        return CsvDialect(path, delimiter, self.quote_char, self.comment)
 
     def __post_init__(self) -> None:
         check_int("skip_lines", self.skip_lines, 0, optional=True)
@@ -67,7 +70,7 @@ class CsvOptions:
         if self.delimiter is not None and not (
             isinstance(self.delimiter, str)
             and re.fullmatch(r"[^\r\n]|(_|[^\w\\ \r\n])+", self.delimiter)
-            and (self.dialect("", "").quote or "\n") not in self.delimiter
+            and (self.quote_char or "\n") not in self.delimiter
         ):
             raise ConfigError(
                 "delimiter must be one character, or marks such as '::' with no letter, "
@@ -105,10 +108,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
         start = FilePosition(0, match.end(), start.line + 1)
     delimiter = options.delimiter
     if hint := _SEP_LINE.match(text, start.offset):
-        delimiter, start = (
-            delimiter or hint[1].decode(),
-            FilePosition(0, hint.end(), start.line + 1),
-        )
+        delimiter = delimiter or hint[1].decode()
+        start = FilePosition(0, hint.end(), start.line + 1)
     text = text[start.offset :]
     dialect = options.dialect(path, delimiter or _delimiter(path, text, start.line, options))
     records = _sample(dialect, text, start.line)
@@ -120,10 +121,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
 
     names = options.column_names
     if names and not options.header:
-        repeats = list(map(normalize_name, _trimmed(records[0]))) == list(
-            map(normalize_name, names)
-        )
-        if options.header is False or not repeats:
+        first_cells = list(map(normalize_name, _trimmed(records[0])))
+        if options.header is False or first_cells != list(map(normalize_name, names)):
             above = itertools.takewhile(lambda r: r.blank, dialect.records(text, 1))
             first_row = _after(start, text, max((record.end for record in above), default=0))
             return Layout(dialect, Header(names, f"{path}, by column_names"), first_row)
@@ -145,9 +144,8 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
         if not delimiter and _could_be_lists(records, dialect.delimiter):
             raise InputError(doubt)
         warn("skip_lines", doubt)
-    return Layout(
-        dialect, Header(names or _trimmed(record), place), _after(start, text, record.end)
-    )
+    header = Header(names or _trimmed(record), place)
+    return Layout(dialect, header, _after(start, text, record.end))
 
 
 def _after(start: FilePosition, text: bytes, size: int) -> FilePosition:
@@ -163,7 +161,7 @@ def unclosed_quote(path: str, line: int) -> InputError:
 
 
 def _sample(dialect: CsvDialect, text: bytes, line: int) -> list[CsvRecord]:
-    """The first records, trimmed. A malformed one ends them: the reader reports it in its turn."""
+    """The first records, trimmed. It stops at a malformed one, which the reader reports later."""
     records = []
     filled = (record for record in dialect.records(text, line) if not record.blank)
     with contextlib.suppress(InputError):
@@ -202,8 +200,8 @@ def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
 
 
 def _below_titles(records: list[CsvRecord]) -> CsvRecord:
-    """The first record that is not much emptier than the usual one."""
-    lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index has no name above it
+    """The first record with about as many filled cells as most have. Titles have fewer."""
+    lengths = [1 + sum(map(bool, r.cells[1:])) for r in records]  # an index column has no name
     later = collections.Counter(lengths[1:] or lengths)
     usual = max(later, key=lambda length: (later[length], length))
     full = (

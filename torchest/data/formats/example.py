@@ -14,6 +14,7 @@ import torch
 
 from torchest.core import protobuf
 from torchest.core.errors import ConfigTypeError, InputError
+from torchest.core.nest import object_array
 from torchest.data.features import (
     DType,
     Feature,
@@ -25,7 +26,7 @@ from torchest.data.features import (
 )
 from torchest.data.formats import rounding
 from torchest.data.formats.protobuf_batch import Buffer, MalformedError, Spans, refuse
-from torchest.data.formats.reader import batch_of, objects
+from torchest.data.formats.reader import RowLocator, batch_of
 
 Spec = Mapping[str, FixedLenFeature | VarLenFeature | FixedLenSequenceFeature]
 
@@ -58,22 +59,20 @@ def check_spec(features: Spec) -> None:
         )
 
 
-def parse_columns(
-    records: list[Any], features: Spec, where: Callable[[int], str]
-) -> dict[str, np.ndarray]:
-    """An array for each of `features`. `where` names the place of a record."""
+def parse_columns(records: list[Any], features: Spec, where: RowLocator) -> dict[str, np.ndarray]:
+    """An array for each of `features`."""
     with _examples(records, where) as examples:
         return {name: examples.column(name, feature) for name, feature in features.items()}
 
 
-def infer_feature(records: list[Any], name: str, where: Callable[[int], str]) -> Feature | None:
+def infer_feature(records: list[Any], name: str, where: RowLocator) -> Feature | None:
     """The spec that reads `name` from `records` as it is stored, or None if they all lack it."""
     with _examples(records, where) as examples:
         return examples.feature(name)
 
 
 @contextlib.contextmanager
-def _examples(records: list[Any], where: Callable[[int], str]) -> Iterator["_Examples"]:
+def _examples(records: list[Any], where: RowLocator) -> Iterator["_Examples"]:
     sizes = np.fromiter(map(len, records), np.int64, len(records))
     stops = np.cumsum(sizes)
     try:
@@ -86,10 +85,10 @@ def _examples(records: list[Any], where: Callable[[int], str]) -> Iterator["_Exa
 
 
 class _Examples:
-    """A batch of examples, taken apart as far as their lists."""
+    """A batch of examples, parsed down to the value list of each feature."""
 
     def __init__(
-        self, buffer: Buffer, starts: np.ndarray, stops: np.ndarray, where: Callable[[int], str]
+        self, buffer: Buffer, starts: np.ndarray, stops: np.ndarray, where: RowLocator
     ) -> None:
         self._buffer, self._rows, self._where = buffer, len(starts), where
         top = buffer.fields(starts, stops)
@@ -99,9 +98,8 @@ class _Examples:
         self._row_of_entry = entries.owner
         self._keys = parts.numbered(1).last()
         lists = buffer.inside(parts.numbered(2).last())
-        self._lists = lists.pick(
-            np.isin(lists.tag, [n * 8 + protobuf.BYTES for n in _LIST_NAMES])
-        ).last()
+        list_tags = [number * 8 + protobuf.BYTES for number in _LIST_NAMES]
+        self._lists = lists.pick(np.isin(lists.tag, list_tags)).last()
         self._list_of_entry = np.full(len(entries.owner), -1)
         self._list_of_entry[self._lists.owner] = np.arange(len(self._lists.owner))
 
@@ -111,7 +109,7 @@ class _Examples:
         values, counts = self._values(name, lists, feature.dtype)
         if isinstance(feature, VarLenFeature):
             items, ends = values.tolist(), np.cumsum(counts).tolist()
-            return objects([items[a:b] for a, b in zip([0, *ends], ends, strict=False)])
+            return object_array([items[a:b] for a, b in zip([0, *ends], ends, strict=False)])
         present = np.zeros(self._rows, bool)
         present[lists.owner] = True
         size = math.prod(feature.shape)
@@ -155,7 +153,7 @@ class _Examples:
     def _lists_named(self, name: str) -> Spans:
         """The list of each row that has one under `name`, owned by that row."""
         keys = self._buffer.equal(self._keys, name.encode())
-        # The entry rides along in the place of the tag, which is of no more use.
+        # The tag is no longer needed, so that field carries the entry's index.
         keys = keys._replace(owner=self._row_of_entry[keys.owner], tag=keys.owner).last()
         found = self._list_of_entry[keys.tag]
         return self._lists.pick(found[found >= 0])._replace(owner=keys.owner[found >= 0])
@@ -197,7 +195,7 @@ class _Examples:
         data = self._buffer.data
         values = [data[a:b] for a, b in zip(spans.start.tolist(), spans.stop.tolist(), strict=True)]
         try:
-            return objects(values if dtype is bytes else list(map(bytes.decode, values)))
+            return object_array(values if dtype is bytes else list(map(bytes.decode, values)))
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{self._where(spans.owner[values.index(error.object)])}: feature {name!r} is not "
@@ -211,13 +209,13 @@ class _Examples:
 
 
 def _filler(feature: FixedLenFeature | FixedLenSequenceFeature) -> Any:
-    """What stands where a row has no values."""
+    """The default or padding value for rows without values."""
     default = feature.default_value
     if isinstance(feature.dtype, torch.dtype):
         return 0 if default is None else default
     values = default if isinstance(default, tuple) else [default or ""]
     encoded = [value.encode() if isinstance(value, str) else value for value in values]
-    return objects(encoded if feature.dtype is bytes else [value.decode() for value in encoded])
+    return object_array(encoded if feature.dtype is bytes else list(map(bytes.decode, encoded)))
 
 
 def serialize_example(features: Mapping[str, Any]) -> bytes:
@@ -247,23 +245,22 @@ def _feature(name: str, value: Any) -> bytes:
         return b""
     if all(isinstance(item, (str, bytes)) for item in values):
         encoded = (item.encode() if isinstance(item, str) else item for item in values)
-        return protobuf.bytes_field(
-            _BYTES, b"".join(protobuf.bytes_field(1, item) for item in encoded)
-        )
+        return _list_field(_BYTES, *encoded)
     if all(isinstance(item, int) for item in values):
         if all(-(2**63) <= item < 2**63 for item in values):
-            packed = b"".join(map(protobuf.varint, values))
-            return protobuf.bytes_field(_INTEGERS, protobuf.bytes_field(1, packed))
+            return _list_field(_INTEGERS, b"".join(map(protobuf.varint, values)))
     elif all(isinstance(item, (int, float)) for item in values):
         if any(abs(item) > rounding.FLOAT32_EXACT for item in values):
             _check_float32(name, values)
-        return protobuf.bytes_field(
-            _FLOATS, protobuf.bytes_field(1, np.array(values, "<f4").tobytes())
-        )
+        return _list_field(_FLOATS, np.array(values, "<f4").tobytes())
     raise InputError(
         f"Feature {name!r} is {value!r:.60}, but an example holds only floats, 64-bit integers "
         "or strings, and one kind in each feature. Convert it."
     )
+
+
+def _list_field(kind: int, *values: bytes) -> bytes:
+    return protobuf.bytes_field(kind, b"".join([protobuf.bytes_field(1, item) for item in values]))
 
 
 def _check_float32(name: str, values: list[float]) -> None:

@@ -1,12 +1,13 @@
-"""Turning labels into class ids while the file and the line are still known."""
+"""Turning labels into class ids. Readers do it, so that an error can name the file and line."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, InputError, suggest
+from torchest.data.formats.reader import RowLocator
 
 Vocabulary = Sequence[Any] | Mapping[Any, int]
 
@@ -34,16 +35,18 @@ def class_ids(label: str | None, vocabulary: Vocabulary | None) -> dict[Any, int
 
 
 def encode_labels(
-    labels: np.ndarray, ids: Mapping[Any, int], where: Callable[[int], str]
+    labels: np.ndarray, ids: Mapping[Any, int], where: RowLocator | None = None
 ) -> np.ndarray:
-    """The id of each of `labels`. `where` names the place of a row."""
+    """The id of each of `labels`."""
     values = labels.ravel().tolist()
     try:
-        return np.fromiter(map(ids.__getitem__, values), np.int64).reshape(labels.shape)
+        flat = np.fromiter(map(ids.__getitem__, values), np.int64, labels.size)
+        return flat.reshape(labels.shape)
     except KeyError as error:
         (unknown,) = error.args
         row = values.index(unknown) * len(labels) // len(values)
+        start = f"{where(row)}: the" if where else "The"
         raise InputError(
-            f"{where(row)}: the label {unknown!r} is not in label_vocabulary. "
+            f"{start} label {unknown!r} is not in label_vocabulary. "
             f"{suggest(unknown, map(str, ids))} Correct it, or add it there."
         ) from None

@@ -48,7 +48,7 @@ class Spans(NamedTuple):
         return self.pick(self.tag == number * 8 + protobuf.BYTES)
 
     def last(self) -> "Spans":
-        """The last field of each owner, which is the one that counts."""
+        """The last field of each owner. In protobuf it overrides earlier ones."""
         return self.pick(np.append(self.owner[1:], -1)[: len(self.owner)] != self.owner)
 
 
@@ -56,9 +56,7 @@ class Buffer:
     """Bytes that hold messages."""
 
     def __init__(self, data: bytes) -> None:
-        self.data = data + bytes(
-            2 * protobuf.LONGEST_VARINT
-        )  # a cursor may overrun before its check
+        self.data = data + bytes(2 * protobuf.LONGEST_VARINT)  # a cursor may read past the end
         self.array = np.frombuffer(self.data, np.uint8)
 
     def fields(self, start: np.ndarray, stop: np.ndarray) -> Spans:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchest.core import seeds
 from torchest.data.formats.storage import File, checksum
+
+RowLocator = Callable[[int], str]  # names the location of a row, for an error message
 
 
 class FilePosition(NamedTuple):
@@ -21,7 +22,7 @@ class FilePosition(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Some consecutive rows of a file. Skipping them costs only what it took to count them.
+    """Some consecutive rows of a file. They are counted, but parsed only when loaded.
 
     Attributes:
         load: Returns the rows as a block: an array of records, with a field for each column.
@@ -41,7 +42,7 @@ class FormatReader(abc.ABC):
     """Reads some files of one format.
 
     Attributes:
-        label: The column that is delivered apart from the features, if any.
+        label: The column that is returned separately from the features, if any.
         settings: The options that decide where rows start.
     """
 
@@ -60,10 +61,6 @@ class FormatReader(abc.ABC):
     def identity(self) -> str:
         """A checksum that tells these files from others, wherever they are kept."""
         return checksum(self.files)
-
-    def stamp(self) -> int:
-        """A number that changes when marks may no longer hold."""
-        return seeds.derive(repr((self.files, self.settings)))
 
 
 def block_of(columns: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -85,8 +82,3 @@ def _leaf(column: np.ndarray) -> Any:
     if not column.dtype.hasobject:
         return torch.from_numpy(column)
     return column.tolist() if len(column) and isinstance(column[0], list) else column
-
-
-def objects(values: list[Any]) -> np.ndarray:
-    """`values` along one axis, even if they are lists of equal length."""
-    return np.fromiter(values, object, len(values))

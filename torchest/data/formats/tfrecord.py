@@ -12,10 +12,11 @@ from torchest.core import files
 from torchest.core.checks import check_choice, check_int
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.core.nest import object_array
 from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature
 from torchest.data.formats import example, storage
 from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of, objects
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
 from torchest.data.formats.storage import File
 
 MAX_RECORD_BYTES = 256 << 20
@@ -86,11 +87,8 @@ class RecordReader(FormatReader):
         check_int("max_record_bytes", max_record_bytes)
         self._classes = class_ids(label, label_vocabulary)
         _check_features(features, label, self._classes is not None)
-        self._features, self._compression, self._limit = (
-            features,
-            compression_type,
-            max_record_bytes,
-        )
+        self._features, self._compression = features, compression_type
+        self._limit = max_record_bytes
         self._checksum = masked_crc32c()
 
     def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
@@ -108,7 +106,7 @@ class RecordReader(FormatReader):
             return f"{file.path}, offset {offset + _stored_size(records[:row])}"
 
         if self._features is None:
-            return objects(records)
+            return object_array(records)
         columns = example.parse_columns(records, self._features, where)
         if self.label is not None and self._classes is not None:
             columns[self.label] = encode_labels(columns[self.label], self._classes, where)
@@ -164,10 +162,8 @@ class RecordReader(FormatReader):
             return ""  # first, because a length may look like either magic number
         if head.startswith(storage.GZIP_MAGIC):
             return "GZIP"
-        is_zlib = (
-            len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
-        )
-        return "ZLIB" if is_zlib else ""
+        is_deflate = len(head) > 1 and head[0] & 0x8F == 8  # the header of RFC 1950
+        return "ZLIB" if is_deflate and int.from_bytes(head[:2], "big") % 31 == 0 else ""
 
 
 _BAD_LENGTH = (
