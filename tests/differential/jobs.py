@@ -1,9 +1,7 @@
 """A generated job, and the two ways to run it: by hand, and with torchest."""
 
-import contextlib
 import dataclasses
 import itertools
-import multiprocessing
 import types
 
 import torch
@@ -146,23 +144,6 @@ def _clip(parameters, limit):
         gradient.mul_(min(1.0, limit / (float(norm) + 1e-6)))
 
 
-@contextlib.contextmanager
-def _ending_loader_workers():
-    """Ends the persistent DataLoader workers that a run has started in this process.
-
-    Otherwise they last until the garbage collector finds their loader, which then waits 5 seconds
-    for each of them, in whichever thread of a later run happens to collect.
-    """
-    earlier = set(multiprocessing.active_children())
-    try:
-        yield
-    finally:
-        for worker in set(multiprocessing.active_children()) - earlier:
-            worker.terminate()
-            worker.join()
-
-
-@_ending_loader_workers()
 def with_torchest(job, folder, replicas=None, crash_at=None, seen=None, **settings):
     """The weights that torchest trains. `seen` gets the row numbers that this process uses."""
     decode = inputs.STRUCTURES[job.structure][1]

@@ -1,6 +1,9 @@
 """Signals, kills, freezes and restarts of the tasks of a job."""
 
+import contextlib
+import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -81,6 +84,23 @@ def test_a_signal_to_the_whole_process_group_does_not_take_the_loaders_workers(
 
     assert cluster().spawn("job", run).wait() == 143
     assert toy.saved_steps(tmp_path / "run") == [0, 3]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(
+    "rows", [TensorDataset(toy.X, toy.Y), Forever()], ids=["indexed", "iterable"]
+)
+def test_persistent_loader_workers_end_with_the_call_and_need_no_collector(tmp_path, rows, fails):
+    loader = DataLoader(rows, 2, num_workers=1, persistent_workers=True)
+    estimator = job(tmp_path, model_fn=te.supervised(torch.nn.CrossEntropyLoss()))
+    train = te.TrainSpec(loader, 4, [toy.At(3, lambda run: 1 / (not fails))])
+    gc.disable()
+    try:
+        with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+            te.train_and_evaluate(estimator, train, te.EvalSpec(loader, steps=2))
+        assert not multiprocessing.active_children()
+    finally:
+        gc.enable()
 
 
 def test_ctrl_c_saves_a_second_one_does_not_wait_and_handlers_are_put_back(tmp_path):

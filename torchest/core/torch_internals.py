@@ -124,6 +124,21 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
+def drop_persistent_workers(loader: Any) -> None:
+    """Has a `DataLoader` let go of its workers, which then end. Otherwise they end with it."""
+    vars(loader)["_iterator"] = None
+
+
+def lines_that_fixed(size: Any) -> list[Any]:
+    """The frames in which a traced size became a constant, as far as torch has recorded them."""
+    places, original = probe(size.node.shape_env, "replacements_slocs"), probe(size.node, "_expr")
+    return (
+        [places[symbol].framework_loc for symbol in original.free_symbols]
+        if places and original is not None
+        else []
+    )
+
+
 def import_compiler() -> None:
     """Spends now the second or two that building the first optimizer spends on this import."""
     with contextlib.suppress(ImportError):

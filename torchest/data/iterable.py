@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, default_
 from torchest.core import nest, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
+from torchest.core.torch_internals import drop_persistent_workers
 from torchest.data.batches import measure, slice_batch
 from torchest.data.epochs import PersistentStream, start_epoch
 from torchest.data.rows import collate, identity_of, spaced_rows
@@ -115,6 +116,10 @@ class IterableSource(Source):
                 request.first_batch_probe = value
             yield self._part(position, value, request)
 
+    def close(self) -> None:
+        if isinstance(self._iterable, DataLoader):
+            drop_persistent_workers(self._iterable)
+
     def _start(self, request: ReadRequest, position: int, state: Any) -> Iterator[Any]:
         seeds.seed_all(request.seed)
         if self._used and isinstance(self._iterable, Iterator):
@@ -162,11 +167,11 @@ class IterableSource(Source):
 def _prepared(given: DataLoader[Any]) -> DataLoader[Any]:
     """A copy of `given` that collates as torchest does, and whose workers follow each pass."""
     loader = copy.copy(given)
+    drop_persistent_workers(loader)  # they are those of `given`
     wrapped, is_stream = None, isinstance(loader.dataset, IterableDataset)
     if loader.persistent_workers and is_stream and not isinstance(loader.dataset, IterDataPipe):
         wrapped = loader.dataset
-        # DataLoader forbids assigning `dataset`, and `_iterator` may hold the workers of `given`.
-        vars(loader).update(dataset=PersistentStream(wrapped), _iterator=None)
+        vars(loader)["dataset"] = PersistentStream(wrapped)  # DataLoader forbids assigning it
     loader.worker_init_fn = functools.partial(start_worker, loader.worker_init_fn, wrapped)
     if loader.collate_fn is default_collate:
         loader.collate_fn = collate

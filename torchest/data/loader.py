@@ -73,6 +73,10 @@ class LoaderSource(Source):
         jobs = self._plan(request)
         return self._workers.run(jobs) if self._workers else map(self._load, jobs)
 
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+
     def _plan(self, request: ReadRequest) -> Iterator[_LoadTask]:
         sampled, cursor = self._sample(request), 0
         epoch = request.epoch if request.trains else None

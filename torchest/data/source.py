@@ -110,3 +110,6 @@ class Source(abc.ABC):
 
     def forget_state(self) -> None:  # noqa: B027
         """Undoes the loading of a `ReadRequest.state`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the worker processes that outlive a pass. A later `read` starts new ones."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from torchest.core.torch_internals import drop_persistent_workers
 from torchest.data.source import Batch
 
 
@@ -73,6 +74,10 @@ class Workers:
         """Yields the batch of each job."""
         self._jobs.jobs = jobs
         yield from self._loader
+
+    def close(self) -> None:
+        """See `Source.close`."""
+        drop_persistent_workers(self._loader)
 
 
 def load_ahead(load: Callable[[Any], Batch], jobs: Iterator[Any], ahead: int) -> Iterator[Batch]:

@@ -45,6 +45,7 @@ class Replica:
         collectives: Handles on the collectives of the running `model_fn`, for its backward pass.
         has_combined: Whether `model_fn` has called `all_gather` or `all_reduce`.
         warned: The causes that this job has been warned of.
+        on_exit: What to close when this replica stops running.
     """
 
     strategy: StrategyLike
@@ -57,6 +58,7 @@ class Replica:
     collectives: list[torch.Tensor] | None = None
     has_combined: bool = False
     warned: set[str] = field(default_factory=set)
+    on_exit: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def input_context(self) -> InputContext:
@@ -86,7 +88,8 @@ def running(replica: Replica) -> Iterator[Replica]:
     """Makes `replica` the `running_replica` of its strategy."""
     _running[id(replica.strategy)] = replica
     try:
-        yield replica
+        with replica.on_exit:
+            yield replica
     finally:
         _running.pop(id(replica.strategy), None)
 

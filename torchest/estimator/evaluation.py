@@ -97,10 +97,14 @@ class Evaluation:
         self._input_fn, self._params = input_fn, params
         self._steps, self._hooks, self._folder = steps, hooks, folder
         self._inputs: ReplicaInput | None = None
+        self._reader: Replica | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_inputs": None, "_reader": None}
 
     def open(self, replica: Replica, config: RunConfig, seed: int) -> ReplicaInput:
-        """The input. Opening it early finds mistakes early."""
-        if self._inputs is None:
+        """The input, as `replica` reads it. Opening it early finds mistakes early."""
+        if self._inputs is None or self._reader is not replica:
             context = InputContext(replica.group.size, replica.group.rank, replica.group.size)
             seed = seeds.derive(seed, "eval")
             with seeds.preserved():
@@ -111,7 +115,8 @@ class Evaluation:
                 raise InputError(
                     "The evaluation input never ends. Remove its repeat(), or give steps."
                 )
-            self._inputs = inputs
+            self._inputs, self._reader = inputs, replica
+            replica.on_exit.callback(inputs.source.close)
         return self._inputs
 
     def identity(self) -> str | None:

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torchest.core.errors import ExportError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
+from torchest.core.torch_internals import lines_that_fixed
 from torchest.core.tracebacks import user_line
 from torchest.data.features import dtype_name
 from torchest.export.receivers import Receiver
@@ -245,10 +246,7 @@ def _refuse_fixed_sizes(sizes: list[Any], advice: str) -> None:
     """Raises with the line that made a dynamic size constant, which torch's error omits."""
     for size in sizes:
         if isinstance(size, torch.SymInt) and size.node.expr.is_number:
-            places = size.node.shape_env.replacements_slocs
-            symbols = size.node._expr.free_symbols  # noqa: SLF001
-            frames = [places[symbol].framework_loc for symbol in symbols]
-            frames = [frame for frame in frames if isinstance(frame, traceback.FrameSummary)]
+            frames = [f for f in lines_that_fixed(size) if isinstance(f, traceback.FrameSummary)]
             lines = traceback.format_list(frames)
             raise ExportError(
                 "The model cannot be exported: it fixes the number of rows, or a dynamic axis, to "

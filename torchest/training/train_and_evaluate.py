@@ -16,7 +16,7 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
 
     Every task of a cluster makes the same call, takes its role, and gets the same result. A job
     that has reached `max_steps` already trains nothing, and returns the result that it had. With a
-    `remote_cluster`, the job is sent to the `torchest server`s there.
+    `remote_cluster`, the job is sent to the `torchest agent`s there.
     """
     for given, kind in ((estimator, Estimator), (train_spec, TrainSpec), (eval_spec, EvalSpec)):
         if not isinstance(given, kind):

@@ -1,4 +1,4 @@
-"""An authenticated connection between a client and a `torchest server`.
+"""An authenticated connection between a client and a `torchest agent`.
 
 Each side proves that it knows the token by HMAC-SHA256 challenge and response, so the token never
 travels. Every later message carries a code under a key from that exchange, and its number, so none
@@ -29,7 +29,7 @@ def read_token() -> bytes:
     """The secret that clients and servers share."""
     if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
         raise ConfigError(
-            f"A torchest server runs the code that it is sent, so it needs a shared secret. Set "
+            f"A torchest agent runs the code that it is sent, so it needs a shared secret. Set "
             f"{TOKEN_VARIABLE} to the same long random text for the client and for every server."
         )
     return token.encode()

@@ -62,6 +62,7 @@ class _TrainLoop:
         self._one_thread = config.fast_paths and has_small_steps(state.model, setup.inputs.source)
         with state.flags.as_built():  # so that a resumed run lays its gradients out as before
             self._engine = runtime.make_engine(replica, setup)
+        stack.callback(setup.inputs.source.close)
         stack.callback(self._engine.close)
         self._finite = FiniteCheck.of(state.model)
 

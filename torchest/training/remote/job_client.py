@@ -138,7 +138,7 @@ def _wait_for_servers(tasks: list[Task], seconds: float) -> None:
     if not poll(all_listen, seconds):
         names = listing(f"{name} at {address}" for name, address in away.items())
         raise AbsentPeerError(
-            f"No server appeared in {seconds:g} s for {names}. Run `torchest server` there."
+            f"No server appeared in {seconds:g} s for {names}. Run `torchest agent` there."
         )
 
 
