@@ -21,6 +21,7 @@ from torchest.core.estimator_spec import EstimatorSpec
 from torchest.core.torch_internals import sparse_parts
 from torchest.distribute.mirrored.drift_check import DriftCheck
 from torchest.nn.embedding import sparse_tables
+from torchest.nn.replica_variable import ReplicaVariable
 from torchest.step.reducer import Forward, LossTotals, Reducer, StepFlags
 
 
@@ -51,7 +52,7 @@ class DDPReducer(Reducer):
             (module, name)
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if id(buffer) in persistent
+            if id(buffer) in persistent and not isinstance(module, ReplicaVariable)
         ]
         self._broadcast_model(model)
         self._drift_check = DriftCheck(model, group)
