@@ -12,7 +12,7 @@ _CACHE_SECS = 3.0  # how long a network file system may take to show a new file
 
 def ensure_model_dir_id(model_dir: str) -> str:
     """A random name for `model_dir`, which is made on first use and stays with it."""
-    if (known := _read_identity(model_dir)) is None:
+    if (known := read_model_dir_id(model_dir)) is None:
         with naming_write_errors(path := files.join(model_dir, "state", "id")):
             files.publish(path, (known := uuid.uuid4().hex).encode())
     return known
@@ -21,7 +21,7 @@ def ensure_model_dir_id(model_dir: str) -> str:
 def check_shared_model_dir(model_dir: str, identity: str, name: str) -> None:
     """Refuses a `model_dir` that is not the one that the chief knows as `identity`."""
     deadline = time.monotonic() + _CACHE_SECS
-    while _read_identity(model_dir) != identity:
+    while read_model_dir_id(model_dir) != identity:
         if time.monotonic() > deadline:
             raise ConfigError(
                 f"The model_dir {model_dir} that {name} sees is not the chief's. All tasks need "
@@ -30,7 +30,8 @@ def check_shared_model_dir(model_dir: str, identity: str, name: str) -> None:
         time.sleep(0.1)
 
 
-def _read_identity(model_dir: str) -> str | None:
+def read_model_dir_id(model_dir: str) -> str | None:
+    """What `ensure_model_dir_id` has returned for `model_dir`, or None."""
     try:
         return files.read(path := files.join(model_dir, "state", "id")).decode() or None
     except (FileNotFoundError, NotADirectoryError):

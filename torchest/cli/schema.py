@@ -86,6 +86,7 @@ class StrategySection(Section):
     device: str | None = None
     num_replicas: Int | None = None
     num_gpus: Int | None = None
+    min_replicas: Int | None = None
     num_workers: Int | None = None
     num_ps: Int | None = None
     num_gpus_per_worker: Int | None = None
@@ -121,6 +122,8 @@ class RunSection(Section):
     fast_paths: bool = True
     startup_timeout_secs: Float | None = None
     timeout_secs: Float | None = None
+    step_timeout_secs: Float | None = None
+    max_restarts_without_progress: Int | None = None
 
 
 class TrainSection(Section):

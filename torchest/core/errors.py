@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class TorchestError(Exception):
@@ -57,10 +58,35 @@ class PeerLostError(ClusterError):
     """Another task died, froze or never appeared. Running the job again may succeed."""
 
     exit_code = 200  # Kubeflow starts a task again only after a code of 128 or more
+    ranks: tuple[int, ...] = ()  # the trainers that are gone, as far as that is known
+
+
+class StalledError(PeerLostError):
+    """A task made no progress for `step_timeout_secs`."""
 
 
 class AbsentPeerError(PeerLostError):
     """A task did not appear within `startup_timeout_secs`."""
+
+
+class MismatchError(ClusterError):
+    """This task does not belong to the job that is running. That job is not disturbed."""
+
+    @classmethod
+    def check(cls, name: str, own: dict[str, Any], running: dict[str, Any]) -> None:
+        """Raises unless the task `name` describes its job as the `running` one is described."""
+        if own != running:
+            raise cls(
+                f"{name} does not match the job that is running: {_difference(own, running)}. "
+                "Give every task the same code, params, model_dir and cluster."
+            )
+
+
+def _difference(own: Any, theirs: Any) -> str:
+    if isinstance(own, dict) and isinstance(theirs, dict):
+        key = next(key for key in {**own, **theirs} if own.get(key) != theirs.get(key))
+        return f"{key} differs ({_difference(own.get(key), theirs.get(key))})"
+    return f"{own} here, {theirs} there"[:300]
 
 
 class ReplicaError(ClusterError):

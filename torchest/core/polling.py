@@ -3,8 +3,20 @@
 import time
 from collections.abc import Callable
 
+from torchest.core import progress
+
 # Called during a wait. It raises to cancel the wait, for example because a peer has failed.
 CancelCheck = Callable[[], None] | None
+
+
+def all_checks(*checks: CancelCheck) -> Callable[[], None]:
+    """A `CancelCheck` that calls each of `checks`."""
+
+    def check_all() -> None:
+        for check in filter(None, checks):
+            check()
+
+    return check_all
 
 
 def poll(ready: Callable[[], object], seconds: float, check: CancelCheck = None) -> bool:
@@ -15,6 +27,7 @@ def poll(ready: Callable[[], object], seconds: float, check: CancelCheck = None)
             check()
         if time.monotonic() > deadline:
             return False
+        progress.tick()
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.1)
+        pause = min(pause * 1.3, 0.05)
     return True

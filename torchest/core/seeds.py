@@ -7,6 +7,7 @@ import random
 import secrets
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +42,21 @@ def seed_all(seed: int) -> None:
     # All three are the same Mersenne Twister: equal seeds would give related draws.
     np.random.seed((seed + (seed >> 32) + 0x9E3779B9) % 2**32)
     random.seed(seed)
+
+
+def get_state() -> tuple[Any, ...]:
+    """The state of all the generators that `seed_all` seeds."""
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state(), on_gpu, np.random.get_state(), random.getstate()
+
+
+def set_state(state: tuple[Any, ...]) -> None:
+    """The reverse of `get_state`."""
+    torch.set_rng_state(state[0])
+    if state[1] is not None:
+        torch.cuda.set_rng_state(state[1])
+    np.random.set_state(state[2])
+    random.setstate(state[3])
 
 
 @contextlib.contextmanager

@@ -139,6 +139,20 @@ def lines_that_fixed(size: Any) -> list[Any]:
     )
 
 
+def collective_count(group: Any) -> int:
+    """How many collectives have run on a process group, or 0 if this torch does not tell."""
+    with contextlib.suppress(RuntimeError):  # not every backend counts
+        return count() if (count := probe(group, "_get_sequence_number_for_group")) else 0
+    return 0
+
+
+def release_ddp(ddp: torch.nn.Module) -> None:
+    """Takes a `DistributedDataParallel`'s hooks off its parameters. It cannot be used again."""
+    if remove_hooks := probe(ddp, "_remove_autograd_hooks"):
+        remove_hooks()
+    vars(ddp).update(reducer=None, logger=None)  # the reducer's destructor removes them too
+
+
 def import_compiler() -> None:
     """Spends now the second or two that building the first optimizer spends on this import."""
     with contextlib.suppress(ImportError):

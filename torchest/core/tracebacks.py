@@ -1,4 +1,4 @@
-"""Showing an error in a user's code without torchest's own frames around it."""
+"""Telling where an error arose, and showing it without torchest's own frames around it."""
 
 import os
 import sysconfig
@@ -11,6 +11,12 @@ from torchest.core.errors import TorchestError
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = os.path.join(_OURS, "examples")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH_DISTRIBUTED = os.path.join(_TORCH, "distributed")
+_COLLECTIVES = (
+    os.path.join(_OURS, "cluster", "collectives"),
+    os.path.join(_OURS, "distribute", "mirrored", "ddp_reducer.py"),
+    _TORCH_DISTRIBUTED,
+)
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -36,6 +42,31 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TorchestError):
         return str(error)
     return f"{type(error).__name__}: {error}{user_line(error)}"
+
+
+def user_place(stack: traceback.StackSummary) -> str:
+    """Where a thread is, for a message: its last frame in the user's code, or else in ours."""
+    ours = [i for i, frame in enumerate(stack) if _is_ours(frame.filename)]
+    frames = [frame for frame in stack[ours[-1] :] if _is_users(frame.filename)] if ours else stack
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    frame = own[-1] if own else stack[ours[-1]]
+    return f"in {frame.name} ({frame.filename}, line {frame.lineno})"
+
+
+def is_in_collective(stack: traceback.StackSummary) -> bool:
+    """Whether a thread is inside a collective, and not in code that a collective's caller runs."""
+    for frame in reversed(stack):
+        if frame.filename.startswith(_COLLECTIVES):
+            return frame.name != "forward"  # DDP calls model_fn through that
+        if _is_ours(frame.filename) or _is_users(frame.filename):
+            return False
+    return False
+
+
+def is_raised_by_torch_distributed(error: BaseException) -> bool:
+    """Whether `error` arose inside a call of `torch.distributed`, whoever made that call."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and frames[-1].filename.startswith(_TORCH_DISTRIBUTED)
 
 
 def _is_ours(filename: str) -> bool:

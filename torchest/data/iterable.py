@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, default_collate
 
-from torchest.core import nest, seeds
+from torchest.core import nest, progress, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.core.torch_internals import drop_persistent_workers
@@ -109,6 +109,7 @@ class IterableSource(Source):
                     self._cursor, self._duplicates = 0, None
                     return
                 self._cursor += 1
+                progress.tick()  # a replay may skip many batches
                 value = nest.as_batch(value)
                 if self._duplicates is not None:
                     self._duplicates.add(value)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from torchest.checkpoint.snapshot import Snapshot
 from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.distribute.input.sync_iterator import SyncInputIterator
 from torchest.state.train_state import TrainState
 from torchest.step.local_batch import LocalBatch
 from torchest.step.train_step import StepOptions, StepResult
@@ -63,6 +64,7 @@ class StepDecision(NamedTuple):
 
     save: bool = False
     stop_reason: StopReason | None = None
+    regroup: bool = False  # whether to form the group again, with a replica that has returned
 
 
 @dataclass
@@ -80,6 +82,8 @@ class EngineSetup:
         model_dir_id: Set if each task must check that it sees the chief's `model_dir`.
         signature: What must be equal on all trainers of one job, by the names that users know.
         synchronous_hooks: The names of the hooks that cannot work without synchronous steps.
+        is_recoverable: Whether a step that a fault interrupts must leave the state as it was.
+        reader: The input, if it is being read already.
     """
 
     state: TrainState
@@ -92,6 +96,8 @@ class EngineSetup:
     model_dir_id: str | None
     signature: dict[str, Any]
     synchronous_hooks: list[str]
+    is_recoverable: bool = False
+    reader: SyncInputIterator | None = None
 
 
 class Engine(abc.ABC):
@@ -123,6 +129,9 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def end_step(self, control: ControlFlags) -> StepDecision:
         """Ends the round."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if the state must not be saved. The replicas call it together."""
 
     @abc.abstractmethod
     def snapshot(self, tensors: bool = True) -> Snapshot:

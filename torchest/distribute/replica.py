@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from torchest.cluster.collectives.group import Group
+from torchest.cluster.collectives.rendezvous import Admission
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core.errors import ConfigError
@@ -20,7 +21,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RuntimeSettings:
-    """What a strategy needs to know in order to run a job."""
+    """What a strategy needs to know in order to run a job.
+
+    `has_steps` says that the job counts its progress, so that a stall can be noticed.
+    """
 
     task: Task = field(default_factory=Task)
     backend: str = "auto"
@@ -28,6 +32,8 @@ class RuntimeSettings:
     num_cores: int = 0
     gpu_memory_fraction: float = 1.0
     fast_paths: bool = True
+    has_steps: bool = False
+    admission: Admission = field(default_factory=Admission)
 
 
 @dataclass

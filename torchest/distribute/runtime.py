@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 from torchest.cluster.collectives.group import Group
+from torchest.cluster.health.stalls import watching_for_stalls
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.local_tasks import start_local_tasks
 from torchest.cluster.topology.task import Task
 from torchest.core.errors import ClusterError, ConfigError, ModelFnError
-from torchest.core.polling import CancelCheck
+from torchest.core.polling import CancelCheck, all_checks
 from torchest.distribute import context
 from torchest.distribute.engine import Engine, EngineSetup
 from torchest.distribute.replica import (
@@ -55,6 +56,10 @@ class Runtime:
         """Whether `task` has anything to do while the job trains."""
         return task.is_trainer
 
+    def min_replicas_for(self, task: Task) -> int | None:
+        """The fewest replicas that training continues with, if that is not all of them."""
+        return None
+
     def processes(self, task: Task) -> list[Task]:
         """See `Launcher.processes`."""
         return [task]
@@ -76,7 +81,7 @@ class Runtime:
 
     def make_engine(self, replica: Replica, setup: EngineSetup) -> Engine:
         """What takes the steps of one call of `train`."""
-        if replica.task.world_size != replica.group.size:
+        if replica.task.world_size > 1 and replica.group.watchdog is None:
             raise ConfigError(
                 f"This job has {replica.task.world_size} trainers, but {self.strategy!r} trains "
                 "alone. Use MirroredStrategy, or leave train_distribute unset."
@@ -99,6 +104,9 @@ class Runtime:
         check: CancelCheck = None,
     ) -> T:
         """Runs `job` in this process, which is `task`."""
+        if (replica := running_replica(self.strategy)) is not None:  # a call inside `launch`
+            with context.entered(self.strategy):
+                return job(replica)
         settings = dataclasses.replace(settings, task=task)
         with self.connected(settings, check) as replica, context.entered(self.strategy):
             return job(replica)
@@ -109,19 +117,18 @@ class Runtime:
         self, settings: RuntimeSettings, job: Callable[[Replica], T], check: CancelCheck = None
     ) -> T:
         """Runs `job` in this process, and in any that the strategy has to start."""
-        if (replica := running_replica(self.strategy)) is not None:  # a call inside `launch`
-            with context.entered(self.strategy):
-                return job(replica)
-        settings.task.check()
         run = functools.partial(self.run_task, settings, job)
-        with start_local_tasks(self.processes(settings.task), run) as (task, check_children):
+        with self.started(settings.task, run) as (task, check_children):
+            return run(task, all_checks(check_children, check))
 
-            def check_all() -> None:
-                check_children()
-                if check is not None:
-                    check()
-
-            return run(task, check_all)
+    def started(
+        self, task: Task, run: Callable[[Task], object]
+    ) -> contextlib.AbstractContextManager[tuple[Task, CancelCheck]]:
+        """See `start_local_tasks`. Inside `launch`, the other processes are running already."""
+        if (replica := running_replica(self.strategy)) is not None:
+            return contextlib.nullcontext((replica.task, None))
+        task.check()
+        return start_local_tasks(self.processes(task), run)
 
     @contextlib.contextmanager
     def connected(self, settings: RuntimeSettings, check: CancelCheck = None) -> Iterator[Replica]:
@@ -131,6 +138,9 @@ class Runtime:
             using_resources(settings, device),
             self.connect(settings, device, check) as replica,
             running(replica),
+            watching_for_stalls(settings.task, settings.timeouts.step, replica.group.watchdog)
+            if settings.has_steps
+            else contextlib.nullcontext(),
         ):
             yield replica
 

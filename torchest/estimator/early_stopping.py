@@ -133,6 +133,7 @@ class _EarlyStopping(Hook):
     """Keeps one metric's history, and not a verdict, so that a job can go on under a laxer rule."""
 
     run_on_all_workers = False
+    _recovers_state = True
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchest.core import files, seeds
+from torchest.core import files, progress, seeds
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
@@ -166,6 +166,7 @@ class Evaluation:
         replica, totals = target.replica, _EvalAccumulator()
         reader = SyncInputIterator(inputs, replica.group, InputState())
         for number in itertools.islice(itertools.count(), self._steps):
+            progress.tick()
             batch = None if totals.stopped else reader.next()
             if batch is not None:
                 seeds.seed_all(seeds.derive(inputs.seed, number, replica.group.rank))

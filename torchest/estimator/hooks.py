@@ -11,6 +11,7 @@ from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.distribute.engine import ControlFlags
 from torchest.estimator.run_config import RunConfig
 
+_PER_STEP = ("before_step", "before_update", "after_step")
 _SESSION_RUN_HOOK = {
     "after_create_session": "begin",
     "before_run": "before_step",
@@ -103,6 +104,7 @@ class Hook:
 
     run_on_all_workers: bool = True
     needs_synchronous_steps: bool = False
+    _recovers_state = False  # whether `begin` makes up for all that came after a checkpoint
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -165,6 +167,24 @@ def planned_stops(hooks: Sequence[Hook], first_step: int) -> list[int | None]:
     return [hook._stops_at(first_step) for hook in hooks]  # noqa: SLF001
 
 
+def chief_only_state(hooks: Sequence[Hook]) -> str | None:
+    """Names a state that only the chief holds, and that any step may change."""
+    for hook in hooks:
+        is_stateful = hasattr(hook, "state_dict") and not hook._recovers_state  # noqa: SLF001
+        if (
+            is_stateful
+            and not hook.run_on_all_workers
+            and any(_methods([hook], m) for m in _PER_STEP)
+        ):
+            return f"the state of the hook {type(hook).__name__}"
+    return None
+
+
+def chief_follows_evaluations(hooks: Sequence[Hook]) -> bool:
+    """Whether a hook that runs on the chief alone is given the results of evaluations."""
+    return bool(_methods([h for h in hooks if not h.run_on_all_workers], "after_evaluate"))
+
+
 class Hooks:
     """Calls the hooks that run in this process."""
 
@@ -177,7 +197,9 @@ class Hooks:
         self.after_step = self._caller(active, "after_step")
         self.after_evaluate = self._caller(active, "after_evaluate")
         self.end = self._caller(active, "end")
-        self._overridden = {name for name in ("after_evaluate", "end") if _methods(hooks, name)}
+        self._overridden = {
+            name for name in (*_PER_STEP, "after_evaluate", "end") if _methods(hooks, name)
+        }
 
     def _caller(self, hooks: Sequence[Hook], name: str) -> Callable[..., None]:
         methods = _methods(hooks, name)

@@ -84,10 +84,15 @@ class RunConfig:
         clip_grad_norm: The largest norm that a step's gradients may have together.
         micro_batch_size: The most rows for one call of `model_fn`. Larger batches accumulate
             their gradients within the step, so the result stays the same.
-        fast_paths: Whether to fuse Adam where the choice is open, and to reduce through shared
+        fast_paths: Whether to take shortcuts, such as a fused Adam and reducing through shared
             memory on one machine. The results differ only by float rounding.
         startup_timeout_secs: How long to wait for the other tasks to appear.
         timeout_secs: How long a task's heartbeat may be silent. Slow work is not silence.
+        step_timeout_secs: A task that makes no progress for this long, in a step, a save or a
+            batch of an evaluation, logs its stacks and exits with 200. If None, it only warns,
+            every five minutes.
+        max_restarts_without_progress: After this many starts from one checkpoint with no newer
+            one, the next start fails on every task.
     """
 
     def __init__(
@@ -116,6 +121,8 @@ class RunConfig:
         fast_paths: bool = True,
         startup_timeout_secs: float = Timeouts.startup,
         timeout_secs: float = Timeouts.silence,
+        step_timeout_secs: float | None = None,
+        max_restarts_without_progress: int | None = None,
         **others: Any,
     ) -> None:
         self._environment = read_environment()
@@ -144,6 +151,8 @@ class RunConfig:
         self.fast_paths = fast_paths
         self.startup_timeout_secs = startup_timeout_secs
         self.timeout_secs = timeout_secs
+        self.step_timeout_secs = step_timeout_secs
+        self.max_restarts_without_progress = max_restarts_without_progress
         for name in others:
             raise self._unknown(name, ConfigTypeError)
         self._check()
@@ -293,14 +302,15 @@ class RunConfig:
         for name in (*counts, "save_checkpoints_steps", "save_checkpoints_epochs"):
             check_int(name, getattr(self, name), 0, optional=True)
         check_number("save_checkpoints_secs", self.save_checkpoints_secs, zero=True, optional=True)
-        for name in ("log_step_count_steps", "micro_batch_size"):
+        for name in ("log_step_count_steps", "micro_batch_size", "max_restarts_without_progress"):
             check_int(name, getattr(self, name), optional=True)
         spans = ("keep_checkpoint_every_n_hours", "startup_timeout_secs", "timeout_secs")
         for name in (*spans, "gpu_memory_fraction"):
             check_number(name, getattr(self, name))
         if self.gpu_memory_fraction > 1:
             raise ConfigError(f"gpu_memory_fraction is at most 1, not {self.gpu_memory_fraction}.")
-        check_number("clip_grad_norm", self.clip_grad_norm, optional=True)
+        for name in ("clip_grad_norm", "step_timeout_secs"):
+            check_number(name, getattr(self, name), optional=True)
         check_choice("backend", self.backend, ("auto", "gloo", "nccl"))
         check_choice("precision", self.precision, AUTOCAST_DTYPES)
         if len(given := [name for name in _SAVE_TRIGGERS if getattr(self, name) is not None]) > 1:
@@ -352,10 +362,11 @@ def runtime_settings(config: RunConfig) -> RuntimeSettings:
     return RuntimeSettings(
         task_of(config),
         config.backend,
-        Timeouts(config.startup_timeout_secs, config.timeout_secs),
+        Timeouts(config.startup_timeout_secs, config.timeout_secs, config.step_timeout_secs),
         config.num_cores,
         config.gpu_memory_fraction,
         config.fast_paths,
+        has_steps=True,
     )
 
 

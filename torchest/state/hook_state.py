@@ -43,6 +43,11 @@ class HookState:
         own = {key: state for key, state in states.items() if checksums[key] != chiefs.get(key)}
         return [states, *group.all_gather(own)[1:]]
 
+    def checksums(self) -> dict[str, int]:
+        """A checksum of the state of each hook, by its key."""
+        leaves = {key: [*_checksums(hook.state_dict())] for key, hook in self._hooks.items()}
+        return {key: zlib.crc32(repr(found).encode()) for key, found in leaves.items()}
+
     def load_state_dict(self, saved: list[dict[str, Any]], group: Group) -> None:
         """Loads what `state_dict` returned on the chief. Call `after_begin` to complete that."""
         states = {**saved[0], **(saved[group.rank] if len(saved) == group.size else {})}

@@ -66,8 +66,10 @@ class ModelFlags:
         """Gives the model the flags that it was built with, for the length of the block."""
         changed = self.state_dict()
         self.load_state_dict({})
-        yield
-        self.load_state_dict(changed)
+        try:
+            yield
+        finally:
+            self.load_state_dict(changed)
 
     def _owners(self) -> dict[str, dict[str, Any]]:
         model = self._model

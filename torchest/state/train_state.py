@@ -11,6 +11,7 @@ from torchest.checkpoint.layout import MODEL, OPTIMIZER
 from torchest.checkpoint.snapshot import SavedState, Snapshot
 from torchest.cluster.collectives.group import Group
 from torchest.core import nest
+from torchest.core.checksums import batch_checksum, tensor_checksums
 from torchest.nn.descriptions import COLUMNS, column_rows
 from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import evaluation_weights, with_modes
@@ -99,6 +100,15 @@ class TrainState:
         if hooks:
             self.flags.load_state_dict(saved.state("flags") or {})
             self.hooks.load_state_dict(saved.state("hooks"), group)
+
+    def checksums(self) -> dict[str, int]:
+        """A checksum of each part that no all-reduce keeps equal on all replicas, by its name."""
+        own = self.model.state_dict(keep_vars=True)
+        tensors = {k: v for k, v in own.items() if torch.is_tensor(v) and not v.requires_grad}
+        found = {repr(name): hash(sums) for name, sums in tensor_checksums(tensors).items()}
+        found |= {repr(k): batch_checksum(v) for k, v in own.items() if not torch.is_tensor(v)}
+        hooks = self.hooks.checksums().items()
+        return found | {f"the state of the hook {key.removesuffix('#1')}": n for key, n in hooks}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """All tensors of the model and of the optimizers."""

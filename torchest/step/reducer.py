@@ -19,6 +19,7 @@ class StepFlags(NamedTuple):
     stop: float = 0
     checkpoint: float = 0
     preempt: float = 0
+    regroup: float = 0  # a replica that was away is waiting to join
     has_findings: float = 0  # of `SplitChecks`
 
 
@@ -76,3 +77,6 @@ class Reducer:
 
     def check_replicas(self, step: int) -> None:
         """Raises if the replicas no longer hold the same weights. All call it together."""
+
+    def close(self) -> None:
+        """Leaves the model as it was without a reducer."""

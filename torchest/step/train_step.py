@@ -146,12 +146,10 @@ class TrainStep:
             scaler.update()
         state.lr_schedulers.after_step(result.loss)
         state.step += 1
-        if self._attempts == 1:  # long before the first checkpoint would show it
-            self._reducer.check_replicas(state.step)
         if self._guard is not None and state.step % CHECK_STEPS == 0:
             self._guard.check()
 
-    def check_before_saving(self) -> None:
+    def check(self) -> None:
         """Raises if a NaN loss has gone unnoticed, or if the replicas have drifted apart."""
         if self._guard is not None:
             self._guard.check()

@@ -9,6 +9,7 @@ write its next piece while a slower one still reads the last.
 import contextlib
 import mmap
 import os
+import resource
 import socket
 import struct
 import sys
@@ -19,11 +20,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchest.cluster.transport import sockets
 from torchest.core.errors import ClusterError
 
 _SLOT_BYTES = 2**20  # large tensors go in pieces, which stay in the processor's cache
 _FEW_REPLICAS = 3  # with more, each adds up only its share of a large piece
-_CONNECT_SECS = 30
+_CONNECT_SECS = 10
 _NOTE = struct.Struct("qq")
 _SUM, _GATHER = 1, 2
 
@@ -37,12 +39,14 @@ class SharedMemory:
         self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, self._size, _SLOT_BYTES)
         self._typed: dict[tuple[int, torch.dtype, int], tuple[torch.Tensor, ...]] = {}
         self._turn = 0
+        inodes = {os.fstat(link.fileno()).st_ino for link in peers.values()}
+        sockets.keep_from_children(self, lambda connection: connection.inode in inodes)
 
     @classmethod
     def connect(
         cls, rank: int, size: int, all_gather: Callable[[Any], list[Any]]
     ) -> "SharedMemory | None":
-        """Links all replicas, or returns None on all if any is on another machine."""
+        """Links all replicas, or returns None on all if they cannot share memory."""
         if not all(all_gather(sys.platform == "linux")):
             return None
         with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as undo:
@@ -56,7 +60,7 @@ class SharedMemory:
                     link.connect(names[other])
                     link.sendall(_NOTE.pack(rank, 0))
                     peers[other] = _of_our_user(link)
-            if not all(all_gather(len(peers) == rank)):
+            if not all(all_gather(len(peers) == rank and _may_map(2 * size * _SLOT_BYTES))):
                 return None
             with _as_lost_peer():
                 while len(peers) < size - 1:
@@ -106,6 +110,7 @@ class SharedMemory:
 
     def close(self) -> None:
         """Closes the sockets. The mapping goes with this object."""
+        sockets.keep_from_children(self, None)
         for link in self._peers.values():
             link.close()
 
@@ -152,6 +157,11 @@ def _of_our_user(link: socket.socket) -> socket.socket:
         raise PermissionError("Another user's process is at the other end.")
     link.settimeout(None)
     return link
+
+
+def _may_map(size: int) -> bool:
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)  # it counts for files in memory too
+    return limit == resource.RLIM_INFINITY or limit >= size
 
 
 def _share_mapping(rank: int, peers: dict[int, socket.socket], size: int) -> mmap.mmap:

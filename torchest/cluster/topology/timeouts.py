@@ -8,10 +8,17 @@ from torchest.core.errors import AbsentPeerError, listing
 
 @dataclass(frozen=True)
 class Timeouts:
-    """How long to wait for tasks to appear, and how long one may then be silent, in seconds."""
+    """Limits in seconds.
+
+    Attributes:
+        startup: How long to wait for a task to appear, or to return.
+        silence: How long its heartbeat may be missing.
+        step: How long it may make no progress. None means that a stall only gives warnings.
+    """
 
     startup: float = 600.0
     silence: float = 300.0
+    step: float | None = None
 
 
 def startup_timeout_error(names: list[str], task: Task, timeouts: Timeouts) -> AbsentPeerError:

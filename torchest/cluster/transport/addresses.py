@@ -7,12 +7,14 @@ import os
 import socket
 import struct
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torchest.core.errors import ClusterError, ConfigError
 
 LOOPBACK = "127.0.0.1"
+_RELEASE_SECS = 2.0  # how long a killed process may take to let go of its port
 _SIOCGIFADDR = 0x8915
 
 
@@ -45,21 +47,24 @@ def is_loopback(host: str) -> bool:
 def listen(address: Address, owner: str) -> socket.socket:
     """Listens on loopback if `address` is there; else everywhere, as its host may be a proxy."""
     host = LOOPBACK if address.host.lower() == "localhost" else address.host
-    try:
-        if is_loopback(host):
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            return socket.create_server((host, address.port), family=family, backlog=4096)
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(
-            ("", address.port), family=family, backlog=4096, dualstack_ipv6=both
-        )
-    except OSError as error:
-        cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
-        raise ClusterError(
-            f"{owner} cannot listen on {address}: {cause}. Stop the process that holds the port, "
-            "or give this task another one."
-        ) from None
+    both = not is_loopback(host) and socket.has_dualstack_ipv6()
+    host = host if is_loopback(host) else ""
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    deadline = time.monotonic() + _RELEASE_SECS
+    while True:
+        try:
+            return socket.create_server(
+                (host, address.port), family=family, backlog=4096, dualstack_ipv6=both
+            )
+        except OSError as error:
+            is_taken = error.errno == errno.EADDRINUSE
+            if not is_taken or time.monotonic() > deadline:
+                raise ClusterError(
+                    f"{owner} cannot listen on {address}: "
+                    f"{'the port is in use' if is_taken else error.strerror}. Stop the process "
+                    "that holds the port, or give this task another one."
+                ) from None
+        time.sleep(0.02)
 
 
 def reserve_port(near: Address) -> socket.socket:

@@ -27,6 +27,8 @@ def serve(address: Address, owner: str) -> Address:
         hide_native_warnings()
         listener, lasting = listen(address, owner), address.port != 0
         address = Address(address.host, listener.getsockname()[1])
+        port = address.port
+        sockets.keep_from_children(port, lambda found: bool(found.own and found.own[1] == port))
         if lasting:  # this copy closes only with the process, and not when Python starts to end
             os.dup(listener.fileno())
         _served[address.port] = dist.TCPStore(
@@ -42,6 +44,8 @@ def serve(address: Address, owner: str) -> Address:
 def stop_serving(address: Address) -> None:
     """Closes a store that `serve` started."""
     _served.pop(address.port, None)
+    for key in (address, address.port):
+        sockets.keep_from_children(key, None)
 
 
 def near(address: Address) -> Address:
@@ -63,13 +67,15 @@ class StoreClient:
     """A connection to the store that `owner` serves. Any failure is a `PeerLostError`.
 
     A TCPStore ignores its own timeout when its server is frozen, so each call here is timed from
-    outside. A link does not reconnect: make a new one.
+    outside. A client does not reconnect: make a new one.
     """
 
     def __init__(self, address: Address, owner: str, patience: float, prefix: str = "") -> None:
         self.address, self.owner, self.patience, self.prefix = address, owner, patience, prefix
+        self._ends = ends = sockets.endpoints_of(*address)
+        sockets.keep_from_children(address, lambda connection: connection.peer in ends)
         hide_native_warnings()
-        with self._deadline():
+        with self.deadline():
             timeout = timedelta(seconds=min(patience, 10))
             self.raw = dist.TCPStore(*address, timeout=timeout, wait_for_workers=False)
 
@@ -79,13 +85,13 @@ class StoreClient:
 
     def set(self, key: str, value: str) -> None:
         """Sets `key`, and returns once the server has it."""
-        with self._deadline():
+        with self.deadline():
             self.raw.set(self.prefix + key, value)
             self.raw.check([self.prefix + key])
 
     def set_once(self, key: str, value: str) -> str:
         """Sets `key` unless it has a value, and returns the value that it then has."""
-        with self._deadline():
+        with self.deadline():
             return self.raw.compare_set(self.prefix + key, "", value).decode()
 
     def get(self, key: str) -> str | None:
@@ -94,20 +100,22 @@ class StoreClient:
 
     def get_all(self, keys: Sequence[str]) -> list[str | None]:
         """The value of each of `keys`, or None. Keys are never deleted, only emptied."""
-        full = [self.prefix + key for key in keys]
-        with self._deadline():
+        if not (full := [self.prefix + key for key in keys]):
+            return []
+        with self.deadline():
             present = full if self.raw.check(full) else [k for k in full if self.raw.check([k])]
             values = dict(zip(present, self.raw.multi_get(present) if present else (), strict=True))
         return [values.get(key, b"").decode() or None for key in full]
 
     @contextlib.contextmanager
-    def _deadline(self) -> Iterator[None]:
+    def deadline(self) -> Iterator[None]:
+        """Bounds a call of `raw`, and turns its failure into a `PeerLostError`."""
         expired, returned = threading.Event(), threading.Event()
 
         def cut() -> None:
             expired.set()
             while not returned.is_set():  # a store that is still connecting dials again
-                sockets.sever(c for c in sockets.connections() if c.peer_port == self.address.port)
+                sockets.sever(c for c in sockets.connections() if c.peer in self._ends)
                 returned.wait(0.1)
 
         timer = threading.Timer(self.patience, cut)

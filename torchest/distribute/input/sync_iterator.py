@@ -3,13 +3,13 @@
 import copy
 import itertools
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from torchest.cluster.collectives.group import Group
-from torchest.core import nest
+from torchest.cluster.collectives.group import DetachedGroup, Group
+from torchest.core import nest, progress
 from torchest.core.checksums import batch_checksum
-from torchest.core.errors import InputError
+from torchest.core.errors import InputError, MismatchError
 from torchest.data.batches import slice_batch
 from torchest.data.source import Partition, ReadRequest
 from torchest.distribute.input.replay import Replay
@@ -29,6 +29,22 @@ _FIX = (
 def different_lengths() -> InputError:
     """The error for global input that ended on some replicas only."""
     return InputError(f"The input ended sooner on some replicas than on others. {_FIX}")
+
+
+class InputHandover(NamedTuple):
+    """How a replica that joins a running job gets to its place in the input.
+
+    Attributes:
+        start: The position to open the input at.
+        epoch: The pass to read on to from there.
+        batch: The batch to read on to.
+        since: See `SyncInputIterator`.
+    """
+
+    start: InputState
+    epoch: int
+    batch: int
+    since: tuple[int, int]
 
 
 class SyncInputIterator:
@@ -53,12 +69,59 @@ class SyncInputIterator:
         self.epoch = position.epoch
         self.template: Any = None
         self._inputs, self._group, self._turn = inputs, group, turn or Partition()
-        self._cursor = inputs.cursor_in(position, group.rank, group.size)
+        self._cursor = copy.deepcopy(inputs.cursor_in(position, group.rank, group.size))
+        self._first_epoch, self._steps = since or (self.epoch, 0)
         self._since: tuple[int, int] | None = since or (self.epoch, 0)  # None once it has resumed
         self._batches: Iterator[LocalBatch] | None = None
         self._batch: LocalBatch | None = None
         self._peeked: LocalBatch | None = None
         self._request = ReadRequest()
+        self._agreed = group.size == 1
+        self._source: int | None = None  # after a fault, the rank whose input is the job's
+        self._is_guest = False
+
+    @classmethod
+    def taking_over(
+        cls, inputs: ReplicaInput, group: Group, handover: InputHandover
+    ) -> "SyncInputIterator":
+        """The iterator of a replica that joins a running job. It calls no collective."""
+        reader = cls(inputs, DetachedGroup(group), handover.start, since=handover.since)
+        reader._agreed = True
+        while (reader.epoch, reader._cursor.batch) < (handover.epoch, handover.batch):
+            if reader.next() is None and reader.epoch < handover.epoch:
+                reader.next_epoch()
+            else:
+                reader.advance()
+            progress.tick()
+        return reader
+
+    def hand_over(self, last_gathered: InputState) -> InputHandover:
+        """How another replica gets to where this one is. It calls no collective.
+
+        Only its own reader knows the state of a shard, and the user's `state_dict` may be a batch
+        ahead. Such input is read again from the last position that all replicas know.
+        """
+        inputs, source, cursor = self._inputs, self._inputs.source, self._cursor
+        start, since = last_gathered, (self._first_epoch, self._steps)
+        is_indexed = source.length is not None and not source.is_replayed
+        if inputs.sharded and is_indexed:
+            cursors = [ShardCursor(cursor.batch, list(cursor.done))] * self._group.size
+            start = InputState(self.epoch, True, cursors)
+        elif not (inputs.sharded or source.is_stateful):
+            own = inputs.stamped(cursor)
+            own.state = cursor.state or (None if cursor.done else source.state(cursor.batch))
+            if own.probe is not None and own.probe[2][0] > 1:  # it is of this replica's rows
+                own.probe = None
+            start = InputState(self.epoch, False, [own], last_gathered.insisted)
+        return InputHandover(start, self.epoch, cursor.batch, since)
+
+    def detach(self, group: Group) -> None:
+        """Leaves the group for a stand-in. A batch that was not used is returned again."""
+        self._group, self._peeked, self._batch = group, self._peeked or self._batch, None
+
+    def join(self, group: Group, source: int | None, is_guest: bool) -> None:
+        """Reads on in `group`. A guest whose next batch is not that of `source` is refused."""
+        self._group, self._source, self._is_guest = group, source, is_guest
         self._agreed = group.size == 1
 
     @property
@@ -68,17 +131,16 @@ class SyncInputIterator:
 
     def next(self) -> LocalBatch | None:
         """This replica's share of the next batch, or None if its pass is over."""
-        if self._batches is not None:
-            self._batch, self._peeked = self._peeked or next(self._batches, None), None
-            return self._batch
-        self._batches = self._open()
-        self._batch = batch = next(self._batches, None)
-        if batch is None and self._cursor.state is not None and not self.is_mid_pass:
+        is_first = self._batches is None
+        self._batches = self._batches or self._open()
+        self._batch = batch = self._peeked or next(self._batches, None)
+        self._peeked = None
+        if is_first and batch is None and self._cursor.state is not None and not self.is_mid_pass:
             # It was saved at the end of a pass, and took that for the place to go on from.
             self._cursor, self._batches = ShardCursor(), None
             return self.next()
         if not self._agreed:
-            self._agree(batch)
+            self._agree(batch, is_first)
         return batch
 
     def advance(self) -> None:
@@ -90,6 +152,7 @@ class SyncInputIterator:
         if batch is not None and batch.checksum is not None and self._turn.total == 1:
             cursor.probe = self.epoch, cursor.batch, batch.checksum
         cursor.batch, cursor.state = cursor.batch + 1, None
+        self._batch, self._steps = None, self._steps + 1
 
     def next_epoch(self) -> None:
         """Moves to the start of the next pass."""
@@ -127,7 +190,7 @@ class SyncInputIterator:
         since, self._since, cursor = self._since, None, self._cursor
         if since is None:
             return self._read(self.epoch, cursor.batch, cursor.state)
-        judges = Group() if self._inputs.sharded else self._group
+        judges = Group() if self._inputs.sharded or self._source is not None else self._group
         replay = Replay(self._inputs, self._read, judges, since[0], self.epoch, cursor, since[1])
         if (batches := replay.resume()) is None:
             self._cursor = ShardCursor()
@@ -155,31 +218,50 @@ class SyncInputIterator:
         self._peeked = batch
         return batch.checksum and (self.epoch, batch.position, batch.checksum)
 
-    def _agree(self, batch: LocalBatch | None) -> None:
-        self._agreed, inputs = True, self._inputs
-        empty = mark = None
+    def _agree(self, batch: LocalBatch | None, is_first: bool) -> None:
+        """Checks that the replicas read one input, or different shards, and finds a `template`."""
+        inputs, empty = self._inputs, None
+        mark: Any = None
         if batch is not None and batch.value is not None:
             empty = slice_batch(batch.value, 0, 0, batch.rows)
         if not inputs.sharded:
-            mark = (
-                inputs.source.fingerprint(),
-                batch is None,
-                batch_checksum(self._request.first_batch_probe),
-            )
+            mark = {"size": inputs.source.fingerprint(), "end": batch is None}
+            if is_first and (self._source is None or not self._cursor.probe):
+                mark["first batch"] = batch_checksum(self._request.first_batch_probe)
+            if self._source is not None:
+                mark["data"] = inputs.identity
+                if batch is not None and batch.checksum is not None and batch.checksum[0] == 1:
+                    mark["next batch"] = batch.checksum
         elif batch is not None and batch.rows > 1 and not (batch.layout and batch.layout.is_guess):
-            mark = batch_checksum(batch.value)  # type: ignore[assignment]
+            mark = batch_checksum(batch.value)
         marks, empties = zip(*self._group.all_gather((mark, empty)), strict=True)
         template = next((empty for empty in empties if empty is not None), None)
         self.template = nest.to_tensors(template, inputs.device)
-        others = [rank for rank, other in enumerate(marks) if other != marks[0]]
-        if others and not inputs.sharded:
-            raise InputError(f"Ranks 0 and {others[0]} disagree on the first batch. {_FIX}")
-        if inputs.sharded and not others and mark is not None and self._group.rank == 0:
+        self._agreed = True
+        if not inputs.sharded:
+            self._compare(marks)
+        elif mark is not None and marks.count(mark) == len(marks) and self._is_first_chief:
             logger.warning(
                 "The input_fn takes input_context, but every replica has the same first batch, so "
                 "rows are used more than once. Shard by input_context.input_pipeline_id, or drop "
                 "that argument and let torchest split the batches."
             )
+
+    @property
+    def _is_first_chief(self) -> bool:
+        return self._group.rank == 0 and self._source is None
+
+    def _compare(self, marks: Sequence[dict[str, Any]]) -> None:
+        source, own = self._source or 0, self._group.rank
+        for rank, mark in enumerate(marks):
+            differing = [key for key in mark if marks[source].get(key, mark[key]) != mark[key]]
+            if differing and self._source is None:
+                raise InputError(f"Ranks 0 and {rank} disagree on the first batch. {_FIX}")
+            if differing and rank == own:
+                kind = MismatchError if self._is_guest else InputError
+                raise kind(
+                    f"Its input differs from the running job's in the {differing[0]}. {_FIX}"
+                )
 
 
 def _raising(error: Exception) -> Iterator[LocalBatch]:

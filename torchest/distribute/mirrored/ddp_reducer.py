@@ -6,6 +6,7 @@ That does the work of DDP's `find_unused_parameters`, which needs a second all-r
 over the graph on every step.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchest.cluster.collectives.group import ProcessGroup
 from torchest.core.errors import ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.core.torch_internals import sparse_parts
+from torchest.core.torch_internals import release_ddp, sparse_parts
 from torchest.distribute.mirrored.drift_check import DriftCheck
 from torchest.nn.embedding import sparse_tables
 from torchest.nn.replica_variable import ReplicaVariable
@@ -71,7 +72,10 @@ class DDPReducer(Reducer):
         )
         self._ddp.register_comm_hook(group, _sum_bucket)
         self._overlaps = False
-        self._fix_buckets()
+        with contextlib.ExitStack() as undo, group.running_collectives():
+            undo.callback(self.close)
+            self._fix_buckets()
+            undo.pop_all()
 
     def wrap_forward(self, forward: Forward, may_overlap: bool) -> Forward:
         self._overlaps = may_overlap
@@ -88,6 +92,10 @@ class DDPReducer(Reducer):
 
     def check_replicas(self, step: int) -> None:
         self._drift_check(step)
+
+    def close(self) -> None:
+        if self._ddp.reducer is not None:
+            release_ddp(self._ddp)
 
     def _pack(self, totals: LossTotals, flags: StepFlags) -> list[float]:
         # Buffers come from the first replica that has run `model_fn`. If the step is called off,
@@ -121,6 +129,8 @@ class DDPReducer(Reducer):
         # DDP orders its buckets by the first backward pass that it sees. On three replicas or more
         # that order decides the rounding, so a resumed run needs the very same one.
         self._ddp()
+        for parameter in self._dense:
+            parameter.grad = None
         for parameter in (*reversed(self._dense), self._control_tensor):
             parameter.backward(torch.zeros_like(parameter))
         for parameter in (*self._dense, self._control_tensor):
@@ -133,7 +143,8 @@ class DDPReducer(Reducer):
         """
         touched = [parameter.grad is not None for parameter in self._parameters]
         if not self._overlaps:
-            self._ddp()
+            with self._group.running_collectives():  # the first call broadcasts the buckets' order
+                self._ddp()
         late = [p for p in self._dense if not self._overlaps or p.grad is None]
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in late]
         frozen = [parameter for parameter in late if not parameter.requires_grad]
@@ -142,11 +153,13 @@ class DDPReducer(Reducer):
         for parameter in frozen:
             parameter.requires_grad_(True)
         control_tensor = self._control_tensor.new_tensor([*numbers, *touched])
-        torch.autograd.backward([*late, self._control_tensor], [*gradients, control_tensor])
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-
-        totals: list[float] = self._control_tensor.grad.tolist()  # type: ignore[union-attr]
+        try:
+            with self._group.running_collectives():
+                torch.autograd.backward([*late, self._control_tensor], [*gradients, control_tensor])
+                totals: list[float] = self._control_tensor.grad.tolist()  # type: ignore[union-attr]
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
         others = []
         for parameter, count in zip(self._parameters, totals[len(numbers) :], strict=True):
             if not count:
@@ -189,5 +202,6 @@ def _sum_bucket(group: ProcessGroup, bucket: dist.GradBucket) -> torch.futures.F
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())
         return done
-    work = dist.all_reduce(bucket.buffer(), group=group.handle, async_op=True)
+    with group.running_collectives():
+        work = dist.all_reduce(bucket.buffer(), group=group.handle, async_op=True)
     return work.get_future().then(lambda future: future.value()[0])

@@ -14,7 +14,7 @@ from torchest.cluster.topology.task import Task
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import call_of
 from torchest.core.checks import check_int
-from torchest.core.errors import ConfigError, PeerLostError
+from torchest.core.errors import ConfigError, MismatchError, PeerLostError
 from torchest.core.polling import CancelCheck
 from torchest.distribute import context
 from torchest.distribute.context import InputContext
@@ -23,7 +23,6 @@ from torchest.distribute.input.distributed_dataset import DistributedDataset
 from torchest.distribute.input.input_options import InputOptions
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.endpoint import serve_one_job
-from torchest.distribute.parameter_server.server.job_service import MismatchError
 from torchest.distribute.parameter_server.service_host import ServiceHost, tell_all
 from torchest.distribute.parameter_server.worker.asynchronous_engine import AsynchronousEngine
 from torchest.distribute.parameter_server.worker.membership import Worker

@@ -5,16 +5,20 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchest.checkpoint.folder import latest_checkpoint, open_latest
 from torchest.checkpoint.layout import MODEL, STATE, step_of
+from torchest.checkpoint.model_dir_id import ensure_model_dir_id, read_model_dir_id
+from torchest.cluster.collectives.rendezvous import Admission
 from torchest.cluster.health.status_file import CHIEF, FINISHED, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
+from torchest.cluster.topology.task import Task
 from torchest.core import files, seeds
-from torchest.core.errors import AbsentPeerError, PeerLostError
-from torchest.core.polling import CancelCheck, poll
+from torchest.core.errors import AbsentPeerError, PeerLostError, StalledError
+from torchest.core.polling import CancelCheck, all_checks, poll
+from torchest.core.torch_internals import import_compiler
 from torchest.distribute import context
 from torchest.distribute.runtime import Runtime
 from torchest.distribute.strategy import Strategy
@@ -31,9 +35,9 @@ from torchest.estimator.run_config import (
     task_of,
 )
 from torchest.estimator.train.changed_params import warn_of_changes
-from torchest.estimator.train.loop import train_on
 from torchest.estimator.train.rollback import later_than, set_aside_later
-from torchest.estimator.train.training_job import TrainingJob
+from torchest.estimator.train.trainer import Trainer
+from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
 from torchest.estimator.warm_start.start import seed_of
 from torchest.nn.embedding import defer_table_allocation
 from torchest.state.model_state import check_fit
@@ -47,9 +51,8 @@ def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
     task.check()
     in_cluster = task.launcher.restarts_one_task
     if not in_cluster and _is_trained(job) and _needs_no_writes(job):
-        return _finished_result(
-            job
-        )  # which saves no checkpoint, so it needs no claim on the folder
+        return _finished_result(job)  # it writes nothing, so it needs no lock
+    job = dataclasses.replace(job, min_replicas=runtime.min_replicas_for(task))
     with exit_codes.with_exit_code(), task.launcher.running(task):
         return _run_chief(job, runtime) if task.is_chief else _run_follower(job, runtime)
 
@@ -82,13 +85,13 @@ def _run_follower(job: TrainingJob, runtime: Runtime) -> Any:
     def await_result() -> Any:
         if job.evaluator is None:
             return None
-        review = job.evaluator
+        evaluator = job.evaluator
         if not task.launcher.restarts_one_task:
-            poll(review.is_complete, float("inf"))  # or torchrun ends us with the chief
-            return review.result()
+            poll(evaluator.is_complete, float("inf"))  # or torchrun ends us with the chief
+            return evaluator.result()
         # A chief that is started again checks the stored result, and may find another.
-        poll(lambda: watch.is_absent() and review.is_complete(), float("inf"), watch.check_alive)
-        return review.result()
+        poll(lambda: watch.is_absent() and evaluator.is_complete(), float("inf"), watch.check_alive)
+        return evaluator.result()
 
     try:
         if not runtime.takes_part(task) and not _is_trained(job):
@@ -99,35 +102,85 @@ def _run_follower(job: TrainingJob, runtime: Runtime) -> Any:
 
 
 def _train(
+    job: TrainingJob, runtime: Runtime, watch: CancelCheck, when_trained: Callable[[], Any]
+) -> Any:
+    outcome = None
+    if not _is_trained(job):
+        run = functools.partial(_train_with_retries, job, runtime)
+        with runtime.started(task_of(job.config), run) as (task, check_children):
+            outcome = run(task, check_children, watch)
+    if outcome is None:
+        return when_trained()
+    mark_run_seen(outcome.token)
+    return outcome.result
+
+
+def _train_with_retries(
     job: TrainingJob,
     runtime: Runtime,
-    watch: CancelCheck,
-    when_trained: Callable[[], Any],
-) -> Any:
-    """Trains. Where only a failed task is started again, the others go back and wait for it."""
-    settings = runtime_settings(job.config)
-    stuck_since = None
-    while not _is_trained(job):
-        job.retry.has_stepped = False
-        try:
-            outcome = runtime.execute(settings, functools.partial(train_on, job, runtime), watch)
-        except PeerLostError as error:
-            now = time.monotonic()
-            stuck_since = now if stuck_since is None or job.retry.has_stepped else stuck_since
-            hopeless = (
-                isinstance(error, AbsentPeerError) or now - stuck_since > settings.timeouts.startup
-            )
-            if hopeless or not settings.task.launcher.restarts_one_task:
-                raise
-            if not _is_trained(job):  # or this task came as the others were leaving
-                logger.warning("%s %s waits for the job to form again.", error, settings.task.name)
-            continue
+    task: Task,
+    check_children: CancelCheck = None,
+    watch: CancelCheck = None,
+) -> TrainOutcome | None:
+    """The recovery loop of one process. Returns None if the last step turns out to be saved."""
+    settings, in_cluster = runtime_settings(job.config), task.launcher.restarts_one_task
+    retries = (in_cluster or job.min_replicas is not None) and task.world_size > 1
+    admission = Admission(job.min_replicas)
+    if in_cluster:
+        admission = Admission(job.min_replicas, None, functools.partial(_describe, job, task))
+    if retries and task.is_trainer:
+        import_compiler()  # or the others would wait for it
+    stuck_since, furthest = None, -1
+    with Trainer(job, runtime, keeps_state=retries and runtime.trainers_hold_weights) as trainer:
+        while True:
+            is_shrunk = admission.survivors is not None and not in_cluster
+            check = all_checks(trainer.check_signals, watch, None if is_shrunk else check_children)
+            lost: Sequence[int] = ()
+            try:
+                terms = dataclasses.replace(settings, admission=admission)
+                if (outcome := runtime.run_task(terms, trainer.run, task, check)) is not None:
+                    break
+            except PeerLostError as error:
+                if stuck_since is None or trainer.furthest_step > furthest:
+                    stuck_since, furthest = time.monotonic(), trainer.furthest_step
+                is_stuck = time.monotonic() - stuck_since > settings.timeouts.startup
+                if is_stuck or not _may_retry(job, task, trainer.members, error):
+                    raise
+                if in_cluster and check_children is not None:
+                    check_children()  # they are started again only with the whole task
+                if _is_trained(job) and (in_cluster or trainer.members is None):
+                    return None
+                logger.warning("%s %s waits for the job to form again.", error, task.name)
+                lost = error.ranks
+            alive = trainer.members and [rank for rank in trainer.members if rank not in lost]
+            admission = dataclasses.replace(admission, survivors=alive)
         if outcome.interruption is not None:
-            logger.info("%s exits, since the job was signalled.", settings.task.name)
+            logger.info("%s exits, since the job was signalled.", task.name)
             raise outcome.interruption
-        mark_run_seen(outcome.token)
-        return outcome.result
-    return when_trained()
+    return outcome
+
+
+def _may_retry(
+    job: TrainingJob, task: Task, members: list[int] | None, error: PeerLostError
+) -> bool:
+    left = [rank for rank in members or () if rank not in error.ranks]
+    can_shrink = job.min_replicas is not None and 0 in left and len(left) >= job.min_replicas
+    if isinstance(error, StalledError):
+        return can_shrink and bool(error.ranks)
+    return not isinstance(error, AbsentPeerError) and (
+        task.launcher.restarts_one_task or can_shrink
+    )
+
+
+def _describe(job: TrainingJob, task: Task) -> dict[str, Any]:
+    """What all trainers of one job have in common."""
+    identify = ensure_model_dir_id if task.is_chief else read_model_dir_id
+    return {
+        "the number of trainers": task.world_size,
+        "min_replicas": job.min_replicas,
+        **dataclasses.asdict(job.limits),
+        "the id of model_dir": identify(job.model_dir) if saves_checkpoints(job.config) else None,
+    }
 
 
 def _is_trained(job: TrainingJob) -> bool:
@@ -143,8 +196,8 @@ def _is_trained(job: TrainingJob) -> bool:
 def _needs_no_writes(job: TrainingJob) -> bool:
     """Whether a trained job has had its final evaluation, and has not been rolled back."""
     step = step_of(latest_checkpoint(job.model_dir) or "") or 0
-    is_reviewed = job.evaluator is None or job.evaluator.is_complete()
-    return is_reviewed and not any(later_than(job.model_dir, step))
+    is_evaluated = job.evaluator is None or job.evaluator.is_complete()
+    return is_evaluated and not any(later_than(job.model_dir, step))
 
 
 def _finished_result(job: TrainingJob, owns_folder: bool = False) -> Any:

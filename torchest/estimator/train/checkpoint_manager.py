@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchest.checkpoint.layout import checkpoint_path
+from torchest.checkpoint.folder import latest_checkpoint
+from torchest.checkpoint.layout import checkpoint_path, step_of
 from torchest.checkpoint.retention import Retention
 from torchest.checkpoint.saver import Saver
 from torchest.checkpoint.snapshot import Snapshot
+from torchest.core import progress
 from torchest.estimator.hooks import Run
 from torchest.estimator.run_config import (
     saves_checkpoints,
@@ -37,6 +39,7 @@ class CheckpointManager:
         )
         self._saver = Saver(job.model_dir, retention, resume.call.since)
         self._saved_step = resume.step if resume.before else None
+        self._announced_step: int | None = None
         self._saved_at = time.monotonic()
 
     @property
@@ -57,6 +60,20 @@ class CheckpointManager:
             self._tell("before_save", self._run, self._run.global_step)
             self._tell("after_save", self._run, self._run.global_step)
 
+    def take_over(self) -> None:
+        """Begins in a call that is running, from whatever checkpoint the last chief has left."""
+        self._tell("begin")
+        if self._writes:
+            self._saved_step = step_of(latest_checkpoint(self._model_dir) or "")
+
+    def is_behind(self, step: int) -> bool:
+        """Whether checkpoints are saved, and that of `step` is not."""
+        return self._enabled and step != self._saved_step
+
+    def wait(self) -> None:
+        """Returns when the newest checkpoint is committed."""
+        self._saver.wait()
+
     def is_due(self) -> bool:
         """Whether `save_checkpoints_secs` have passed. Raises the error of a failed write."""
         self._saver.check()
@@ -68,8 +85,10 @@ class CheckpointManager:
         if not self._enabled:
             return
         step, is_new = self._run.global_step, self._run.global_step != self._saved_step
-        if is_new:
+        if is_new and self._announced_step != step:  # a fault may make it try again
+            self._announced_step = step
             self._tell("before_save", self._run, step)
+        progress.tick()
         self._saver.wait()
         snapshot = self._capture(is_new or tensors)
         self._saved_step, self._saved_at = step, time.monotonic()

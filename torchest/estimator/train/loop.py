@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from torchest.checkpoint.layout import MODEL, OPTIMIZER
 from torchest.checkpoint.snapshot import Snapshot
-from torchest.core import seeds
+from torchest.core import progress, seeds
 from torchest.core.checksums import tensor_checksums
 from torchest.core.estimator_spec import ModeKeys
-from torchest.distribute.engine import ControlFlags, StepDecision, StopReason
+from torchest.distribute.engine import ControlFlags, EngineSetup, StepDecision, StopReason
 from torchest.distribute.replica import Replica
 from torchest.distribute.runtime import Runtime
 from torchest.estimator.evaluation import EvalTarget
@@ -20,9 +20,10 @@ from torchest.estimator.train.announcements import announce_end, announce_start
 from torchest.estimator.train.checkpoint_manager import CheckpointManager
 from torchest.estimator.train.preemption import Preemption
 from torchest.estimator.train.reporting import Reporter
-from torchest.estimator.train.resume import Start
+from torchest.estimator.train.restart_limit import forget_starts
+from torchest.estimator.train.resume import ResumePlan, Start
 from torchest.estimator.train.rollback import set_aside_later
-from torchest.estimator.train.startup import planned_last_step, start_call
+from torchest.estimator.train.startup import planned_last_step
 from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
 from torchest.optim.modes import evaluation_weights
 from torchest.state.call_state import Phase
@@ -34,6 +35,7 @@ from torchest.summary.recording import recording
 
 logger = logging.getLogger(__name__)
 
+_EARLY_STEPS = 2
 _RATE_IS_ZERO = (
     "The learning rate was 0 at step %d and is still 0 at step %d. If the schedule has run out, "
     "lengthen it, or let the lr_scheduler factory take total_steps."
@@ -44,59 +46,186 @@ _CHANGED_TOO_LATE = (
 )
 
 
-def train_on(job: TrainingJob, runtime: Runtime, replica: Replica) -> TrainOutcome:
-    """Runs this replica's part of `job`."""
-    with seeds.claimed(), seeds.preserved(), contextlib.ExitStack() as stack:
-        return _TrainLoop(job, runtime, replica, stack).run()
+class TrainLoop:
+    """One replica's loop. Call `connect`, `begin`, `run` and, whatever happens, `close`."""
 
-
-class _TrainLoop:
     def __init__(
-        self, job: TrainingJob, runtime: Runtime, replica: Replica, stack: contextlib.ExitStack
+        self,
+        job: TrainingJob,
+        runtime: Runtime,
+        replica: Replica,
+        resume: ResumePlan,
+        setup: EngineSetup,
     ) -> None:
-        self._job, self._replica, self._rank = job, replica, replica.task.rank
-        config = as_task(job.config, replica.task)
-        resume, setup = start_call(job, config, runtime, replica)
-        self._resume, self._state, self._module = resume, setup.state, setup.module
-        state, plan = setup.state, setup.plan
+        self._job, self._runtime, self._replica = job, runtime, replica
+        self._rank = replica.task.rank
+        self._resume, self._setup, self._state = resume, setup, setup.state
+        config, state, plan = as_task(job.config, replica.task), setup.state, setup.plan
         self._one_thread = config.fast_paths and has_small_steps(state.model, setup.inputs.source)
-        with state.flags.as_built():  # so that a resumed run lays its gradients out as before
-            self._engine = runtime.make_engine(replica, setup)
-        stack.callback(setup.inputs.source.close)
-        stack.callback(self._engine.close)
-        self._finite = FiniteCheck.of(state.model)
+        self._pending: StepDecision | None = None  # what is still to do about the last step
+        self._must_rewrite = False  # whether hooks may have changed that step's saved weights
+        self._is_whole = False  # False while a fault would leave the state half changed
+        self._was_at_zero = self._has_ended = False
 
-        is_past_end = plan.last_step is not None and plan.last_step <= resume.step
+        is_past_end = plan.last_step is not None and plan.last_step <= state.step
         self._control = control = ControlFlags(is_past_end or state.call.phase is Phase.STOPPING)
-        run = Run(ModeKeys.TRAIN, config, state.model, resume.step, state.optimizers, control)
-        run.epoch, run.first_step = self._engine.epoch, state.call.history_from
+        run = Run(ModeKeys.TRAIN, config, state.model, state.step, state.optimizers, control)
+        run.epoch, run.first_step = state.input.epoch, state.call.history_from
         run.last_step = planned_last_step(plan, setup.inputs)
         self._run, self._hooks = run, Hooks(job.hooks, run, config.is_chief)
-        stack.callback(self._hooks.close)
-        self._reporter = Reporter(config, job.model_dir, resume.step, resume.saved is not None)
-        stack.callback(self._reporter.flush)
+        self._reporter = Reporter(
+            config, job.model_dir, state.step, bool(resume.saved or state.step)
+        )
         self._checkpoints = CheckpointManager(job, run, resume, self._snapshot)
-        stack.callback(self._checkpoints.close)
         self._preemption = Preemption()
+        self._stack = stack = contextlib.ExitStack()
+        stack.callback(lambda: setup.inputs.source.close())
+        self._engines = stack.enter_context(contextlib.ExitStack())
+        for close in (self._hooks.close, self._reporter.flush, self._checkpoints.close):
+            stack.callback(close)
         stack.enter_context(self._preemption.listening(control))
 
-    def run(self) -> TrainOutcome:
+    @property
+    def step(self) -> int:
+        """The global step."""
+        return self._state.step
+
+    def connect(self, replica: Replica) -> None:
+        """Makes the engine. The replicas call it together."""
+        with self._state.flags.as_built():  # so that a resumed run lays its gradients out as before
+            self._engine = self._runtime.make_engine(replica, self._setup)
+        self._engines.pop_all()  # the last engine's reader may live on in this one
+        self._engines.callback(self._engine.close)
+        self._replica, self._run.epoch = replica, self._engine.epoch
+
+    def begin(self) -> None:
+        """Calls the hooks' `begin`, and saves and evaluates the state that the call starts from."""
+        job, state, resume = self._job, self._state, self._resume
+        self._finite = FiniteCheck.of(state.model)
+        if self._run.is_chief:
+            announce_start(resume, state.step, job.model_dir, self._replica)
+            if saves_checkpoints(self._run.config):  # only now that the checkpoint is known to fit
+                set_aside_later(job.model_dir, resume.step)
+        self._begin_hooks(resume.start is Start.RESUME)
+        self._was_at_zero = resume.step > 0 and state.lr_schedulers.is_at_zero()
+        if self._engine.saves_here:
+            if job.evaluator is not None:
+                job.evaluator.begin(self._eval_target(), job.heartbeat)
+            self._checkpoints.begin()
+            if state.step == resume.step:
+                self._evaluate(final=False)  # if a crash has left this step's evaluation undone
+        self._is_whole = True
+
+    def run(self) -> TrainOutcome | None:
+        """Trains to the end of the call. Returns None if the group must be formed again first."""
+        while True:
+            decision = self._pending = self._pending or self._train_to_next_decision()
+            if decision.save or self._is_early():
+                self._inspect()
+            if decision.stop_reason is StopReason.PREEMPTED and self._others_go_on():
+                self._checkpoints.save()
+                self._pending, self._replica.group.will_regroup = None, True
+                leaves = self._control.preempt
+                return TrainOutcome(None, None, self._preemption.exception()) if leaves else None
+            if decision.stop_reason is not None:
+                return self._end(decision.save, decision.stop_reason)
+            if decision.save:
+                self._checkpoints.save(tensors=self._must_rewrite)
+                self._evaluate(final=False)
+            self._pending, self._must_rewrite = None, False
+            if decision.regroup:
+                return None
+
+    def close(self) -> None:
+        """Releases the input, the hooks and the signals, and lets a write in flight finish."""
+        self._stack.close()
+
+    def _begin_hooks(self, is_interrupted_call: bool) -> None:
+        with skipping_known_groups(self._state.optimizers.values()):
+            self._hooks.begin()
+        self._state.hooks.after_begin(is_interrupted_call, warns=self._replica.group.rank == 0)
+
+    def _train_to_next_decision(self) -> StepDecision:
+        with using_threads(1) if self._one_thread else contextlib.nullcontext():
+            while not (any(decision := self._round()) or self._is_early()):
+                pass
+        return decision
+
+    def _is_early(self) -> bool:
+        """Whether to check the replicas now, long before the first checkpoint does."""
+        return 0 < self._state.step - self._resume.step <= _EARLY_STEPS
+
+    def _inspect(self) -> None:
+        self._engine.check()
+
+    def _others_go_on(self) -> bool:
+        """Whether a signal ends only the workers that it was sent to."""
+        is_elastic = self._job.min_replicas is not None
+        return is_elastic and not self._replica.group.broadcast(self._control.preempt)
+
+    def _round(self) -> StepDecision:
+        engine, state, run = self._engine, self._state, self._run
+        hooks, control = self._hooks, self._control
+        progress.tick()
+        if self._checkpoints.is_due():
+            control.checkpoint = True
+        batch = engine.next_batch(control)
+        run.global_step, run.epoch = state.step, engine.epoch
+        self._seed_step()
+        summaries = self._reporter.start_step(state.step + 1, run.optimizers)
+        with recording(summaries):
+            if batch is not None:
+                self._before_step()
+            result = engine.compute(batch, control)  # synchronous replicas all-reduce here
+            if result is not None:
+                if batch is None:  # only now is it clear that other shards still have rows
+                    self._before_step()
+                self._is_whole = False
+                # A loss that is a tensor is checked by `DeviceNanGuard`.
+                if isinstance(result.loss, float) and not math.isfinite(result.loss):
+                    cause = self._finite.explain(run.model, batch and batch.value)
+                    raise nan_loss_error(result.loss, state.step + 1, cause)
+                run.spec, run.loss = result.spec, result.loss
+                hooks.before_update()
+                engine.apply(result._replace(optimize=()) if self._job.dry else result)
+                run.global_step = state.step
+                hooks.after_step()
+                self._reporter.end_step(state.step, result, summaries)
+                self._is_whole = True
+        self._end_attempt()
+        decision = engine.end_step(control)
+        run.global_step, run.epoch = state.step, engine.epoch
+        return decision
+
+    def _seed_step(self) -> None:
+        state = self._state
+        seeds.seed_all(seeds.derive(state.call.seed, state.step, self._rank))
+
+    def _before_step(self) -> None:
+        self._is_whole = False
+        self._hooks.before_step()
+        self._is_whole = True
+
+    def _end_attempt(self) -> None:
+        """Called when the replicas have agreed on whether a step counts."""
+
+    def _end(self, saves: bool, stop_reason: StopReason) -> TrainOutcome:
         job, run, state, first = self._job, self._run, self._state, self._resume.step
-        self._begin()
-        was_at_zero = first > 0 and state.lr_schedulers.is_at_zero()
-        while (decision := self._train_to_next_checkpoint()).stop_reason is None:
-            self._checkpoints.save()
-            self._evaluate(final=False)
-        if decision.save:
-            self._save_last(decision.stop_reason)
-        self._checkpoints.end()
-        if run.is_chief:
-            announce_end(self._resume, run, decision.stop_reason)
-            if was_at_zero and state.lr_schedulers.is_at_zero() and state.step > first + 1:
+        if saves:
+            self._save_last(stop_reason)
+        is_first_time, self._has_ended = not self._has_ended, True
+        if is_first_time:
+            self._checkpoints.end()
+        if is_first_time and run.is_chief:
+            announce_end(self._resume, run, stop_reason)
+            if self._was_at_zero and state.lr_schedulers.is_at_zero() and state.step > first + 1:
                 logger.warning(_RATE_IS_ZERO, first, state.step)
-        is_preempted = decision.stop_reason is StopReason.PREEMPTED
-        if not is_preempted and self._changes_weights("end", self._hooks.end) and run.is_chief:
-            logger.warning(_CHANGED_TOO_LATE)
+        if stop_reason is not StopReason.PREEMPTED:
+            end = self._hooks.end if is_first_time else lambda: None
+            if self._changes_weights("end", end) and run.is_chief:
+                logger.warning(_CHANGED_TOO_LATE)
+        if run.is_chief and run.config.max_restarts_without_progress is not None:
+            forget_starts(job.model_dir)
         is_finished, result, token = self._engine.finish(
             (
                 state.call.phase is Phase.FINISHED,
@@ -106,59 +235,6 @@ class _TrainLoop:
         )
         return TrainOutcome(result, token, None if is_finished else self._preemption.exception())
 
-    def _begin(self) -> None:
-        job, state, resume = self._job, self._state, self._resume
-        if self._run.is_chief:
-            announce_start(resume, state.step, job.model_dir, self._replica)
-            if saves_checkpoints(self._run.config):  # only now that the checkpoint is known to fit
-                set_aside_later(job.model_dir, resume.step)
-        with skipping_known_groups(state.optimizers.values()):
-            self._hooks.begin()
-        state.hooks.after_begin(resume.start is Start.RESUME, warns=self._replica.group.rank == 0)
-        if self._engine.saves_here:
-            if job.evaluator is not None:
-                job.evaluator.begin(self._eval_target(), job.heartbeat)
-            self._checkpoints.begin()
-            if state.step == resume.step:
-                self._evaluate(final=False)  # if a crash has left this step's evaluation undone
-
-    def _train_to_next_checkpoint(self) -> StepDecision:
-        decision = StepDecision()
-        with using_threads(1) if self._one_thread else contextlib.nullcontext():
-            while not decision.save and decision.stop_reason is None:
-                decision = self._round()
-        return decision
-
-    def _round(self) -> StepDecision:
-        engine, state, run = self._engine, self._state, self._run
-        hooks, control = self._hooks, self._control
-        if self._checkpoints.is_due():
-            control.checkpoint = True
-        batch = engine.next_batch(control)
-        run.global_step, run.epoch = state.step, engine.epoch
-        seeds.seed_all(seeds.derive(state.call.seed, state.step, self._rank))
-        summaries = self._reporter.start_step(state.step + 1, run.optimizers)
-        with recording(summaries):
-            if batch is not None:
-                hooks.before_step()
-            result = engine.compute(batch, control)  # synchronous replicas all-reduce here
-            if result is not None:
-                if batch is None:  # only now is it clear that other shards still have rows
-                    hooks.before_step()
-                # A loss that is a tensor is checked by `DeviceNanGuard`.
-                if isinstance(result.loss, float) and not math.isfinite(result.loss):
-                    cause = self._finite.explain(run.model, batch and batch.value)
-                    raise nan_loss_error(result.loss, state.step + 1, cause)
-                run.spec, run.loss = result.spec, result.loss
-                hooks.before_update()
-                engine.apply(result._replace(optimize=()) if self._job.dry else result)
-                run.global_step, self._job.retry.has_stepped = state.step, True
-                hooks.after_step()
-                self._reporter.end_step(state.step, result, summaries)
-        decision = engine.end_step(control)
-        run.global_step, run.epoch = state.step, engine.epoch
-        return decision
-
     def _save_last(self, stop_reason: StopReason) -> None:
         """Saves the last checkpoint. The call is finished only when that has been evaluated too."""
         call = self._state.call
@@ -167,7 +243,7 @@ class _TrainLoop:
             call.advance(Phase.ENDED if self._job.evaluator else Phase.FINISHED)
         if not saves_checkpoints(self._run.config):
             self._finite(self._state.step, self._state.model.state_dict(), {})
-        self._checkpoints.save()
+        self._checkpoints.save(tensors=self._must_rewrite)
         if call.phase is Phase.ENDED:
             self._evaluate(final=True)
             if not any(self._replica.group.all_gather(self._control.preempt)):
@@ -199,9 +275,11 @@ class _TrainLoop:
                 state.call.last_evaluated = metrics["global_step"]
 
         # What the hooks and schedulers make of the results belongs to this step's checkpoint.
-        has_changed = self._changes_weights("after_evaluate", pass_on)
+        self._must_rewrite = self._hooks.listen_to("after_evaluate")
+        self._must_rewrite = has_changed = self._changes_weights("after_evaluate", pass_on)
         if has_changed or not final:
             self._checkpoints.save(tensors=has_changed)
+        self._must_rewrite = False
         if has_changed and final:
             self._evaluate(final)  # the job's result must be that of its last weights
 
@@ -211,13 +289,15 @@ class _TrainLoop:
             call_hooks()
             return False
         before = tensor_checksums(self._state.tensors())
+        was_whole, self._is_whole = self._is_whole, False
         call_hooks()
+        self._is_whole = was_whole
         has_changed = tensor_checksums(self._state.tensors()) != before
         return any(self._replica.group.all_gather(has_changed))
 
     def _eval_target(self) -> EvalTarget:
         return EvalTarget(
-            self._module,
+            self._setup.module,
             self._replica,
             self._run.config,
             self._run.global_step,

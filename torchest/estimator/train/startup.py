@@ -6,15 +6,19 @@ from dataclasses import replace
 from torchest.checkpoint.folder import open_latest, steps_on_disk
 from torchest.checkpoint.model_dir_id import check_shared_model_dir, ensure_model_dir_id
 from torchest.checkpoint.reading import Checkpoint
+from torchest.checkpoint.snapshot import Snapshot
+from torchest.core import progress
 from torchest.core.errors import CorruptCheckpointError
 from torchest.core.estimator_spec import ModeKeys
+from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.engine import EngineSetup, StepPlan
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.replica import Replica
 from torchest.distribute.runtime import Runtime
 from torchest.estimator.hooks import active_hooks, planned_stops
-from torchest.estimator.run_config import RunConfig, saves_checkpoints
+from torchest.estimator.run_config import RunConfig, as_task, saves_checkpoints
 from torchest.estimator.train.changed_params import param_checksums, warn_of_changes
+from torchest.estimator.train.restart_limit import count_start
 from torchest.estimator.train.resume import ResumePlan, plan_resume
 from torchest.estimator.train.training_job import TrainingJob
 from torchest.state.call_state import Phase, TrainLimits
@@ -30,33 +34,67 @@ _OTHER_DATA = (
 
 
 def start_call(
-    job: TrainingJob, config: RunConfig, runtime: Runtime, replica: Replica
+    job: TrainingJob, runtime: Runtime, replica: Replica
 ) -> tuple[ResumePlan, EngineSetup]:
     """Builds this replica's model, input and `TrainState`, and restores the last checkpoint."""
-    factories, device = job.factories, replica.device
+    config = as_task(job.config, replica.task)
     resume = _agree_on_resume(job, config, replica, job.limits, job.retry.call_id)
     seed = resume.call.seed
-    model = runtime.prepare_model(lambda: factories.build_model(config, seed), replica)
-    module = factories.wrap(model, config, device)
+    module = _build_model(job, config, runtime, replica, seed)
     if job.warm_start is not None and resume.saved is None:
-        job.warm_start.apply(model, seed, replica.task.rank)
-    inputs = job.input_fn.open(
-        ModeKeys.TRAIN, factories.params, config, seed, device, replica.input_context
-    )
+        job.warm_start.apply(module.model, seed, replica.task.rank)
+    inputs = open_input(job, config, replica, seed)
     resume = _adapt_to_data(resume, inputs, job, config, replica)
     resume.record_data(inputs.identity, job.evaluator is not None)
-
-    total_steps = planned_last_step(resume.plan, inputs)
-    state = factories.build_state(module, config, resume.call, total_steps, job.criterion)
-    state.hooks = HookState(job.hooks, active_hooks(job.hooks, config.is_chief))
+    setup = _build_state(job, config, resume, module, inputs)
+    state = setup.state
     if resume.saved is not None:
         tensors = runtime.trainers_hold_weights
         saved = Checkpoint(resume.saved.path) if tensors else resume.saved
         state.load_state_dict(saved, replica.group, tensors=tensors, hooks=bool(resume.before))
     state.call, state.input = resume.call, resume.position
+    return resume, setup
 
+
+def join_call(
+    job: TrainingJob, runtime: Runtime, replica: Replica, resume: ResumePlan, snapshot: Snapshot
+) -> EngineSetup:
+    """Like `start_call`, for a call that is running. `snapshot` is the state of another replica."""
+    config, seed = as_task(job.config, replica.task), resume.call.seed
+    module = _build_model(job, config, runtime, replica, seed)
+    setup = _build_state(job, config, resume, module, open_input(job, config, replica, seed))
+    setup.state.load_state_dict(snapshot, replica.group)
+    job.retry.call_id = resume.call.id
+    return setup
+
+
+def open_input(job: TrainingJob, config: RunConfig, replica: Replica, seed: int) -> ReplicaInput:
+    """The training input of `replica`."""
+    params, context = job.factories.params, replica.input_context
+    return job.input_fn.open(ModeKeys.TRAIN, params, config, seed, replica.device, context)
+
+
+def _build_model(
+    job: TrainingJob, config: RunConfig, runtime: Runtime, replica: Replica, seed: int
+) -> ModelFnModule:
+    model = runtime.prepare_model(lambda: job.factories.build_model(config, seed), replica)
+    progress.tick()
+    return job.factories.wrap(model, config, replica.device)
+
+
+def _build_state(
+    job: TrainingJob,
+    config: RunConfig,
+    resume: ResumePlan,
+    module: ModelFnModule,
+    inputs: ReplicaInput,
+) -> EngineSetup:
+    factories, total_steps = job.factories, planned_last_step(resume.plan, inputs)
+    state = factories.build_state(module, config, resume.call, total_steps, job.criterion)
+    state.hooks = HookState(job.hooks, active_hooks(job.hooks, config.is_chief))
+    progress.tick()
     ends = [resume.plan.last_step, *planned_stops(job.hooks, resume.plan.first_step)]
-    return resume, EngineSetup(
+    return EngineSetup(
         state=state,
         module=module,
         options=StepOptions(
@@ -85,6 +123,7 @@ def _agree_on_resume(
     job: TrainingJob, config: RunConfig, replica: Replica, limits: TrainLimits, retry: str | None
 ) -> ResumePlan:
     retried, params = replica.group.all_gather(retry), job.factories.params
+    is_replanned = limits is not job.limits
 
     def decide() -> ResumePlan:
         own = open_latest(job.model_dir)
@@ -99,6 +138,8 @@ def _agree_on_resume(
         resume = plan_resume(
             limits, config, params, checkpoint, is_inherited=own is None, retried=retried
         )
+        if (limit := config.max_restarts_without_progress) is not None and not is_replanned:
+            count_start(job.model_dir, limit, own.step if own else None, own.step if own else 0)
         if saves_checkpoints(config) and replica.task.launcher.is_external:
             resume.model_dir_id = ensure_model_dir_id(job.model_dir)
         return resume

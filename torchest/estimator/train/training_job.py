@@ -24,13 +24,13 @@ class EvalCallback(Protocol):
 
     criterion: Criterion
 
-    def begin(self, target: EvalTarget, heartbeat: HeartbeatWriter | None) -> None:
-        """Called before the first step."""
+    def begin(self, target: EvalTarget | None, heartbeat: HeartbeatWriter | None) -> None:
+        """Called before the first step, or without a `target` on joining a running call."""
 
     def __call__(
         self, target: EvalTarget, final: bool, last_seen_step: int
     ) -> list[dict[str, Any]]:
-        """Sees to a checkpoint, and returns the evaluations of the steps after `last_seen_step`."""
+        """Evaluates and exports. Returns the results of the steps after `last_seen_step`."""
 
     def is_complete(self) -> bool:
         """Whether the newest checkpoint has had its final call, in this process or another."""
@@ -50,7 +50,6 @@ class RetryState:
     """What a process remembers when it goes back to a checkpoint after losing a peer."""
 
     call_id: str | None = None
-    has_stepped: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class TrainingJob:
     Attributes:
         criterion: What ranks the job's evaluations, if it has any.
         dry: Whether its steps leave the update out, as some of `verify`'s do.
+        min_replicas: The fewest replicas that it continues with, if that is not all of them.
     """
 
     factories: ModelFactories
@@ -73,13 +73,14 @@ class TrainingJob:
     warm_start: WarmStart | None = None
     criterion: Criterion | None = None
     dry: bool = False
+    min_replicas: int | None = None
     heartbeat: HeartbeatWriter | None = None
     retry: RetryState = field(default_factory=RetryState)
 
 
 class TrainOutcome(NamedTuple):
-    """How a call ended: with its review's result, or with an exception that is still to raise."""
+    """How a call ended: with its evaluation's result, or with an exception to raise."""
 
     result: Any
-    token: str | None  # of the chief's presence
+    token: str | None  # of the chief's status file
     interruption: BaseException | None = None

@@ -14,6 +14,7 @@ from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complet
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.health.status_file import EVALUATOR, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
+from torchest.core import progress
 from torchest.core.errors import CorruptCheckpointError
 from torchest.core.polling import poll
 from torchest.distribute.mirrored.strategy import MirroredStrategy
@@ -123,6 +124,7 @@ class _EvaluatorTask:
                 self._check_over()
                 if (choice := self._choose()) is not None and self._claim(choice[0]):
                     return *choice, None
+                progress.tick()
                 time.sleep(0.05)
         except JobFinished as over:
             step, self._is_over = self._unchecked, True

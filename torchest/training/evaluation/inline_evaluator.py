@@ -40,14 +40,14 @@ class InlineEvaluator:
             self._evaluator = HeartbeatReader(estimator.model_dir, EVALUATOR)
             self._expects_evaluator = task.count(roles.EVALUATOR) > 0
 
-    def begin(self, target: EvalTarget, heartbeat: HeartbeatWriter | None) -> None:
+    def begin(self, target: EvalTarget | None, heartbeat: HeartbeatWriter | None) -> None:
         """Finds mistakes before training starts."""
         self._heartbeat = heartbeat
         self._checkpoint_evaluator.start_clock()
+        if target is None:
+            return
         self._finished_at = target.step if self._evaluator and self.is_complete() else None
-        if not task_of(self._config).count(
-            roles.EVALUATOR
-        ):  # which may be alone in having the data
+        if not task_of(self._config).count(roles.EVALUATOR):  # only that task may have the data
             self._checkpoint_evaluator.open_input(target)
         if target.is_writer:
             self._checkpoint_evaluator.dry_run_exports()

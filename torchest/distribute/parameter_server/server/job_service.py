@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torchest.cluster.transport.rpc import RpcCall
-from torchest.core.errors import ClusterError
+from torchest.core.errors import MismatchError
 from torchest.distribute.parameter_server.server.dispatcher import Claim, ClaimReply, Dispatcher
 from torchest.distribute.parameter_server.service_host import ServiceHost
 
 R = TypeVar("R")
 
 _HOLD_SECS = 0.05  # how long a claim that gets nothing is held; it occupies one of few threads
-
-
-class MismatchError(ClusterError):
-    """A task does not belong to the job that the servers are running. The job continues."""
 
 
 @dataclass
@@ -58,13 +54,7 @@ class JobService:
     def admit(self, key: str, name: str, signature: dict[str, Any]) -> bytes:
         """Checks that a worker belongs to the job, and returns the job's `local_state`."""
         job, _ = self._running(key)
-        if differing := [what for what, ours in job.signature.items() if signature[what] != ours]:
-            what = differing[0]
-            raise MismatchError(
-                f"{name} does not match the job that the parameter servers are running: {what} "
-                f"differs ({_difference(signature[what], job.signature[what])}). Give every task "
-                "the same code, params and cluster."
-            )
+        MismatchError.check(name, signature, job.signature)
         return job.local_state
 
     def dispatch(self, key: str, call: RpcCall[R]) -> R:
@@ -99,10 +89,3 @@ class JobService:
         if current is None or current[0].key != key:
             raise self._host.job_lost_error()
         return current
-
-
-def _difference(own: Any, theirs: Any) -> str:
-    if isinstance(own, dict) and isinstance(theirs, dict):
-        key = next(key for key in {**own, **theirs} if own.get(key) != theirs.get(key))
-        return f"{key}: {_difference(own.get(key), theirs.get(key))}"
-    return f"{own} here, {theirs} there"[:300]

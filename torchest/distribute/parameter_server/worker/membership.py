@@ -11,6 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
+from torchest.core import progress
 from torchest.core.errors import TorchestError
 from torchest.core.polling import CancelCheck, poll
 from torchest.distribute.context import InputContext
@@ -95,6 +96,7 @@ class Membership:
         """Polls until `find` returns a value. It raises if the chief is lost meanwhile."""
         while (found := find()) is None:
             self.ask(Dispatcher.attendance)
+            progress.tick()
             time.sleep(_POLL_SECS)
         return found
 

@@ -1,0 +1,27 @@
+"""A count of each thread's progress, by which another thread can tell that it is stuck."""
+
+import threading
+
+
+class Progress:
+    """`ticks` rises with each step, each batch and each turn of a wait that has its own limit."""
+
+    ticks = 0
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.progress = Progress()
+
+
+_thread = _PerThread()
+
+
+def current() -> Progress:
+    """This thread's count."""
+    return _thread.progress
+
+
+def tick() -> None:
+    """Notes that this thread is not stuck."""
+    _thread.progress.ticks += 1
