@@ -18,11 +18,6 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
-def encode(value: Any, tensors: dict[str, torch.Tensor] | None = None, path: str = "state") -> Any:
-    """`value` as JSON values. Its tensors are copied into `tensors`, if given."""
-    return _Encoder(tensors).encode(value, path, 0)
-
-
 def encode_lossily(value: Any) -> Any:
     """Like `encode`, but an object that cannot be stored becomes its text. For results."""
     try:
@@ -35,63 +30,63 @@ def encode_lossily(value: Any) -> Any:
         return str(value)
 
 
-class _Encoder:
-    def __init__(self, tensors: dict[str, torch.Tensor] | None) -> None:
-        self._tensors = tensors
+def encode(
+    value: Any, tensors: dict[str, torch.Tensor] | None = None, path: str = "state", _depth: int = 0
+) -> Any:
+    """`value` as JSON values. Its tensors are copied into `tensors`, if given."""
+    if _depth > MAX_DEPTH:
+        raise CheckpointError(f"{path[:80]}... is nested more than {MAX_DEPTH} levels deep.")
 
-    def encode(self, value: Any, path: str, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise CheckpointError(f"{path[:80]}... is nested more than {MAX_DEPTH} levels deep.")
+    def nested(item: Any, index: str = "") -> Any:
+        return encode(item, tensors, path + index, _depth + 1)
 
-        def each(items: Any) -> list[Any]:
-            return [self.encode(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(items)]
+    def each(items: Any) -> list[Any]:
+        return [nested(item, f"[{i}]") for i, item in enumerate(items)]
 
-        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufUS":
-            data = self.encode(value.ravel().tolist(), path, depth + 1)
-            shape = None if isinstance(value, np.generic) else list(value.shape)
-            return _tagged("array", [value.dtype.str, shape, data])
-        if value is None or isinstance(value, (bool, int, str)):
-            return value
-        if isinstance(value, float):
-            return value if math.isfinite(value) else _tagged("float", repr(value))
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value.detach(), path, depth)
-        if isinstance(value, list):
-            return each(value)
-        if isinstance(value, bytes):
-            return _tagged("bytes", base64.b64encode(value).decode())
-        if isinstance(value, deque):
-            return _tagged("deque", [each(value), value.maxlen])
-        if isinstance(value, torch.dtype):
-            return _tagged("dtype", dtype_name(value))
-        for tag, kind in _SEQUENCES.items():
-            if isinstance(value, kind):
-                return _tagged(tag, each(value))
-        if isinstance(value, Mapping):
-            items = {k: self.encode(v, f"{path}[{k!r}]", depth + 1) for k, v in value.items()}
-            tag = next((t for t, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-            if tag == "dict" and all(type(key) is str and key != _TAG for key in value):
-                return items
-            return _tagged(tag, [each(items), list(items.values())])
-        raise CheckpointError(
-            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold without running "
-            "code to load it. Use numbers, strings, tensors, arrays, lists, tuples, sets and dicts."
-        )
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufUS":
+        shape = None if isinstance(value, np.generic) else list(value.shape)
+        return _tagged("array", [value.dtype.str, shape, nested(value.ravel().tolist())])
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _tagged("float", repr(value))
+    if isinstance(value, torch.Tensor):
+        return _encode_tensor(value.detach(), tensors, nested)
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, bytes):
+        return _tagged("bytes", base64.b64encode(value).decode())
+    if isinstance(value, deque):
+        return _tagged("deque", [each(value), value.maxlen])
+    if isinstance(value, torch.dtype):
+        return _tagged("dtype", dtype_name(value))
+    for tag, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return _tagged(tag, each(value))
+    if isinstance(value, Mapping):
+        items = {key: nested(item, f"[{key!r}]") for key, item in value.items()}
+        tag = next((t for t, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
+        if tag == "dict" and all(type(key) is str and key != _TAG for key in value):
+            return items
+        return _tagged(tag, [each(items), list(items.values())])
+    raise CheckpointError(
+        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold without running "
+        "code to load it. Use numbers, strings, tensors, arrays, lists, tuples, sets and dicts."
+    )
 
-    def _tensor(self, tensor: torch.Tensor, path: str, depth: int) -> Any:
-        if tensor.is_sparse:
-            parts = [*sparse_parts(tensor), list(tensor.shape)]
-            return _tagged("sparse", self.encode(parts, path, depth + 1))
-        if tensor.layout is torch.sparse_csr:
-            rows, columns = tensor.crow_indices(), tensor.col_indices()
-            parts = [rows, columns, tensor.values(), list(tensor.shape)]
-            return _tagged("csr", self.encode(parts, path, depth + 1))
-        if self._tensors is None:
-            data = self.encode(tensor.flatten().tolist(), path, depth + 1)
-            return _tagged("inline", [dtype_name(tensor.dtype), list(tensor.shape), data])
-        key = str(len(self._tensors))
-        self._tensors[key] = tensor.to("cpu", copy=True)
-        return _tagged("tensor", key)
+
+def _encode_tensor(tensor: torch.Tensor, tensors: Any, nested: Callable[[Any], Any]) -> Any:
+    shape = list(tensor.shape)
+    if tensor.is_sparse:
+        return _tagged("sparse", nested([*sparse_parts(tensor), shape]))
+    if tensor.layout is torch.sparse_csr:
+        rows, columns = tensor.crow_indices(), tensor.col_indices()
+        return _tagged("csr", nested([rows, columns, tensor.values(), shape]))
+    if tensors is None:
+        dtype = dtype_name(tensor.dtype)
+        return _tagged("inline", [dtype, shape, nested(tensor.flatten().tolist())])
+    tensors[key := str(len(tensors))] = tensor.to("cpu", copy=True)
+    return _tagged("tensor", key)
 
 
 def _tagged(tag: str, content: Any) -> dict[str, Any]:

@@ -91,7 +91,11 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
     """The newest checkpoint whose sections `verify` (by default, all) are intact."""
     state = get_checkpoint_state(model_dir)
     damage = None
-    _warn_if_newest_is_gone(model_dir)
+    newest = state.model_checkpoint_path if state else None
+    is_gone = newest and not (layout.is_complete(newest) or files.exists(f"{newest}.index"))
+    if newest and is_gone and get_checkpoint_state(model_dir) == state:  # not just pruned
+        message = "%s is missing. Looking for an earlier checkpoint, or else a later one."
+        logger.warning(message, files.join(newest, layout.MANIFEST))
     for path in _newest_first(model_dir):
         try:
             checkpoint = Checkpoint(path)
@@ -103,30 +107,18 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
             return checkpoint
     if get_checkpoint_state(model_dir) != state:  # a running job has saved and pruned meanwhile
         return open_latest(model_dir, verify)
-    if state is not None and files.exists(state.model_checkpoint_path + ".index"):
+    if newest and files.exists(f"{newest}.index"):
         raise CheckpointError(
             f"{model_dir} holds TensorFlow checkpoints. Use a new model_dir, and pass this one as "
             "warm_start_from."
         )
     if damage is None and state is None:
         return None
-    cause = damage or f"Its {STATE_FILE} file names {state and state.model_checkpoint_path}."
+    cause = damage or f"Its {STATE_FILE} file names {newest}."
     raise CorruptCheckpointError(
         f"No checkpoint in {model_dir} is intact. {cause} Restore the files, or start again in a "
         "new model_dir."
     )
-
-
-def _warn_if_newest_is_gone(model_dir: str) -> None:
-    if (state := get_checkpoint_state(model_dir)) is None:
-        return
-    newest = state.model_checkpoint_path
-    is_gone = not (layout.is_complete(newest) or files.exists(f"{newest}.index"))
-    if is_gone and get_checkpoint_state(model_dir) == state:  # and was not pruned just now
-        manifest = files.join(newest, layout.MANIFEST)
-        logger.warning(
-            "%s is missing. Looking for an earlier checkpoint, or else a later one.", manifest
-        )
 
 
 def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> Checkpoint:

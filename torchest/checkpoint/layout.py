@@ -6,7 +6,7 @@ A tensor is stored as slices of rows, which different processes may have written
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from torchest.core import files
 
@@ -64,7 +64,3 @@ class Index:
             for name, entry in entries.items():
                 earlier = ours[name]["slices"] if name in ours else []
                 ours[name] = {**entry, "slices": [*earlier, *entry["slices"]]}
-
-    def to_json(self) -> dict[str, Any]:
-        """The manifest's part of this."""
-        return {"files": self.files, "tensors": self.tensors}

@@ -1,11 +1,11 @@
 """Telling whether two tasks see the same `model_dir`."""
 
-import time
 import uuid
 
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError
+from torchest.core.polling import poll
 
 _CACHE_SECS = 3.0  # how long a network file system may take to show a new file
 
@@ -20,14 +20,11 @@ def ensure_model_dir_id(model_dir: str) -> str:
 
 def check_shared_model_dir(model_dir: str, identity: str, name: str) -> None:
     """Refuses a `model_dir` that is not the one that the chief knows as `identity`."""
-    deadline = time.monotonic() + _CACHE_SECS
-    while _read_identity(model_dir) != identity:
-        if time.monotonic() > deadline:
-            raise ConfigError(
-                f"The model_dir {model_dir} that {name} sees is not the chief's. All tasks need "
-                "the same one: use a network file system or an object store, and an absolute path."
-            )
-        time.sleep(0.1)
+    if not poll(lambda: _read_identity(model_dir) == identity, _CACHE_SECS):
+        raise ConfigError(
+            f"The model_dir {model_dir} that {name} sees is not the chief's. All tasks need "
+            "the same one: use a network file system or an object store, and an absolute path."
+        )
 
 
 def _read_identity(model_dir: str) -> str | None:

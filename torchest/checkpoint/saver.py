@@ -98,7 +98,7 @@ class Saver:
                 for section, tensors in snapshot.sections.items():
                     index.add(write_section(path, section, tensors))
                 files.sync_folder(path)
-                manifest = {"step": step, "created": time.time(), **index.to_json(), "state": state}
+                manifest = {"step": step, "created": time.time(), **vars(index), "state": state}
                 target = files.join(path, layout.MANIFEST)
                 write_document(target, "checkpoint", layout.FORMAT_VERSION, manifest)
             except Exception:

@@ -92,15 +92,15 @@ class TensorFlowCheckpoint:
                 f"There is no TensorFlow checkpoint at {os.fspath(path)}. Give the path of its "
                 ".index file, or of the folder that holds its 'checkpoint' file."
             )
-        self.prefix = prefix
+        self.prefix, self._index = prefix, f"{prefix}.index"
         try:
-            table = read_table(files.read(f"{prefix}.index"))
+            table = read_table(files.read(self._index))
             if b"" not in table:
                 raise WireError("it has no header")
             header = Message(table.pop(b""))
             self._entries = {key: _BundleEntry.parse(value) for key, value in table.items()}
         except WireError as error:
-            raise _corrupt(f"{prefix}.index", str(error)) from None
+            raise _corrupt(self._index, str(error)) from None
         if header.integer(2):
             raise CheckpointError(
                 f"{prefix} was written on a big-endian machine. Convert it there, for instance "
@@ -129,13 +129,13 @@ class TensorFlowCheckpoint:
             return self._stored(name, entry)
         parts = [self._entries.get(_slice_key(name, extents)) for extents in entry.slices]
         if sum(math.prod(part.shape) for part in parts if part) != math.prod(entry.shape):
-            raise _corrupt(f"{self.prefix}.index", f"the slices of {name!r} do not make it whole")
+            raise _corrupt(self._index, f"the slices of {name!r} do not make it whole")
         whole = torch.zeros(entry.shape, dtype=entry.dtype)
         for extents, part in zip(entry.slices, parts, strict=True):
-            place = whole[tuple(slice(at, None if n < 0 else at + n) for at, n in extents)]
-            if part is None or part.shape != place.shape:
-                raise _corrupt(f"{self.prefix}.index", f"a slice of {name!r} does not fit it")
-            place.copy_(self._stored(name, part))
+            region = whole[tuple(slice(at, None if n < 0 else at + n) for at, n in extents)]
+            if part is None or part.shape != region.shape:
+                raise _corrupt(self._index, f"a slice of {name!r} does not fit it")
+            region.copy_(self._stored(name, part))
         return whole
 
     def _entry(self, name: str) -> _BundleEntry:
@@ -153,7 +153,7 @@ class TensorFlowCheckpoint:
     def _stored(self, name: str, entry: _BundleEntry) -> torch.Tensor:
         path = f"{self.prefix}.data-{entry.shard:05d}-of-{self._shards:05d}"
         if entry.dtype is None or entry.size != math.prod(entry.shape) * entry.dtype.itemsize:
-            raise _corrupt(f"{self.prefix}.index", f"the size of {name!r} does not fit its shape")
+            raise _corrupt(self._index, f"the size of {name!r} does not fit its shape")
         if not entry.size:
             return torch.empty(entry.shape, dtype=entry.dtype)
         try:

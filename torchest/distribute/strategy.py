@@ -80,9 +80,8 @@ class Strategy:
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
         """The sum or the mean of the replicas' values. With `axis=0`, that of all their rows."""
-        return reduction.reduce(
-            self._runtime.collective_group(), reduce_op, value, axis, self._tape()
-        )
+        group = self._runtime.collective_group()
+        return reduction.reduce(group, reduce_op, value, axis, self._tape())
 
     def gather(self, value: Any, axis: int = 0) -> Any:
         """The replicas' values, joined along `axis`."""
@@ -111,9 +110,8 @@ class Strategy:
         self, dataset: Any, options: InputOptions | None = None
     ) -> DistributedDataset:
         """Gives each replica an even, contiguous slice of each of the batches in `dataset`."""
-        return DistributedDataset.of_global_batches(
-            self._runtime.current_replica(), dataset, options
-        )
+        replica = self._runtime.current_replica()
+        return DistributedDataset.of_global_batches(replica, dataset, options)
 
     experimental_distribute_dataset = distribute_dataset
 
@@ -171,9 +169,7 @@ class OneDeviceStrategy(Strategy):
         return _OneDeviceRuntime(self, self._chosen)
 
     def __repr__(self) -> str:
-        return (
-            f"OneDeviceStrategy({str(self._chosen)!r})" if self._chosen else "OneDeviceStrategy()"
-        )
+        return f"OneDeviceStrategy({repr(str(self._chosen)) if self._chosen else ''})"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -115,21 +115,21 @@ class Variable(ReplicaVariable):
     def restore_copy(self, copies: list[torch.Tensor], rank: int, size: int) -> None:
         if len(copies) == size:
             self.local.copy_(copies[rank])
-        elif self.on_read and self.aggregation is VariableAggregation.SUM and rank:
+        elif is_summed(self) and rank:
             self.local.zero_()  # the first replica carries the whole sum
 
     def assign(self, value: Any) -> "Variable":
         """Sets the variable."""
         operand = self._operand(value)
-        if self._is_divided():
+        if is_summed(self) and not self._in_replica():
             replica = runtime_of(self._strategy).current_replica()
-            operand = _share(operand, replica.group.rank, replica.group.size)
+            operand = _part_of_sum(operand, replica.group.rank, replica.group.size)
         self.local.copy_(operand)
         return self
 
     def assign_add(self, delta: Any) -> "Variable":
         """Adds to the variable."""
-        if self._is_divided():
+        if is_summed(self) and not self._in_replica():
             raise ConfigError(
                 f"{self.name} is a sum over the replicas, so add to it inside Strategy.run."
             )
@@ -158,10 +158,6 @@ class Variable(ReplicaVariable):
         if frame is not None and frame.strategy is self._strategy:
             return frame.replica is not None
         return running_replica(self._strategy) is None  # after the job, there is one copy
-
-    def _is_divided(self) -> bool:
-        summed = self.on_read and self.aggregation is VariableAggregation.SUM
-        return summed and not self._in_replica()
 
     def _require_aggregation(self, verb: str) -> None:
         if self.on_read and self.aggregation is VariableAggregation.NONE:
@@ -213,7 +209,13 @@ class Variable(ReplicaVariable):
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
 
 
-def _share(total: torch.Tensor, rank: int, size: int) -> torch.Tensor:
+def is_summed(module: object) -> bool:
+    """Whether `module` is a `Variable` whose value is the sum of the replicas' copies."""
+    summed = VariableAggregation.SUM
+    return isinstance(module, Variable) and module.on_read and module.aggregation is summed
+
+
+def _part_of_sum(total: torch.Tensor, rank: int, size: int) -> torch.Tensor:
     if total.is_floating_point():
         return total / size
     return total // size + (total % size > rank)

@@ -151,9 +151,7 @@ class _EarlyStopping(Hook):
         check_int("min_steps", min_steps, 0)
         self._rule, self._metric, self._min_steps = rule, metric, min_steps
         self._eval_dir = eval_dir or estimator.eval_dir()
-        self._timer = Timer(
-            ("run_every_steps", steps), ("run_every_secs", secs if steps is None else None)
-        )
+        self._timer = Timer(run_every_steps=steps, run_every_secs=secs if steps is None else None)
         self._history: dict[int, float] = {}
 
     def begin(self, run: Run) -> None:
@@ -167,7 +165,7 @@ class _EarlyStopping(Hook):
             self._read_events(run)
 
     def after_evaluate(self, run: Run, metrics: dict[str, Any]) -> None:
-        self._note(int(metrics["global_step"]), metrics)
+        self._record(int(metrics["global_step"]), metrics)
         self._decide(run)
 
     def state_dict(self) -> dict[str, Any]:
@@ -181,10 +179,10 @@ class _EarlyStopping(Hook):
         newest = max(self._history, default=-1)
         for step, metrics in read_scalars(self._eval_dir).items():
             if newest < step <= run.global_step:
-                self._note(step, metrics)
+                self._record(step, metrics)
         self._decide(run)
 
-    def _note(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def _record(self, step: int, metrics: Mapping[str, Any]) -> None:
         if not is_measured(metrics):  # such as an empty one, which has no metrics
             self._history[step] = math.nan
             return

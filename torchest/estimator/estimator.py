@@ -24,11 +24,7 @@ from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.job.job_context import JobContext
 from torchest.estimator.prediction import predict_batches, single_examples
-from torchest.estimator.run_config import (
-    CoordinatorMode,
-    RunConfig,
-    task_of,
-)
+from torchest.estimator.run_config import CoordinatorMode, RunConfig, task_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart, seed_of
 from torchest.export.receivers import ReceiverFn
@@ -170,23 +166,16 @@ class Estimator:
         """
         source, hooks = InputFn(input_fn), instances("hooks", hooks, Hook)
         checkpoint, module = self._job_context.load_for_prediction(checkpoint_path)
+        mode, params, config = ModeKeys.PREDICT, self._job_context.factories.params, self.config
         with seeds.preserved():
             seed = seeds.derive(seed_of(checkpoint), "predict")
-            inputs = source.open(
-                ModeKeys.PREDICT,
-                self._job_context.factories.params,
-                self.config,
-                seed,
-                module.device,
-                InputContext(),
-            )
-        run = Run(ModeKeys.PREDICT, self.config, module.model, checkpoint.step)
+            inputs = source.open(mode, params, config, seed, module.device, InputContext())
+        run = Run(mode, config, module.model, checkpoint.step)
+        by_row = yield_single_examples
         batches = predict_batches(
-            module, inputs, run, Hooks(hooks, run, True), predict_keys, yield_single_examples
+            module, inputs, run, Hooks(hooks, run, True), predict_keys, by_row
         )
-        if not yield_single_examples:
-            return batches
-        return (row for batch in batches for row in single_examples(batch))
+        return (row for batch in batches for row in single_examples(batch)) if by_row else batches
 
     def export_saved_model(
         self,
@@ -260,9 +249,9 @@ def _choose_model_dir(given: files.PathLike | None, config: RunConfig) -> str:
             f"model_dir is {path!r} in the Estimator, but {config.model_dir!r} in its RunConfig. "
             "Give only one."
         )
-    if path is not None and files.is_local(path) and os.path.isfile(path):
-        raise ConfigError(f"model_dir must be a folder, but {path} is a file.")
     if path is not None:
+        if files.is_local(path) and os.path.isfile(path):
+            raise ConfigError(f"model_dir must be a folder, but {path} is a file.")
         return path
     if task_of(config).launcher.has_launched and task_of(config).world_size > 1:
         raise ConfigError("The tasks of a cluster need a model_dir that they share. Give one.")

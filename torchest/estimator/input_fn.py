@@ -26,8 +26,7 @@ class InputFn:
         self.given = given
         self._fn: UserFn | None = None
         if callable(given):
-            offered = ("mode", "params", "config", "input_context")
-            self._fn = UserFn(given, "input_fn", offered)
+            self._fn = UserFn(given, "input_fn", ("mode", "params", "config", "input_context"))
         elif isinstance(given, Iterator) or not isinstance(given, Iterable):
             raise ConfigTypeError(
                 f"input_fn must be a function that returns batches, or something that can be "
@@ -65,7 +64,6 @@ class InputFn:
         trains = mode is ModeKeys.TRAIN
         if self._fn is None:
             return ReplicaInput(lambda: self.given, seed, device, once=True, trains=trains)
-        make = functools.partial(
-            self._fn, mode=mode, params=params, config=config, input_context=context
-        )
+        offered = {"mode": mode, "params": params, "config": config, "input_context": context}
+        make = functools.partial(self._fn, **offered)
         return ReplicaInput(make, seed, device, sharded=self.is_sharded, trains=trains)

@@ -56,10 +56,8 @@ def _warn_unless_by_row(predictions: Any, rows: int) -> bool:
     if len(sizes) != 1 or sizes <= {rows, None}:  # `single_examples` refuses unequal sizes
         return False
     logger.warning(
-        "model_fn returned %d predictions for a batch of %d row(s), so the output no longer lines "
-        "up with the input. If it calls squeeze(), name the axis: squeeze(-1).",
-        sizes.pop(),
-        rows,
+        f"model_fn returned {sizes.pop()} predictions for a batch of {rows} row(s), so the output "
+        "no longer lines up with the input. If it calls squeeze(), name the axis: squeeze(-1)."
     )
     return True
 
@@ -99,7 +97,5 @@ def _to_array(leaf: Any) -> Any:
         return leaf
     if all(isinstance(row, (int, float)) for row in leaf):
         return np.array(leaf)
-    array = np.empty(len(leaf), dtype=object)  # strings stay whole, and ragged rows stay ragged
-    for number, row in enumerate(leaf):
-        array[number] = nest.to_numpy(row) if isinstance(row, torch.Tensor) else row
-    return array
+    # An object array does not pad strings, and allows ragged rows.
+    return nest.object_array([nest.to_numpy(row) if torch.is_tensor(row) else row for row in leaf])

@@ -25,17 +25,17 @@ Watched = str | Callable[[Run], Any]
 
 
 class Timer:
-    """Is due once in so many steps, or in so many seconds. Steps may jump.
+    """Fires every so many steps or seconds. The step may advance by more than one.
 
-    `steps` and `secs` are each the name of the user's argument and its value.
+    It takes two keywords, steps and then seconds, under the names that error messages should use.
     """
 
-    def __init__(self, steps: tuple[str, int | None], secs: tuple[str, float | None]) -> None:
-        check_int(*steps, optional=True)
-        check_number(*secs, optional=True)
-        if (steps[1] is None) == (secs[1] is None):
-            raise ConfigError(f"Give exactly one of {steps[0]} and {secs[0]}.")
-        self._steps, self._secs = steps[1], secs[1]
+    def __init__(self, **intervals: Any) -> None:
+        (steps_name, self._steps), (secs_name, self._secs) = intervals.items()
+        check_int(steps_name, self._steps, optional=True)
+        check_number(secs_name, self._secs, optional=True)
+        if (self._steps is None) == (self._secs is None):
+            raise ConfigError(f"Give exactly one of {steps_name} and {secs_name}.")
         self.restart(0)
 
     def restart(self, step: int) -> None:
@@ -107,7 +107,7 @@ class LoggingTensorHook(Hook):
         self._watched = _labelled(tensors)
         self._timer = None
         if not (at_end and every_n_iter is None and every_n_secs is None):
-            self._timer = Timer(("every_n_iter", every_n_iter), ("every_n_secs", every_n_secs))
+            self._timer = Timer(every_n_iter=every_n_iter, every_n_secs=every_n_secs)
         if not (formatter is None or callable(formatter)):
             raise ConfigTypeError(f"formatter must be a function, but is {formatter!r}.")
         self._at_end, self._formatter = at_end, formatter or _one_line
@@ -199,7 +199,7 @@ class StepCounterHook(Hook):
     ) -> None:
         if every_n_steps is None and every_n_secs is None:
             every_n_steps = 100
-        self._timer = Timer(("every_n_steps", every_n_steps), ("every_n_secs", every_n_secs))
+        self._timer = Timer(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
         self._output_dir = output_dir
         self._is_warm = False
 
@@ -243,7 +243,7 @@ class ProfilerHook(Hook):
         *,
         show_memory: bool = False,
     ) -> None:
-        self._timer = Timer(("save_steps", save_steps), ("save_secs", save_secs))
+        self._timer = Timer(save_steps=save_steps, save_secs=save_secs)
         self._output_dir, self._show_memory = output_dir, show_memory
         self._profile: torch.profiler.profile | None = None
 

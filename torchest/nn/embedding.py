@@ -25,12 +25,12 @@ _building = threading.local()
 @contextlib.contextmanager
 def defer_table_allocation() -> Iterator[None]:
     """Tables that are built inside allocate no rows, because parameter servers will hold them."""
-    before = getattr(_building, "elsewhere", False)
-    _building.elsewhere = True
+    before = getattr(_building, "deferred", False)
+    _building.deferred = True
     try:
         yield
     finally:
-        _building.elsewhere = before
+        _building.deferred = before
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,11 @@ class Table(nn.Module):
         self,
         num_embeddings: int,
         embedding_dim: int,
-        padding_idx: int | None,
-        initializer: Initializer | None,
-        sparse: bool,
-        dtype: torch.dtype | None,
+        padding_idx: int | None = None,
+        *,
+        initializer: Initializer | None = None,
+        sparse: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_int("num_embeddings", num_embeddings)
@@ -91,7 +92,7 @@ class Table(nn.Module):
             int(torch.randint(2**62, ())),
             self.padding_idx,
         )
-        held = 0 if sparse and getattr(_building, "elsewhere", False) else num_embeddings
+        held = 0 if sparse and getattr(_building, "deferred", False) else num_embeddings
         self.weight = nn.Parameter(self.initial_rows.make(0, held))
 
     def extra_repr(self) -> str:
@@ -131,18 +132,6 @@ class Embedding(Table):
         dtype: The type of the values.
     """
 
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        initializer: Initializer | None = None,
-        sparse: bool = True,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, initializer, sparse, dtype)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The row of each id in `input`."""
         with self._naming_bad_ids(input):
@@ -169,7 +158,14 @@ class EmbeddingBag(Table):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_choice("mode", mode, ("mean", "sum"))
-        super().__init__(num_embeddings, embedding_dim, padding_idx, initializer, sparse, dtype)
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx,
+            initializer=initializer,
+            sparse=sparse,
+            dtype=dtype,
+        )
         self.mode = mode
         self.include_last_offset = include_last_offset
 

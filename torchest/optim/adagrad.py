@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from torchest.core.checks import check_number
 from torchest.core.torch_internals import foreach, fused_kernel
-from torchest.optim.rowwise import RowwiseOptimizer, Tensors
+from torchest.optim.rowwise import RowwiseOptimizer, Tensors, non_negative
 
 _PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
 
@@ -22,13 +21,9 @@ class Adagrad(RowwiseOptimizer):
         initial_accumulator_value: float = 0.1,
         epsilon: float = 1e-7,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "initial_accumulator_value": initial_accumulator_value,
-            "epsilon": epsilon,
-        }
-        for name, value in defaults.items():
-            check_number(name, value, zero=True)
+        defaults = non_negative(
+            lr=lr, initial_accumulator_value=initial_accumulator_value, epsilon=epsilon
+        )
         super().__init__(params, defaults)
 
     def _slots(self, group: dict[str, Any]) -> dict[str, float]:
@@ -37,10 +32,8 @@ class Adagrad(RowwiseOptimizer):
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
         weights, accumulators = weights_and_slots
         lr, epsilon = group["lr"], group["epsilon"]
-        kernel = fused_kernel("adagrad")
-        if kernel and all(
-            t.is_cpu and t.is_contiguous() for t in (*weights, *grads, *accumulators)
-        ):
+        kernel, tensors = fused_kernel("adagrad"), (*weights, *grads, *accumulators)
+        if kernel and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
             # One call in place of four for each parameter. Without decay, the step is not used.
             steps = [torch.ones((), dtype=torch.float32)] * len(weights)
             kernel(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)

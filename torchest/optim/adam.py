@@ -1,15 +1,13 @@
 """Adam with TensorFlow's defaults and results."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from torchest.core.checks import check_number
 from torchest.core.errors import ConfigError
-from torchest.optim.rowwise import EagerOptimizer
+from torchest.optim.rowwise import EagerOptimizer, non_negative
 
 
 class Adam(EagerOptimizer):
@@ -23,22 +21,15 @@ class Adam(EagerOptimizer):
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
     ) -> None:
-        defaults = {"lr": lr, "beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
-        for name, value in defaults.items():
-            check_number(name, value, zero=True)
+        defaults = non_negative(lr=lr, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon)
         if max(beta_1, beta_2) >= 1:
             raise ConfigError(f"beta_1 and beta_2 must be below 1, but are {beta_1} and {beta_2}.")
         super().__init__(params, defaults)
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure and closure()
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(group, weight, weight.grad)
-        return loss
+    def _step_group(self, group: dict[str, Any]) -> None:
+        for weight in group["params"]:
+            if weight.grad is not None:
+                self._update(group, weight, weight.grad)
 
     def _update(self, group: dict[str, Any], weight: torch.Tensor, grad: torch.Tensor) -> None:
         if grad.is_sparse:

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from torchest.core.checks import check_number
 from torchest.core.errors import ConfigError
-from torchest.optim.rowwise import RowwiseOptimizer, Tensors
+from torchest.optim.rowwise import RowwiseOptimizer, Tensors, non_negative
 
 
 class Ftrl(RowwiseOptimizer):
@@ -38,16 +37,14 @@ class Ftrl(RowwiseOptimizer):
         l2_shrinkage_regularization_strength: float = 0.0,
         beta: float = 0.0,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "initial_accumulator_value": initial_accumulator_value,
-            "l1_regularization_strength": l1_regularization_strength,
-            "l2_regularization_strength": l2_regularization_strength,
-            "l2_shrinkage_regularization_strength": l2_shrinkage_regularization_strength,
-            "beta": beta,
-        }
-        for name, value in defaults.items():
-            check_number(name, value, zero=True)
+        defaults = non_negative(
+            lr=lr,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+            beta=beta,
+        )
         if not isinstance(learning_rate_power, (int, float)) or not learning_rate_power <= 0:
             raise ConfigError(
                 f"learning_rate_power must be a number, 0 or less, but is {learning_rate_power!r}."

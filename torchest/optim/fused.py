@@ -46,9 +46,8 @@ def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
         if not is_unobserved():
             optimizer.step()
             return
-        calls = (
-            [_fused_call(g, optimizer.state) for g in optimizer.param_groups] if is_adam else [None]
-        )
+        groups = optimizer.param_groups
+        calls = [_fused_call(group, optimizer.state) for group in groups] if is_adam else [None]
         if None in calls or "found_inf" in vars(optimizer):
             unwrapped_step()
             return

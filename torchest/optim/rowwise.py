@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
+from torchest.core.checks import check_number
+
 Tensors = list[torch.Tensor]
+
+
+def non_negative(**settings: float) -> dict[str, float]:
+    """Returns `settings`, after checking that each is a number, 0 or more."""
+    for name, value in settings.items():
+        check_number(name, value, zero=True)
+    return settings
 
 
 class EagerOptimizer(torch.optim.Optimizer):
@@ -18,6 +27,18 @@ class EagerOptimizer(torch.optim.Optimizer):
     add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
     state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
     load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies the gradients. Returns what `closure` returns, if there is one."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            self._step_group(group)
+        return loss
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        raise NotImplementedError
 
 
 class RowwiseOptimizer(EagerOptimizer):
@@ -34,17 +55,6 @@ class RowwiseOptimizer(EagerOptimizer):
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
         """Changes the weights, and then each of their slots, in place."""
         raise NotImplementedError
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Applies the gradients. Returns what `closure` returns, if there is one."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for group in self.param_groups:
-            self._step_group(group)
-        return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
         slots = self._slots(group)

@@ -33,16 +33,14 @@ class FiniteCheck:
         buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
         return cls(model.state_dict(), buffers)
 
-    def turned(self, weights: Mapping[str, Any]) -> list[str]:
+    def gained(self, weights: Mapping[str, Any]) -> list[str]:
         """The names of those of `weights` that have gained such values."""
-        return [
-            n for n, value in weights.items() if self._count(n, value) > self._allowed.get(n, 0)
-        ]
+        return [n for n, v in weights.items() if self._count(n, v) > self._allowed.get(n, 0)]
 
     def __call__(self, step: int, weights: Mapping[str, Any], slots: Mapping[str, Any]) -> None:
         """Raises if the `weights` or the optimizers' `slots` of `step` must not be saved."""
         # Some optimizers hide a NaN: it stays in their state, and the weight stops learning.
-        found = self.turned(weights) or [
+        found = self.gained(weights) or [
             name for name, slot in slots.items() if not _is_finite(slot) and slot.isnan().any()
         ]
         if found:
@@ -53,14 +51,13 @@ class FiniteCheck:
 
     def explain(self, model: nn.Module, batch: Any) -> str | None:
         """Why a loss is not finite, if the weights of `model` or its `batch` show that."""
-        if found := self.turned(model.state_dict()):
+        if found := self.gained(model.state_dict()):
             return f"An earlier update left {listing(found, 3)} NaN or infinite. {_ADVICE}"
         features, labels = nest.features_and_labels(batch)
         named = (*nest.named_leaves(features, "features"), *nest.named_leaves(labels, "labels"))
         if found := [path for path, leaf in named if self._count(path, leaf)]:
-            return (
-                f"The input has NaN or infinite values in {listing(found, 3)}. Fill or drop them."
-            )
+            names = listing(found, 3)
+            return f"The input has NaN or infinite values in {names}. Fill or drop them."
         return None
 
     def _count(self, name: str, value: Any) -> int:

@@ -148,9 +148,8 @@ class OptimizerState:
             _drop_orphaned_slots(optimizer)
             state = {**optimizer.state_dict(), **own.get("extra", {})}
             both = zip(own["built"]["groups"], built["groups"], strict=False)
-            for group, settings in zip(
-                state["param_groups"], own["settings"]["groups"], strict=True
-            ):
+            saved_groups = own["settings"]["groups"]
+            for group, settings in zip(state["param_groups"], saved_groups, strict=True):
                 versions = next(both, None)  # a group that a hook has added has no others
                 group.update(settings if versions is None else _merge_group(settings, *versions))
             self._load(name, state, own["slots"], checkpoint if slots else None)
@@ -210,12 +209,11 @@ class OptimizerState:
         reached = saved["settings"]["scheduler"]
         count = saved.get("scheduled") or max(0, reached.get("last_epoch", 0))
         schedules.counts[name] = count
-        is_changed = is_stretched or _shape(then["scheduler"]) != _shape(now["scheduler"])
+        before, after = _without_rates(then["scheduler"]), _without_rates(now["scheduler"])
+        is_changed = is_stretched or before != after
         if isinstance(scheduler, LambdaLR) and not is_changed:  # its functions are not saved
-            epoch = reached["last_epoch"]
-            rates = zip(
-                reached["base_lrs"], scheduler.lr_lambdas, reached["_last_lr"], strict=False
-            )
+            epoch, bases, lasts = reached["last_epoch"], reached["base_lrs"], reached["_last_lr"]
+            rates = zip(bases, scheduler.lr_lambdas, lasts, strict=False)
             is_changed = any(base * factor(epoch) != last for base, factor, last in rates)
         if not is_changed or isinstance(scheduler, ReduceLROnPlateau):
             return None
@@ -252,15 +250,9 @@ class OptimizerState:
             scheduler.load_state_dict(copy.deepcopy(_merge(*versions)))
 
     def _check_fit(self, saved: dict[str, Any], path: str) -> None:
-        optimizers = self._optimizers
         then = {name: own["type"] for name, own in saved.items()}
-        now = {name: type(optimizer).__name__ for name, optimizer in optimizers.items()}
-        regrouped = [
-            name
-            for name in then.keys() & now.keys()
-            if not _begins_with(saved[name], self.members(name))
-        ]
-        if then != now or regrouped:
+        now = {name: type(optimizer).__name__ for name, optimizer in self._optimizers.items()}
+        if then != now or not all(_begins_with(saved[name], self.members(name)) for name in now):
             what = f"it has {then}, not {now}" if then != now else "its parameter groups differ"
             raise CheckpointError(
                 f"The checkpoint {path} does not fit the optimizer: {what}. Build the optimizer as "
@@ -317,7 +309,7 @@ def _undo_casts(parameter: torch.Tensor, saved: dict[str, Any], live: dict[str, 
             live[slot] = value.to(cast.device)
 
 
-def _shape(scheduler: dict[str, Any]) -> Any:
+def _without_rates(scheduler: dict[str, Any]) -> Any:
     return codec.encode({key: value for key, value in scheduler.items() if key not in _RATES})
 
 

@@ -75,20 +75,18 @@ class EvalResultStore:
             return None
         metrics = stored_metrics(saved["metrics"], saved["version"])
         exports = {name: path and self._whole(path) for name, path in saved["exports"].items()}
-        record = EvalRecord(
+        if weights not in (None, saved["weights"]):
+            return None
+        return EvalRecord(
             step, saved["weights"], metrics, exports, saved["final"], saved.get("data")
         )
-        return record if weights in (None, record.weights) else None
 
     def write(self, record: EvalRecord) -> None:
         """Stores `record`."""
         with naming_write_errors(path := self._path(record.step)):
             exports = {name: made and self._relative(made) for name, made in record.exports.items()}
-            content = {
-                **vars(record),
-                "exports": exports,
-                "metrics": codec.encode_lossily(record.metrics),
-            }
+            metrics = codec.encode_lossily(record.metrics)
+            content = {**vars(record), "exports": exports, "metrics": metrics}
             write_document(path, "evaluation", FORMAT_VERSION, content)
 
     def _path(self, step: int) -> str:

@@ -12,15 +12,9 @@ from torchest.checkpoint.documents import read_document, write_document
 from torchest.checkpoint.layout import checkpoint_path as checkpoint_path_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import naming_write_errors
-from torchest.core import files
+from torchest.core import errors, files
 from torchest.core.checks import check_int
-from torchest.core.errors import (
-    CheckpointError,
-    ConfigError,
-    ConfigTypeError,
-    CorruptCheckpointError,
-    ExportError,
-)
+from torchest.core.errors import ConfigError, ConfigTypeError, ExportError
 from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.export import export_dir
@@ -68,12 +62,15 @@ class StockExporter(Exporter):
     It passes over a checkpoint whose evaluation was empty, or had a loss that is not finite.
     """
 
+    _final_only = False
+
     def __init__(
         self,
         name: str,
-        serving_input_receiver_fn: ReceiverFn | None,
-        assets_extra: Assets | None,
-        exports_to_keep: int | None,
+        serving_input_receiver_fn: ReceiverFn | None = None,
+        assets_extra: Assets | None = None,
+        *,
+        exports_to_keep: int | None = 5,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[^/\\.][^/\\]*", name):
             raise ConfigError(f"name must be the name of a folder, such as 'best', not {name!r}.")
@@ -93,6 +90,18 @@ class StockExporter(Exporter):
 
     def rehearse(self, estimator: Estimator) -> None:
         context_of(estimator).dry_run_export(self.serving_input_receiver_fn, self.assets_extra)
+
+    def export(
+        self,
+        estimator: Estimator,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Metrics,
+        is_the_final_export: bool,
+    ) -> str | None:
+        if (self._final_only and not is_the_final_export) or not is_measured(eval_result):
+            return None
+        return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
 
     def _export_once(self, estimator: Estimator, base: str, checkpoint: Checkpoint) -> str | None:
         path = _export_of(base, checkpoint.step, checkpoint.weights_id)
@@ -114,51 +123,19 @@ class LatestExporter(StockExporter):
         exports_to_keep: Older exports are removed. None keeps all.
     """
 
-    def __init__(
-        self,
-        name: str,
-        serving_input_receiver_fn: ReceiverFn | None = None,
-        assets_extra: Assets | None = None,
-        *,
-        exports_to_keep: int | None = 5,
-    ) -> None:
-        super().__init__(name, serving_input_receiver_fn, assets_extra, exports_to_keep)
-
-    def export(
-        self,
-        estimator: Estimator,
-        export_path: str,
-        checkpoint_path: str,
-        eval_result: Metrics,
-        is_the_final_export: bool,
-    ) -> str | None:
-        if not is_measured(eval_result):
-            return None
-        return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
-
 
 class FinalExporter(StockExporter):
     """Exports the checkpoint with which training ends. See `LatestExporter` for the arguments."""
 
+    _final_only = True
+
     def __init__(
         self,
         name: str,
         serving_input_receiver_fn: ReceiverFn | None = None,
         assets_extra: Assets | None = None,
     ) -> None:
-        super().__init__(name, serving_input_receiver_fn, assets_extra, None)
-
-    def export(
-        self,
-        estimator: Estimator,
-        export_path: str,
-        checkpoint_path: str,
-        eval_result: Metrics,
-        is_the_final_export: bool,
-    ) -> str | None:
-        if not (is_the_final_export and is_measured(eval_result)):
-            return None
-        return self._export_once(estimator, export_path, Checkpoint(checkpoint_path))
+        super().__init__(name, serving_input_receiver_fn, assets_extra, exports_to_keep=None)
 
 
 class BestExporter(StockExporter):
@@ -188,7 +165,9 @@ class BestExporter(StockExporter):
         compare_fn: Callable[[Metrics, Metrics], bool] | None = None,
         exports_to_keep: int | None = 5,
     ) -> None:
-        super().__init__(name, serving_input_receiver_fn, assets_extra, exports_to_keep)
+        super().__init__(
+            name, serving_input_receiver_fn, assets_extra, exports_to_keep=exports_to_keep
+        )
         if compare_fn is not None and (metric, mode) != (None, None):
             raise ConfigError("compare_fn decides in place of metric and mode. Give only one.")
         if not (compare_fn is None or callable(compare_fn)):
@@ -205,7 +184,7 @@ class BestExporter(StockExporter):
         is_the_final_export: bool,
     ) -> str | None:
         checkpoint = Checkpoint(checkpoint_path)
-        best = self._recall(estimator, export_path)
+        best = self._recover_best(estimator, export_path)
         is_rival = best is not None and (best["step"], best["weights"]) != _key(checkpoint)
         if best is not None and not is_same_data(best.get("data"), self.data):
             if is_measured(eval_result):
@@ -228,14 +207,14 @@ class BestExporter(StockExporter):
             "data": self.data,
         }
         # Announced first: after a crash, no export may exist whose result is unknown.
-        _write_standing(export_path, best, pending=winner)
+        _write_best(export_path, best, pending=winner)
         path = self._export_once(estimator, export_path, checkpoint)
-        _write_standing(export_path, winner)
+        _write_best(export_path, winner)
         return path
 
-    def _recall(self, estimator: Estimator, base: str) -> dict[str, Any] | None:
+    def _recover_best(self, estimator: Estimator, base: str) -> dict[str, Any] | None:
         """The best so far. An export of it that a crash interrupted, or that is lost, is made."""
-        stored, pending = _read_standing(base)
+        stored, pending = _read_best(base)
         for entry in filter(None, (pending, stored)):
             if not _export_of(base, entry["step"], entry["weights"]):
                 if (checkpoint := _surviving(estimator.model_dir, entry)) is not None:
@@ -251,30 +230,25 @@ class BestExporter(StockExporter):
                     )
                     break
             if pending is not None:
-                _write_standing(base, entry)
+                _write_best(base, entry)
             return entry
         if stored is None and pending is None:
             return None
-        _write_standing(base, best := self._newest_export(estimator.model_dir, base))
+        _write_best(base, best := self._newest_export(estimator.model_dir, base))
         return best
 
     def _newest_export(self, model_dir: str, base: str) -> dict[str, Any] | None:
         """The newest intact export with its result. It was the best when it was made."""
         names = files.list_names(files.join(model_dir, "state"))
-        ledgers = [
-            EvalResultStore(files.join(model_dir, n)) for n in names if n.split("_")[0] == "eval"
-        ]
+        folders = (files.join(model_dir, name) for name in names if name.split("_")[0] == "eval")
+        stores = [EvalResultStore(folder) for folder in folders]
         for path in filter(export_dir.is_intact, reversed(export_dir.list_exports(base))):
             signature = export_dir.read_signature(path)
-            for store in ledgers:
+            for store in stores:
                 record = store.read(signature["global_step"], signature["weights"])
                 if record is not None and self.name in record.exports:
-                    return {
-                        "checkpoint": checkpoint_path_of(model_dir, record.step),
-                        **{
-                            key: vars(record)[key] for key in ("step", "weights", "metrics", "data")
-                        },
-                    }
+                    entry = {k: vars(record)[k] for k in ("step", "weights", "metrics", "data")}
+                    return {"checkpoint": checkpoint_path_of(model_dir, record.step), **entry}
         return None
 
     def _beats(self, best: Metrics | None, current: Metrics) -> bool:
@@ -310,18 +284,18 @@ def _export_of(base: str, step: int, weights: str) -> str | None:
 def _surviving(model_dir: str, entry: dict[str, Any]) -> Checkpoint | None:
     """The checkpoint of `entry`, which has moved along if `model_dir` has."""
     for path in (checkpoint_path_of(model_dir, entry["step"]), entry["checkpoint"]):
-        with contextlib.suppress(CheckpointError):
+        with contextlib.suppress(errors.CheckpointError):
             if (checkpoint := Checkpoint(path)).weights_id == entry["weights"]:
                 return checkpoint
     return None
 
 
-def _read_standing(base: str) -> tuple[Any, Any]:
+def _read_best(base: str) -> tuple[Any, Any]:
     try:
         saved = read_document(files.join(base, BEST), "best_export", BEST_VERSION)
     except FileNotFoundError:
         return None, None
-    except CorruptCheckpointError as error:
+    except errors.CorruptCheckpointError as error:
         raise ExportError(f"{error} Restore it, or remove it to forget the best result.") from None
     best, pending = (
         entry and {**entry, "metrics": stored_metrics(entry["metrics"], saved["version"])}
@@ -330,7 +304,7 @@ def _read_standing(base: str) -> tuple[Any, Any]:
     return best, pending
 
 
-def _write_standing(base: str, best: Any, pending: Any = None) -> None:
+def _write_best(base: str, best: Any, pending: Any = None) -> None:
     with naming_write_errors(path := files.join(base, BEST)):
         entries = {"best": best, "pending": pending}
         content = {

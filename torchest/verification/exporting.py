@@ -30,9 +30,8 @@ def check_export(estimator: Estimator, input_fn: Input, receiver_fn: ReceiverFn 
     """Exports the newest checkpoint, and has it predict some batches, and a row by itself."""
     config = estimator.config
     try:
-        features = InputFn(input_fn).first_features(
-            ModeKeys.TRAIN, estimator.params, config, _BATCHES
-        )
+        source = InputFn(input_fn)
+        features = source.first_features(ModeKeys.TRAIN, estimator.params, config, _BATCHES)
         wanted = _predict(estimator, features)
         chosen = receiver_fn or _receiver_like(estimator, features)
     except Exception as error:

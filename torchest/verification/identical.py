@@ -1,7 +1,7 @@
 """Comparing two runs that must agree bit for bit. Where they first differ tells why."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchest.core.errors import listing
 from torchest.verification.recorder import Step, Trace
@@ -18,11 +18,6 @@ _SAVE_IT = (
 _ON_GPU = " On a GPU it can also be a kernel: call torch.use_deterministic_algorithms(True)."
 
 
-class _Difference(NamedTuple):
-    stage: str
-    subject: str
-
-
 def check_repeat(first: Trace, second: Trace) -> Result:
     """Compares two runs of one job from its start."""
     if names := _differing(first.start, second.start):
@@ -33,15 +28,16 @@ def check_repeat(first: Trace, second: Trace) -> Result:
     for one, other in zip(first.steps, second.steps, strict=False):
         if (difference := _first_difference(one, other)) is None:
             continue
-        if difference.stage == "input":
+        stage, subject = difference
+        if stage == "input":
             cause = f"The input is unseeded: it has {_UNSEEDED}. Seed or sort that."
-        elif difference.stage == "rates":
+        elif stage == "rates":
             cause = f"A scheduler or a hook sets them from {_UNSEEDED}. Use the global step."
         else:
-            culprit = "The optimizer or a hook" if difference.stage == "update" else "model_fn"
+            culprit = "The optimizer or a hook" if stage == "update" else "model_fn"
             cause = f"{culprit} has {_UNSEEDED}. Draw with torch.rand and its like."
             cause += _ON_GPU if first.on_gpu else ""
-        return "FAIL", f"Two runs differ at step {one.number}, in {difference.subject}. {cause}"
+        return "FAIL", f"Two runs differ at step {one.number}, in {subject}. {cause}"
     if len(first.steps) != len(second.steps):
         return "FAIL", (
             f"One run ended after {len(first.steps)} steps, and another after "
@@ -64,7 +60,8 @@ def check_resume(whole: Trace, resumed: Trace) -> Result:
     for one, other in pairs:
         if (difference := _first_difference(one, other)) is None:
             continue
-        if difference.stage == "input":
+        stage, subject = difference
+        if stage == "input":
             cause = (
                 "The input keeps state of its own from batch to batch, such as a generator in "
                 "a Dataset or a collate_fn. Draw with torch.rand and its like, which are seeded "
@@ -72,7 +69,7 @@ def check_resume(whole: Trace, resumed: Trace) -> Result:
             )
         elif lost:
             cause = f"State outside the model is lost, as no checkpoint holds {lost}. {_SAVE_IT}"
-        elif difference.stage in ("rates", "update"):
+        elif stage in ("rates", "update"):
             cause = (
                 "An optimizer, a scheduler or a hook keeps state outside its state_dict. Add it "
                 "there, and restore it in load_state_dict."
@@ -83,7 +80,7 @@ def check_resume(whole: Trace, resumed: Trace) -> Result:
                 f"or a random generator of its own. {_SAVE_IT}"
             )
         found = f"Resumed from step {saved}, the job differs at step {one.number}"
-        return "FAIL", f"{found}, in {difference.subject}. {cause}"
+        return "FAIL", f"{found}, in {subject}. {cause}"
     last = pairs[-1][0].number
     if names := _differing(pairs[-1][0].hook_tensors, pairs[-1][1].hook_tensors):
         return "FAIL", (
@@ -93,18 +90,19 @@ def check_resume(whole: Trace, resumed: Trace) -> Result:
     return "ok", f"Interrupted and resumed from step {saved}, the job is identical to step {last}."
 
 
-def _first_difference(one: Step, other: Step) -> _Difference | None:
+def _first_difference(one: Step, other: Step) -> tuple[str, str] | None:
+    """The stage of the step in which two runs first differ, and what differs there."""
     if (one.rows, one.batches) != (other.rows, other.batches):
-        return _Difference("input", "the batch")
+        return "input", "the batch"
     if one.loss != other.loss:
-        return _Difference("model", f"the loss ({one.loss:.9g} and {other.loss:.9g})")
+        return "model", f"the loss ({one.loss:.9g} and {other.loss:.9g})"
     if names := _differing(one.gradients, other.gradients):
-        return _Difference("model", f"the gradients of {names}")
+        return "model", f"the gradients of {names}"
     if one.rates != other.rates:
-        return _Difference("rates", "the learning rates or other settings of the optimizer")
+        return "rates", "the learning rates or other settings of the optimizer"
     if names := _differing(one.state, other.state):
         stage = "update" if one.gradients.keys() & _keys(one.state, other.state) else "model"
-        return _Difference(stage, f"the new value of {names}")
+        return stage, f"the new value of {names}"
     return None
 
 

@@ -110,7 +110,7 @@ class StepRecorder(Hook):
         self._model_fn, self._hooks = model_fn, hooks
         self._steps, self._save_after, self._dry = steps, save_after, dry
         self._step = Step(0)
-        self._silence: contextlib.ExitStack | None = None  # set from forward until the update
+        self._no_noise: contextlib.ExitStack | None = None  # set from forward until the update
 
     def model_fn(self, **arguments: Any) -> EstimatorSpec:
         """Calls the job's `model_fn`, and notes what it was given."""
@@ -121,9 +121,9 @@ class StepRecorder(Hook):
             step.partial_sums.append(self._summarize(_gradients(arguments["model"])))
         step.rows.append(_rows(batch))
         step.batches.append(batch_checksum(batch))
-        if self._dry and self._silence is None:
-            self._silence = contextlib.ExitStack()
-            self._silence.enter_context(WithoutNoise())
+        if self._dry and self._no_noise is None:
+            self._no_noise = contextlib.ExitStack()
+            self._no_noise.enter_context(WithoutNoise())
         before = generator_states()
         spec = self._model_fn(**arguments)
         step.draws |= generator_states() != before
@@ -153,9 +153,8 @@ class StepRecorder(Hook):
         self._close()
         step = self._step
         if self._dry:
-            step.all_batches = (
-                get_strategy().gather(torch.tensor(step.batches, dtype=torch.int64)).tolist()
-            )
+            checksums = torch.tensor(step.batches, dtype=torch.int64)
+            step.all_batches = get_strategy().gather(checksums).tolist()
         step.loss, step.gradients = run.loss or 0.0, self._summarize(_gradients(run.model))
         groups = [group for own in run.optimizers.values() for group in own.param_groups]
         step.rates = repr([batch_checksum(_settings(group)) for group in groups])
@@ -167,9 +166,9 @@ class StepRecorder(Hook):
             raise Enough
 
     def _close(self) -> None:
-        if self._silence is not None:
-            self._silence.close()
-        self._silence = None
+        if self._no_noise is not None:
+            self._no_noise.close()
+        self._no_noise = None
 
     def _summarize(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         if self._dry:

@@ -33,7 +33,8 @@ def check_split(whole: Trace, split: Trace, how: str, halves: Trace | None = Non
     if split.error is not None:
         if split.is_refused:
             return "skip", f"The job is refused {how}. {split.error}"
-        return "FAIL", f"The job fails {how}, at step {_reached(split, whole)}. {split.error}"
+        step = whole.steps[0].number + len(split.steps)
+        return "FAIL", f"The job fails {how}, at step {step}. {split.error}"
     gap, largest = _gap(whole, split)
     if gap is None:
         return "ok", (
@@ -64,10 +65,6 @@ def check_split(whole: Trace, split: Trace, how: str, halves: Trace | None = Non
         f"{found} model_fn or a hook probably depends on which replica runs it, or on how many "
         "there are. torchest itself averages the loss and the gradients over the replicas."
     )
-
-
-def _reached(split: Trace, whole: Trace) -> int:
-    return whole.steps[0].number + len(split.steps)
 
 
 def _gap(whole: Trace, split: Trace) -> tuple[_Gap | None, float]:

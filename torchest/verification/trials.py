@@ -21,9 +21,7 @@ from torchest.distribute.strategy import Strategy
 from torchest.estimator.estimator import Estimator, context_of, with_context
 from torchest.estimator.hooks import Hook
 from torchest.estimator.input_fn import Input, InputFn
-from torchest.estimator.run_config import (
-    as_task,
-)
+from torchest.estimator.run_config import as_task
 from torchest.export.receivers import ReceiverFn
 from torchest.state.call_state import TrainLimits
 from torchest.verification.exporting import check_export

@@ -1,10 +1,8 @@
 """`verify`: which trials are run, and which are compared."""
 
-import dataclasses
-import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import click
@@ -79,8 +77,8 @@ def verify(
         Trials(job, scratch, threads) as trials,
     ):
         processes.warm_up(interpreter=1)
-        checks = _Checks(job, strategy, min(steps, job.limits.max_steps or steps), trials, pool)
-        checks.start([name for name in CHECKS if name not in skipped])
+        checks = _Checks(job, strategy, steps, [name for name in CHECKS if name not in skipped])
+        checks.start(trials, pool)
         for name in CHECKS:
             result = ("skip", "You asked to skip it.") if name in skipped else checks.result(name)
             findings[name] = Finding(name, *result)  # type: ignore[arg-type]
@@ -129,33 +127,44 @@ def _like_own_strategy(estimator: Estimator) -> Strategy:
 
 
 class _Checks:
-    """Each trial is queued when it is first named, behind the trials that it depends on."""
+    """Runs the trials that the `wanted` checks need, and compares their traces."""
 
-    def __init__(
-        self,
-        job: VerifiedJob,
-        strategy: Strategy,
-        steps: int,
-        trials: Trials,
-        pool: ThreadPoolExecutor,
-    ) -> None:
-        self._job, self._strategy, self._steps = job, strategy, steps
-        self._trials, self._pool = trials, pool
-        self._saved = steps - min(_RESUMED_STEPS, steps // 2)
-        self._wanted: list[str] = []
-        self._queued: list[Future[Trace]] = []
+    def __init__(self, job: VerifiedJob, strategy: Strategy, steps: int, wanted: list[str]) -> None:
+        self._job, self._strategy, self._wanted = job, strategy, wanted
+        self._steps = min(steps, job.limits.max_steps or steps)
+        self._queued: dict[str, Future[Trace]] = {}
 
-    def start(self, wanted: list[str]) -> None:
-        """Queues the trials for the checks `wanted`. The longest goes first."""
-        self._wanted = wanted
-        _ = self._saving, self._plain
+    def start(self, trials: Trials, pool: ThreadPoolExecutor) -> None:
+        """Queues the trials: the longest first, and each after those that it waits for."""
+        steps, strategy, wanted, queued = self._steps, self._strategy, self._wanted, self._queued
+        saved, cpu = steps - min(_RESUMED_STEPS, steps // 2), OneDeviceStrategy("cpu")
+
+        def dry(name: str, strategy: Strategy, size: int | None = None) -> Trace:
+            settings = {"precision": "fp32", "backend": "auto", "micro_batch_size": size}
+            return trials.run(Trial(name, steps, strategy, settings, dry=True))
+
+        def halves() -> Trace:
+            size = self._micro_batch_size(self._trace("whole"))
+            return dry("halves", cpu, size) if size else Trace()
+
+        def resumed() -> Trace:
+            trial = Trial("saving", steps - saved, strategy, interpreter=1)
+            return Trace() if self._trace("saving").error else trials.run(trial)
+
+        saving = Trial("saving", steps, strategy, save_after=saved, exports="export" in wanted)
+        queued["saving"] = pool.submit(trials.run, saving)
+        queued["plain"] = pool.submit(trials.run, Trial("plain", steps, strategy, interpreter=1))
         if "replicas" in wanted or "micro_batches" in wanted:
-            _ = self._whole, self._halves
-        _ = "replicas" in wanted and self._mirrored, "resume" in wanted and self._resumed
+            queued["whole"] = pool.submit(dry, "whole", cpu)
+            queued["halves"] = pool.submit(halves)
+        if "replicas" in wanted and not self._job.is_sharded:
+            queued["mirrored"] = pool.submit(dry, "mirrored", MirroredStrategy(2, num_gpus=0))
+        if "resume" in wanted:
+            queued["resumed"] = pool.submit(resumed)
 
     def result(self, name: str) -> Result:
         """Waits for the check `name`."""
-        plain, saving = self._plain.result(), self._saving.result()
+        plain, saving = self._trace("plain"), self._trace("saving")
         if (error := plain.error or saving.error) or not plain.steps:
             if name != self._wanted[0]:
                 return "skip", "It needs a job that runs."
@@ -169,71 +178,32 @@ class _Checks:
 
     def warnings(self) -> list[str]:
         """What the trials have logged."""
-        done = (trial.result() for trial in self._queued if trial.done())
+        done = (trial.result() for trial in self._queued.values() if trial.done())
         return [text for trace in done for _, text in trace.warnings]
 
     def _resume(self, saving: Trace) -> Result:
         if len(saving.steps) < max(self._steps, 2):
             return "skip", f"The job ended after {len(saving.steps)} step(s)."
-        if (resumed := self._resumed.result()).error is not None:
+        if (resumed := self._trace("resumed")).error is not None:
             return "FAIL", f"The job cannot be resumed. {resumed.error}"
         return check_resume(saving, resumed)
 
     def _split(self, name: str) -> Result:
-        if (whole := self._whole.result()).error is not None:
+        if (whole := self._trace("whole")).error is not None:
             return "skip", f"The job does not run on the CPU in whole batches. {whole.error}"
         if (size := self._micro_batch_size(whole)) is None:
             return "skip", "A batch of one row cannot be split."
-        halves = self._halves.result()
+        halves = self._trace("halves")
         if name == "micro_batches":
             return check_split(whole, halves, f"in micro-batches of {size}")
         if self._job.is_sharded:
             return "skip", "The input_fn takes input_context, so it decides what a replica reads."
-        return check_split(whole, self._mirrored.result(), "on 2 replicas", halves)
+        return check_split(whole, self._trace("mirrored"), "on 2 replicas", halves)
 
     def _micro_batch_size(self, whole: Trace) -> int | None:
         rows = max((sum(step.rows) for step in whole.steps), default=0)
         half = -(-rows // 2)
         return min(self._job.estimator.config.micro_batch_size or half, half) if rows > 1 else None
 
-    def _queue(self, make: Callable[[], Trial | None]) -> Future[Trace]:
-        def run() -> Trace:
-            return Trace() if (trial := make()) is None else self._trials.run(trial)
-
-        self._queued.append(self._pool.submit(run))
-        return self._queued[-1]
-
-    def _dry(self, name: str, strategy: Strategy, micro_batch_size: int | None = None) -> Trial:
-        settings = {"precision": "fp32", "backend": "auto", "micro_batch_size": micro_batch_size}
-        return Trial(name, self._steps, strategy, settings, dry=True)
-
-    @functools.cached_property
-    def _plain(self) -> Future[Trace]:
-        return self._queue(lambda: Trial("plain", self._steps, self._strategy, interpreter=1))
-
-    @functools.cached_property
-    def _saving(self) -> Future[Trace]:
-        trial = Trial("saving", self._steps, self._strategy, save_after=self._saved)
-        return self._queue(lambda: dataclasses.replace(trial, exports="export" in self._wanted))
-
-    @functools.cached_property
-    def _resumed(self) -> Future[Trace]:
-        trial = Trial("saving", self._steps - self._saved, self._strategy, interpreter=1)
-        return self._queue(lambda: None if self._saving.result().error else trial)
-
-    @functools.cached_property
-    def _whole(self) -> Future[Trace]:
-        return self._queue(lambda: self._dry("whole", OneDeviceStrategy("cpu")))
-
-    @functools.cached_property
-    def _halves(self) -> Future[Trace]:
-        def make() -> Trial | None:
-            size = self._micro_batch_size(self._whole.result())
-            return self._dry("halves", OneDeviceStrategy("cpu"), size) if size else None
-
-        return self._queue(make)
-
-    @functools.cached_property
-    def _mirrored(self) -> Future[Trace]:
-        trial = self._dry("mirrored", MirroredStrategy(2, num_gpus=0))
-        return self._queue(lambda: None if self._job.is_sharded else trial)
+    def _trace(self, name: str) -> Trace:
+        return self._queued[name].result()

@@ -11,6 +11,7 @@ from torchest.cluster.topology.task import Task
 from torchest.cluster.transport.addresses import Address
 from torchest.core.errors import ConfigError
 
+_PET_SIZES = ("PET_NNODES", "PET_NPROC_PER_NODE")
 _USE_TORCHRUN = "Make torchrun the command, as in: torchrun -m torchest run job.yaml."
 
 
@@ -23,29 +24,24 @@ def read_environment(environ: Mapping[str, str] | None = None) -> TfConfig:
     if task.type == EVALUATOR and under_torchrun:
         config = dataclasses.replace(config, node=_torchrun_task(environ))
     if task.cluster or task.problem or not task.is_trainer:
-        local_rank, local_size = _place(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        task = task.replace(
-            local_rank=local_rank, local_size=local_size, launcher=launchers.TF_CONFIG
-        )
+        rank, size = _rank_and_size(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        task = task.replace(local_rank=rank, local_size=size, launcher=launchers.TF_CONFIG)
     elif under_torchrun:
         task = _torchrun_task(environ)
-    elif any(
-        environ.get(name, "1") not in ("1", "1:1") for name in ("PET_NNODES", "PET_NPROC_PER_NODE")
-    ):
+    elif any(environ.get(name, "1") not in ("1", "1:1") for name in _PET_SIZES):
+        problem = f"The PET_* variables describe a job that nothing has started. {_USE_TORCHRUN}"
+        task = task.replace(problem=problem)
+    elif (world := environ.get("WORLD_SIZE", "").strip()) not in ("", "0", "1"):
         task = task.replace(
-            problem=f"The PET_* variables describe a job that nothing has started. {_USE_TORCHRUN}"
-        )
-    elif (size := environ.get("WORLD_SIZE", "").strip()) not in ("", "0", "1"):
-        task = task.replace(
-            problem=f"WORLD_SIZE is {size}, but RANK is unset, so each process would train alone. "
+            problem=f"WORLD_SIZE is {world}, but RANK is unset, so each process would train alone. "
             f"Set RANK, or unset WORLD_SIZE. {_USE_TORCHRUN}"
         )
     return dataclasses.replace(config, task=task)
 
 
 def _torchrun_task(environ: Mapping[str, str]) -> Task:
-    rank, size = _place(environ, "RANK", "WORLD_SIZE")
-    local_rank, local_size = _place(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    rank, size = _rank_and_size(environ, "RANK", "WORLD_SIZE")
+    local_rank, local_size = _rank_and_size(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     store, problem = None, None
     if environ.get("MASTER_ADDR") and environ.get("MASTER_PORT"):
         address = f"{environ['MASTER_ADDR']}:{environ['MASTER_PORT']}"
@@ -75,7 +71,7 @@ def _torchrun_task(environ: Mapping[str, str]) -> Task:
     )
 
 
-def _place(environ: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
+def _rank_and_size(environ: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
     rank = environ.get(rank_name, "").strip() or "0"
     size = environ.get(size_name, "").strip()
     if not rank.isdecimal() or (size and not (size.isdecimal() and int(rank) < int(size))):

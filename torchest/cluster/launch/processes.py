@@ -121,7 +121,7 @@ class Process:
         interpreter: int = 0,
     ) -> None:
         self.name = name
-        self._numbers: list[int] = []  # what the zygote has told us: the id, then the exit code
+        self._reported: list[int] = []  # what the zygote has told us: the id, then the exit code
         self._status, their_status = socket.socketpair()
         ours, theirs = socket.socketpair()
         self._channel = Connection(ours.detach())
@@ -135,10 +135,10 @@ class Process:
         self._failure: Failure | None = None
         self.reply = b""
         # Sending blocks until the child exists, and the caller has better things to do.
-        self._talker = threading.Thread(target=self._talk, args=messages, daemon=True)
-        self._talker.start()
+        self._io_thread = threading.Thread(target=self._exchange, args=messages, daemon=True)
+        self._io_thread.start()
 
-    def _talk(self, *messages: bytes) -> None:
+    def _exchange(self, *messages: bytes) -> None:
         with self._channel, contextlib.suppress(OSError, EOFError):
             for message in messages:
                 self._channel.send_bytes(message)
@@ -146,8 +146,8 @@ class Process:
             self._failure = Failure.loads(failure) if failure else None
             self.reply = self._channel.recv_bytes()
 
-    def _hear(self, count: int, timeout: float | None) -> bool:
-        while len(self._numbers) < count:
+    def _read_status(self, count: int, timeout: float | None) -> bool:
+        while len(self._reported) < count:
             waiting = select.poll()
             waiting.register(self._status, select.POLLIN)
             if not waiting.poll(None if timeout is None else max(timeout, 0) * 1000):
@@ -155,18 +155,18 @@ class Process:
             data = self._status.recv(zygote.NUMBER.size, socket.MSG_WAITALL)
             if not data:
                 raise ClusterError(f"{self.name} was lost with the process that starts tasks.")
-            self._numbers += zygote.NUMBER.unpack(data)
+            self._reported += zygote.NUMBER.unpack(data)
         return True
 
     @property
     def pid(self) -> int:
         """The process's id. Waits until it has one."""
-        self._hear(1, None)
-        return self._numbers[0]
+        self._read_status(1, None)
+        return self._reported[0]
 
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit code, negative for a signal, or None if the process outlasts `timeout`."""
-        return self._numbers[1] if self._hear(2, timeout) else None
+        return self._reported[1] if self._read_status(2, timeout) else None
 
     def send_signal(self, number: int) -> None:
         """Signals the process, unless it has ended."""
@@ -177,7 +177,7 @@ class Process:
     def failure(self) -> Failure | None:
         """Why the process ended, if it has ended badly."""
         if (code := self.wait(0)) is not None:
-            self._talker.join(5)
+            self._io_thread.join(5)
         if not code:
             return None
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
@@ -187,7 +187,7 @@ class Process:
         """Kills the process if it still runs."""
         with self._status, contextlib.suppress(ClusterError, OSError):
             self._status.shutdown(socket.SHUT_WR)
-            if self._hear(1, 0):
+            if self._read_status(1, 0):
                 self.wait(10)
 
 
@@ -223,15 +223,13 @@ def _run(
             traceback.print_exc()
         with contextlib.suppress(OSError):
             channel.send_bytes(Failure.of(error, name).dumps().encode())
-        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else _exit_code(error)
+        if isinstance(error, KeyboardInterrupt):
+            return 128 + signal.SIGINT
+        return error.exit_code if isinstance(error, PeerLostError) else 1
     with contextlib.suppress(OSError):
         channel.send_bytes(b"")
         channel.send_bytes(reply)
     return 0
-
-
-def _exit_code(error: BaseException) -> int:
-    return error.exit_code if isinstance(error, PeerLostError) else 1
 
 
 @contextlib.contextmanager

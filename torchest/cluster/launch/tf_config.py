@@ -96,7 +96,11 @@ def _lone_task(task: dict[str, Any]) -> Task:
 
 
 def _task_in(cluster: ClusterSpec, task: dict[str, Any]) -> Task:
-    _check_leaders(cluster)
+    if cluster.task_indices(CHIEF) + cluster.task_indices(MASTER) not in ([], [0]):
+        raise ConfigError(
+            f"A cluster has at most one chief or master, but TF_CONFIG lists "
+            f"{cluster.num_tasks(CHIEF)} and {cluster.num_tasks(MASTER)}. Make the others workers."
+        )
     if not task:
         problem = f"TF_CONFIG has a cluster, but does not say which task this is: {_EXAMPLE}."
         return Task(cluster=cluster, launcher=launchers.TF_CONFIG, problem=problem)
@@ -117,14 +121,6 @@ def _task_in(cluster: ClusterSpec, task: dict[str, Any]) -> Task:
             "Fix task.type and task.index, or add the task's address."
         )
     return Task(type, index, cluster, launchers.TF_CONFIG)
-
-
-def _check_leaders(cluster: ClusterSpec) -> None:
-    if cluster.task_indices(CHIEF) + cluster.task_indices(MASTER) not in ([], [0]):
-        raise ConfigError(
-            f"A cluster has at most one chief or master, but TF_CONFIG lists "
-            f"{cluster.num_tasks(CHIEF)} and {cluster.num_tasks(MASTER)}. Make the others workers."
-        )
 
 
 def _task_without_trainers(cluster: ClusterSpec, type: str, index: int) -> Task:

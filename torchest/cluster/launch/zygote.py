@@ -64,18 +64,18 @@ def serve(descriptor: int) -> NoReturn:
                     os.close(passed)
                 statuses[pid] = status
                 selector.register(status, selectors.EVENT_READ, pid)
-                _tell(status, pid)
+                _report(status, pid)
             else:
                 for pid in statuses:
                     os.kill(pid, signal.SIGKILL)
                 os._exit(0)
         while statuses and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             with statuses.pop(ended[0]) as status, contextlib.suppress(KeyError):
-                _tell(status, os.waitstatus_to_exitcode(ended[1]))
+                _report(status, os.waitstatus_to_exitcode(ended[1]))
                 selector.unregister(status)
 
 
-def _tell(status: socket.socket, number: int) -> None:
+def _report(status: socket.socket, number: int) -> None:
     with contextlib.suppress(OSError):
         status.sendall(NUMBER.pack(number))
 

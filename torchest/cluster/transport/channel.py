@@ -59,12 +59,12 @@ class Channel:
         self._key = hmac.digest(token, nonce + theirs if is_client else theirs + nonce, "sha256")
         # The client goes first, so that a stranger gets nothing to guess the token from.
         if is_client:
-            connection.sendall(self._code(self._own))
-        if not hmac.compare_digest(self._read(_BYTES), self._code(self._other)):
+            connection.sendall(self._mac(self._own))
+        if not hmac.compare_digest(self._read(_BYTES), self._mac(self._other)):
             connection.sendall(bytes(_BYTES))
             raise ClusterError(f"{peer} has another {TOKEN_VARIABLE}. Set the same one everywhere.")
         if not is_client:
-            connection.sendall(self._code(self._own))
+            connection.sendall(self._mac(self._own))
 
     def send(self, header: dict[str, Any], body: bytes = b"") -> None:
         """Sends one message."""
@@ -74,10 +74,10 @@ class Channel:
         with self._lock:
             self._sent += 1
             size, number = len(data).to_bytes(8, "big"), str(self._sent).encode()
-            self._socket.sendall(size + self._code(self._own, number, size))
+            self._socket.sendall(size + self._mac(self._own, number, size))
             for start in range(0, len(data), 2**20):  # the timeout is for each piece
                 self._socket.sendall(data[start : start + 2**20])
-            self._socket.sendall(self._code(self._own, number, size, data))
+            self._socket.sendall(self._mac(self._own, number, size, data))
 
     def receive(self) -> tuple[dict[str, Any], bytes]:
         """Waits for one message."""
@@ -90,10 +90,10 @@ class Channel:
         return json.loads(header), body
 
     def _expect(self, *parts: bytes) -> None:
-        if not hmac.compare_digest(self._read(_BYTES), self._code(self._other, *parts)):
+        if not hmac.compare_digest(self._read(_BYTES), self._mac(self._other, *parts)):
             raise ConnectionError(f"A message from {self._peer} was changed on the way.")
 
-    def _code(self, *parts: bytes) -> bytes:
+    def _mac(self, *parts: bytes) -> bytes:
         return hmac.digest(self._key, b"/".join(parts), "sha256")
 
     def _read(self, count: int) -> bytes:

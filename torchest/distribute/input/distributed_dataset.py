@@ -99,10 +99,6 @@ class DistributedDataset:
             return self._peeked.element_spec
         return nest.map_leaves(_spec_of, self._sample)
 
-    def _next_pass(self) -> SyncInputIterator:
-        self._passes += 1
-        return self._reader(InputState(self._passes - 1))
-
     def _reader(self, position: InputState) -> SyncInputIterator:
         return SyncInputIterator(self._inputs, self._group, position, self._turn)
 
@@ -135,7 +131,8 @@ class DistributedIterator:
 
     def initialize(self) -> None:
         """Starts a new pass."""
-        self._reader = self._dataset._next_pass()
+        self._dataset._passes += 1
+        self._reader = self._dataset._reader(InputState(self._dataset._passes - 1))
         self._ahead: Optional | None = None
 
     @property

@@ -35,11 +35,8 @@ class InputOptions:
     ) -> None:
         given = (fetch_to_device, experimental_fetch_to_device, experimental_prefetch_to_device)
         self.fetch_to_device = False not in given
-        self.replication_mode = read_member(
-            InputReplicationMode,
-            experimental_replication_mode or replication_mode,
-            "replication_mode",
-        )
+        mode = experimental_replication_mode or replication_mode
+        self.replication_mode = read_member(InputReplicationMode, mode, "replication_mode")
         self.experimental_fetch_to_device = self.fetch_to_device
         self.experimental_prefetch_to_device = self.fetch_to_device
         self.experimental_replication_mode = self.replication_mode
@@ -69,10 +66,8 @@ class InputWorkers:
 
     def locate(self, replica_id: int) -> tuple[int, int]:
         """The pipeline that feeds a replica, and the replica's place among those that it feeds."""
-        cursors = [
-            (w, i) for w, (_, devices) in enumerate(self._pairs) for i in range(len(devices))
-        ]
-        return cursors[replica_id]
+        sizes = (len(devices) for _, devices in self._pairs)
+        return [(worker, i) for worker, size in enumerate(sizes) for i in range(size)][replica_id]
 
     def __repr__(self) -> str:
         return f"InputWorkers({self._pairs})"

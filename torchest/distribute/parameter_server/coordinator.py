@@ -28,15 +28,9 @@ from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, PeerLostError, TorchestError
 from torchest.distribute.parameter_server import directory, executor
 from torchest.distribute.parameter_server.endpoint import serve_one_job
-from torchest.distribute.parameter_server.executor import (
-    ExecutorService,
-    PerWorkerValues,
-    SharedModel,
-)
+from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
 from torchest.distribute.parameter_server.placement import place
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.service_host import ServiceHost, call_slowly, tell_all
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.parameter_server.worker import server_variable
@@ -44,6 +38,7 @@ from torchest.distribute.parameter_server.worker.parameter_client import initial
 from torchest.distribute.replica import RuntimeSettings, using_resources
 from torchest.distribute.strategy import runtime_of
 
+_Work = tuple[int, int, bytes, Future[Any]]  # serial number, attempt, pickled function, result
 _MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
 
 
@@ -81,7 +76,7 @@ class ClusterCoordinator:
             serve(tasks[0])
             raise SystemExit(0)
         self._changed = threading.Condition()
-        self._waiting: list[tuple[int, int, bytes, Future[Any]]] = []
+        self._waiting: list[_Work] = []
         self._unfinished: set[int] = set()
         self._serials = itertools.count()
         self._error: BaseException | None = None
@@ -95,7 +90,7 @@ class ClusterCoordinator:
         executor.process.servers = self._servers
         server_variable.use_server(self._servers[0])
         self._threads = [
-            threading.Thread(target=self._feed_worker, args=(worker,), daemon=True)
+            threading.Thread(target=self._dispatch_to, args=(worker,), daemon=True)
             for worker in self._task.trainers[1:]
         ]
         for thread in self._threads:
@@ -151,11 +146,8 @@ class ClusterCoordinator:
         """Moves a model to the servers, where a new optimizer of the same settings trains it."""
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
         key, placement = uuid.uuid4().hex, place(model, optimizers, len(self._servers))
-        load, firsts = (
-            ParameterService.load_shard,
-            functools.partial(initial_values, model, placement),
-        )
-        calls = (call_of(load, key, placement, n, firsts(n)) for n in range(placement.servers))
+        shards = ((n, initial_values(model, placement, n)) for n in range(placement.servers))
+        calls = (call_of(ParameterService.load_shard, key, placement, *shard) for shard in shards)
         call_slowly(self._servers, calls)
         self._servers[0].call(ParameterService.set_template, key, pack((model, optimizers)))
         return SharedModel(key, placement)
@@ -183,12 +175,14 @@ class ClusterCoordinator:
         self.close()
 
     def _wait_until_idle(self) -> None:
-        deserted_at = time.monotonic()
+        worker_seen_at = time.monotonic()
         with self._changed:
             while not self._changed.wait_for(lambda: not self._unfinished, 0.2):
-                deserted_at = time.monotonic() if self._workers else deserted_at
-                if time.monotonic() - deserted_at > self._timeouts.startup:
-                    self._give_up(startup_timeout_error(["any worker"], self._task, self._timeouts))
+                worker_seen_at = time.monotonic() if self._workers else worker_seen_at
+                if time.monotonic() - worker_seen_at > self._timeouts.startup:
+                    self._cancel_waiting(
+                        startup_timeout_error(["any worker"], self._task, self._timeouts)
+                    )
 
     def _raise_error(self) -> None:
         if self._error is not None:
@@ -196,14 +190,14 @@ class ClusterCoordinator:
             error, self._error = self._error, None
             raise error
 
-    def _give_up(self, error: BaseException) -> None:
+    def _cancel_waiting(self, error: BaseException) -> None:
         self._error = self._error or error
         while self._waiting:
             serial, _, _, value = self._waiting.pop()
             value.set_exception(CancelledError(f"An earlier function failed: {error}"))
             self._unfinished.discard(serial)
 
-    def _feed_worker(self, name: directory.TaskId) -> None:
+    def _dispatch_to(self, name: directory.TaskId) -> None:
         """Keeps one worker busy, and waits for it whenever it is away."""
         deadline = time.monotonic() + 5  # a worker that is only late must still be told the end
         while not self._closed or (name not in self._workers and time.monotonic() < deadline):
@@ -211,27 +205,20 @@ class ClusterCoordinator:
                 if (peer := directory.find(self._task, name, self._timeouts)) is None:
                     time.sleep(0.05)
                     continue
-                tell_all([peer], call_of(ExecutorService.forget))
+                tell_all([peer], call_of(executor.ExecutorService.forget))
                 self._workers[name] = peer
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
                 if self._closed:
                     return
                 work, floor = heapq.heappop(self._waiting), min(self._unfinished)
-            self._run(name, floor, *work)
+            self._run(name, floor, work)
 
-    def _run(
-        self,
-        name: directory.TaskId,
-        floor: int,
-        serial: int,
-        tries: int,
-        function: bytes,
-        value: "Future[Any]",
-    ) -> None:
+    def _run(self, name: directory.TaskId, floor: int, work: _Work) -> None:
+        serial, tries, function, value = work
         error: TorchestError | None = None
         try:
-            call = call_of(ExecutorService.execute, function, serial, floor)
+            call = call_of(executor.ExecutorService.execute, function, serial, floor)
             ((failure, result),) = call_slowly([self._workers[name]], [call])
             error = failure.error() if failure else None
         except TorchestError as raised:
@@ -243,7 +230,7 @@ class ClusterCoordinator:
                 heapq.heappush(self._waiting, (serial, tries + 1, function, value))
             elif error is not None:
                 self._unfinished.discard(serial)
-                self._give_up(error)
+                self._cancel_waiting(error)
                 value.set_exception(error)
             else:
                 self._unfinished.discard(serial)

@@ -96,21 +96,20 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
     keys: dict[int, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
         keys.setdefault(id(parameter), []).append(key)
-    tables = dict(_tables(model, keys))
+    tables = dict(_table_shapes(model, keys))
     trained = {id(p) for o in optimizers.values() for g in o.param_groups for p in g["params"]}
     dense = [p for p in model.parameters() if id(p) in trained and id(p) not in tables]
     loads, owners = [0] * servers, {}
     for parameter in sorted(dense, key=lambda p: -p.nbytes):
         owners[id(parameter)] = server = loads.index(min(loads))
         loads[server] += parameter.nbytes
+    shapes = {id(p): tuple(p.shape) for p in dense} | tables
     parameters = [
-        ParameterInfo(
-            tuple(keys[id(p)]), tables.get(id(p), tuple(p.shape)), p.dtype, owners.get(id(p))
-        )
+        ParameterInfo(tuple(keys[id(p)]), shapes[id(p)], p.dtype, owners.get(id(p)))
         for p in model.parameters()
-        if id(p) in tables or id(p) in owners
+        if id(p) in shapes
     ]
-    recipes = {
+    configs = {
         name: OptimizerConfig(
             type(optimizer),
             dict(optimizer.defaults),
@@ -119,15 +118,13 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
         )
         for name, optimizer in optimizers.items()
     }
-    placement = Placement(servers, parameters, recipes)
-    for name in recipes:
+    placement = Placement(servers, parameters, configs)
+    for name in configs:
         _dry_run_optimizer(name, placement)
     return placement
 
 
-def _tables(
-    model: nn.Module, keys: Mapping[int, list[str]]
-) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _table_shapes(model: nn.Module, keys: dict[int, list[str]]) -> Iterator[tuple[int, Any]]:
     tables: dict[str, Any] = sparse_tables(model)
     for name, table in tables.items():
         owners = [model.get_submodule(key.rpartition(".")[0]) for key in keys[id(table.weight)]]
@@ -143,10 +140,10 @@ def _tables(
 
 def _dry_run_optimizer(name: str, placement: Placement) -> None:
     """Builds an optimizer as a server would, on tiny parameters, and takes one step with it."""
-    recipe = placement.optimizers[name]
+    config = placement.optimizers[name]
     tiny = {p.name: torch.ones([2] * len(p.shape), dtype=p.dtype) for p in placement.parameters}
     try:
-        optimizer: Any = recipe.build({key: value.requires_grad_() for key, value in tiny.items()})
+        optimizer: Any = config.build({key: value.requires_grad_() for key, value in tiny.items()})
         for placed in placement.parameters:
             gradient = torch.ones_like(tiny[placed.name])
             tiny[placed.name].grad = gradient.to_sparse(1) if placed.server is None else gradient
@@ -157,7 +154,7 @@ def _dry_run_optimizer(name: str, placement: Placement) -> None:
                     raise ValueError(f"its {slot!r} does not have one value per table entry")
     except Exception as error:
         raise ConfigError(
-            f"Parameter servers cannot run the optimizer {name!r} ({recipe.kind.__name__}): "
+            f"Parameter servers cannot run the optimizer {name!r} ({config.kind.__name__}): "
             f"{error}. They build it from its defaults and call step() without a closure. For "
             "sparse tables use SGD, Adagrad, SparseAdam or Ftrl."
         ) from error
@@ -168,10 +165,8 @@ class FlatLayout:
 
     def __init__(self, parameters: Sequence[ParameterInfo]) -> None:
         self.parameters = parameters
-        dtypes = dict.fromkeys(placed.dtype for placed in parameters)
-        self._groups = [
-            [i for i, p in enumerate(parameters) if p.dtype == dtype] for dtype in dtypes
-        ]
+        dtypes = [parameter.dtype for parameter in parameters]
+        self._groups = [[i for i, d in enumerate(dtypes) if d == t] for t in dict.fromkeys(dtypes)]
         self._sizes = [[math.prod(parameters[i].shape) for i in group] for group in self._groups]
 
     def join(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -182,6 +177,6 @@ class FlatLayout:
         """A view into `flats` for each parameter."""
         views: dict[int, torch.Tensor] = {}
         for group, sizes, flat in zip(self._groups, self._sizes, flats, strict=True):
-            for i, micro_batch in zip(group, flat.split_with_sizes(sizes), strict=True):
-                views[i] = micro_batch.view(self.parameters[i].shape)
+            for i, piece in zip(group, flat.split_with_sizes(sizes), strict=True):
+                views[i] = piece.view(self.parameters[i].shape)
         return [views[i] for i in range(len(views))]

@@ -78,8 +78,8 @@ class Copy:
         total, ids = self.stored.shape[0], torch.arange(start, stop)
         size, longer = divmod(total, self.interleaved)  # the first `longer` have one row more
         partition = ids % self.interleaved
-        places = partition * size + partition.clamp(max=longer) + ids // self.interleaved
-        return self.source.read(self.stored.key, 0, total)[places]
+        positions = partition * size + partition.clamp(max=longer) + ids // self.interleaved
+        return self.source.read(self.stored.key, 0, total)[positions]
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ class WarmRows(InitialRows):
     copies: tuple[Copy, ...] = ()
 
     @classmethod
-    def of(cls, factories: InitialRows, copy: Copy) -> "WarmRows":
-        """`factories`, followed by `copy`."""
-        earlier = factories.copies if isinstance(factories, WarmRows) else ()
-        return cls(**{**vars(factories), "copies": (*earlier, copy)})
+    def of(cls, initial: InitialRows, copy: Copy) -> "WarmRows":
+        """`initial`, followed by `copy`."""
+        earlier = initial.copies if isinstance(initial, WarmRows) else ()
+        return cls(**{**vars(initial), "copies": (*earlier, copy)})
 
     def make(self, start: int, stop: int) -> torch.Tensor:
         values = super().make(start, stop)

@@ -18,82 +18,93 @@ from torchest.feature_column.layers import LinearModel
 from torchest.nn import descriptions
 
 
-def check_descriptions(
-    model: nn.Module,
-    source: TorchestSource,
-    targets: Sequence[Target],
-    loaded: Collection[Target],
-    explained: Collection[Target],
-    former_names: Collection[str],
-) -> str | None:
-    """Refuses weights that a changed vocabulary would give to other words.
+class SourceComparison:
+    """Compares the feature columns and labels of `model` with those recorded in `source`."""
 
-    `explained` are the targets with a `VocabInfo` or a former name. Other changes to what is
-    loaded may be intended, and the result is a warning about them, if there are any.
-    """
-    parts = descriptions.described_in(model)
-    by_name = {target.names[0]: target for target in targets if target.rows is not None}
-    shared = [target for target in targets if target.rows is None]
-    as_stored = [target in loaded and target not in explained for target in shared]
-    doubtful = []
-    for change in descriptions.changes(
-        model, source.checkpoint.state("model").get("descriptions", {})
-    ):
-        layer = parts[change.path]
-        if isinstance(layer, LinearModel) and _name(change.path, change.name) in former_names:
-            continue
-        if not isinstance(layer, FeatureLayer):
-            doubtful += [change] * all(as_stored)  # or else the user has dealt with the last layer
-        elif (own := _own_rows(layer, change.path, change.name, by_name)) is None:
-            doubtful += [change] * all(as_stored)
-        elif own in loaded and own not in explained:
-            if change.setting == "vocabulary":
-                raise _other_words(own, source, change.text)
-            doubtful.append(change)
-    if not doubtful:
-        return None
-    return (
-        f"The weights from {source.path} were trained for other columns or labels: "
-        f"{descriptions.summary(doubtful)}. They are loaded as they are, and need training. "
-        "To start "
-        "some of them afresh, leave those out with vars_to_warm_start."
-    )
+    def __init__(self, model: nn.Module, source: TorchestSource, targets: Sequence[Target]) -> None:
+        self._model, self._path = model, source.path
+        self._saved = source.checkpoint.state("model")
+        self._stored = self._saved.get("descriptions", {})
+        self._parts = descriptions.described_in(model)
+        self._layers = {k: v for k, v in self._parts.items() if isinstance(v, FeatureLayer)}
+        self._by_name = {target.names[0]: target for target in targets if target.rows is not None}
+        self._shared = [target for target in targets if target.rows is None]
 
+    def check_descriptions(
+        self, as_is: Collection[Target], old_names: Collection[str]
+    ) -> str | None:
+        """Refuses weights that a changed vocabulary would assign to other words.
 
-def check_vocabularies(
-    model: nn.Module,
-    source: TorchestSource,
-    targets: Sequence[Target],
-    infos: Mapping[Target, VocabInfo],
-    renames: Mapping[Target, str],
-) -> Iterator[str]:
-    """Holds each `VocabInfo` and each former name to the vocabularies that are on record.
-
-    A `VocabInfo` that disagrees with them gives a warning, since it may respell words on purpose.
-    """
-    if not (infos or renames):
-        return
-    stored = source.checkpoint.state("model").get("descriptions", {})
-    by_name = {target.names[0]: target for target in targets if target.rows is not None}
-    by_former_name = {
-        _name(layer, name): settings
-        for path, description in stored.items()
-        for layer in (re.sub(r"(^|\.)dense$", "", path), path)
-        for name, settings in description.items()
-    }
-    for path, layer in descriptions.described_in(model).items():
-        if not isinstance(layer, FeatureLayer):
-            continue
-        for name, settings in layer.describe().items():
-            if "vocabulary" not in settings or not (own := _own_rows(layer, path, name, by_name)):
+        `as_is` are the targets that are loaded with no `VocabInfo` and no rename. Other changes to
+        them may be intended, so the result is a warning about those, if there are any.
+        """
+        # If a shared weight is skipped or remapped, the user has already handled the change.
+        shared_as_is = all(target in as_is for target in self._shared)
+        doubtful = []
+        for change in descriptions.changes(self._model, self._stored):
+            path, column = change.path, change.name
+            if isinstance(self._parts[path], LinearModel) and _name(path, column) in old_names:
                 continue
-            old = by_former_name.get(renames.get(own, _name(path, name)), {})
-            was, now = old.get("vocabulary"), settings["vocabulary"]
-            if own in infos:
-                yield from _disagreements(own, infos[own], was, now)
-            elif own in renames and was not in (None, now):
-                text = f"{renames[own]!r} has the vocabulary {was} there and {now} in the model"
-                raise _other_words(own, source, text)
+            if path not in self._layers or (own := self._own_rows(path, column)) is None:
+                doubtful += [change] if shared_as_is else []
+            elif own in as_is:
+                if change.setting == "vocabulary":
+                    raise _other_words(own, self._path, change.text)
+                doubtful.append(change)
+        if not doubtful:
+            return None
+        return (
+            f"The weights from {self._path} were trained for other columns or labels: "
+            f"{descriptions.summary(doubtful)}. They are loaded as they are, and need training. "
+            "To start some of them afresh, leave those out with vars_to_warm_start."
+        )
+
+    def check_vocabularies(
+        self, infos: Mapping[Target, VocabInfo], renames: Mapping[Target, str]
+    ) -> Iterator[str]:
+        """Checks each `VocabInfo` and each rename against the recorded vocabularies.
+
+        A `VocabInfo` that disagrees only yields a warning, since it may respell words on purpose.
+        """
+        if not (infos or renames):
+            return
+        by_old_name = {
+            _name(layer, name): settings
+            for path, description in self._stored.items()
+            for layer in (re.sub(r"(^|\.)dense$", "", path), path)
+            for name, settings in description.items()
+        }
+        for path, layer in self._layers.items():
+            for name, settings in layer.describe().items():
+                if "vocabulary" not in settings or not (own := self._own_rows(path, name)):
+                    continue
+                old = by_old_name.get(renames.get(own, _name(path, name)), {})
+                was, now = old.get("vocabulary"), settings["vocabulary"]
+                if own in infos:
+                    yield from _disagreements(own, infos[own], was, now)
+                elif own in renames and was not in (None, now):
+                    text = f"{renames[own]!r} has the vocabulary {was} there and {now} in the model"
+                    raise _other_words(own, self._path, text)
+
+    def adopt_input_types(self, loaded: Collection[Target]) -> None:
+        """Makes each loaded cross hash its raw features with the types that the source saw."""
+        loads_shared = any(target.rows is None for target in loaded)
+        for path, layer in self._layers.items():
+            types = self._saved.get("input_types", {}).get(path, {})
+            for column in layer.columns:
+                own = self._own_rows(path, column.name)
+                if loads_shared if own is None else own in loaded:
+                    layer.adopt_input_types({k: types[k] for k, _ in column.needs() if k in types})
+
+    def _own_rows(self, path: str, column: str) -> Target | None:
+        """The weights of a column. A dense column's may be in the parent `LinearModel`."""
+        embedded = (c for c in self._layers[path].columns if isinstance(c, columns.EmbeddingColumn))
+        tables = {c.name: c.vectors.name for c in embedded}
+        own = self._by_name.get(_name(path, tables.get(column, column)))
+        parent, _, attribute = path.rpartition(".")
+        if own is None and attribute == "dense":
+            return self._by_name.get(_name(parent, column))
+        return own
 
 
 def _disagreements(own: Target, info: VocabInfo, was: str | None, now: str) -> Iterator[str]:
@@ -111,9 +122,9 @@ def _disagreements(own: Target, info: VocabInfo, was: str | None, now: str) -> I
         )
 
 
-def _other_words(own: Target, source: TorchestSource, change: str) -> CheckpointError:
+def _other_words(own: Target, path: str, change: str) -> CheckpointError:
     return CheckpointError(
-        f"Cannot warm-start {own.names[0]!r} from {source.path}: {change}, so words would get the "
+        f"Cannot warm-start {own.names[0]!r} from {path}: {change}, so words would get the "
         "weights of other words. Give it a te.VocabInfo in var_name_to_vocab_info, or leave it out "
         "with vars_to_warm_start."
     )
@@ -123,46 +134,10 @@ def _name(path: str, column: str) -> str:
     return f"{path}/{column}".removeprefix("/")
 
 
-def _own_rows(
-    layer: FeatureLayer, path: str, column: str, by_name: Mapping[str, Target]
-) -> Target | None:
-    """The weights of a column. Those of a dense column may be in the `LinearModel` above it."""
-    tables = {
-        c.name: c.vectors.name for c in layer.columns if isinstance(c, columns.EmbeddingColumn)
-    }
-    own = by_name.get(_name(path, tables.get(column, column)))
-    above, _, attribute = path.rpartition(".")
-    if own is None and attribute == "dense":
-        return by_name.get(_name(above, column))
-    return own
-
-
-def adopt_input_types(
-    model: nn.Module, source: TorchestSource, targets: Sequence[Target], loaded: Collection[Target]
-) -> None:
-    """Holds the plain keys of each cross whose weights are loaded to their types in `source`."""
-    stored = source.checkpoint.state("model").get("input_types", {})
-    by_name = {target.names[0]: target for target in targets if target.rows is not None}
-    loads_shared = any(target.rows is None for target in loaded)
-    for path, layer in descriptions.described_in(model).items():
-        if not isinstance(layer, FeatureLayer):
-            continue
-        for column in layer.columns:
-            own = _own_rows(layer, path, column.name, by_name)
-            if loads_shared if own is None else own in loaded:
-                types = stored.get(path, {})
-                layer.adopt_input_types({k: types[k] for k, _ in column.needs() if k in types})
-
-
 def trimming_warning(model: nn.Module) -> str | None:
     """A warning for weights from TensorFlow, if they can be for text with spaces around it."""
-    parts = (
-        part
-        for layer in model.modules()
-        if isinstance(layer, FeatureLayer)
-        for column in layer.columns
-        for part in column.walk()
-    )
+    layers = (layer for layer in model.modules() if isinstance(layer, FeatureLayer))
+    parts = (part for layer in layers for column in layer.columns for part in column.walk())
     if not (keys := sorted({key for part in parts for key in _keys_that_keep_spaces(part)})):
         return None
     return (

@@ -15,17 +15,11 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files, seeds
 from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing, suggest
 from torchest.core.logs import warn_once
-from torchest.distribute.variables import Variable, VariableAggregation
-from torchest.estimator.warm_start import meaning
+from torchest.distribute.variables import is_summed
+from torchest.estimator.warm_start import meaning, sources
 from torchest.estimator.warm_start.copying import Copy, WarmRows
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
-from torchest.estimator.warm_start.sources import (
-    Stored,
-    TensorFlowSource,
-    TorchestSource,
-    WeightSource,
-    open_source,
-)
+from torchest.estimator.warm_start.sources import Stored, TensorFlowSource, TorchestSource
 from torchest.estimator.warm_start.targets import OtherNames, Target, targets_of
 from torchest.nn.embedding import InitialRows
 
@@ -64,7 +58,7 @@ class WarmStart:
         """The checkpoint to go on from, if the training state is wanted too."""
         if not self._settings.training_state:
             return None
-        source = open_source(self.path)
+        source = sources.open_source(self.path)
         if not isinstance(source, TorchestSource):
             raise ConfigError(
                 f"training_state=True needs a torchest checkpoint, and {self.path} is not one. "
@@ -74,7 +68,7 @@ class WarmStart:
 
     def apply(self, model: nn.Module, seed: int, rank: int = 0) -> None:
         """Fills the chosen variables of a `model` that the replica `rank` has just built."""
-        source, targets = open_source(self.path), list(targets_of(model, self._other_names))
+        source, targets = sources.open_source(self.path), list(targets_of(model, self._other_names))
         if isinstance(source, TensorFlowSource):  # which does not count batches
             targets = [t for t in targets if not t.key.endswith("num_batches_tracked")]
         vocabularies = self._by_target("var_name_to_vocab_info", targets)
@@ -92,14 +86,11 @@ class WarmStart:
         }
         warnings: list[str | None] = []
         if isinstance(source, TorchestSource):
-            explained = vocabularies.keys() | renames.keys()
-            warnings = [
-                *meaning.check_vocabularies(model, source, targets, vocabularies, renames),
-                meaning.check_descriptions(
-                    model, source, targets, wanted, explained, renames.values()
-                ),
-            ]
-            meaning.adopt_input_types(model, source, targets, wanted)
+            comparison = meaning.SourceComparison(model, source, targets)
+            as_is = wanted - vocabularies.keys() - renames.keys()
+            warnings += comparison.check_vocabularies(vocabularies, renames)
+            warnings.append(comparison.check_descriptions(as_is, renames.values()))
+            comparison.adopt_input_types(wanted)
         elif isinstance(source, TensorFlowSource):
             warnings = [meaning.trimming_warning(model), self._partition(copies, source, targets)]
         for warning in filter(None, warnings if rank == 0 else ()):
@@ -107,7 +98,7 @@ class WarmStart:
         for target, copy in copies.items():
             if (table := target.remote_table) is not None:
                 table.initial_rows = WarmRows.of(table.initial_rows, copy)
-            elif rank and _is_summed(target.owner):
+            elif rank and is_summed(target.owner):
                 target.tensor.zero_()  # the first replica carries the whole sum
             else:
                 copy.fill(torch.atleast_1d(target.tensor.detach()))
@@ -119,7 +110,7 @@ class WarmStart:
         self, copies: dict[Target, Copy], source: TensorFlowSource, targets: Sequence[Target]
     ) -> str | None:
         """Applies `partition_strategy` to `copies`. Returns a warning if one of them needs it."""
-        given, unsaid = self._settings.partition_strategy, []
+        given, unspecified = self._settings.partition_strategy, []
         if isinstance(given, Mapping):
             strategies = self._by_target("partition_strategy", targets)
         else:
@@ -136,13 +127,13 @@ class WarmStart:
                     )
                 copies[target] = dataclasses.replace(copy, interleaved=len(sizes))
             elif strategy is None and target.is_table and not _FEATURE_COLUMN.search(key):
-                unsaid.append(repr(key))
-        if not unsaid:
+                unspecified.append(repr(key))
+        if not unspecified:
             return None
         return (
-            f"{listing(unsaid)} in {source.path} is partitioned, and its rows are loaded in the "
-            "order of the partitions. If TensorFlow 1's embedding_lookup read it, which defaults "
-            'to "mod", each id gets the row of another. Give WarmStartSettings a '
+            f"{listing(unspecified)} in {source.path} is partitioned, and its rows are loaded in "
+            "the order of the partitions. If TensorFlow 1's embedding_lookup read it, which "
+            'defaults to "mod", each id gets the row of another. Give WarmStartSettings a '
             'partition_strategy: "mod" or "div".'
         )
 
@@ -168,14 +159,9 @@ class WarmStart:
         return {known[name]: value for name, value in given.items()}
 
 
-def _is_summed(owner: nn.Module | None) -> bool:
-    summed = VariableAggregation.SUM
-    return isinstance(owner, Variable) and owner.on_read and owner.aggregation is summed
-
-
 def _plan(
     target: Target,
-    source: WeightSource,
+    source: sources.WeightSource,
     old_name: str | None,
     vocabulary: VocabInfo | None,
     seed: int,
@@ -213,7 +199,7 @@ def _plan(
     return dataclasses.replace(copy, old_ids=old_ids, axis=free, backup=backup)
 
 
-def _find(target: Target, source: WeightSource, old_name: str | None) -> Stored:
+def _find(target: Target, source: sources.WeightSource, old_name: str | None) -> Stored:
     names = target.names if old_name is None else (old_name,)
     for name in names:
         if name in source.variables:

@@ -15,7 +15,7 @@ def update_best(
 ) -> None:
     """Ranks the checkpoint of `record`, which has just been evaluated."""
     stored = best = read_best(model_dir)
-    records = [record]
+    records, metric, mode = [record], criterion.metric, criterion.mode
     if best is not None and not is_same_data(best.data, record.data):
         logger.warning(
             "The best checkpoint, of step %d, was measured on other data, so the ranking starts "
@@ -23,27 +23,23 @@ def update_best(
             best.step,
         )
         best = None
-    elif best is None or best.step == record.step or not _stands(best, model_dir, criterion):
+    elif best is None or best.step == record.step or not _is_valid(best, model_dir, criterion):
         best, records = None, [*_earlier_records(model_dir, store, record), record]
     for own in records:
         value = criterion.value(own.metrics, "EvalSpec")
         if criterion.is_better(value, best.value if best else None):
-            best = BestCheckpoint(
-                own.step, own.weights, criterion.metric, criterion.mode, value, own.data
-            )
+            best = BestCheckpoint(own.step, own.weights, metric, mode, value, own.data)
     if best is not None and best != stored:
         write_best(model_dir, best)
 
 
-def _stands(best: BestCheckpoint, model_dir: str, criterion: Criterion) -> bool:
+def _is_valid(best: BestCheckpoint, model_dir: str, criterion: Criterion) -> bool:
     is_there = weights_of(model_dir, best.step) == best.weights
     return is_there and Criterion(best.metric, best.mode) == criterion
 
 
-def _earlier_records(
-    model_dir: str, store: EvalResultStore, newest: EvalRecord
-) -> list[EvalRecord]:
-    """The results, on the data of `newest`, of the earlier checkpoints that are still there."""
-    steps = [step for step in steps_on_disk(model_dir) if step < newest.step]
+def _earlier_records(model_dir: str, store: EvalResultStore, last: EvalRecord) -> list[EvalRecord]:
+    """The results, on the data of `last`, of the earlier checkpoints that are still there."""
+    steps = [step for step in steps_on_disk(model_dir) if step < last.step]
     records = (store.read(step, weights_of(model_dir, step) or "") for step in steps)
-    return [own for own in records if own is not None and is_same_data(own.data, newest.data)]
+    return [own for own in records if own is not None and is_same_data(own.data, last.data)]

@@ -16,9 +16,7 @@ from torchest.core.errors import ConfigError
 from torchest.core.ranking import Criterion
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
-from torchest.estimator.run_config import (
-    saves_checkpoints,
-)
+from torchest.estimator.run_config import saves_checkpoints
 from torchest.training.eval_results import EvalRecord, EvalResultStore
 from torchest.training.evaluation.best_checkpoint import update_best
 from torchest.training.exporters import BestExporter, StockExporter
@@ -91,9 +89,8 @@ class CheckpointEvaluator:
             if (metrics := self._evaluation(target, quiet=not stores)) is None:
                 return None
             exports = stored.exports if stored and not stores else {}
-            record = EvalRecord(
-                target.step, weights, metrics, exports, data=self._evaluation.identity()
-            )
+            data = self._evaluation.identity()
+            record = EvalRecord(target.step, weights, metrics, exports, data=data)
             self._not_before = started + self._spec.throttle_secs
             self._measured = target.step, weights
         if path is not None and stores:
@@ -121,9 +118,8 @@ class CheckpointEvaluator:
         """What `train_and_evaluate` returns for `last`."""
         if self.last is None:
             return None
-        return dict(self.last.metrics), [
-            self.last.exports.get(e.name) for e in self._spec.exporters
-        ]
+        exports = [self.last.exports.get(exporter.name) for exporter in self._spec.exporters]
+        return dict(self.last.metrics), exports
 
     def _store(self, record: EvalRecord, stored: EvalRecord | None, path: str, final: bool) -> None:
         """Records each thing as soon as it is done, so that a restart finds what is left."""
@@ -139,10 +135,8 @@ class CheckpointEvaluator:
             update_best(estimator.model_dir, self.criterion, self.store, record)
         write()
         for exporter in self._spec.exporters:
-            earlier, is_stock = (
-                record.exports.get(exporter.name),
-                isinstance(exporter, StockExporter),
-            )
+            earlier = record.exports.get(exporter.name)
+            is_stock = isinstance(exporter, StockExporter)
             # A stock exporter finds its own export again, or replaces a damaged one.
             is_doubted = is_stock or not record.final or (earlier and not files.exists(earlier))
             if exporter.name in record.exports and not (final and is_doubted):

@@ -28,23 +28,20 @@ from torchest.core import files
 from torchest.core.errors import AbsentPeerError, ClusterError, ConfigError, listing
 from torchest.core.polling import poll
 from torchest.estimator.estimator import Estimator, with_context
-from torchest.estimator.run_config import (
-    DistributeConfig,
-    as_task,
-)
+from torchest.estimator.run_config import DistributeConfig, as_task
 
-_BEAT_SECS = 0.1
+_HEARTBEAT_SECS = 0.1
 
 
 class _Remote:
     """One task's server, which is ours from the moment that it answers."""
 
-    def __init__(self, task: Task, patience: float, stack: contextlib.ExitStack) -> None:
+    def __init__(self, task: Task, timeout: float, stack: contextlib.ExitStack) -> None:
         self.task, self.name = task, f"{task.type}:{task.index}"
         address = task.address_of(task.type, task.index)
         peer = f"The server of {self.name} at {address}"
         try:
-            connection = stack.enter_context(socket.create_connection(address, patience))
+            connection = stack.enter_context(socket.create_connection(address, timeout))
             stack.callback(_hang_up, connection)
             self.channel = Channel(connection, read_token(), peer, is_client=True)
             greeting, _ = self.channel.receive()
@@ -59,13 +56,13 @@ class _Remote:
                     "Install the same version on both."
                 )
         self.job_address = Address(address.host, greeting["port"])
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 self.channel.send({})
-                time.sleep(_BEAT_SECS)
+                time.sleep(_HEARTBEAT_SECS)
 
     def listen(self, endings: "queue.Queue[tuple[_Remote, Failure | None, bytes]]") -> None:
         """Shows the task's output, and then reports how it ended."""
@@ -99,9 +96,8 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
             f"remote_cluster needs a chief or a worker 0, but is {cluster.as_dict()}."
         )
     read_token()
-    job = _pack_with_local_modules(
-        functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
-    )
+    run = functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
+    job = _pack_with_local_modules(run)
     _wait_for_servers(tasks, config.startup_timeout_secs)
     with contextlib.ExitStack() as stack:
         remotes = [_Remote(task, config.timeout_secs, stack) for task in tasks]
@@ -111,12 +107,9 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
         endings: queue.Queue[tuple[_Remote, Failure | None, bytes]] = queue.Queue()
         for remote in remotes:
             own = {"type": remote.task.type, "index": remote.task.index}
-            header = {
-                "tf_config": {"cluster": addresses, "task": own},
-                "timeout": config.timeout_secs,
-            }
+            tf_config = {"cluster": addresses, "task": own}
             with contextlib.suppress(OSError):  # which listening then reports
-                remote.channel.send(header, job)
+                remote.channel.send({"tf_config": tf_config, "timeout": config.timeout_secs}, job)
             threading.Thread(target=remote.listen, args=(endings,), daemon=True).start()
         result = None
         for _ in remotes:

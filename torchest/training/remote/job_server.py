@@ -19,7 +19,7 @@ from torchest.core.errors import ClusterError
 logger = logging.getLogger(__name__)
 
 _HANDSHAKE_SECS = 10.0
-_MAX_STRANGERS = 64
+_MAX_HANDSHAKES = 64
 
 
 class JobServer:
@@ -30,19 +30,21 @@ class JobServer:
         self._listener = addresses.listen(address, "The server")
         self.address = Address(address.host, self._listener.getsockname()[1])
         self._busy = threading.Lock()
-        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
         processes.warm_up()
 
     def serve_forever(self) -> NoReturn:
         """Accepts clients."""
         while True:
             connection, (host, *_) = self._listener.accept()
-            if not self._strangers.acquire(blocking=False):
+            if not self._handshakes.acquire(blocking=False):
                 connection.close()
                 continue
-            threading.Thread(target=self._attend, args=(connection, host), daemon=True).start()
+            threading.Thread(
+                target=self._serve_client, args=(connection, host), daemon=True
+            ).start()
 
-    def _attend(self, connection: socket.socket, host: str) -> None:
+    def _serve_client(self, connection: socket.socket, host: str) -> None:
         with connection:
             try:
                 connection.settimeout(_HANDSHAKE_SECS)
@@ -53,7 +55,7 @@ class JobServer:
             except OSError:  # a health check, most likely
                 return
             finally:
-                self._strangers.release()
+                self._handshakes.release()
             with contextlib.suppress(OSError):
                 if not self._busy.acquire(timeout=1):  # a cancelled job may be just ending
                     channel.send({"busy": True})

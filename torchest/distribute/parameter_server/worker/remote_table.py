@@ -14,6 +14,7 @@ from torchest.distribute.parameter_server.placement import ParameterInfo, Placem
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
 from torchest.nn.embedding import check_ids
 
+_Rows = tuple[np.ndarray, torch.Tensor]  # ids, and a row of values for each
 Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
 
 
@@ -47,7 +48,7 @@ class RemoteTable:
         """Drops the rows of earlier calls. `leaves` are the batch's, for the lookahead."""
         self._fetched, self._leaves = [], leaves
 
-    def gradient(self) -> tuple[np.ndarray, torch.Tensor] | None:
+    def gradient(self) -> _Rows | None:
         """The sorted, distinct ids that this step has used, and their gradients."""
         if self._weight.grad is not None:
             raise ModelFnError(
@@ -75,9 +76,7 @@ class RemoteTable:
         stretches = np.split(ids, ids.searchsorted(self._starts[1:]))
         return [own - start for own, start in zip(stretches, self._starts, strict=True)]
 
-    def by_server(
-        self, ids: np.ndarray, values: torch.Tensor
-    ) -> list[tuple[np.ndarray, torch.Tensor]]:
+    def by_server(self, ids: np.ndarray, values: torch.Tensor) -> list[_Rows]:
         """Each server's `own_numbers`, with its rows of `values`."""
         numbers = self.own_numbers(ids)
         if len(numbers) == 1:
