@@ -1,4 +1,4 @@
-"""Checkpoints: whole or absent, readable at any cluster size, and free of code."""
+"""Checkpoints: written atomically, readable at any cluster size, and loaded without pickle."""
 
 from torchest.checkpoint.folder import CheckpointState, get_checkpoint_state, latest_checkpoint
 from torchest.checkpoint.inspection import list_variables, load_variable

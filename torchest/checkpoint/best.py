@@ -7,13 +7,13 @@ from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
 
-BEST = "best"  # stands for that checkpoint's name in a path
+BEST = "best"  # the alias for that checkpoint in a path
 FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class BestCheckpoint:
-    """Which checkpoint is best, and by what.
+    """The best checkpoint, and the metric that it won on.
 
     Attributes:
         step: Its step.
@@ -33,7 +33,7 @@ class BestCheckpoint:
 
 
 def best_path(model_dir: str) -> str:
-    """Where the record is."""
+    """The path of the record."""
     return files.join(model_dir, "state", "best.json")
 
 

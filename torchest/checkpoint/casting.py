@@ -6,15 +6,15 @@ from torchest.core.errors import CheckpointError
 
 
 def changed_by_cast(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
-    """Which of `values` are other numbers in `cast`. A float may be rounded, but not overflow."""
+    """A mask of the `values` that `cast` changed. Float rounding is allowed, overflow is not."""
     if values.is_floating_point() and cast.is_floating_point():
         return values.double().isfinite() & ~cast.double().isfinite()
-    # A cast there and back can hide a wrapped sign.
+    # A round trip alone would miss a sign that wrapped around.
     return (cast.to(values.dtype) != values) | ((cast.double() < 0) != (values.double() < 0))
 
 
 def check_cast(values: torch.Tensor, dtype: torch.dtype, what: str) -> None:
-    """Raises `CheckpointError` unless `dtype` can hold the stored `values`, which `what` names."""
+    """Raises `CheckpointError` unless `dtype` can hold `values`. `what` names them in the error."""
     if values.dtype == dtype or values.is_complex() or dtype.is_complex:
         return
     if (changed := changed_by_cast(values, values.to(dtype))).any():

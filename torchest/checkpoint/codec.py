@@ -1,4 +1,4 @@
-"""Python state as JSON that comes back with its types. Decoding runs no code of the writer's."""
+"""Encoding Python state as JSON that keeps its types. Unlike pickle, decoding runs no code."""
 
 import base64
 import math
@@ -19,7 +19,7 @@ _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict":
 
 
 def encode_lossily(value: Any) -> Any:
-    """Like `encode`, but an object that cannot be stored becomes its text. For results."""
+    """Like `encode`, but an unsupported object is stored as its `str`. Used for metrics."""
     try:
         return encode(value)
     except CheckpointError:
@@ -94,7 +94,7 @@ def _tagged(tag: str, content: Any) -> dict[str, Any]:
 
 
 def decode(data: Any, tensor: Callable[[str], torch.Tensor] | None = None) -> Any:
-    """The value that `encode` was given. `tensor` fetches what that put into `tensors`."""
+    """The inverse of `encode`. `tensor` looks up a key that `encode` put into `tensors`."""
     if isinstance(data, list):
         return [decode(item, tensor) for item in data]
     if not isinstance(data, dict):

@@ -1,4 +1,4 @@
-"""Versioned, checksummed JSON files: a checkpoint's manifest, and what a job knows."""
+"""Versioned, checksummed JSON files, for checkpoint manifests and job state."""
 
 import json
 import zlib
@@ -9,9 +9,9 @@ from torchest.core.errors import CheckpointError, CorruptCheckpointError
 
 
 def write_document(path: str, kind: str, version: int, content: dict[str, Any]) -> None:
-    """Publishes `content` whole, marked as `version` of the format `kind`."""
+    """Atomically writes `content`, marked as `version` of the format `kind`."""
     document = {"format": f"torchest.{kind}", "version": version, **content}
-    document = json.loads(json.dumps(document, allow_nan=False))  # as a reader will see it
+    document = json.loads(json.dumps(document, allow_nan=False))  # checksum what a reader parses
     files.publish(path, json.dumps({**document, "crc32": _checksum(document)}, indent=1).encode())
 
 

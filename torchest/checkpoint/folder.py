@@ -73,7 +73,7 @@ def _newest_first(model_dir: str) -> Iterable[str]:
     for step in sorted(steps, key=lambda step: limit is not None and step >= limit):
         path, is_later = layout.checkpoint_path(model_dir, step), step >= (limit or 0)
         if limit is not None and is_later and found:
-            return  # later ones count only if the file names a step before all that are there
+            return  # later steps are a fallback, used only if no other checkpoint exists
         if layout.is_complete(path):
             found = found or limit is None or not is_later
             yield path
@@ -124,7 +124,7 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
 def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> Checkpoint:
     """The checkpoint at `path`, or the newest intact one if that is a `model_dir`.
 
-    `<model_dir>/best` stands for the best checkpoint, unless there is such a folder.
+    `<model_dir>/best` is an alias for the best checkpoint, unless that folder exists.
     """
     path = os.fspath(path)
     if files.split(path)[1] == BEST and not files.exists(path):

@@ -57,7 +57,7 @@ class Index:
     tensors: dict[str, dict[str, Entry]] = field(default_factory=dict)
 
     def add(self, other: "Index") -> None:
-        """Takes in what another writer wrote."""
+        """Merges in the index of another writer."""
         self.files.update(other.files)
         for section, entries in other.tensors.items():
             ours = self.tensors.setdefault(section, {})

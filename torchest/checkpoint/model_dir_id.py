@@ -11,7 +11,7 @@ _CACHE_SECS = 3.0  # how long a network file system may take to show a new file
 
 
 def ensure_model_dir_id(model_dir: str) -> str:
-    """A random name for `model_dir`, which is made on first use and stays with it."""
+    """The random id of `model_dir`, which is created on first use and stored in it."""
     if (known := _read_identity(model_dir)) is None:
         with naming_write_errors(path := files.join(model_dir, "state", "id")):
             files.publish(path, (known := uuid.uuid4().hex).encode())
@@ -19,7 +19,7 @@ def ensure_model_dir_id(model_dir: str) -> str:
 
 
 def check_shared_model_dir(model_dir: str, identity: str, name: str) -> None:
-    """Refuses a `model_dir` that is not the one that the chief knows as `identity`."""
+    """Raises unless the `model_dir` that task `name` sees has the chief's id, `identity`."""
     if not poll(lambda: _read_identity(model_dir) == identity, _CACHE_SECS):
         raise ConfigError(
             f"The model_dir {model_dir} that {name} sees is not the chief's. All tasks need "

@@ -45,7 +45,7 @@ class Checkpoint:
 
     @property
     def weights_id(self) -> str:
-        """Tells these weights from any others of the same step: file names are never reused."""
+        """A unique id of these weights, even within a step, since file names are never reused."""
         return min((name for name in self.index.files if name.startswith(MODEL)), default="")
 
     def entries(self, section: str) -> dict[str, Entry]:
@@ -53,7 +53,7 @@ class Checkpoint:
         return self.index.tensors.get(section, {})
 
     def state(self, key: str) -> Any:
-        """One part of the state that is not a section's tensor, or None."""
+        """The non-tensor state that was saved under `key`, or None."""
         return codec.decode(self._encoded_state.get(key), functools.partial(self.tensor, STATE))
 
     def tensor(

@@ -1,4 +1,4 @@
-"""Listing a new checkpoint in the state file, and then removing those that are too old."""
+"""Pruning: listing a new checkpoint in the state file, and deleting the old ones."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from torchest.core.errors import CheckpointError
 
 @dataclass
 class Retention:
-    """Which checkpoints of one `model_dir` stay. The best one always does.
+    """Decides which checkpoints of one `model_dir` are kept. The best one is never pruned.
 
-    It reads the folder once and then keeps its own account, so a save costs the same however many
-    checkpoints there are.
+    It lists the folder once and then tracks it in memory, so the cost of a save does not grow with
+    the number of checkpoints.
 
     Attributes:
-        keep_max: How many of the newest. None or 0 keeps all.
-        keep_every_hours: One older checkpoint per this span stays for good.
+        keep_max: How many of the newest to keep. None or 0 keeps all.
+        keep_every_hours: One older checkpoint per this interval is kept permanently.
         is_pinned: Whether a step is still needed, by an evaluator for example.
     """
 
@@ -28,11 +28,11 @@ class Retention:
     keep_every_hours: float = float("inf")
     is_pinned: Callable[[int], bool] | None = None
     _listed: list[int] | None = field(default=None, init=False)
-    _unlisted: list[int] = field(default_factory=list, init=False)  # found, and not yet judged
+    _unlisted: list[int] = field(default_factory=list, init=False)  # not in the state file
     _last_kept_at: float = field(default=0.0, init=False)
 
     def commit(self, model_dir: str, step: int, since: float) -> None:
-        """Makes `step` the newest checkpoint and prunes. Training here began at `since`."""
+        """Makes `step` the newest checkpoint and prunes. `since` is when training started."""
         if not self.keep_max:
             folder.write_checkpoint_state(model_dir, [step])  # as TensorFlow: nothing to track
             return
@@ -49,18 +49,18 @@ class Retention:
             pinned = sorted([*pinned, *late])
             folder.write_checkpoint_state(model_dir, [*pinned, *newest])
         self._listed = [*pinned, *newest]
-        self._judge_unlisted(model_dir, step)
+        self._sweep_unlisted(model_dir, step)
         for expired in sorted({*old} - {*pinned}):
             self._expire(layout.checkpoint_path(model_dir, expired))
 
     def _pinned(self, model_dir: str, steps: list[int]) -> list[int]:
-        # In this order, because an evaluator records the best before it gives up its claim.
+        # Claims are read first, because an evaluator records the best before it drops its claim.
         claimed = {step for step in steps if self.is_pinned is not None and self.is_pinned(step)}
         best = read_best(model_dir) if steps else None
         return [step for step in steps if step in claimed or (best and best.step == step)]
 
-    def _judge_unlisted(self, model_dir: str, newest: int) -> None:
-        """An older folder that is not listed was either kept for good or left by a kill."""
+    def _sweep_unlisted(self, model_dir: str, newest: int) -> None:
+        """Deletes unlisted folders that a crash left incomplete. Complete ones are permanent."""
         while self._unlisted and self._unlisted[0] <= newest:
             path = layout.checkpoint_path(model_dir, step := self._unlisted.pop(0))
             if not layout.is_complete(path):
@@ -72,7 +72,7 @@ class Retention:
         if (created := _created(path)) - self._last_kept_at >= self.keep_every_hours * 3600:
             self._last_kept_at = created
             return
-        files.remove(files.join(path, layout.MANIFEST))  # first: it is whole or it is gone
+        files.remove(files.join(path, layout.MANIFEST))  # first, so a crash leaves it uncommitted
         files.remove(path)
 
 

@@ -21,8 +21,8 @@ COPY_BUDGET_BYTES = 2**30
 class Saver:
     """Writes the checkpoints of one `model_dir`. A write's error is raised by the next call.
 
-    Tensors are copied into buffers that are reused, and written while training goes on. More than
-    `COPY_BUDGET_BYTES` of them are not copied, and training waits while they are streamed out.
+    Tensors are copied into reusable buffers and written while training continues. Above
+    `COPY_BUDGET_BYTES` in total, they are not copied, and training blocks until they are written.
     """
 
     def __init__(self, model_dir: str, retention: Retention, since: float) -> None:
@@ -56,13 +56,13 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        """Returns when all that was saved is committed."""
+        """Blocks until the pending write, if any, is committed."""
         in_flight, self._in_flight = self._in_flight, None
         if in_flight is not None:
             in_flight.result()
 
     def close(self) -> None:
-        """Lets a write in flight finish, and ends the thread. It raises nothing: `wait` does."""
+        """Finishes the pending write and ends the thread. Only `wait` raises that write's error."""
         self._thread.shutdown()
 
     def _submit(self, snapshot: Snapshot) -> None:
@@ -106,5 +106,5 @@ class Saver:
                     files.remove(path)  # on a full disk, give the space back
                 raise
             for name in {*files.list_names(path)} - {*index.files, layout.MANIFEST}:
-                files.remove(files.join(path, name))  # of an earlier try at this step
+                files.remove(files.join(path, name))  # left by an earlier save of this step
             self._retention.commit(self._model_dir, step, self._since)

@@ -23,7 +23,7 @@ class Snapshot:
         sections: The tensors of each section. They are the live ones, unless it was deep-copied.
         values: Everything else, in types that `codec` accepts.
         written: What other processes have already written into the checkpoint's folder.
-        check: Is given the sections before they are written, and raises if they must not be.
+        check: Called with the sections before they are written. It raises to prevent the save.
         path: Where it came from.
     """
 

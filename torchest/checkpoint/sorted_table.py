@@ -1,7 +1,7 @@
 """The LevelDB table in which a TensorFlow checkpoint keeps its index.
 
-The file is a row of blocks, each followed by a compression byte and a checksum. Its footer points
-to one block, whose values point to all the blocks of entries.
+The file is a sequence of blocks, each followed by a compression byte and a checksum. The footer
+points to an index block, whose values point to the data blocks.
 """
 
 import struct
@@ -22,7 +22,7 @@ def read_table(data: bytes) -> dict[bytes, bytes]:
     if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
         raise WireError("it does not end as an index does")
     footer = data[-_FOOTER_BYTES:]
-    _, second = _read_varints(footer, 0, 2)  # the first block that it points to is of no use here
+    _, second = _read_varints(footer, 0, 2)  # skip the pointer to the metaindex block
     pointers = _entries(_block(data, footer[second:]))
     return {key: value for _, pointer in pointers for key, value in _entries(_block(data, pointer))}
 
@@ -48,8 +48,8 @@ def _block(data: bytes, pointer: bytes) -> bytes:
 
 
 def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """A block's entries. Each key is stored as what it adds to a prefix of the one before."""
-    restarts = int.from_bytes(block[-4:], "little")  # they only serve a binary search
+    """A block's entries. Keys are prefix-compressed against the previous key."""
+    restarts = int.from_bytes(block[-4:], "little")  # restart points, only needed to seek
     stop = len(block) - 4 * (restarts + 1)
     key, at = b"", 0
     while at < stop:

@@ -118,7 +118,7 @@ class TensorFlowCheckpoint:
         return self._entry(name).shape
 
     def partitions(self, name: str) -> list[int]:
-        """The number of rows in each part of a variable's first axis. A whole one has no parts."""
+        """The number of rows in each partition of a variable. Empty if it is not partitioned."""
         runs = sorted({extents[0] for extents in self._entry(name).slices if extents})
         return [length for _, length in runs if length != _WHOLE_AXIS]
 
@@ -191,7 +191,7 @@ def _find_prefix(path: files.PathLike) -> str | None:
 
 
 def _slice_key(name: str, extents: _Extents) -> bytes:
-    """The key of a slice's entry: 0, the name, the rank and the extents, coded so as to sort."""
+    """The key of a slice's entry: 0, the name, the rank and the extents, as an OrderedCode."""
     escaped = re.sub(
         rb"[\0\xff]",
         lambda match: match[0] + bytes([match[0][0] ^ 0xFF]),
@@ -203,6 +203,6 @@ def _slice_key(name: str, extents: _Extents) -> bytes:
 
 
 def _sortable(number: int) -> bytes:
-    """A signed number in n bytes, of which the first n bits, flipped, tell the length."""
+    """A signed OrderedCode number: n bytes, whose first n bits are flipped to encode n."""
     size = (~number if number < 0 else number).bit_length() // 7 + 1
     return (number % 256**size ^ (2**size - 1) << 7 * size).to_bytes(size, "big")

@@ -21,7 +21,7 @@ _PLAIN_BYTES = (torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Shard(NamedTuple):
-    """The rows from `start` on of a tensor that has `total_rows`."""
+    """Some rows of a tensor of `total_rows` rows, beginning at row `start`."""
 
     rows: torch.Tensor
     start: int
@@ -116,7 +116,7 @@ class _Packer:
 def _as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryview]:
     """The pieces of a safetensors file, which share the memory of `tensors`.
 
-    `safetensors.torch.save` would copy them while it holds the GIL, and so hold training up.
+    `safetensors.torch.save` would copy them while holding the GIL, which stalls training.
     """
     header, bodies, offset = {}, [], 0
     for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # to align

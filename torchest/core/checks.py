@@ -1,4 +1,4 @@
-"""Checks of plain arguments, so that every bad value is refused in the same words."""
+"""Argument checks, shared so that their error messages are consistent."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -37,7 +37,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def instances(name: str, values: Any, kind: type[T]) -> tuple[T, ...]:
-    """`values` as a tuple of `kind`. None is no values, and one value may stand alone."""
+    """`values` as a tuple of `kind`. None gives an empty tuple, and a single value is wrapped."""
     if values is None:
         return ()
     items = tuple(values) if isinstance(values, Iterable) else (values,)

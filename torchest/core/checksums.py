@@ -1,4 +1,4 @@
-"""Checksums that tell whether batches or weights are the same in two places or at two times."""
+"""Checksums for comparing batches or weights between processes or over time."""
 
 import zlib
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ def tensor_checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int
     for name, tensor in tensors.items():
         if not torch.nn.parameter.is_lazy(tensor):
             bits = _bits(tensor).reshape(-1)
-            # The sum sees any changed value, and the sample sees a changed order.
+            # The sum detects a changed value, and the sample detects a changed order.
             found[name] = int(bits.sum()), batch_checksum(bits[:_SAMPLED_VALUES])
     return found
 

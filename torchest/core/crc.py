@@ -6,7 +6,7 @@ from torchest.core.errors import import_extra
 
 
 def masked_crc32c() -> Callable[[bytes], int]:
-    """The function that gives CRC-32C, rotated and offset so that it may cover other CRCs."""
+    """Returns the masked CRC-32C function. Masking makes it safe for data that contains CRCs."""
     crc32c = import_extra("google_crc32c", "data").value
 
     def masked(data: bytes) -> int:

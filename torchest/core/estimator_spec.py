@@ -1,4 +1,4 @@
-"""What a `model_fn` is told, and what it returns."""
+"""The mode that a `model_fn` receives, and the spec that it returns."""
 
 import enum
 from collections.abc import Mapping
@@ -74,7 +74,12 @@ class EstimatorSpec:
                 raise ConfigTypeError(f"EstimatorSpec has no argument {name!r}. {hint}")
             if value is not None:
                 raise ModelFnError(f"EstimatorSpec takes no {name}. {_REPLACED[name]}")
-        self.mode = mode if isinstance(mode, ModeKeys) else _read_mode(mode)
+        try:
+            self.mode = mode if isinstance(mode, ModeKeys) else ModeKeys(mode)
+        except ValueError:
+            raise ModelFnError(
+                f"EstimatorSpec's first argument is the mode that model_fn was given, not {mode!r}."
+            ) from None
         if self.mode is ModeKeys.PREDICT:
             if predictions is None:
                 raise ModelFnError("To predict, return EstimatorSpec(mode, predictions=...).")
@@ -98,14 +103,6 @@ class EstimatorSpec:
         return f"EstimatorSpec(mode={self.mode.name}, loss={self.loss})"
 
 
-def _read_mode(mode: object) -> ModeKeys:
-    if not isinstance(mode, str) or mode not in {key.value for key in ModeKeys}:
-        raise ModelFnError(
-            f"EstimatorSpec's first argument is the mode that model_fn was given, not {mode!r}."
-        )
-    return ModeKeys(mode)
-
-
 def _scalar_loss(loss: object) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise ModelFnError(
@@ -121,7 +118,7 @@ def _scalar_loss(loss: object) -> torch.Tensor:
 
 
 def loss_weight(spec: EstimatorSpec, rows: int) -> float:
-    """How much the loss of `spec` counts beside that of other batches."""
+    """The weight of this batch's loss in a mean over batches."""
     if spec.loss_weight is None:
         return rows
     try:

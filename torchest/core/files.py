@@ -81,7 +81,7 @@ def read(path: PathLike) -> bytes:
 
 
 def write(path: PathLike, *chunks: bytes | memoryview) -> None:
-    """Writes a new file, and returns once it is on the disk. A reader may see a part of it."""
+    """Writes a file and syncs it to disk. It is not atomic: see `publish`."""
     with open_file(path, "wb") as file:
         for chunk in chunks:
             file.write(chunk)
@@ -91,7 +91,7 @@ def write(path: PathLike, *chunks: bytes | memoryview) -> None:
 
 
 def publish(path: PathLike, data: bytes) -> None:
-    """Writes or replaces a file so that a reader sees all of the old one or all of the new."""
+    """Writes or replaces a file atomically."""
     folder, name = split(path)
     if not is_local(path):
         write(path, data)  # object stores write atomically, and their rename is a copy
@@ -108,7 +108,7 @@ def publish(path: PathLike, data: bytes) -> None:
 
 
 def sync_folder(folder: PathLike) -> None:
-    """Makes the names in a local folder survive a power cut."""
+    """Syncs the entries of a local folder to disk, so that they survive a power failure."""
     if not is_local(folder):
         return
     descriptor = os.open(locate(folder)[1], os.O_RDONLY)

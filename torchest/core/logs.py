@@ -1,4 +1,4 @@
-"""Warnings about what recurs with every batch or every evaluation."""
+"""Warnings that would otherwise repeat on every batch or evaluation."""
 
 import functools
 import logging

@@ -11,12 +11,12 @@ from torchest.core.errors import ConfigError, ModelFnError, listing
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 
 AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-FETCHED = "_torchest_fetched"  # marks a tensor that stands in for values of another process
+FETCHED = "_torchest_fetched"  # marks a leaf tensor whose gradient goes to another process
 _ARGUMENTS = ("features", "labels", "mode", "params", "config", "model", "global_step")
 
 
 def read_model_fn(model_fn: Callable[..., EstimatorSpec]) -> UserFn:
-    """Checks the arguments that `model_fn` names."""
+    """Checks the signature of `model_fn`."""
     fn = UserFn(model_fn, "model_fn", _ARGUMENTS, for_kwargs=_ARGUMENTS, strict=True)
     if "features" not in fn.names:
         raise ConfigError(

@@ -32,7 +32,7 @@ class Criterion:
         return cls(metric, mode or "min")
 
     def value(self, metrics: Mapping[str, Any], reader: str) -> float:
-        """The metric's value in an evaluation's result. `reader` names who asks, for errors."""
+        """The metric's value in an evaluation's result. `reader` names the caller in errors."""
         what = f"{reader} compares the metric {self.metric!r}"
         if self.metric not in metrics:
             if not is_measured(metrics):

@@ -1,4 +1,4 @@
-"""Randomness that is a function of where a job is, so that a resume has no state to restore."""
+"""Seeds derived from a job's position, so that a resume has no random state to restore."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ import torch
 logger = logging.getLogger(__name__)
 
 _users: set[int] = set()  # the threads that run a job
-_warned = threading.Event()  # set until they have all ended
+_warned = threading.Event()  # cleared when the last of those threads ends
 
 
 def new_seed() -> int:
@@ -38,14 +38,14 @@ def seed_torch(seed: int) -> None:
 def seed_all(seed: int) -> None:
     """Seeds the global generators of torch, NumPy and Python."""
     seed_torch(seed)
-    # All three are the same Mersenne Twister: equal seeds would give related draws.
+    # All three are Mersenne Twisters, so equal seeds would give correlated draws.
     np.random.seed((seed + (seed >> 32) + 0x9E3779B9) % 2**32)
     random.seed(seed)
 
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Puts the global generators back afterwards, so that our seeding is not the caller's."""
+    """Restores the global generators on exit, so that our seeding does not affect the caller."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
@@ -58,7 +58,7 @@ def preserved() -> Iterator[None]:
 
 @contextlib.contextmanager
 def claimed() -> Iterator[None]:
-    """Marks a job that relies on the global generators, and warns if another thread has one."""
+    """Registers a job that uses the global generators. Warns if another thread runs one too."""
     thread = threading.get_ident()
     if thread in _users:  # as in an evaluation during training
         yield

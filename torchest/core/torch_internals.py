@@ -93,7 +93,7 @@ def _checksum(tensor: torch.Tensor) -> int:
 
 
 def swap_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Puts `tensor` in the place of a parameter, even if it is a plain tensor."""
+    """Replaces a parameter with `tensor`, which may be a plain tensor."""
     if (parameters := probe(module, "_parameters")) is not None:
         parameters[name] = tensor
     else:
@@ -140,7 +140,7 @@ def lines_that_fixed(size: Any) -> list[Any]:
 
 
 def import_compiler() -> None:
-    """Spends now the second or two that building the first optimizer spends on this import."""
+    """Imports dynamo ahead of time. Otherwise the first optimizer spends a second or two on it."""
     with contextlib.suppress(ImportError):
         importlib.import_module("torch._dynamo")
 
@@ -205,5 +205,5 @@ def _required(owner: Any, name: str) -> Any:
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, which spares the compiler's import if nothing has used it yet."""
+    """`torch.compiler.disable(fn)`, or just `fn` if dynamo is not loaded, to avoid its import."""
     return torch.compiler.disable(fn) if "torch._dynamo" in sys.modules else fn

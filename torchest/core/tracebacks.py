@@ -25,7 +25,7 @@ def user_traceback(error: BaseException) -> str:
 
 
 def user_line(error: BaseException) -> str:
-    """The last line of the user's that led to `error`, on lines of its own; "" if there is none."""
+    """The innermost user frame of `error`, formatted after a newline, or "" if there is none."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return "".join(f"\n{text.rstrip()}" for text in traceback.format_list(own[-1:]))

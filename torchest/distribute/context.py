@@ -1,4 +1,4 @@
-"""Which strategy the running code is under, and whether it speaks for one replica or for all."""
+"""The current strategy, and whether code runs in a replica or cross-replica context."""
 
 import contextlib
 import threading
@@ -62,7 +62,7 @@ def entered(strategy: StrategyLike, replica: "ReplicaContext | None" = None) -> 
 
 
 class ReplicaContext:
-    """What code that runs on one replica can know and do. Entering it makes it current.
+    """One replica's id and collectives. Entering it makes it the current context.
 
     Every replica must make the same calls to `merge_call`, `all_reduce` and `all_gather`.
     Gradients flow through the last two, so every replica must run backward through them as well.

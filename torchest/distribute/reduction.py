@@ -1,4 +1,4 @@
-"""Combining the values that the replicas hold."""
+"""`Strategy.reduce` and `gather`. Gradients are summed in `mirrored/ddp_reducer.py`."""
 
 import enum
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torchest.core.errors import ConfigError, suggest
 from torchest.core.model_fn import FETCHED
 
 E = TypeVar("E", bound=enum.Enum)
-# Given one, a collective passes gradients on, and appends a handle for its backward pass.
+# A collective that is given a tape is differentiable, and appends its backward handle to it.
 Tape = list[torch.Tensor]
 _Map = Callable[[torch.Tensor], torch.Tensor]
 
@@ -84,10 +84,10 @@ def _run(
 
 
 class _Differentiable(torch.autograd.Function):
-    """A collective whose result is the same on all replicas, each of which has a loss on it.
+    """A differentiable collective, whose result is the same on all replicas.
 
-    Its input's gradient is that input's part of the sum of all their gradients. The second output
-    is a handle: running backward from it joins that sum, even on a replica that has no loss.
+    Backward sums the result's gradients over the replicas, and returns this replica's slice. The
+    second output is a handle: a replica that has no loss runs backward from it to join that sum.
     """
 
     @staticmethod
@@ -138,7 +138,7 @@ def _each_tensor(
 
     def combined(tensor: torch.Tensor) -> torch.Tensor:
         _, shapes, needs_gradient = zip(*next(columns), strict=True)
-        if any(needs_gradient) and not tensor.requires_grad:  # its backward pass needs us too
+        if any(needs_gradient) and not tensor.requires_grad:  # every replica must join backward
             tensor = tensor.detach().requires_grad_()
             setattr(tensor, FETCHED, True)
         return combine(tensor, list(shapes))

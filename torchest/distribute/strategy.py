@@ -1,4 +1,4 @@
-"""`Strategy`, the strategy that has one device, and finding the strategy in scope."""
+"""The `Strategy` base class, `OneDeviceStrategy`, and access to the strategy in scope."""
 
 import contextlib
 import dataclasses
@@ -118,7 +118,7 @@ class Strategy:
     def distribute_datasets_from_function(
         self, dataset_fn: Callable[[InputContext], Any], options: InputOptions | None = None
     ) -> DistributedDataset:
-        """Deals out the per-replica batches that `dataset_fn(input_context)` returns."""
+        """Distributes the per-replica batches that `dataset_fn(input_context)` returns."""
         return DistributedDataset.of_function(self._runtime.current_replica(), dataset_fn, options)
 
     def __repr__(self) -> str:
@@ -141,7 +141,7 @@ class Strategy:
         return Runtime(self)
 
     def _tape(self) -> reduction.Tape | None:
-        """Where a collective records its backward pass, which it has only inside `run`."""
+        """The tape for a collective's backward pass. None outside `run`, where it has none."""
         if not context.is_on_replica():
             return None
         replica = self._runtime.current_replica()
@@ -150,7 +150,7 @@ class Strategy:
 
 
 def runtime_of(strategy: Strategy) -> Runtime:
-    """What runs the jobs of `strategy`. It is no attribute, so that it stays out of the API."""
+    """The `Runtime` of `strategy`. This is a function to keep it out of the public API."""
     return strategy._runtime  # noqa: SLF001
 
 
@@ -202,5 +202,5 @@ def get_replica_context() -> ReplicaContext | None:
 
 
 def get_cross_replica_context() -> Strategy | None:
-    """The strategy in scope, or None if the running code speaks for one replica."""
+    """The strategy in scope, or None in a replica context."""
     return get_strategy() if get_replica_context() is None else None

@@ -1,4 +1,4 @@
-"""Hooks that end training because of what its evaluations say."""
+"""Hooks that stop training based on evaluation results."""
 
 import functools
 import logging
@@ -36,7 +36,7 @@ def stop_if_no_decrease_hook(
 
     Under `train_and_evaluate` it acts on each evaluation at once. It also reads those that other
     calls or processes have written into `eval_dir`. What it has seen is saved in checkpoints. A
-    new call of `train_and_evaluate`, or one on new data, has its own patience.
+    new call of `train_and_evaluate`, or one on new data, restarts the count of steps.
 
     Args:
         estimator: The estimator that is trained. In a job file, leave it out.
@@ -44,8 +44,8 @@ def stop_if_no_decrease_hook(
         max_steps_without_decrease: The training steps to wait for a new low.
         eval_dir: The folder of events to read. By default, `estimator.eval_dir()`.
         min_steps: Evaluations of earlier steps are ignored.
-        run_every_secs: The seconds between looks into `eval_dir`.
-        run_every_steps: The steps between looks, in place of `run_every_secs`.
+        run_every_secs: The seconds between reads of `eval_dir`.
+        run_every_steps: The steps between reads, instead of `run_every_secs`.
     """
     check_int("max_steps_without_decrease", max_steps_without_decrease)
     rule = functools.partial(_stalled, _LOWER, max_steps_without_decrease)
@@ -130,7 +130,7 @@ def _checked_threshold(threshold: Any) -> float:
 
 
 class _EarlyStopping(Hook):
-    """Keeps one metric's history, and not a verdict, so that a job can go on under a laxer rule."""
+    """Saves the metric's history, not the decision, so a job can resume under a looser rule."""
 
     run_on_all_workers = False
 
@@ -156,7 +156,7 @@ class _EarlyStopping(Hook):
 
     def begin(self, run: Run) -> None:
         require_training(run, "Early stopping")
-        # Later results are of a run that was rolled back.
+        # Results of later steps come from a run that was rolled back.
         self._history = {s: value for s, value in self._history.items() if s <= run.global_step}
         self._read_events(run)
 

@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 class Estimator:
     """Trains, evaluates and predicts with one `model_fn`, in one process or on a cluster.
 
-    Each callable is given the arguments that it names.
+    Each callable is passed only the arguments that it accepts.
 
     Args:
         model_fn: Returns an `EstimatorSpec` for one batch. It takes `features`, and may take
@@ -118,14 +118,14 @@ class Estimator:
 
         Args:
             input_fn: Returns an iterable of batches, and may take `mode`, `params`, `config` and
-                `input_context`. A re-iterable, such as a `DataLoader`, may stand in its place.
+                `input_context`. A re-iterable, such as a `DataLoader`, is accepted too.
             hooks: Run around each step.
             steps: The most steps for this call.
             max_steps: The most steps in the model's lifetime.
             saving_listeners: Run around each checkpoint.
             epochs: The most passes over the input for this call. None repeats it.
-            resume_input: Whether to go on from the checkpoint's place in the input. By default
-                it does if the last call was interrupted, and starts a new pass if not.
+            resume_input: Whether to resume from the checkpoint's input position. By default it
+                resumes if the last call was interrupted, and otherwise starts a new pass.
         """
         limits = TrainLimits(steps, max_steps, epochs, resume_input)
         if self.config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
@@ -149,7 +149,7 @@ class Estimator:
         """
         evaluation = self._job_context.evaluation(input_fn, steps, hooks, name)
         results = self._job_context.with_target(checkpoint_path, evaluation)
-        assert results is not None  # only a training loop abandons one
+        assert results is not None  # only an evaluation during training can be abandoned
         return results
 
     def predict(
@@ -226,12 +226,12 @@ class Estimator:
 
     @staticmethod
     def _other_names(name: str) -> Sequence[str]:
-        """What else a warm start may call the variable `name`."""
+        """The aliases that a warm start accepts for the variable `name`."""
         return ()
 
 
 def context_of(estimator: Estimator) -> JobContext:
-    """What `estimator` is a facade over. It is no attribute, so that it stays out of the API."""
+    """The `JobContext` of `estimator`. This is a function to keep it out of the public API."""
     return estimator._job_context  # noqa: SLF001
 
 

@@ -1,4 +1,4 @@
-"""The user's callables, checked once, and how each process builds its own objects from them."""
+"""Validating the user's factories, and building the model and optimizers in each process."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -106,11 +106,13 @@ class ModelFactories:
         built = {name: self._build_scheduler(o, total_steps) for name, o in optimizers.items()}
         schedulers = {name: scheduler for name, scheduler in built.items() if scheduler is not None}
         start_training(module.model, warns=config.is_chief)
-        is_told = self._scheduler is not None and "total_steps" in self._scheduler.names
+        uses_total = self._scheduler is not None and "total_steps" in self._scheduler.names
         return TrainState(
             module.model,
             optimizers,
-            LRSchedulers(schedulers, self._interval, criterion, total_steps if is_told else None),
+            LRSchedulers(
+                schedulers, self._interval, criterion, total_steps if uses_total else None
+            ),
             call,
             torch.amp.GradScaler(module.device.type) if config.precision == "fp16" else None,
         )

@@ -20,7 +20,7 @@ Input = Callable[..., Iterable[Any]] | Iterable[Any]
 
 
 class InputFn:
-    """An `input_fn`, or a re-iterable that stands in its place."""
+    """An `input_fn`, or a re-iterable that was given instead."""
 
     def __init__(self, given: Input) -> None:
         self.given = given
@@ -60,7 +60,7 @@ class InputFn:
         device: torch.device,
         context: InputContext,
     ) -> ReplicaInput:
-        """Calls the function, and returns a feed of what it returned."""
+        """Calls the function, and wraps its result as this replica's input."""
         trains = mode is ModeKeys.TRAIN
         if self._fn is None:
             return ReplicaInput(lambda: self.given, seed, device, once=True, trains=trains)

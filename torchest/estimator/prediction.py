@@ -33,7 +33,7 @@ def predict_batches(
     batches = inputs.read(inputs.request(0, itertools.count(), Partition()))
     hooks.begin()
     while not run.stop_requested:
-        # Nothing may stay switched across a yield: the caller's code runs there.
+        # Grad mode and random state are restored before each yield, where the caller's code runs.
         with torch.no_grad(), seeds.preserved():
             if (batch := next(batches, None)) is None:
                 break

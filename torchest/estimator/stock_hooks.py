@@ -53,7 +53,7 @@ class Timer:
 
 
 def require_training(run: Run, name: str) -> None:
-    """Refuses a hook that follows the global step, in a loop where that stands still."""
+    """Raises unless `run` is training. The global step does not advance in other modes."""
     if run.mode is not ModeKeys.TRAIN:
         raise ConfigError(
             f"{name} is for training, but was given to a loop in mode {run.mode.name}. Pass it to "
@@ -90,7 +90,7 @@ class LoggingTensorHook(Hook):
             `predictions` or `eval_metric_ops`, or a key of the model's `state_dict`.
         every_n_iter: Logs once in this many of the chief's own steps.
         every_n_secs: Logs once in this many seconds.
-        at_end: Whether to log when the loop ends. It may stand alone.
+        at_end: Whether to log when the loop ends. If so, no interval is required.
         formatter: Makes the line from a dict of the values, in which tensors are NumPy arrays.
     """
 
@@ -160,7 +160,7 @@ def _look_up(name: str, run: Run) -> Any:
     if run.optimizers:
         known["learning_rate"] = next(iter(run.optimizers.values())).param_groups[0].get("lr")
     known.update(global_step=run.global_step, epoch=run.epoch)
-    if name not in known and spec is not None:  # with no rows here, there is no telling
+    if name not in known and spec is not None:  # an empty batch has no spec to check against
         raise ConfigError(f"LoggingTensorHook finds no {name!r}. {suggest(name, known)}")
     return known.get(name)
 

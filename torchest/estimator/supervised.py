@@ -1,4 +1,4 @@
-"""The usual `model_fn`, for those who need no other."""
+"""A ready-made `model_fn` for supervised learning."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -52,7 +52,7 @@ def supervised(
         measured = {}
         if mode is ModeKeys.EVAL:
             measured = {name: _measure(fn, labels, outputs) for name, fn in (metrics or {}).items()}
-        # The divisor matters only where losses are combined, and counting makes a GPU wait.
+        # The divisor is needed only to combine losses, and computing it forces a GPU sync.
         combined = (
             mode is ModeKeys.EVAL
             or config.micro_batch_size
@@ -71,7 +71,7 @@ def supervised(
 
 
 def _divisor(loss: Any, labels: torch.Tensor) -> torch.Tensor | None:
-    """What a mean cross-entropy has divided by, where that may not be the number of rows."""
+    """The denominator of a mean cross-entropy, which class weights and ignored labels change."""
     weight, ignored = getattr(loss, "weight", None), getattr(loss, "ignore_index", _IGNORED)
     if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
         return None

@@ -1,6 +1,6 @@
-"""What a model's weights stand for, which their names and shapes do not show.
+"""Descriptions of the columns and labels behind a model's weights.
 
-A checkpoint stores it beside the weights, so that they are never read for other columns or labels.
+Names and shapes do not reveal a changed vocabulary, so checkpoints store these to detect one.
 """
 
 import math
@@ -35,7 +35,7 @@ class Described:
         return {}
 
     def input_types(self) -> dict[str, Any]:
-        """What it has learned of its input in training, by feature."""
+        """The input types that it has seen in training, by feature."""
         return {}
 
     def adopt_input_types(self, types: Mapping[str, Any]) -> None:
@@ -49,7 +49,7 @@ class Change(NamedTuple):
         path: Where the `Described` is in the model.
         name: The entry.
         setting: What differs, or None if only one of the two has the entry.
-        text: All of that, as a clause.
+        text: The difference in words, for an error message.
     """
 
     path: str

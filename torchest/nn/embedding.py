@@ -35,7 +35,7 @@ def defer_table_allocation() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class InitialRows:
-    """A recipe for any range of a table's first values."""
+    """Generates any range of a table's initial rows, without allocating the others."""
 
     rows: int
     width: int

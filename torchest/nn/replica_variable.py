@@ -1,4 +1,4 @@
-"""A tensor of which each replica has its own copy, as far as a checkpoint needs to know."""
+"""The interface through which checkpoints save and restore per-replica variables."""
 
 import abc
 

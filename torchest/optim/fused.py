@@ -10,13 +10,13 @@ from torchest.core.torch_internals import bare_step, foreach, fused_kernel
 
 
 def prefer_fused(optimizer: Optimizer) -> None:
-    """Turns on `fused` for each group of an Adam or AdamW that says nothing about it."""
+    """Turns on `fused` for each Adam or AdamW group that sets neither `fused` nor `foreach`."""
     if type(optimizer) not in (Adam, AdamW):  # which refuse sparse gradients anyway
         return
     for group in optimizer.param_groups:
-        is_open = group["fused"] is None and group["foreach"] is None
+        is_unset = group["fused"] is None and group["foreach"] is None
         plain = not (group["differentiable"] or group["capturable"])
-        if is_open and plain and all(map(_can_fuse, group["params"])):
+        if is_unset and plain and all(map(_can_fuse, group["params"])):
             group["fused"] = True
 
 
@@ -30,7 +30,7 @@ def _can_fuse(parameter: torch.Tensor) -> bool:
 
 
 def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
-    """A function with the effect of `optimizer.step`, less the Python that nothing is using.
+    """An equivalent of `optimizer.step` that skips torch's wrapper while nothing needs it.
 
     torch wraps each step for its hooks and its profiler, and on a small model the code around a
     fused Adam's kernel takes several times as long as the kernel.
@@ -60,7 +60,7 @@ def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
 
 
 def _align_gradients(optimizer: Optimizer) -> None:
-    """A fused kernel pairs values by address, and a hook may assign a gradient of any layout."""
+    """Gives gradients their parameter's layout. Fused kernels need it, and hooks may change it."""
     for group in optimizer.param_groups:
         for parameter in group["params"] if group["fused"] else ():
             gradient = parameter.grad

@@ -19,8 +19,8 @@ class LRSchedulers:
 
     Attributes:
         schedulers: The schedulers, by the names of their optimizers.
-        needs_loss: Whether any of them goes by the training loss.
-        total_steps: What their factory was told, if it asked.
+        needs_loss: Whether any of them needs the training loss.
+        total_steps: The `total_steps` passed to their factory, if it takes that argument.
         follows_global_step: Whether they were built for the whole job, in steps.
         counts: How often each has been stepped.
     """
@@ -42,7 +42,7 @@ class LRSchedulers:
         self.needs_loss = bool(self._plateaus) and criterion is None
         self._loss_sum, self._losses = 0.0, 0
         for scheduler in schedulers.values():
-            # A schedule follows the global step, even on steps that this optimizer sits out.
+            # A schedule follows the global step, even on steps that skip this optimizer.
             # torch would warn that it was stepped first.
             if hasattr(scheduler, "optimizer"):
                 mark_as_stepped(scheduler.optimizer)
@@ -83,7 +83,7 @@ class LRSchedulers:
         self._loss_sum, self._losses = 0.0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """What it knows of the schedulers. Their own state is saved with their optimizers."""
+        """The state of this wrapper. The schedulers' own is saved with their optimizers."""
         return {
             "loss_sum": self._loss_sum,
             "losses": self._losses,
@@ -95,7 +95,7 @@ class LRSchedulers:
         """The reverse of `state_dict`, for after the schedulers have been restored."""
         self._loss_sum, self._losses = state["loss_sum"], state["losses"]
         follows = self._criterion and self._criterion.metric
-        if state.get("follows", follows and "loss") != follows:  # its best is of another metric
+        if state.get("follows", follows and "loss") != follows:  # the tracked metric has changed
             for plateau in self._plateaus:
                 plateau.best = math.inf if plateau.mode == "min" else -math.inf
                 plateau.num_bad_epochs = 0

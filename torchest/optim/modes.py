@@ -20,9 +20,9 @@ def swapped_parameters(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def evaluation_weights(optimizers: Iterable[Optimizer]) -> Iterator[None]:
-    """Gives the model the weights to evaluate with, and afterwards its very bits again.
+    """Swaps in the evaluation weights, and afterwards restores the training weights bit for bit.
 
-    Going to `eval()` and back rounds, so that each checkpoint would otherwise change the run.
+    A round trip through `eval()` adds rounding error, so each checkpoint would change the run.
     """
     modal = with_modes(optimizers)
     kept = [(parameter, parameter.detach().clone()) for parameter in swapped_parameters(modal)]

@@ -42,14 +42,14 @@ class EagerOptimizer(torch.optim.Optimizer):
 
 
 class RowwiseOptimizer(EagerOptimizer):
-    """An optimizer that updates each value alone, so a sparse gradient touches only its rows.
+    """An elementwise optimizer, so a sparse gradient updates only its own rows of a table.
 
     A subclass gives one rule for dense tensors. For a sparse gradient, the rule sees copies of the
     rows in question, which are then written back.
     """
 
     def _slots(self, group: dict[str, Any]) -> dict[str, float]:
-        """The name and the first value of each tensor that is kept beside a parameter."""
+        """The name and the initial value of each state tensor that a parameter has."""
         raise NotImplementedError
 
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:

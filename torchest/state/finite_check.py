@@ -19,7 +19,7 @@ _ADVICE = (
 class FiniteCheck:
     """Refuses tensors with more non-finite values than `weights` have now.
 
-    Some are there on purpose, such as the forbidden transitions of a CRF. `buffers` names the
+    Some are intentional, such as the forbidden transitions of a CRF. `buffers` names the
     tensors that may also gain -inf, as attention masks do.
     """
 
@@ -34,7 +34,7 @@ class FiniteCheck:
         return cls(model.state_dict(), buffers)
 
     def gained(self, weights: Mapping[str, Any]) -> list[str]:
-        """The names of those of `weights` that have gained such values."""
+        """The names of the `weights` that have gained non-finite values."""
         return [n for n, v in weights.items() if self._count(n, v) > self._allowed.get(n, 0)]
 
     def __call__(self, step: int, weights: Mapping[str, Any], slots: Mapping[str, Any]) -> None:
@@ -68,7 +68,7 @@ class FiniteCheck:
 
 
 def _is_finite(value: Any) -> bool:
-    """A quick test, which may say no for large finite values."""
+    """A fast test by summing, which can be False for large finite values that overflow."""
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return True
     is_float = (value.is_floating_point() or value.is_complex()) and value.itemsize > 1

@@ -1,4 +1,4 @@
-"""A model into and out of a checkpoint, under its own `state_dict` keys."""
+"""Saving and restoring a model, under its own `state_dict` keys."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -51,7 +51,7 @@ def restore_model(
     group: Group | None = None,
     elsewhere: Mapping[str, Sequence[int]] | None = None,
 ) -> None:
-    """Loads `checkpoint` into `model`, but for the tensors of the shapes in `elsewhere`."""
+    """Loads `checkpoint` into `model`, except for the remote tensors named in `elsewhere`."""
     elsewhere = elsewhere or {}
     check_fit(model, checkpoint, elsewhere)
     saved, live = checkpoint.state("model"), model.state_dict()
@@ -112,7 +112,7 @@ def _check_columns(
 ) -> None:
     found = descriptions.summary(list(descriptions.changes(model, saved)))
     if not found and (stored := checkpoint.state(descriptions.COLUMNS)):
-        # This is all that a checkpoint without descriptions can tell.
+        # Without stored descriptions, only the columns' row ranges can be compared.
         live = descriptions.column_rows(model)
         moved = [name for name in stored | live if stored.get(name) != live.get(name)]
         found = listing(

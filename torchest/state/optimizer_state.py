@@ -1,9 +1,9 @@
-"""Optimizers and schedulers into and out of a checkpoint.
+"""Saving and restoring optimizers and schedulers.
 
 State is stored by parameter name, so that any process can load any part of it. Settings are stored
-twice, as they were built and as they had become. One that the factories now build differently was
-changed by the user and takes effect; every other continues from the checkpoint. A schedule that has
-changed is replayed, so that it stands where the new schedule would at this step.
+twice: as first built, and as they were at the save. If the factories now build a setting
+differently, the user has changed it and the new value wins. All others resume from the checkpoint.
+A changed schedule is replayed from the start up to the current step.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import swapped_parameters
 
 Slots = dict[str, dict[str, Any]]  # parameter name -> slot name -> value
-SHARED = "*"  # stands for a parameter's name, for state that an optimizer keeps under text keys
+SHARED = "*"  # the pseudo-parameter for optimizer state that is stored under string keys
 _TRAINING_VALUE = "(training value)"  # the slot for a parameter that is swapped to evaluate
 _NEW_SCHEDULE = (
     "The checkpoint was trained without this %s, so its schedule starts at step %d. For one that "
@@ -150,7 +150,7 @@ class OptimizerState:
             both = zip(own["built"]["groups"], built["groups"], strict=False)
             saved_groups = own["settings"]["groups"]
             for group, settings in zip(state["param_groups"], saved_groups, strict=True):
-                versions = next(both, None)  # a group that a hook has added has no others
+                versions = next(both, None)  # None for a group that a hook added
                 group.update(settings if versions is None else _merge_group(settings, *versions))
             self._load(name, state, own["slots"], checkpoint if slots else None)
             for group, scheduled in zip(optimizer.param_groups, replayed or (), strict=False):
@@ -262,7 +262,7 @@ class OptimizerState:
 
 @contextlib.contextmanager
 def skipping_known_groups(optimizers: Collection[Optimizer]) -> Iterator[None]:
-    """Lets a hook's `begin` add a parameter group that the checkpoint has brought back already."""
+    """Makes `add_param_group` ignore restored groups, which a hook's `begin` may add again."""
 
     def skipping(optimizer: Optimizer, add: Any) -> Any:
         known = [{id(p) for p in group["params"]} for group in optimizer.param_groups]
@@ -297,13 +297,13 @@ def _begins_with(saved: dict[str, Any], members: list[list[str]]) -> bool:
 
 
 def _undo_casts(parameter: torch.Tensor, saved: dict[str, Any], live: dict[str, Any]) -> None:
-    """torch casts loaded state to its parameter's type, and leaves it in the stored layout."""
+    """Restores each slot's dtype, which torch casts on load, and matches the parameter's layout."""
     for slot, value in saved.items():
         cast = live.get(slot)
         if not (isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor)):
             continue
         if value.shape == parameter.shape and not (value.is_sparse or parameter.is_contiguous()):
-            # A fused kernel pairs values by address.
+            # Fused kernels need the same memory layout as the parameter.
             live[slot] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
         elif cast.dtype != value.dtype and slot != "step":
             live[slot] = value.to(cast.device)
@@ -318,7 +318,7 @@ def _differ(first: Any, second: Any) -> bool:
 
 
 def _merge(saved: Any, then: Any, now: Any) -> Any:
-    """`saved`, but for the parts that are built differently `now` than they were `then`."""
+    """A three-way merge: `saved`, except where `now` differs from `then`."""
     if not _differ(then, now):
         return saved
     if all(type(version) is dict for version in (saved, then, now)):
@@ -333,5 +333,5 @@ def _merge_group(saved: dict[str, Any], then: dict[str, Any], now: dict[str, Any
     merged = _merge(saved, then, now)
     old, new = (group.get("initial_lr", group.get("lr")) for group in (then, now))
     if old and new is not None and saved.get("lr") != then.get("lr"):
-        merged = {**merged, "lr": saved["lr"] * (new / old)}  # as far down its schedule as it was
+        merged = {**merged, "lr": saved["lr"] * (new / old)}  # keep the schedule's decay factor
     return merged

@@ -1,4 +1,4 @@
-"""What a job has evaluated and exported, kept in `model_dir` so that a restart repeats nothing."""
+"""Evaluation and export results, stored in `model_dir` so that a restart can skip them."""
 
 import logging
 import math
@@ -24,9 +24,9 @@ class EvalRecord:
 
     Attributes:
         step: The checkpoint's step.
-        weights: Tells that checkpoint from any other of the same step: `Checkpoint.weights_id`.
+        weights: That checkpoint's `weights_id`, which is unique even within a step.
         metrics: The result.
-        exports: What each exporter has made of it: a path, or None if it passed.
+        exports: For each exporter, the path of its export, or None if it skipped the checkpoint.
         final: Whether the exporters have been told that it is the job's last.
         data: The identity of the input that it was measured on, if that has one.
     """
@@ -40,7 +40,7 @@ class EvalRecord:
 
 
 def is_same_data(first: str | None, second: str | None) -> bool:
-    """Whether results on inputs of these identities may be compared. An unknown one may be."""
+    """Whether results on these two inputs are comparable. An unknown identity matches any."""
     return first is None or second is None or first == second
 
 
@@ -52,7 +52,7 @@ def stored_metrics(metrics: Any, version: int) -> dict[str, Any]:
 
 
 class EvalResultStore:
-    """The records of one evaluation name, a file each, so that nothing is ever rewritten whole."""
+    """The records of one evaluation name. Each has its own file, so a write stays small."""
 
     def __init__(self, eval_dir: str) -> None:
         model_dir, name = files.split(eval_dir)
@@ -74,7 +74,7 @@ class EvalResultStore:
             logger.warning("%s That step counts as not evaluated.", error)
             return None
         metrics = stored_metrics(saved["metrics"], saved["version"])
-        exports = {name: path and self._whole(path) for name, path in saved["exports"].items()}
+        exports = {name: path and self._absolute(path) for name, path in saved["exports"].items()}
         if weights not in (None, saved["weights"]):
             return None
         return EvalRecord(
@@ -96,5 +96,5 @@ class EvalResultStore:
         path = os.fspath(path)
         return _INSIDE + path.removeprefix(self._root) if path.startswith(self._root) else path
 
-    def _whole(self, path: str) -> str:
+    def _absolute(self, path: str) -> str:
         return self._root + path.removeprefix(_INSIDE) if path.startswith(_INSIDE) else path

@@ -31,7 +31,7 @@ BEST_VERSION = 2
 
 
 class Exporter(abc.ABC):
-    """Is offered each evaluated checkpoint, on one process, and may export it."""
+    """Decides for each evaluated checkpoint whether to export it. It runs in one process."""
 
     @property
     @abc.abstractmethod
@@ -47,7 +47,7 @@ class Exporter(abc.ABC):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> str | None:
-        """Returns the path of the checkpoint's export below `export_path`, or None to pass.
+        """Returns the path of the checkpoint's export below `export_path`, or None to skip it.
 
         A checkpoint may be offered again: after a crash, or when it turns out to be the last.
         """
@@ -59,7 +59,7 @@ class Exporter(abc.ABC):
 class StockExporter(Exporter):
     """An exporter that calls `Estimator.export_saved_model`, once for a checkpoint.
 
-    It passes over a checkpoint whose evaluation was empty, or had a loss that is not finite.
+    It skips a checkpoint whose evaluation was empty, or had a loss that is not finite.
     """
 
     _final_only = False
@@ -141,13 +141,13 @@ class FinalExporter(StockExporter):
 class BestExporter(StockExporter):
     """Exports each checkpoint that beats all before it, so its newest export is the best.
 
-    The best result is stored with the exports, and a restarted job goes on from it. See
+    The best result is stored with the exports, and a restarted job resumes from it. See
     `LatestExporter` for the other arguments.
 
     Args:
         metric: The metric that decides; `"loss"` by default. A NaN never wins.
         mode: Whether the best is its `"min"` or its `"max"`. Any metric but the loss needs one.
-        compare_fn: Decides in place of those two. It is given the best result and the current
+        compare_fn: Replaces `metric` and `mode`. It is given the best result and the current
             one, and returns whether the current one is better.
 
     Attributes:
@@ -206,14 +206,14 @@ class BestExporter(StockExporter):
             "metrics": dict(eval_result),
             "data": self.data,
         }
-        # Announced first: after a crash, no export may exist whose result is unknown.
+        # Write the intent first, so that a crash never leaves an export with no recorded result.
         _write_best(export_path, best, pending=winner)
         path = self._export_once(estimator, export_path, checkpoint)
         _write_best(export_path, winner)
         return path
 
     def _recover_best(self, estimator: Estimator, base: str) -> dict[str, Any] | None:
-        """The best so far. An export of it that a crash interrupted, or that is lost, is made."""
+        """The best result so far. If its export was interrupted or lost, it is exported again."""
         stored, pending = _read_best(base)
         for entry in filter(None, (pending, stored)):
             if not _export_of(base, entry["step"], entry["weights"]):
@@ -282,7 +282,7 @@ def _export_of(base: str, step: int, weights: str) -> str | None:
 
 
 def _surviving(model_dir: str, entry: dict[str, Any]) -> Checkpoint | None:
-    """The checkpoint of `entry`, which has moved along if `model_dir` has."""
+    """The checkpoint of `entry` if it still exists, even if `model_dir` has moved."""
     for path in (checkpoint_path_of(model_dir, entry["step"]), entry["checkpoint"]):
         with contextlib.suppress(errors.CheckpointError):
             if (checkpoint := Checkpoint(path)).weights_id == entry["weights"]:

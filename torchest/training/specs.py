@@ -47,12 +47,12 @@ class EvalSpec:
         steps: The batches to evaluate on. By default, all.
         name: Events go into `eval_<name>`.
         hooks: Run around each batch.
-        exporters: Are offered each evaluated checkpoint, and write into `export/<their name>`.
-        start_delay_secs: No evaluation starts sooner than this after the job has.
-        throttle_secs: No evaluation starts sooner than this after the last one did. The final
-            checkpoint is evaluated whatever these two say.
-        every_checkpoint: Whether an evaluator task goes through every checkpoint, which is then
-            kept until it has. By default it takes the newest.
+        exporters: Run on each evaluated checkpoint, and write into `export/<their name>`.
+        start_delay_secs: The minimum time from the start of the job to the first evaluation.
+        throttle_secs: The minimum time between the starts of two evaluations. The final
+            checkpoint is evaluated regardless of both limits.
+        every_checkpoint: Whether an evaluator task evaluates every checkpoint, none of which is
+            then pruned before its evaluation. By default it evaluates only the newest.
         best_metric: The best checkpoint by this metric is never pruned, and is
             `checkpoint_path="best"`. A `ReduceLROnPlateau` follows this metric too.
         best_mode: Whether the best is its `"min"` or its `"max"`. Any metric but the loss needs it.

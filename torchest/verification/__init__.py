@@ -1,1 +1,1 @@
-"""Tries torchest's promises on the user's own job."""
+"""Checks that the user's own job repeats, splits, resumes and exports correctly."""

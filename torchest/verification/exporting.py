@@ -38,7 +38,7 @@ def check_export(estimator: Estimator, input_fn: Input, receiver_fn: ReceiverFn 
         status: Any = "skip" if receiver_fn is None else "FAIL"
         return status, f"The job cannot predict or export these batches. {describe(error)}"
     tolerance = _TOLERANCE if config.precision == "fp32" else _COARSE_TOLERANCE
-    # A batch's place in the input seeds its draws, so this gives the first batch other ones.
+    # The batch's position seeds its random draws, so a second copy gets different ones.
     if name := _differing(_predict(estimator, features[:1] * 2)[1], wanted[0], tolerance):
         return "FAIL", (
             f"predict gives another {name!r} each time for the same rows. model_fn draws random "
@@ -84,7 +84,7 @@ def _predict(estimator: Estimator, features: Sequence[Any]) -> list[Predictions]
 
 
 def _receiver_like(estimator: Estimator, features: Sequence[Any]) -> ReceiverFn | None:
-    """A receiver of all these batches, unless the model's feature columns say what it takes."""
+    """A receiver that accepts all these batches, or None if feature columns define the input."""
     columns = [batch if isinstance(batch, Mapping) else {BARE_INPUT: batch} for batch in features]
     if isinstance(features[0], Mapping):
         read = FeatureEncoder.of(estimator.load_model()).feature_spec

@@ -1,4 +1,4 @@
-"""Comparing two runs that must agree bit for bit. Where they first differ tells why."""
+"""Comparing two runs that must agree bit for bit. The first difference suggests the cause."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,7 +47,7 @@ def check_repeat(first: Trace, second: Trace) -> Result:
 
 
 def check_resume(whole: Trace, resumed: Trace) -> Result:
-    """Compares a run with one that went on from its checkpoint, in another process."""
+    """Compares a run with one that resumed from its checkpoint, in another process."""
     steps = {step.number: step for step in whole.steps}
     pairs = [(steps[step.number], step) for step in resumed.steps if step.number in steps]
     if not pairs:

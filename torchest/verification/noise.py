@@ -1,4 +1,4 @@
-"""Setting a model's own noise aside, since each replica and each micro-batch draws its own."""
+"""Disabling dropout and noise, which differ between replicas and between micro-batches."""
 
 import random
 from typing import Any

@@ -39,7 +39,7 @@ class Step:
         all_batches: The same for all replicas, in order of rank, if the trial is dry.
         has_loss_weight: Whether `model_fn` gave a `loss_weight`.
         is_summed: Whether it gave `loss_reduction="sum"`.
-        draws: Whether `model_fn` drew random numbers, other than those that were set aside.
+        draws: Whether `model_fn` drew random numbers, other than the disabled noise.
         loss: The loss of the whole batch.
         partial_sums: The gradients as they were after each micro-batch but the last.
         gradients: The gradients of the whole batch, by parameter.
@@ -93,14 +93,14 @@ class Enough(Exception):
 
 
 class StepRecorder(Hook):
-    """Goes after the job's own hooks, and stands in for its `model_fn`.
+    """A hook that runs after the job's own hooks, and also wraps its `model_fn`.
 
     Args:
-        model_fn: The job's own.
-        hooks: The job's own.
-        steps: After so many steps it raises `Enough`.
-        save_after: It asks for a checkpoint after so many.
-        dry: Whether to set noise aside, and to keep sketches in place of checksums.
+        model_fn: The job's `model_fn`.
+        hooks: The job's hooks.
+        steps: It raises `Enough` after this many steps.
+        save_after: It requests a checkpoint after this many steps.
+        dry: Whether to disable noise, and to record sketches instead of checksums.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class StepRecorder(Hook):
         self.trace.on_gpu = any(tensor.is_cuda for tensor in state.values())
         self.trace.is_coarse = any(tensor.dtype in _HALF_PRECISION for tensor in state.values())
         for layer in run.model.modules() if self._dry else ():
-            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):  # which autocast would lower
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):  # autocast affects these
                 layer.register_forward_hook(self._note_precision)
 
     def before_step(self, run: Run) -> None:
@@ -179,7 +179,7 @@ class StepRecorder(Hook):
         self.trace.is_coarse |= getattr(output, "dtype", None) in _HALF_PRECISION
 
     def _attributes(self, run: Run) -> Iterator[tuple[str, int]]:
-        """The plain values that a checkpoint holds only if the user has seen to it."""
+        """Checksums of plain attributes, which a checkpoint omits unless the user saves them."""
         owners: dict[str, Any] = {"": _variables(self._model_fn)}
         for name, layer in run.model.named_modules(prefix="model"):
             owners[name] = {**vars(layer), **dict(layer.named_buffers(recurse=False))}
@@ -226,7 +226,7 @@ def _tensors(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch
 
 
 def _variables(model_fn: UserFn) -> dict[str, Any]:
-    """The global and enclosed variables that `model_fn` names."""
+    """The global and closure variables that `model_fn` uses."""
     if not inspect.isfunction(model_fn.fn):
         return {}
     found = inspect.getclosurevars(model_fn.fn)

@@ -1,4 +1,4 @@
-"""Small stand-ins for large tensors, from which the distance between two can be estimated."""
+"""Count sketches: small summaries of tensors that preserve distances approximately."""
 
 import torch
 import torch.nn.functional as F

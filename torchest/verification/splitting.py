@@ -16,7 +16,7 @@ Sketches = Mapping[str, torch.Tensor]
 _SMALL, _LARGE = 1e-3, 2e-2
 _LOSS = 1e-4
 _COARSE = 50  # how much more half precision may differ
-_FLOOR = 1e-2  # a gradient that is 0 but for rounding is measured against this share of them all
+_FLOOR = 1e-2  # near-zero gradients are compared against this fraction of the total norm
 
 
 class _Gap(NamedTuple):
@@ -106,7 +106,7 @@ def _joined(sketches: Sketches, like: Mapping[str, torch.Tensor | None]) -> torc
 
 
 def _cause(whole: Trace, gap: _Gap) -> str:
-    """Tells wrongly weighted parts from coupled rows.
+    """Explains a difference: either the parts are weighted wrongly, or rows are coupled.
 
     If rows are independent, the gradient of the whole batch is some weighted sum of the gradients
     of its parts, however wrongly those were weighted.

@@ -34,7 +34,7 @@ _LAUNCHERS_VARIABLES = ("TF_CONFIG", "RANK", "WORLD_SIZE", "LOCAL_", "PET_", "TO
 
 @dataclass(frozen=True)
 class VerifiedJob:
-    """The parts of the user's job that decide its answer."""
+    """The parts of the user's job that affect its result."""
 
     estimator: Estimator
     input_fn: Input
@@ -56,13 +56,13 @@ class Trial:
     Attributes:
         folder: The name of its `model_dir`. A trial in an earlier one's folder resumes that.
         steps: How many steps it takes.
-        strategy: What trains.
+        strategy: The training strategy.
         settings: Further changes to the job's `RunConfig`.
         save_after: It saves one checkpoint, after so many steps.
         dry: Whether it computes gradients without noise and never applies them. Two such trials
             keep the same weights, so that rounding cannot grow from step to step.
         exports: Whether it goes on to check an export of that checkpoint.
-        interpreter: Trials with different numbers hash text differently, as two real runs do.
+        interpreter: Different numbers give different `hash(str)` seeds, as two real runs have.
     """
 
     folder: str
@@ -76,7 +76,7 @@ class Trial:
 
 
 class Trials(contextlib.AbstractContextManager["Trials"]):
-    """Runs trials of `job` in `scratch`, with `threads` each. It ends those that still run."""
+    """Runs trials of `job` in `scratch`, with `threads` each. On exit it kills running trials."""
 
     def __init__(self, job: VerifiedJob, scratch: str, threads: int) -> None:
         self._packed = pack(functools.partial(_run, job, threads))

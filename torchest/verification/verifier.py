@@ -32,7 +32,7 @@ from torchest.verification.trials import Trial, Trials, VerifiedJob
 
 DEFAULT_STEPS = 6
 _RESUMED_STEPS = 3
-# They cannot change a step's answer, and some read or write outside the scratch folders.
+# These hooks cannot change a step's result, and some use files outside the scratch folders.
 _LEFT_OUT = (_EarlyStopping, ProfilerHook, StepCounterHook, StopAtStepHook)
 _UNREPEATABLE: Result = ("skip", "It needs a job that gives the same answer twice.")
 
@@ -47,7 +47,7 @@ def verify(
     steps: int = DEFAULT_STEPS,
     skip: Iterable[str] = (),
 ) -> Report:
-    """Tries torchest's promises on a job, prints one line for each check, and returns them.
+    """Checks that a job repeats, splits, resumes and exports correctly. Prints a line per check.
 
     The job runs for a few steps, several times, in other processes and in scratch folders. Its
     `model_dir` is neither read nor written.
@@ -115,7 +115,7 @@ def _job(
 
 
 def _like_own_strategy(estimator: Estimator) -> Strategy:
-    """The job's strategy, on two replicas at most. Asynchronous runs never repeat: it uses one."""
+    """The job's strategy on at most two replicas, or on one device if it is asynchronous."""
     own, task = context_of(estimator).train_strategy(), context_of(estimator).task
     if isinstance(runtime := runtime_of(own), MirroredRuntime):
         if runtime.processes(task)[0].world_size > 1:

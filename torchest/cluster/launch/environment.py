@@ -1,4 +1,4 @@
-"""Finding this process's place from `TF_CONFIG`, from torchrun's variables, or from both."""
+"""Finding this process's task and rank from `TF_CONFIG`, torchrun's variables, or both."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""Starting processes on this machine, quickly, that never outlive this one."""
+"""Starting local child processes quickly. They never outlive this process."""
 
 import atexit
 import contextlib
@@ -28,7 +28,7 @@ from torchest.cluster.health.failures import Failure
 from torchest.cluster.launch import zygote
 from torchest.core.errors import ClusterError, ConfigError, PeerLostError
 
-# A launcher signals whole process groups. The zygote must sit that out, even while it imports.
+# Launchers signal whole process groups. The zygote must ignore that, even while it imports.
 _ZYGOTE = """
 import signal, sys
 for number in {signals}: signal.signal(number, signal.SIG_IGN)
@@ -44,7 +44,7 @@ _zygotes: dict[int, tuple[subprocess.Popen[bytes], socket.socket]] = {}
 def warm_up(interpreter: int = 0) -> socket.socket:
     """Starts a zygote if it is not running, and returns the socket that takes its requests.
 
-    Each `interpreter` number has a zygote of its own, and so its own seed for hashing text.
+    Each `interpreter` number has its own zygote, and so its own seed for `hash(str)`.
     """
     if zygote.inherited_requests is not None and not interpreter:
         return zygote.inherited_requests
@@ -75,7 +75,7 @@ def _stop_zygotes() -> None:
 
 
 def pack(fn: Any, inspect: Callable[[object], None] | None = None) -> bytes:
-    """`fn` with all that it refers to, as bytes for `Process`. `inspect` may refuse any part."""
+    """Pickles `fn` for `Process`. `inspect` is called on the objects in it, and may raise."""
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
@@ -121,7 +121,7 @@ class Process:
         interpreter: int = 0,
     ) -> None:
         self.name = name
-        self._reported: list[int] = []  # what the zygote has told us: the id, then the exit code
+        self._reported: list[int] = []  # from the zygote: the pid, then the exit code
         self._status, their_status = socket.socketpair()
         ours, theirs = socket.socketpair()
         self._channel = Connection(ours.detach())
@@ -134,7 +134,7 @@ class Process:
         messages = (pickle.dumps(start), packed, cloudpickle.dumps(args))
         self._failure: Failure | None = None
         self.reply = b""
-        # Sending blocks until the child exists, and the caller has better things to do.
+        # Sending blocks until the child exists, so a thread does it.
         self._io_thread = threading.Thread(target=self._exchange, args=messages, daemon=True)
         self._io_thread.start()
 
@@ -165,7 +165,7 @@ class Process:
         return self._reported[0]
 
     def wait(self, timeout: float | None = None) -> int | None:
-        """The exit code, negative for a signal, or None if the process outlasts `timeout`."""
+        """The exit code, negative for a signal, or None if it still runs after `timeout`."""
         return self._reported[1] if self._read_status(2, timeout) else None
 
     def send_signal(self, number: int) -> None:
@@ -175,7 +175,7 @@ class Process:
                 os.kill(self.pid, number)
 
     def failure(self) -> Failure | None:
-        """Why the process ended, if it has ended badly."""
+        """The failure that ended the process. None if it still runs or exited with 0."""
         if (code := self.wait(0)) is not None:
             self._io_thread.join(5)
         if not code:
@@ -207,7 +207,7 @@ def _run(
     sys.path[:], sys.argv = path, argv
     sys.path_importer_cache.clear()
     torch.set_default_dtype(dtype)
-    random.seed()  # every child starts with the zygote's generators
+    random.seed()  # otherwise every child would inherit the zygote's random state
     np.random.seed()
     torch.default_generator.seed()
     signal.signal(signal.SIGINT, signal.default_int_handler)

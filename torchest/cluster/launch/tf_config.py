@@ -28,7 +28,7 @@ class TfConfig:
     """The task that `TF_CONFIG` describes, and the other settings that it may carry."""
 
     task: Task = field(default_factory=Task)
-    node: Task = field(default_factory=Task)  # an evaluator's place among its own processes
+    node: Task = field(default_factory=Task)  # an evaluator's rank among its own processes
     has_task_type: bool = False
     environment: str = "local"
     model_dir: str | None = None

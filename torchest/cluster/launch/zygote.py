@@ -6,7 +6,7 @@ never computes. Unlike multiprocessing's fork server, its children do not import
 
 A request is one byte with five descriptors: standard output and error, a channel that carries the
 work, a status socket, and the requester's end of the request socket, for the child to use in turn.
-The status socket is told the child's id and later its exit code. If it closes, the child is killed.
+The status socket receives the child's pid, then its exit code. Closing it kills the child.
 """
 
 import atexit
@@ -32,7 +32,7 @@ inherited_requests: socket.socket | None = None
 
 
 def serve(descriptor: int) -> NoReturn:
-    """Forks a child for each request, until all who could send one are gone."""
+    """Forks a child for each request, until every requester has closed its socket."""
     import_compiler()
 
     gc.freeze()  # a child's collector would otherwise touch, and so copy, every page

@@ -1,8 +1,8 @@
 """An authenticated connection between a client and a `torchest agent`.
 
-Each side proves that it knows the token by HMAC-SHA256 challenge and response, so the token never
-travels. Every later message carries a code under a key from that exchange, and its number, so none
-can be forged, replayed or reordered. Nothing is encrypted.
+Each side proves that it knows the token by HMAC-SHA256 challenge and response, so the token is
+never sent. Every later message carries a MAC over its sequence number and content, under a session
+key, so it cannot be forged, replayed or reordered. Nothing is encrypted.
 """
 
 import hmac
@@ -57,7 +57,7 @@ class Channel:
             raise ClusterError(f"{peer} does not speak torchest's protocol. Check its address.")
         theirs = self._read(_BYTES)
         self._key = hmac.digest(token, nonce + theirs if is_client else theirs + nonce, "sha256")
-        # The client goes first, so that a stranger gets nothing to guess the token from.
+        # The client goes first, so an unauthenticated peer gets no MAC to brute-force offline.
         if is_client:
             connection.sendall(self._mac(self._own))
         if not hmac.compare_digest(self._read(_BYTES), self._mac(self._other)):

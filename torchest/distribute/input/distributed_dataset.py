@@ -31,8 +31,8 @@ _STATE_VERSION = 2
 class DistributedDataset:
     """An input that is divided between the replicas. A strategy makes it.
 
-    Each `iter()` is a new pass, shuffled anew. All replicas get the same number of batches, and
-    one that has no rows left gets batches of none.
+    Each `iter()` is a new pass with a new shuffle. All replicas get the same number of batches, and
+    one that has run out of rows gets empty batches.
 
     Attributes:
         input_workers: Which replicas share an input pipeline.
@@ -123,7 +123,7 @@ class Optional:
 
 
 class DistributedIterator:
-    """One pass over a `DistributedDataset`. All replicas must use theirs alike."""
+    """One pass over a `DistributedDataset`. All replicas must make the same calls on it."""
 
     def __init__(self, dataset: DistributedDataset) -> None:
         self._dataset = dataset
@@ -177,12 +177,12 @@ class DistributedIterator:
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the input, as plain values. All replicas call this, and get the same."""
+        """The input position, as plain values. All replicas call this, and get the same result."""
         position = self._reader.position().to_state()
         return {"version": _STATE_VERSION, "seed": self._dataset._inputs.seed, "position": position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Goes on from where `state_dict` was called, in this process or in a later one."""
+        """Resumes from a `state_dict`, in this process or in a later one."""
         if state["version"] > _STATE_VERSION:
             raise InputError(
                 f"This iterator state has version {state['version']}, but this torchest reads up "

@@ -1,4 +1,4 @@
-"""The small values that describe distributed input."""
+"""Options and value types for distributed input."""
 
 import enum
 from collections.abc import Iterable, Sequence
@@ -57,7 +57,7 @@ class InputWorkers:
 
     @property
     def worker_devices(self) -> tuple[str, ...]:
-        """The name of each."""
+        """The worker name of each input pipeline."""
         return tuple(worker for worker, _ in self._pairs)
 
     def compute_devices_for_worker(self, worker_index: int) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ class InputWorkers:
         return self._pairs[worker_index][1]
 
     def locate(self, replica_id: int) -> tuple[int, int]:
-        """The pipeline that feeds a replica, and the replica's place among those that it feeds."""
+        """The index of a replica's input pipeline, and the replica's index within it."""
         sizes = (len(devices) for _, devices in self._pairs)
         return [(worker, i) for worker, size in enumerate(sizes) for i in range(size)][replica_id]
 

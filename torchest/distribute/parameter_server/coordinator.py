@@ -39,7 +39,7 @@ from torchest.distribute.replica import RuntimeSettings, using_resources
 from torchest.distribute.strategy import runtime_of
 
 _Work = tuple[int, int, bytes, Future[Any]]  # serial number, attempt, pickled function, result
-_MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
+_MAX_TRIES = 4  # if this many workers die running a function, it is probably the cause
 
 
 class RemoteValue:
@@ -58,9 +58,10 @@ class RemoteValue:
 class ClusterCoordinator:
     """Runs functions on whichever worker is free. Variables and shared models are on the servers.
 
-    The chief coordinates and takes no steps. On any other task of a cluster, making a coordinator
-    serves until the chief closes its own, and then exits with 0. From a plain script it starts the
-    strategy's workers and servers. A function that is lost with its worker is scheduled again.
+    The chief coordinates and takes no steps. On workers and parameter servers, the constructor
+    never returns: it runs the chief's requests, and exits the process with 0 when the chief closes
+    its coordinator. In a plain script, it starts the strategy's workers and servers. If a worker
+    dies, the function that it was running is scheduled again.
     """
 
     def __init__(self, strategy: ParameterServerStrategy, *, timeout_secs: float = 300.0) -> None:
@@ -198,8 +199,8 @@ class ClusterCoordinator:
             self._unfinished.discard(serial)
 
     def _dispatch_to(self, name: directory.TaskId) -> None:
-        """Keeps one worker busy, and waits for it whenever it is away."""
-        deadline = time.monotonic() + 5  # a worker that is only late must still be told the end
+        """Sends queued functions to one worker, and reconnects whenever that worker is lost."""
+        deadline = time.monotonic() + 5  # a worker that starts late must still be shut down
         while not self._closed or (name not in self._workers and time.monotonic() < deadline):
             if name not in self._workers:
                 if (peer := directory.find(self._task, name, self._timeouts)) is None:
@@ -250,7 +251,7 @@ def _tasks(strategy: ParameterServerStrategy) -> list[Task]:
     task = read_environment().task
     task.check()
     tasks = runtime_of(strategy).processes(task)
-    if not task.launcher.has_launched:  # the caller comes on top of the workers
+    if not task.launcher.has_launched:  # this process is the chief, in addition to the workers
         counts = {CHIEF: 1, **tasks[0].counts}
         tasks = [t.replace(counts=counts) for t in (tasks[0].replace(type=CHIEF), *tasks)]
     elif tasks[0].is_chief and len(tasks[0].trainers) < 2:

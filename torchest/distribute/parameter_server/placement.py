@@ -24,7 +24,7 @@ class ParameterInfo:
         keys: Its `state_dict` keys: several if it is tied. The first is its name.
         shape: Its whole shape.
         dtype: Its type.
-        server: The server that holds it whole, or None for a table, which all share by rows.
+        server: The server that holds it, or None for a table, which is sharded by row over all.
     """
 
     keys: tuple[str, ...]
@@ -92,7 +92,7 @@ class Placement:
 
 
 def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -> Placement:
-    """Shards the sparse tables, and gives each other parameter to the server that has the least."""
+    """Shards the sparse tables, and assigns each other parameter to the least loaded server."""
     keys: dict[int, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
         keys.setdefault(id(parameter), []).append(key)
@@ -161,7 +161,7 @@ def _dry_run_optimizer(name: str, placement: Placement) -> None:
 
 
 class FlatLayout:
-    """How one server's dense parameters are laid end to end: one tensor for each dtype."""
+    """Packs one server's dense parameters into one flat tensor for each dtype."""
 
     def __init__(self, parameters: Sequence[ParameterInfo]) -> None:
         self.parameters = parameters

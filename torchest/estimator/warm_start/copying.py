@@ -21,9 +21,9 @@ class Copy:
         stored: The variable in them.
         rows: The rows to fill.
         axes: The order in which to take the stored axes, if it is not their own.
-        old_ids: For a changed vocabulary: each entry's place in the stored variable, or -1.
+        old_ids: For a changed vocabulary: each entry's index in the stored variable, or -1.
         axis: The axis that `old_ids` is for.
-        backup: Makes the values of the entries that have no such place.
+        backup: Initializes the entries whose old id is -1.
         interleaved: The number of stored partitions, if id `i` is in partition `i % interleaved`.
     """
 
@@ -84,13 +84,13 @@ class Copy:
 
 @dataclass(frozen=True)
 class WarmRows(InitialRows):
-    """A recipe for a table on parameter servers, by which each server reads only its own rows."""
+    """Warm-started rows of a sharded table. Each parameter server reads only its own."""
 
     copies: tuple[Copy, ...] = ()
 
     @classmethod
     def of(cls, initial: InitialRows, copy: Copy) -> "WarmRows":
-        """`initial`, followed by `copy`."""
+        """`initial`, overwritten by `copy`."""
         earlier = initial.copies if isinstance(initial, WarmRows) else ()
         return cls(**{**vars(initial), "copies": (*earlier, copy)})
 

@@ -1,4 +1,4 @@
-"""Whether the weights that a warm start loads still mean what they meant in their source."""
+"""Checking that warm-started weights belong to the same words and columns as in their source."""
 
 import contextlib
 import re
@@ -135,7 +135,7 @@ def _name(path: str, column: str) -> str:
 
 
 def trimming_warning(model: nn.Module) -> str | None:
-    """A warning for weights from TensorFlow, if they can be for text with spaces around it."""
+    """Warns of text columns where TensorFlow kept surrounding spaces and torchest trims them."""
     layers = (layer for layer in model.modules() if isinstance(layer, FeatureLayer))
     parts = (part for layer in layers for column in layer.columns for part in column.walk())
     if not (keys := sorted({key for part in parts for key in _keys_that_keep_spaces(part)})):

@@ -1,4 +1,4 @@
-"""What a user says about a warm start."""
+"""`WarmStartSettings` and `VocabInfo`."""
 
 import os
 import re

@@ -26,10 +26,10 @@ class Stored(NamedTuple):
 
 
 class WeightSource(abc.ABC):
-    """Named tensors on disk. It is pickled as its path, so a parameter server reads for itself.
+    """Named tensors on disk. It pickles as its path, so each parameter server opens it itself.
 
     Attributes:
-        path: Where it is, from any working folder.
+        path: Its absolute path or URL.
         variables: What it holds, by name.
     """
 

@@ -36,7 +36,7 @@ class WarmStart:
 
     Attributes:
         path: The source, as it was given.
-        seed: The seed with which to build the model then.
+        seed: The seed for building the model in that case.
     """
 
     step = 0
@@ -55,7 +55,7 @@ class WarmStart:
         self.seed = seed or 0
 
     def whole_checkpoint(self) -> Checkpoint | None:
-        """The checkpoint to go on from, if the training state is wanted too."""
+        """The checkpoint to resume from if `training_state` is set, and otherwise None."""
         if not self._settings.training_state:
             return None
         source = sources.open_source(self.path)
@@ -69,7 +69,7 @@ class WarmStart:
     def apply(self, model: nn.Module, seed: int, rank: int = 0) -> None:
         """Fills the chosen variables of a `model` that the replica `rank` has just built."""
         source, targets = sources.open_source(self.path), list(targets_of(model, self._other_names))
-        if isinstance(source, TensorFlowSource):  # which does not count batches
+        if isinstance(source, TensorFlowSource):  # TensorFlow's batch norm has no such counter
             targets = [t for t in targets if not t.key.endswith("num_batches_tracked")]
         vocabularies = self._by_target("var_name_to_vocab_info", targets)
         renames = self._by_target("var_name_to_prev_var_name", targets)
@@ -204,7 +204,7 @@ def _find(target: Target, source: sources.WeightSource, old_name: str | None) ->
     for name in names:
         if name in source.variables:
             return source.variables[name]
-    # A plain state_dict does not say where its columns are. One that fits has them where we do.
+    # A plain state_dict records no column offsets. If its shape matches, assume the model's.
     if target.rows and old_name is None and not isinstance(source, TorchestSource):
         whole = source.variables.get(target.key)
         if whole is not None and whole.shape == target.whole_shape:

@@ -67,7 +67,7 @@ class Target:
 
 
 def targets_of(model: nn.Module, other_names: OtherNames) -> Iterator[Target]:
-    """Each dense tensor of `model` once. One that feature columns share comes column by column."""
+    """Each dense tensor of `model` once. A tensor that feature columns share is split by column."""
     state = model.state_dict(keep_vars=True)
     modules = dict(model.named_modules(remove_duplicate=False))
     columns: dict[str, dict[str, range]] = {}

@@ -1,4 +1,4 @@
-"""Evaluating and exporting a checkpoint, once, whoever does it."""
+"""Evaluating and exporting each checkpoint once, in the trainers or in an evaluator task."""
 
 import copy
 import logging
@@ -31,7 +31,7 @@ class CheckpointEvaluator:
     """Does what an `EvalSpec` asks for. The replicas that evaluate together call it together.
 
     Attributes:
-        store: What has been done.
+        store: The results so far.
         last: The record that this process has made or seen last.
         criterion: What ranks the evaluations.
     """
@@ -59,20 +59,19 @@ class CheckpointEvaluator:
         return time.monotonic() >= self._not_before
 
     def open_input(self, target: EvalTarget) -> None:
-        """Finds the mistakes in the input that would otherwise show at the first checkpoint."""
+        """Opens the input now, so that its errors appear before the first checkpoint."""
         self._evaluation.open(target.replica, target.config, target.seed)
 
     def dry_run_exports(self) -> None:
-        """The same for the exporters."""
+        """Dry-runs the exporters, so that their errors appear before the first checkpoint."""
         for exporter in self._spec.exporters:
             exporter.rehearse(self._estimator)
 
-    def review(self, target: EvalTarget, final: bool, stores: bool = True) -> EvalRecord | None:
-        """Does whatever is still to be done for `target`. None if the evaluation was abandoned.
+    def process(self, target: EvalTarget, final: bool, stores: bool = True) -> EvalRecord | None:
+        """Evaluates and exports `target`, skipping finished work. None if it was abandoned.
 
-        A job's result is never taken from an earlier run on trust, since the input or the
-        `model_fn` may have changed. It is measured again, and stays as it is if the two agree.
-        Unless `stores`, nothing is written or exported.
+        A final result from an earlier run is evaluated again, since the input or the `model_fn` may
+        have changed, and is kept if the two agree. Unless `stores`, nothing is written or exported.
         """
         started, group = time.monotonic(), target.replica.group
         path = target.checkpoint() if group.rank == 0 else None
@@ -107,7 +106,7 @@ class CheckpointEvaluator:
         return record if record is not None and names <= record.exports.keys() else None
 
     def is_complete(self) -> bool:
-        """Whether the newest checkpoint is done as a job's last. If so, it becomes `last`."""
+        """Whether the newest checkpoint has a complete, final record. If so, it becomes `last`."""
         step = step_of(latest_checkpoint(self._estimator.model_dir) or "")
         if step is None or (record := self.done(step)) is None or not record.final:
             return False
@@ -122,7 +121,7 @@ class CheckpointEvaluator:
         return dict(self.last.metrics), exports
 
     def _store(self, record: EvalRecord, stored: EvalRecord | None, path: str, final: bool) -> None:
-        """Records each thing as soon as it is done, so that a restart finds what is left."""
+        """Runs the exporters, and saves the record after each so that a restart can resume."""
         estimator, written = self._estimator, stored
 
         def write() -> None:

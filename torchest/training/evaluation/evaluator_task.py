@@ -104,7 +104,7 @@ class _EvaluatorTask:
             if step is None:
                 return result
             checkpoint = Checkpoint(checkpoint_path(self._model_dir, step))
-            self._checkpoint_evaluator.review(self._target(checkpoint, replica), final)
+            self._checkpoint_evaluator.process(self._target(checkpoint, replica), final)
             self._heartbeat.update(step=None)
             if final and replica.from_chief(lambda: self._is_over):
                 break

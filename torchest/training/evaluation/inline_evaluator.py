@@ -67,7 +67,7 @@ class InlineEvaluator:
                 step for step in evaluator.store.steps() if last_seen_step < step <= target.step
             ]
             results = {r.step: r.metrics for r in map(evaluator.store.read, steps) if r is not None}
-        if ours and (record := evaluator.review(target, final)) and record.step > last_seen_step:
+        if ours and (record := evaluator.process(target, final)) and record.step > last_seen_step:
             results[record.step] = record.metrics
         return group.broadcast(list(results.values()))
 
@@ -117,7 +117,7 @@ class InlineEvaluator:
                 error,
             )
             return
-        self._checkpoint_evaluator.review(target, final=True, stores=stores)
+        self._checkpoint_evaluator.process(target, final=True, stores=stores)
 
     def _should_evaluate_here(self, target: EvalTarget, final: bool) -> bool:
         self._raise_evaluators_error()

@@ -1,4 +1,4 @@
-"""The standalone client: sending a job to the standing servers of a cluster."""
+"""The standalone client: sending a job to the long-running servers of a cluster."""
 
 import contextlib
 import functools
@@ -30,11 +30,12 @@ from torchest.core.polling import poll
 from torchest.estimator.estimator import Estimator, with_context
 from torchest.estimator.run_config import DistributeConfig, as_task
 
+_Endings = queue.Queue[tuple["_Remote", Failure | None, bytes]]  # bytes: the pickled result
 _HEARTBEAT_SECS = 0.1
 
 
 class _Remote:
-    """One task's server, which is ours from the moment that it answers."""
+    """A connection to one task's server, which reserves that server until it is closed."""
 
     def __init__(self, task: Task, timeout: float, stack: contextlib.ExitStack) -> None:
         self.task, self.name = task, f"{task.type}:{task.index}"
@@ -64,7 +65,7 @@ class _Remote:
                 self.channel.send({})
                 time.sleep(_HEARTBEAT_SECS)
 
-    def listen(self, endings: "queue.Queue[tuple[_Remote, Failure | None, bytes]]") -> None:
+    def listen(self, endings: _Endings) -> None:
         """Shows the task's output, and then reports how it ended."""
         try:
             while not (message := self.channel.receive())[0].get("ended"):
@@ -104,11 +105,11 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
         addresses: dict[str, dict[int, str]] = {}
         for remote in remotes:
             addresses.setdefault(remote.task.type, {})[remote.task.index] = str(remote.job_address)
-        endings: queue.Queue[tuple[_Remote, Failure | None, bytes]] = queue.Queue()
+        endings: _Endings = queue.Queue()
         for remote in remotes:
             own = {"type": remote.task.type, "index": remote.task.index}
             tf_config = {"cluster": addresses, "task": own}
-            with contextlib.suppress(OSError):  # which listening then reports
+            with contextlib.suppress(OSError):  # `listen` reports the broken connection
                 remote.channel.send({"tf_config": tf_config, "timeout": config.timeout_secs}, job)
             threading.Thread(target=remote.listen, args=(endings,), daemon=True).start()
         result = None

@@ -1,4 +1,4 @@
-"""A standing server: it takes one job after another, and runs each in a new process."""
+"""A long-running server that takes one job at a time, and runs each in a new process."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ _MAX_HANDSHAKES = 64
 
 
 class JobServer:
-    """Listens at `address`. It unpickles nothing itself, and runs nothing for a stranger."""
+    """Listens at `address`. It unpickles nothing itself, and serves only authenticated clients."""
 
     def __init__(self, address: Address) -> None:
         self._token = read_token()
@@ -73,7 +73,7 @@ class JobServer:
         with addresses.reserve_port(self.address) as port:
             channel.send({"busy": False, "versions": versions(), "port": port.getsockname()[1]})
             connection.settimeout(6 * _HANDSHAKE_SECS)
-            while not (message := channel.receive())[1]:  # it is still looking for the others
+            while not (message := channel.receive())[1]:  # only heartbeats until the job arrives
                 pass
             header, job = message
             connection.settimeout(header["timeout"])

@@ -1,7 +1,8 @@
-"""Knowing which rows the next step will look up, so that they can come with the reply to a push.
+"""Prefetching the table rows of the next step, in the reply to this step's gradient push.
 
-Most models call a table on a leaf of the batch, perhaps reshaped. That shows in one step, and the
-worker has its next batch in hand before it pushes. A guess is checked against the real call.
+Most models call a table directly on a leaf of the batch, perhaps reshaped. One step reveals which
+leaf, and the worker reads its next batch before it pushes. Prefetched rows are used only if their
+ids match those of the real call.
 """
 
 from collections.abc import Sequence
@@ -49,12 +50,12 @@ def flat_ids(leaf: Any) -> np.ndarray | None:
 
 
 class Lookahead:
-    """What is known of the coming calls of one table, which has `rows` rows."""
+    """Predicts the next lookups in one table, which has `rows` rows."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
-        self._sources: set[int] = set()  # the numbers of the leaves that it is called on
-        self._misleading: set[int] = set()  # those whose rows were once fetched in vain
+        self._sources: set[int] = set()  # the indices of the leaves that the table is called on
+        self._misleading: set[int] = set()  # leaves whose prefetched rows once went unused
         self._expected: dict[int, Lookup] = {}
 
     def expect(self, leaves: Sequence[Any]) -> list[Lookup]:
@@ -68,7 +69,7 @@ class Lookahead:
         return list(self._expected.values())
 
     def drop(self) -> None:
-        """Forgets the rows that were fetched, since newer ones are to be had."""
+        """Discards the prefetched rows, which are now stale."""
         self._expected = {}
 
     def take(self, given: np.ndarray) -> Lookup | None:
@@ -79,7 +80,7 @@ class Lookahead:
         return None
 
     def learn(self, given: np.ndarray, leaves: Sequence[Any]) -> None:
-        """Notes which of a batch's `leaves` has the ids `given`, if any has."""
+        """Records which of a batch's `leaves`, if any, holds the ids `given`."""
         for number, leaf in enumerate(leaves):
             is_as_long = isinstance(leaf, torch.Tensor) and leaf.numel() == len(given) > 0
             if is_as_long and np.array_equal(flat_ids(leaf), given):  # type: ignore[arg-type]

@@ -19,10 +19,10 @@ Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
 
 
 class RemoteTable:
-    """Stands behind the modules that share one table.
+    """Serves the rows of one table to the modules that share it.
 
-    Around each of their calls it lends them a small weight of the distinct rows that the call
-    needs, and renumbers the ids to match. So they run their own `forward`, whatever class they are.
+    Forward hooks replace a module's weight with just the distinct rows that the call needs, and
+    renumber the ids to match. The module's own `forward` runs unchanged, whatever its class.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class RemoteTable:
         for ids, rows, padding in self._fetched:
             if rows.grad is not None and padding is None:
                 parts.append((ids, rows.grad.cpu()))
-            elif rows.grad is not None:
+            elif rows.grad is not None:  # the padding row gets no gradient
                 kept = np.arange(len(ids)) != padding
                 parts.append((ids[kept], rows.grad.cpu()[torch.from_numpy(kept)]))
         if len(parts) < 2:
@@ -70,11 +70,11 @@ class RemoteTable:
         return merged.ids, sums.index_add_(0, torch.from_numpy(merged.inverse), values)
 
     def own_numbers(self, ids: np.ndarray) -> list[np.ndarray]:
-        """Each server's own numbers for its stretch of the sorted `ids`."""
+        """Splits the sorted `ids` by server, as row indices within that server's shard."""
         if len(self._starts) == 1:
             return [ids]
-        stretches = np.split(ids, ids.searchsorted(self._starts[1:]))
-        return [own - start for own, start in zip(stretches, self._starts, strict=True)]
+        parts = np.split(ids, ids.searchsorted(self._starts[1:]))
+        return [own - start for own, start in zip(parts, self._starts, strict=True)]
 
     def by_server(self, ids: np.ndarray, values: torch.Tensor) -> list[_Rows]:
         """Each server's `own_numbers`, with its rows of `values`."""
