@@ -102,7 +102,7 @@ def test_a_crash_neither_loses_the_best_nor_exports_it_twice(
     offer, tmp_path, monkeypatch, point, offered_again
 ):
     offer(best(), 1, auc=0.7)
-    write = exporters._write_standing
+    write = exporters._write_best
 
     def crash(*_, **__):
         raise toy.Crash
@@ -115,7 +115,7 @@ def test_a_crash_neither_loses_the_best_nor_exports_it_twice(
             *{
                 "export": (te.Estimator, "export_saved_model", crash),
                 "prune": (export_dir, "prune", crash),
-                "record": (exporters, "_write_standing", crash_after_the_export),
+                "record": (exporters, "_write_best", crash_after_the_export),
             }[point]
         )
         with pytest.raises(toy.Crash):
