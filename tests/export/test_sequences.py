@@ -66,7 +66,6 @@ def test_a_transformer_with_a_padding_mask_exports_as_it_was_trained(transformer
     np.testing.assert_allclose(found, model(OTHER).detach(), atol=1e-5)
 
 
-@pytest.mark.xfail(strict=True, reason="predict_batches does not call disable_nested_tensors")
 def test_predict_agrees_with_an_exported_transformer_at_padded_positions(transformer):
     found = export(transformer, PADDED)(PADDED)["output"]
     np.testing.assert_allclose(found, predicted(transformer, PADDED), atol=1e-5)

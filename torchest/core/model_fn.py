@@ -97,3 +97,13 @@ def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
             "per batch: build layers in the model factory, Estimator(model=...), and use them "
             "through model_fn's `model` argument. Freeze a fixed one with requires_grad_(False)."
         )
+
+
+def disable_nested_tensors(model: nn.Module) -> None:
+    """Makes each `nn.TransformerEncoder` compute padded positions as it does in training.
+
+    In inference torch would skip them and return zeros there, which a trace cannot reproduce.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False

@@ -13,7 +13,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigTypeError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.core.model_fn import ModelFnModule, read_model_fn
+from torchest.core.model_fn import ModelFnModule, disable_nested_tensors, read_model_fn
 from torchest.core.ranking import Criterion
 from torchest.estimator.run_config import RunConfig
 from torchest.optim.fused import prefer_fused
@@ -87,6 +87,7 @@ class ModelFactories:
 
     def wrap(self, model: nn.Module, config: RunConfig, device: torch.device) -> ModelFnModule:
         """`model` on `device`, with its `model_fn`."""
+        disable_nested_tensors(model)
         return ModelFnModule(
             model.to(device), self.model_fn, self.params, config, device, config.precision
         )

@@ -48,16 +48,6 @@ class Traced:
     signature: Signature
 
 
-def disable_nested_tensors(model: nn.Module) -> None:
-    """Makes each `nn.TransformerEncoder` compute padded positions as it does in training.
-
-    In inference torch would skip them and return zeros there, which a trace cannot reproduce.
-    """
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
-
-
 def features_read(module: ModelFnModule, receiver: Receiver, step: int) -> set[str]:
     """The raw features that `model_fn` may read, once those for its columns have been encoded."""
     encoder = _encoder(module, receiver)

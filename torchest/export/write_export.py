@@ -90,7 +90,6 @@ def dry_run_export(
     if small:
         _serialized(_checked_trace(module, receiver, 0)[0].program)
     else:
-        tracing.disable_nested_tensors(module)
         _saved(tracing.trace(module, receiver, 0).encoder)
 
 
@@ -113,7 +112,6 @@ def _checked_trace(
     module: ModelFnModule, receiver: Receiver, step: int
 ) -> tuple[tracing.Traced, dict[str, bytes]]:
     """A trace of `module` and its encoder's files, checked against `module`'s predictions."""
-    tracing.disable_nested_tensors(module)
     batches = [nest.take_rows(receiver.example, np.arange(n)) for n in (EXAMPLE_ROWS, 1)]
     with seeds.preserved(), torch.no_grad():
         expected = []
