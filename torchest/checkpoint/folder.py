@@ -73,7 +73,7 @@ def _newest_first(model_dir: str) -> Iterable[str]:
     for step in sorted(steps, key=lambda step: limit is not None and step >= limit):
         path, is_later = layout.checkpoint_path(model_dir, step), step >= (limit or 0)
         if limit is not None and is_later and found:
-            return  # later ones count only if the file names a step before all that are there
+            return  # later steps are a fallback, used only if no other checkpoint exists
         if layout.is_complete(path):
             found = found or limit is None or not is_later
             yield path
@@ -91,7 +91,11 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
     """The newest checkpoint whose sections `verify` (by default, all) are intact."""
     state = get_checkpoint_state(model_dir)
     damage = None
-    _warn_if_newest_is_gone(model_dir)
+    newest = state.model_checkpoint_path if state else None
+    is_gone = newest and not (layout.is_complete(newest) or files.exists(f"{newest}.index"))
+    if newest and is_gone and get_checkpoint_state(model_dir) == state:  # not just pruned
+        message = "%s is missing. Looking for an earlier checkpoint, or else a later one."
+        logger.warning(message, files.join(newest, layout.MANIFEST))
     for path in _newest_first(model_dir):
         try:
             checkpoint = Checkpoint(path)
@@ -103,36 +107,24 @@ def open_latest(model_dir: str, verify: Iterable[str] | None = None) -> Checkpoi
             return checkpoint
     if get_checkpoint_state(model_dir) != state:  # a running job has saved and pruned meanwhile
         return open_latest(model_dir, verify)
-    if state is not None and files.exists(state.model_checkpoint_path + ".index"):
+    if newest and files.exists(f"{newest}.index"):
         raise CheckpointError(
             f"{model_dir} holds TensorFlow checkpoints. Use a new model_dir, and pass this one as "
             "warm_start_from."
         )
     if damage is None and state is None:
         return None
-    cause = damage or f"Its {STATE_FILE} file names {state and state.model_checkpoint_path}."
+    cause = damage or f"Its {STATE_FILE} file names {newest}."
     raise CorruptCheckpointError(
         f"No checkpoint in {model_dir} is intact. {cause} Restore the files, or start again in a "
         "new model_dir."
     )
 
 
-def _warn_if_newest_is_gone(model_dir: str) -> None:
-    if (state := get_checkpoint_state(model_dir)) is None:
-        return
-    newest = state.model_checkpoint_path
-    is_gone = not (layout.is_complete(newest) or files.exists(f"{newest}.index"))
-    if is_gone and get_checkpoint_state(model_dir) == state:  # and was not pruned just now
-        manifest = files.join(newest, layout.MANIFEST)
-        logger.warning(
-            "%s is missing. Looking for an earlier checkpoint, or else a later one.", manifest
-        )
-
-
 def open_checkpoint(path: files.PathLike, verify: Iterable[str] | None = ()) -> Checkpoint:
     """The checkpoint at `path`, or the newest intact one if that is a `model_dir`.
 
-    `<model_dir>/best` stands for the best checkpoint, unless there is such a folder.
+    `<model_dir>/best` is an alias for the best checkpoint, unless that folder exists.
     """
     path = os.fspath(path)
     if files.split(path)[1] == BEST and not files.exists(path):

@@ -1,4 +1,4 @@
-"""`Strategy`, the strategy that has one device, and finding the strategy in scope."""
+"""The `Strategy` base class, `OneDeviceStrategy`, and access to the strategy in scope."""
 
 import contextlib
 import dataclasses
@@ -80,9 +80,8 @@ class Strategy:
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
         """The sum or the mean of the replicas' values. With `axis=0`, that of all their rows."""
-        return reduction.reduce(
-            self._runtime.collective_group(), reduce_op, value, axis, self._tape()
-        )
+        group = self._runtime.collective_group()
+        return reduction.reduce(group, reduce_op, value, axis, self._tape())
 
     def gather(self, value: Any, axis: int = 0) -> Any:
         """The replicas' values, joined along `axis`."""
@@ -111,16 +110,15 @@ class Strategy:
         self, dataset: Any, options: InputOptions | None = None
     ) -> DistributedDataset:
         """Gives each replica an even, contiguous slice of each of the batches in `dataset`."""
-        return DistributedDataset.of_global_batches(
-            self._runtime.current_replica(), dataset, options
-        )
+        replica = self._runtime.current_replica()
+        return DistributedDataset.of_global_batches(replica, dataset, options)
 
     experimental_distribute_dataset = distribute_dataset
 
     def distribute_datasets_from_function(
         self, dataset_fn: Callable[[InputContext], Any], options: InputOptions | None = None
     ) -> DistributedDataset:
-        """Deals out the per-replica batches that `dataset_fn(input_context)` returns."""
+        """Distributes the per-replica batches that `dataset_fn(input_context)` returns."""
         return DistributedDataset.of_function(self._runtime.current_replica(), dataset_fn, options)
 
     def __repr__(self) -> str:
@@ -143,7 +141,7 @@ class Strategy:
         return Runtime(self)
 
     def _tape(self) -> reduction.Tape | None:
-        """Where a collective records its backward pass, which it has only inside `run`."""
+        """The tape for a collective's backward pass. None outside `run`, where it has none."""
         if not context.is_on_replica():
             return None
         replica = self._runtime.current_replica()
@@ -152,7 +150,7 @@ class Strategy:
 
 
 def runtime_of(strategy: Strategy) -> Runtime:
-    """What runs the jobs of `strategy`. It is no attribute, so that it stays out of the API."""
+    """The `Runtime` of `strategy`. This is a function to keep it out of the public API."""
     return strategy._runtime  # noqa: SLF001
 
 
@@ -171,9 +169,7 @@ class OneDeviceStrategy(Strategy):
         return _OneDeviceRuntime(self, self._chosen)
 
     def __repr__(self) -> str:
-        return (
-            f"OneDeviceStrategy({str(self._chosen)!r})" if self._chosen else "OneDeviceStrategy()"
-        )
+        return f"OneDeviceStrategy({repr(str(self._chosen)) if self._chosen else ''})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,5 +202,5 @@ def get_replica_context() -> ReplicaContext | None:
 
 
 def get_cross_replica_context() -> Strategy | None:
-    """The strategy in scope, or None if the running code speaks for one replica."""
+    """The strategy in scope, or None in a replica context."""
     return get_strategy() if get_replica_context() is None else None

@@ -24,11 +24,7 @@ from torchest.estimator.hooks import CheckpointSaverListener, Hook, Hooks, Run
 from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.job.job_context import JobContext
 from torchest.estimator.prediction import predict_batches, single_examples
-from torchest.estimator.run_config import (
-    CoordinatorMode,
-    RunConfig,
-    task_of,
-)
+from torchest.estimator.run_config import CoordinatorMode, RunConfig, task_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart, seed_of
 from torchest.export.receivers import ReceiverFn
@@ -41,7 +37,7 @@ logger = logging.getLogger(__name__)
 class Estimator:
     """Trains, evaluates and predicts with one `model_fn`, in one process or on a cluster.
 
-    Each callable is given the arguments that it names.
+    Each callable is passed only the arguments that it accepts.
 
     Args:
         model_fn: Returns an `EstimatorSpec` for one batch. It takes `features`, and may take
@@ -122,14 +118,14 @@ class Estimator:
 
         Args:
             input_fn: Returns an iterable of batches, and may take `mode`, `params`, `config` and
-                `input_context`. A re-iterable, such as a `DataLoader`, may stand in its place.
+                `input_context`. A re-iterable, such as a `DataLoader`, is accepted too.
             hooks: Run around each step.
             steps: The most steps for this call.
             max_steps: The most steps in the model's lifetime.
             saving_listeners: Run around each checkpoint.
             epochs: The most passes over the input for this call. None repeats it.
-            resume_input: Whether to go on from the checkpoint's place in the input. By default
-                it does if the last call was interrupted, and starts a new pass if not.
+            resume_input: Whether to resume from the checkpoint's input position. By default it
+                resumes if the last call was interrupted, and otherwise starts a new pass.
         """
         limits = TrainLimits(steps, max_steps, epochs, resume_input)
         if self.config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
@@ -153,7 +149,7 @@ class Estimator:
         """
         evaluation = self._job_context.evaluation(input_fn, steps, hooks, name)
         results = self._job_context.with_target(checkpoint_path, evaluation)
-        assert results is not None  # only a training loop abandons one
+        assert results is not None  # only an evaluation during training can be abandoned
         return results
 
     def predict(
@@ -170,23 +166,16 @@ class Estimator:
         """
         source, hooks = InputFn(input_fn), instances("hooks", hooks, Hook)
         checkpoint, module = self._job_context.load_for_prediction(checkpoint_path)
+        mode, params, config = ModeKeys.PREDICT, self._job_context.factories.params, self.config
         with seeds.preserved():
             seed = seeds.derive(seed_of(checkpoint), "predict")
-            inputs = source.open(
-                ModeKeys.PREDICT,
-                self._job_context.factories.params,
-                self.config,
-                seed,
-                module.device,
-                InputContext(),
-            )
-        run = Run(ModeKeys.PREDICT, self.config, module.model, checkpoint.step)
+            inputs = source.open(mode, params, config, seed, module.device, InputContext())
+        run = Run(mode, config, module.model, checkpoint.step)
+        by_row = yield_single_examples
         batches = predict_batches(
-            module, inputs, run, Hooks(hooks, run, True), predict_keys, yield_single_examples
+            module, inputs, run, Hooks(hooks, run, True), predict_keys, by_row
         )
-        if not yield_single_examples:
-            return batches
-        return (row for batch in batches for row in single_examples(batch))
+        return (row for batch in batches for row in single_examples(batch)) if by_row else batches
 
     def export_saved_model(
         self,
@@ -237,12 +226,12 @@ class Estimator:
 
     @staticmethod
     def _other_names(name: str) -> Sequence[str]:
-        """What else a warm start may call the variable `name`."""
+        """The aliases that a warm start accepts for the variable `name`."""
         return ()
 
 
 def context_of(estimator: Estimator) -> JobContext:
-    """What `estimator` is a facade over. It is no attribute, so that it stays out of the API."""
+    """The `JobContext` of `estimator`. This is a function to keep it out of the public API."""
     return estimator._job_context  # noqa: SLF001
 
 
@@ -260,9 +249,9 @@ def _choose_model_dir(given: files.PathLike | None, config: RunConfig) -> str:
             f"model_dir is {path!r} in the Estimator, but {config.model_dir!r} in its RunConfig. "
             "Give only one."
         )
-    if path is not None and files.is_local(path) and os.path.isfile(path):
-        raise ConfigError(f"model_dir must be a folder, but {path} is a file.")
     if path is not None:
+        if files.is_local(path) and os.path.isfile(path):
+            raise ConfigError(f"model_dir must be a folder, but {path} is a file.")
         return path
     if task_of(config).launcher.has_launched and task_of(config).world_size > 1:
         raise ConfigError("The tasks of a cluster need a model_dir that they share. Give one.")

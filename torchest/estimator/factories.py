@@ -1,4 +1,4 @@
-"""The user's callables, checked once, and how each process builds its own objects from them."""
+"""Validating the user's factories, and building the model and optimizers in each process."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigTypeError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.core.model_fn import ModelFnModule, read_model_fn
+from torchest.core.model_fn import ModelFnModule, disable_nested_tensors, read_model_fn
 from torchest.core.ranking import Criterion
 from torchest.estimator.run_config import RunConfig
 from torchest.optim.fused import prefer_fused
@@ -87,6 +87,7 @@ class ModelFactories:
 
     def wrap(self, model: nn.Module, config: RunConfig, device: torch.device) -> ModelFnModule:
         """`model` on `device`, with its `model_fn`."""
+        disable_nested_tensors(model)
         return ModelFnModule(
             model.to(device), self.model_fn, self.params, config, device, config.precision
         )
@@ -106,11 +107,13 @@ class ModelFactories:
         built = {name: self._build_scheduler(o, total_steps) for name, o in optimizers.items()}
         schedulers = {name: scheduler for name, scheduler in built.items() if scheduler is not None}
         start_training(module.model, warns=config.is_chief)
-        is_told = self._scheduler is not None and "total_steps" in self._scheduler.names
+        uses_total = self._scheduler is not None and "total_steps" in self._scheduler.names
         return TrainState(
             module.model,
             optimizers,
-            LRSchedulers(schedulers, self._interval, criterion, total_steps if is_told else None),
+            LRSchedulers(
+                schedulers, self._interval, criterion, total_steps if uses_total else None
+            ),
             call,
             torch.amp.GradScaler(module.device.type) if config.precision == "fp16" else None,
         )

@@ -16,7 +16,7 @@ Sketches = Mapping[str, torch.Tensor]
 _SMALL, _LARGE = 1e-3, 2e-2
 _LOSS = 1e-4
 _COARSE = 50  # how much more half precision may differ
-_FLOOR = 1e-2  # a gradient that is 0 but for rounding is measured against this share of them all
+_FLOOR = 1e-2  # near-zero gradients are compared against this fraction of the total norm
 
 
 class _Gap(NamedTuple):
@@ -33,7 +33,8 @@ def check_split(whole: Trace, split: Trace, how: str, halves: Trace | None = Non
     if split.error is not None:
         if split.is_refused:
             return "skip", f"The job is refused {how}. {split.error}"
-        return "FAIL", f"The job fails {how}, at step {_reached(split, whole)}. {split.error}"
+        step = whole.steps[0].number + len(split.steps)
+        return "FAIL", f"The job fails {how}, at step {step}. {split.error}"
     gap, largest = _gap(whole, split)
     if gap is None:
         return "ok", (
@@ -64,10 +65,6 @@ def check_split(whole: Trace, split: Trace, how: str, halves: Trace | None = Non
         f"{found} model_fn or a hook probably depends on which replica runs it, or on how many "
         "there are. torchest itself averages the loss and the gradients over the replicas."
     )
-
-
-def _reached(split: Trace, whole: Trace) -> int:
-    return whole.steps[0].number + len(split.steps)
 
 
 def _gap(whole: Trace, split: Trace) -> tuple[_Gap | None, float]:
@@ -109,7 +106,7 @@ def _joined(sketches: Sketches, like: Mapping[str, torch.Tensor | None]) -> torc
 
 
 def _cause(whole: Trace, gap: _Gap) -> str:
-    """Tells wrongly weighted parts from coupled rows.
+    """Explains a difference: either the parts are weighted wrongly, or rows are coupled.
 
     If rows are independent, the gradient of the whole batch is some weighted sum of the gradients
     of its parts, however wrongly those were weighted.

@@ -1,4 +1,4 @@
-"""The standalone client: sending a job to the standing servers of a cluster."""
+"""The standalone client: sending a job to the long-running servers of a cluster."""
 
 import contextlib
 import functools
@@ -28,23 +28,21 @@ from torchest.core import files
 from torchest.core.errors import AbsentPeerError, ClusterError, ConfigError, listing
 from torchest.core.polling import poll
 from torchest.estimator.estimator import Estimator, with_context
-from torchest.estimator.run_config import (
-    DistributeConfig,
-    as_task,
-)
+from torchest.estimator.run_config import DistributeConfig, as_task
 
-_BEAT_SECS = 0.1
+_Endings = queue.Queue[tuple["_Remote", Failure | None, bytes]]  # bytes: the pickled result
+_HEARTBEAT_SECS = 0.1
 
 
 class _Remote:
-    """One task's server, which is ours from the moment that it answers."""
+    """A connection to one task's server, which reserves that server until it is closed."""
 
-    def __init__(self, task: Task, patience: float, stack: contextlib.ExitStack) -> None:
+    def __init__(self, task: Task, timeout: float, stack: contextlib.ExitStack) -> None:
         self.task, self.name = task, f"{task.type}:{task.index}"
         address = task.address_of(task.type, task.index)
         peer = f"The server of {self.name} at {address}"
         try:
-            connection = stack.enter_context(socket.create_connection(address, patience))
+            connection = stack.enter_context(socket.create_connection(address, timeout))
             stack.callback(_hang_up, connection)
             self.channel = Channel(connection, read_token(), peer, is_client=True)
             greeting, _ = self.channel.receive()
@@ -59,15 +57,15 @@ class _Remote:
                     "Install the same version on both."
                 )
         self.job_address = Address(address.host, greeting["port"])
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 self.channel.send({})
-                time.sleep(_BEAT_SECS)
+                time.sleep(_HEARTBEAT_SECS)
 
-    def listen(self, endings: "queue.Queue[tuple[_Remote, Failure | None, bytes]]") -> None:
+    def listen(self, endings: _Endings) -> None:
         """Shows the task's output, and then reports how it ended."""
         try:
             while not (message := self.channel.receive())[0].get("ended"):
@@ -99,24 +97,20 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
             f"remote_cluster needs a chief or a worker 0, but is {cluster.as_dict()}."
         )
     read_token()
-    job = _pack_with_local_modules(
-        functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
-    )
+    run = functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
+    job = _pack_with_local_modules(run)
     _wait_for_servers(tasks, config.startup_timeout_secs)
     with contextlib.ExitStack() as stack:
         remotes = [_Remote(task, config.timeout_secs, stack) for task in tasks]
         addresses: dict[str, dict[int, str]] = {}
         for remote in remotes:
             addresses.setdefault(remote.task.type, {})[remote.task.index] = str(remote.job_address)
-        endings: queue.Queue[tuple[_Remote, Failure | None, bytes]] = queue.Queue()
+        endings: _Endings = queue.Queue()
         for remote in remotes:
             own = {"type": remote.task.type, "index": remote.task.index}
-            header = {
-                "tf_config": {"cluster": addresses, "task": own},
-                "timeout": config.timeout_secs,
-            }
-            with contextlib.suppress(OSError):  # which listening then reports
-                remote.channel.send(header, job)
+            tf_config = {"cluster": addresses, "task": own}
+            with contextlib.suppress(OSError):  # `listen` reports the broken connection
+                remote.channel.send({"tf_config": tf_config, "timeout": config.timeout_secs}, job)
             threading.Thread(target=remote.listen, args=(endings,), daemon=True).start()
         result = None
         for _ in remotes:

@@ -1,4 +1,4 @@
-"""A standing server: it takes one job after another, and runs each in a new process."""
+"""A long-running server that takes one job at a time, and runs each in a new process."""
 
 import contextlib
 import functools
@@ -19,30 +19,32 @@ from torchest.core.errors import ClusterError
 logger = logging.getLogger(__name__)
 
 _HANDSHAKE_SECS = 10.0
-_MAX_STRANGERS = 64
+_MAX_HANDSHAKES = 64
 
 
 class JobServer:
-    """Listens at `address`. It unpickles nothing itself, and runs nothing for a stranger."""
+    """Listens at `address`. It unpickles nothing itself, and serves only authenticated clients."""
 
     def __init__(self, address: Address) -> None:
         self._token = read_token()
         self._listener = addresses.listen(address, "The server")
         self.address = Address(address.host, self._listener.getsockname()[1])
         self._busy = threading.Lock()
-        self._strangers = threading.Semaphore(_MAX_STRANGERS)
+        self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
         processes.warm_up()
 
     def serve_forever(self) -> NoReturn:
         """Accepts clients."""
         while True:
             connection, (host, *_) = self._listener.accept()
-            if not self._strangers.acquire(blocking=False):
+            if not self._handshakes.acquire(blocking=False):
                 connection.close()
                 continue
-            threading.Thread(target=self._attend, args=(connection, host), daemon=True).start()
+            threading.Thread(
+                target=self._serve_client, args=(connection, host), daemon=True
+            ).start()
 
-    def _attend(self, connection: socket.socket, host: str) -> None:
+    def _serve_client(self, connection: socket.socket, host: str) -> None:
         with connection:
             try:
                 connection.settimeout(_HANDSHAKE_SECS)
@@ -53,7 +55,7 @@ class JobServer:
             except OSError:  # a health check, most likely
                 return
             finally:
-                self._strangers.release()
+                self._handshakes.release()
             with contextlib.suppress(OSError):
                 if not self._busy.acquire(timeout=1):  # a cancelled job may be just ending
                     channel.send({"busy": True})
@@ -71,7 +73,7 @@ class JobServer:
         with addresses.reserve_port(self.address) as port:
             channel.send({"busy": False, "versions": versions(), "port": port.getsockname()[1]})
             connection.settimeout(6 * _HANDSHAKE_SECS)
-            while not (message := channel.receive())[1]:  # it is still looking for the others
+            while not (message := channel.receive())[1]:  # only heartbeats until the job arrives
                 pass
             header, job = message
             connection.settimeout(header["timeout"])
