@@ -6,7 +6,6 @@ import signal
 import socket
 import threading
 
-import psutil
 import pytest
 
 import torchest as te
@@ -28,8 +27,8 @@ def standing(tmp_path_factory):
     cluster.servers = [
         cluster.start(n, lambda: main(["server"]), environ=environ) for n in cluster.names
     ]
-    for server in cluster.servers:  # its zygote belongs to this fixture, and not to the first test
-        wait_for(psutil.Process(server.process.pid).children, "a server's zygote")
+    # They must exist before the first test starts, or they would count as its leaks.
+    assert all(server.process.pid for server in cluster.servers)
     yield cluster
     cluster.close()
 
