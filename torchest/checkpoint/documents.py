@@ -17,8 +17,9 @@ def write_document(path: str, kind: str, version: int, content: dict[str, Any]) 
 
 def read_document(path: str, kind: str, version: int) -> dict[str, Any]:
     """Reads what `write_document` wrote, in any version up to `version`."""
+    data = files.read(path)  # a failure to read says nothing about the file
     try:
-        document = json.loads(files.read(path))
+        document = json.loads(data)
         intact = document.pop("crc32") == _checksum(document)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         intact = False

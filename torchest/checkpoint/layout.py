@@ -2,6 +2,7 @@
 
 Tensors belong to sections, and no file mixes sections, so loading a model reads no optimizer state.
 A tensor is stored as slices of rows, which different processes may have written.
+State that changes after the commit goes into an amendment, beside the manifest.
 """
 
 import re
@@ -10,8 +11,8 @@ from typing import TypedDict
 
 from torchest.core import files
 
-FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
+FORMAT_VERSION = 3
+MANIFEST, AMENDMENT = "manifest.json", "amendment.json"
 MODEL, OPTIMIZER, STATE = "model", "optimizer", "state"
 _NAME = re.compile(r"model\.ckpt-(\d+)")
 

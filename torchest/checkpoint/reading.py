@@ -4,14 +4,22 @@ import functools
 import json
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from torchest.checkpoint import codec
 from torchest.checkpoint.documents import read_document
-from torchest.checkpoint.layout import FORMAT_VERSION, MANIFEST, MODEL, STATE, Entry, Index
+from torchest.checkpoint.layout import (
+    AMENDMENT,
+    FORMAT_VERSION,
+    MANIFEST,
+    MODEL,
+    STATE,
+    Entry,
+    Index,
+)
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
 
@@ -24,10 +32,10 @@ class Checkpoint:
         version: The version of its format.
         step: The global step at which it was saved.
         created: When it was saved, in seconds since 1970.
-        index: What it holds.
+        index: What it holds. Unless `amended`, that is what it held when it was committed.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, amended: bool = True) -> None:
         try:
             manifest = read_document(files.join(path, MANIFEST), "checkpoint", FORMAT_VERSION)
         except (FileNotFoundError, NotADirectoryError):
@@ -42,6 +50,9 @@ class Checkpoint:
         self.index = Index(manifest["files"], manifest["tensors"])
         self._encoded_state = manifest["state"]
         self._open: tuple[str, dict[str, Any], memoryview] | None = None
+        self._manifest = manifest
+        if amended:
+            self._read_amendment()
 
     @property
     def weights_id(self) -> str:
@@ -54,7 +65,8 @@ class Checkpoint:
 
     def state(self, key: str) -> Any:
         """The non-tensor state that was saved under `key`, or None."""
-        return codec.decode(self._encoded_state.get(key), functools.partial(self.tensor, STATE))
+        load = functools.partial(self.tensor, STATE)
+        return self._following(lambda: codec.decode(self._encoded_state.get(key), load))
 
     def tensor(
         self, section: str, name: str, start: int = 0, stop: int | None = None
@@ -81,9 +93,36 @@ class Checkpoint:
 
     def verify(self, sections: Iterable[str] | None = None) -> None:
         """Raises `CorruptCheckpointError` unless the files of `sections`, or all, are intact."""
-        for name in self.index.files:
-            if sections is None or name.partition("-")[0] in sections:
-                self._read(name)
+
+        def read_all() -> None:
+            for name in self.index.files:
+                if sections is None or name.partition("-")[0] in sections:
+                    self._read(name)
+
+        self._following(read_all)
+
+    def _read_amendment(self) -> bool:
+        """Takes the state from the amendment, if any. Returns whether that names other files."""
+        try:
+            saved = read_document(files.join(self.path, AMENDMENT), "amendment", FORMAT_VERSION)
+        except FileNotFoundError:
+            return False
+        if saved["amends"] != self.created:  # it is of another save of this step
+            return False
+        before, manifest = self.index, self._manifest
+        tensors = {**manifest["tensors"], STATE: saved["tensors"]}
+        self.index = Index({**manifest["files"], **saved["files"]}, tensors)
+        self.version, self._encoded_state = saved["version"], saved["state"]
+        return self.index != before
+
+    def _following(self, read: Callable[[], Any]) -> Any:
+        """Calls `read`, and again if a newer amendment has replaced the files that it needed."""
+        while True:
+            try:
+                return read()
+            except CorruptCheckpointError:
+                if not self._read_amendment():
+                    raise
 
     def _stored(self, name: str, key: str) -> memoryview:
         """The bytes of the tensor `key` in the safetensors file `name`."""

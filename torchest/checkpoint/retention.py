@@ -85,5 +85,5 @@ def _listed_steps(model_dir: str) -> list[int]:
 
 def _created(path: str) -> float:
     with contextlib.suppress(CheckpointError):
-        return Checkpoint(path).created
+        return Checkpoint(path, amended=False).created
     return 0.0

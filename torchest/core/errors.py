@@ -69,6 +69,10 @@ class AbsentPeerError(PeerLostError):
     """A task did not appear within `startup_timeout_secs`."""
 
 
+class StorageUnavailableError(AbsentPeerError):
+    """Storage did not answer for `timeout_secs`. Running the job again may succeed."""
+
+
 class MismatchError(ClusterError):
     """This task does not belong to the job that is running. That job is not disturbed."""
 

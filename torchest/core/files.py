@@ -1,15 +1,23 @@
-"""File access through fsspec, so that a path may be a URL. Paths are never read as patterns."""
+"""File access through fsspec, so that a path may be a URL. Paths are never read as patterns.
+
+Only a file system's own answer means that a file is absent. Any other failure is raised, after the
+retries of `outages`.
+"""
 
 import contextlib
 import os
 import posixpath
+import shutil
 import uuid
+from collections.abc import Iterator
 from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from torchest.core.errors import ConfigError
+from torchest.core.outages import is_mounted, is_outage, retried
 
 PathLike = str | os.PathLike[str]
 
@@ -20,8 +28,10 @@ def locate(path: PathLike) -> tuple[Any, str]:
     if "://" not in path:
         return LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
     # Other processes write to the same folders, so a cached listing would be stale.
+    # SFTP caches none, and would hand the option on to its connection.
+    options = {} if path.startswith(("sftp://", "ssh://")) else {"use_listings_cache": False}
     try:
-        return fsspec.core.url_to_fs(path, use_listings_cache=False)
+        return fsspec.core.url_to_fs(path, **options)
     except (ImportError, ValueError) as error:
         raise ConfigError(
             f"Cannot open {path}: {error}. Install fsspec's package for it."
@@ -30,7 +40,17 @@ def locate(path: PathLike) -> tuple[Any, str]:
 
 def is_local(path: PathLike) -> bool:
     """Whether `path` is on a file system that this machine has mounted."""
-    return isinstance(locate(path)[0], LocalFileSystem)
+    return is_mounted(os.fspath(path))
+
+
+def poll_secs(path: PathLike) -> float:
+    """How long to pause between looks at `path`. A remote store limits and bills requests."""
+    return 0.05 if is_local(path) else 1.0
+
+
+def _has_folders(fs: Any) -> bool:
+    """Whether `fs` has real folders and its own rename. An object store has neither."""
+    return not fs.async_impl and type(fs).mv is not AbstractFileSystem.mv
 
 
 def join(folder: PathLike, *names: str) -> str:
@@ -44,44 +64,77 @@ def split(path: PathLike) -> tuple[str, str]:
     return folder or ".", name
 
 
+@retried
 def exists(path: PathLike) -> bool:
     """Whether there is a file or a folder at `path`."""
     fs, inner = locate(path)
-    return bool(fs.exists(inner))
+    try:
+        # fsspec's exists() answers no to every error.
+        os.stat(inner) if isinstance(fs, LocalFileSystem) else fs.info(inner)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
+@retried
 def list_names(folder: PathLike) -> list[str]:
     """The sorted names in `folder`; none if it does not exist."""
-    fs, inner = locate(folder)
+    if not is_local(folder):
+        return list(list_details(folder))
     try:
-        if isinstance(fs, LocalFileSystem):
-            return sorted(os.listdir(inner))  # ls() fails if an entry is deleted meanwhile
-        return sorted({split(entry)[1] for entry in fs.ls(inner, detail=False) if entry != inner})
+        return sorted(os.listdir(locate(folder)[1]))  # ls() fails if an entry is deleted meanwhile
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
+@retried
+def list_details(folder: PathLike) -> dict[str, dict[str, Any]]:
+    """What fsspec tells of each name in `folder`, in order, from one listing."""
+    fs, inner = locate(folder)
+    try:
+        entries = fs.ls(inner, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    # A console marks a folder with an empty object of the folder's own name.
+    found = {split(e["name"])[1]: e for e in entries if e["name"].strip("/") != inner.strip("/")}
+    return dict(sorted(found.items()))
+
+
+@retried
 def make_folder(folder: PathLike) -> None:
     """Makes `folder` and its parents. An object store has no folders, and needs none."""
     fs, inner = locate(folder)
-    if isinstance(fs, LocalFileSystem):
+    if _has_folders(fs):
         fs.makedirs(inner, exist_ok=True)
 
 
-def open_file(path: PathLike, mode: str = "rb") -> IO[bytes]:
-    """Opens `path` in a binary mode."""
+@contextlib.contextmanager
+def open_file(path: PathLike, mode: str = "rb") -> Iterator[IO[bytes]]:
+    """Opens `path` in a binary mode. After an error in the block, no object is uploaded."""
     fs, inner = locate(path)
-    return fs.open(inner, mode)
+    with fs.open(inner, mode) as file:
+        try:
+            yield file
+        except BaseException:
+            if mode != "rb" and isinstance(file, AbstractBufferedFile):
+                file.closed = True  # closing would commit what has been written
+                with contextlib.suppress(Exception):
+                    file.discard()
+            raise
 
 
+@retried
 def read(path: PathLike) -> bytes:
     """All of the file at `path`."""
     fs, inner = locate(path)
     return fs.cat_file(inner)
 
 
+@retried
 def write(path: PathLike, *chunks: bytes | memoryview) -> None:
     """Writes a file and syncs it to disk. It is not atomic: see `publish`."""
+    if not is_local(path):
+        make_folder(split(path)[0])
     with open_file(path, "wb") as file:
         for chunk in chunks:
             file.write(chunk)
@@ -90,23 +143,63 @@ def write(path: PathLike, *chunks: bytes | memoryview) -> None:
             os.fsync(file.fileno())
 
 
+def copy(source: PathLike, target: PathLike) -> None:
+    """Copies a file in bounded memory, also between file systems."""
+
+    @retried
+    def stream(_: PathLike) -> None:
+        with open_file(source) as reader, open_file(target, "wb") as writer:
+            shutil.copyfileobj(reader, writer)
+
+    make_folder(split(target)[0])
+    stream(source if is_local(target) else target)
+
+
+@retried
+def create(path: PathLike, data: bytes) -> bool:
+    """Writes a file unless it exists, and tells whether it now holds `data`.
+
+    Of several callers only one succeeds, if the file system can write on a condition, as S3 can.
+    """
+    fs, inner = locate(path)
+    make_folder(split(path)[0])
+    try:
+        fs.pipe_file(inner, data, mode="create")
+    except Exception as error:  # stores differ in how they refuse, and some lack the mode
+        if is_outage(error, os.fspath(path)):
+            raise
+        if not exists(path):
+            write(path, data)
+    return read(path) == data
+
+
+@retried
 def publish(path: PathLike, data: bytes) -> None:
     """Writes or replaces a file atomically."""
-    folder, name = split(path)
-    if not is_local(path):
+    (fs, inner), (folder, name) = locate(path), split(path)
+    if not _has_folders(fs):
         write(path, data)  # object stores write atomically, and their rename is a copy
         return
     make_folder(folder)
     draft = join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         write(draft, data)
-        os.replace(locate(draft)[1], locate(path)[1])
+        if isinstance(fs, LocalFileSystem):
+            os.replace(locate(draft)[1], inner)
+        else:
+            with contextlib.suppress(FileExistsError):
+                fs.mv(locate(draft)[1], inner)
+            if exists(draft):  # its rename does not replace a file
+                remove(path)
+                fs.mv(locate(draft)[1], inner)
     except BaseException:
-        remove(draft)
+        with contextlib.suppress(Exception):
+            remove(draft)
         raise
     sync_folder(folder)
 
 
+@retried
 def sync_folder(folder: PathLike) -> None:
     """Syncs the entries of a local folder to disk, so that they survive a power failure."""
     if not is_local(folder):
@@ -119,24 +212,34 @@ def sync_folder(folder: PathLike) -> None:
         os.close(descriptor)
 
 
+@retried
 def move(source: PathLike, target: PathLike) -> None:
     """Moves a file or a folder within its file system."""
     (fs, old), new = locate(source), locate(target)[1]
     make_folder(split(target)[0])
-    if isinstance(fs, LocalFileSystem):
-        os.rename(old, new)
-        return
-    for entry in fs.find(old):
-        fs.cp_file(entry, new + entry.removeprefix(old))
-    remove(source)
+    if not _has_folders(fs):
+        entries = fs.find(old)
+        for entry in entries:
+            fs.cp_file(entry, new + entry.removeprefix(old))
+        for entry in entries:
+            fs.rm_file(entry)
+    elif exists(source) or not exists(target):  # or else a try has succeeded unheard
+        (os.rename if isinstance(fs, LocalFileSystem) else fs.mv)(old, new)
 
 
+@retried
 def remove(path: PathLike) -> None:
     """Removes a file, or a folder with all that it holds. A missing one is no error."""
     fs, inner = locate(path)
     with contextlib.suppress(FileNotFoundError):
         if isinstance(fs, LocalFileSystem):
             fs.rm(inner, recursive=True)
-            return
-        for entry in fs.find(inner):
-            fs.rm_file(entry)
+        elif not _has_folders(fs):
+            for entry in fs.find(inner):
+                fs.rm_file(entry)
+        elif fs.info(inner)["type"] == "directory":
+            for name in list_names(path):
+                remove(join(path, name))
+            fs.rmdir(inner)
+        else:
+            fs.rm_file(inner)

@@ -19,9 +19,14 @@ def all_checks(*checks: CancelCheck) -> Callable[[], None]:
     return check_all
 
 
-def poll(ready: Callable[[], object], seconds: float, check: CancelCheck = None) -> bool:
-    """Waits until `ready()` is true, or for `seconds`. `check` may raise to end the wait."""
-    deadline, pause = time.monotonic() + seconds, 0.001
+def poll(
+    ready: Callable[[], object], seconds: float, check: CancelCheck = None, every: float = 0.05
+) -> bool:
+    """Waits until `ready()` is true, or for `seconds`. `check` may raise to end the wait.
+
+    The pauses between the calls grow to `every` seconds.
+    """
+    deadline, pause = time.monotonic() + seconds, every / 50
     while not ready():
         if check is not None:
             check()
@@ -29,5 +34,5 @@ def poll(ready: Callable[[], object], seconds: float, check: CancelCheck = None)
             return False
         progress.tick()
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.05)
+        pause = min(pause * 1.3, every)
     return True

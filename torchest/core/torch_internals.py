@@ -124,6 +124,23 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
+@contextlib.contextmanager
+def in_forked_workers(start: Callable[[], None]) -> Iterator[None]:
+    """Has each loader worker that is forked in the block call `start`, once it handles signals."""
+    handling: Any = torch.utils.data._utils.signal_handling
+    original = handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        original()
+        start()
+
+    handling._set_worker_signal_handlers = set_handlers
+    try:
+        yield
+    finally:
+        handling._set_worker_signal_handlers = original
+
+
 def drop_persistent_workers(loader: Any) -> None:
     """Has a `DataLoader` let go of its workers, which then end. Otherwise they end with it."""
     vars(loader)["_iterator"] = None

@@ -4,16 +4,19 @@ Threads would share the global generators with the model, and the order of their
 decide the result.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from torchest.core.torch_internals import drop_persistent_workers
+from torchest.core.torch_internals import drop_persistent_workers, in_forked_workers
 from torchest.data.source import Batch
 
 
@@ -44,10 +47,36 @@ def start_worker(init_fn: Callable[[int], None] | None, dataset: Any, worker_id:
     # A launcher preempts a job by signalling its process group. Workers leave that group, because
     # the trainer needs batches until it has saved. They exit when their parent does.
     os.setpgid(0, 0)
+    _outlast_signals()
     if dataset is not None:
         object.__setattr__(get_worker_info(), "dataset", dataset)
     if init_fn is not None:
         init_fn(worker_id)
+
+
+def shielding_workers() -> contextlib.AbstractContextManager[None]:
+    """Lets the workers of any loader outlast a preemption, even of one that a generator hides."""
+    return in_forked_workers(_outlast_signals)
+
+
+def _outlast_signals() -> None:
+    """Makes this worker ignore the signals that end a job, but for a SIGTERM from its parent.
+
+    SLURM and systemd signal every process, and a loader ends its own workers with SIGTERM.
+    """
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    parent = multiprocessing.parent_process()
+    if parent is None or not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}):
+        threading.Thread(target=obey_parent, name="torchest-signals", daemon=True).start()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchest.checkpoint.documents import read_document
-from torchest.core import files
+from torchest.core import files, outages
 from torchest.core.errors import CheckpointError, CorruptCheckpointError, ExportError
 from torchest.core.logs import warn_once
 
@@ -36,6 +36,7 @@ def is_intact(path: files.PathLike) -> bool:
         return False
 
 
+@outages.retried
 def checksum(path: str) -> dict[str, int]:
     """What a signature records of a file."""
     size = crc = 0
@@ -86,6 +87,14 @@ def read_signature(path: str) -> dict[str, Any]:
         raise ExportError(f"The export {path} cannot be read. {error}") from None
 
 
+def intact_signature(path: str) -> dict[str, Any] | None:
+    """Like `read_signature`, but None if it is gone or damaged. A failure to read it is raised."""
+    try:
+        return read_document(files.join(path, SIGNATURE), "export", FORMAT_VERSION)
+    except (CheckpointError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
 def create_export(base: files.PathLike, write: Callable[[str], None]) -> str:
     """Calls `write` on a new folder in `base`, and publishes it. Returns the export's path."""
     base = os.fspath(base)
@@ -97,7 +106,7 @@ def create_export(base: files.PathLike, write: Callable[[str], None]) -> str:
         write(path)
         return _publish(path, base) if is_local else path
     except BaseException as error:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception), outages.not_waiting():
             _remove(path)
         if not isinstance(error, OSError):
             raise
@@ -111,7 +120,7 @@ def _publish(draft: str, base: str) -> str:
     while True:
         target = _next_path(base)
         try:
-            os.rename(files.locate(draft)[1], files.locate(target)[1])
+            _rename(draft, target)
         except OSError:
             if not files.exists(target):  # otherwise another process has just taken that name
                 raise
@@ -120,12 +129,20 @@ def _publish(draft: str, base: str) -> str:
             return target
 
 
+@outages.retried
+def _rename(draft: str, target: str) -> None:
+    os.rename(files.locate(draft)[1], files.locate(target)[1])
+
+
 def prune(base: str, keep: int | None) -> None:
     """Removes all but the newest `keep` exports, and whatever a crash left unfinished."""
-    kept = list_exports(base)[-keep if keep else 0 :]
     drafts = [name for name in files.list_names(base) if name.startswith(_DRAFT)]
-    for name in (*_numbered(base), *drafts):
-        if (path := files.join(base, name)) not in kept:
+    # One listing decides, so that an export which appears meanwhile is not taken for unwanted.
+    paths = [files.join(base, name) for name in (*_numbered(base), *drafts)]
+    whole = [path for path in paths[: len(paths) - len(drafts)] if is_export(path)]
+    kept = whole[-keep if keep else 0 :]
+    for path in paths:
+        if path not in kept:
             _remove(path)
 
 

@@ -1,7 +1,6 @@
 """Writing an export, and a dry run that finds problems before training starts."""
 
 import posixpath
-import shutil
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -60,7 +59,7 @@ def write_export(
         for name, data in contents.items():
             files.write(files.join(folder, name), data)
         for name, source in copied.items():
-            _copy(source, files.join(folder, name))
+            files.copy(source, files.join(folder, name))
         content = {
             "global_step": checkpoint.step,
             "weights": checkpoint.weights_id,
@@ -176,9 +175,3 @@ def _check_assets(assets: Assets) -> None:
         fs, inner = files.locate(source)
         if not fs.isfile(inner):
             raise ConfigError(f"assets_extra names {source}, but there is no such file.")
-
-
-def _copy(source: files.PathLike, target: str) -> None:
-    files.make_folder(files.split(target)[0])
-    with files.open_file(source) as reader, files.open_file(target, "wb") as writer:
-        shutil.copyfileobj(reader, writer)

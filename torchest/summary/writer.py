@@ -3,6 +3,7 @@
 import atexit
 import io
 import itertools
+import logging
 import os
 import socket
 import threading
@@ -13,11 +14,14 @@ from typing import Any
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from torchest.core import files
+from torchest.core import files, outages
+
+logger = logging.getLogger(__name__)
 
 # Object stores cannot append, so each flush rewrites the file. These limits bound that cost.
 _REMOTE_FLUSH_SECS = 30
 _REMOTE_FILE_BYTES = 4 * 2**20
+_HELD_BYTES = 16 * 2**20  # how much is kept for a later try while writes fail
 
 _Event: Any = event_pb2.Event
 _file_numbers = itertools.count()
@@ -33,8 +37,10 @@ class EventWriter:
         self._lock = threading.RLock()
         self._path: str | None = None
         self._written = b""  # kept only for an object store
+        self._size = 0
         self._pending = b""
         self._flushed_at = 0.0
+        self._is_failing = False
 
     def add_values(self, step: int, values: Iterable[Any]) -> None:
         """Adds the results of `summary.values` functions."""
@@ -56,22 +62,38 @@ class EventWriter:
                 self.flush()
 
     def flush(self) -> None:
-        """Writes out all that was added."""
+        """Writes out all that was added. If that fails it warns, and a later flush tries again."""
         with self._lock:
             if not self._pending:
                 return
-            data = self._pending
-            full = len(self._written) > _REMOTE_FILE_BYTES
-            if self._path is None or full or not files.exists(self._path):
-                self._path, self._written = self._new_path(), b""
-                data = _record(_Event(file_version="brain.Event:2")) + data
-            if self._local:
-                with files.open_file(self._path, "ab") as file:
-                    file.write(data)
-            else:
-                files.write(self._path, self._written + data)
-                self._written += data
-            self._pending, self._flushed_at = b"", time.monotonic()
+            try:
+                with outages.not_waiting():
+                    self._write(self._pending)
+                self._pending, self._is_failing = b"", False
+            except Exception as error:
+                if not self._is_failing:
+                    message = "Could not write summaries into %s (%r). Some may be lost."
+                    logger.warning(message, self.logdir, error)
+                self._is_failing = True
+                if len(self._pending) > _HELD_BYTES:
+                    self._pending = b""
+            self._flushed_at = time.monotonic()
+
+    def _write(self, data: bytes) -> None:
+        full = len(self._written) > _REMOTE_FILE_BYTES
+        if self._path is None or full or not files.exists(self._path):
+            self._path, self._written, self._size = self._new_path(), b"", 0
+        if not self._size:
+            data = _record(_Event(file_version="brain.Event:2")) + data
+        if self._local:
+            if self._is_failing and files.exists(self._path):
+                os.truncate(self._path, self._size)  # half a record would hide all later ones
+            with files.open_file(self._path, "ab") as file:
+                file.write(data)
+        else:
+            files.write(self._path, self._written + data)
+            self._written += data
+        self._size += len(data)
 
     def _new_path(self) -> str:
         files.make_folder(self._folder)

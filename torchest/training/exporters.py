@@ -10,6 +10,7 @@ from typing import Any
 from torchest.checkpoint import codec
 from torchest.checkpoint.documents import read_document, write_document
 from torchest.checkpoint.layout import checkpoint_path as checkpoint_path_of
+from torchest.checkpoint.ownership import check_owner
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import errors, files
@@ -109,6 +110,7 @@ class StockExporter(Exporter):
             base, self.serving_input_receiver_fn, self.assets_extra, checkpoint_path=checkpoint.path
         )
         if path is not None:
+            check_owner(estimator.model_dir)
             export_dir.prune(base, self._keep)
         return path
 
@@ -270,11 +272,8 @@ def _key(checkpoint: Checkpoint) -> tuple[int, str]:
 def _export_of(base: str, step: int, weights: str) -> str | None:
     """The intact export in `base` of the checkpoint with that step and those weights, if any."""
     for path in reversed(export_dir.list_exports(base)):
-        try:
-            signature = export_dir.read_signature(path)
-        except ExportError:
-            continue
-        if (signature["global_step"], signature["weights"]) == (step, weights):
+        signature = export_dir.intact_signature(path)
+        if signature and (signature["global_step"], signature["weights"]) == (step, weights):
             if export_dir.is_intact(path):
                 return path
             logger.warning("The export %s is damaged, and does not count.", path)

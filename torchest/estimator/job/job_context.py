@@ -11,9 +11,10 @@ from torchest.checkpoint.best import BEST
 from torchest.checkpoint.folder import latest_checkpoint, open_checkpoint
 from torchest.checkpoint.layout import MODEL, STATE, is_complete
 from torchest.checkpoint.reading import Checkpoint
+from torchest.cluster.launch import exit_codes
 from torchest.cluster.topology.cluster_spec import PS
 from torchest.cluster.topology.task import Task
-from torchest.core import files, seeds
+from torchest.core import files, outages, seeds
 from torchest.core.checks import instances
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
@@ -122,8 +123,9 @@ class JobContext:
 
         def job(replica: Replica) -> T:
             config = self.config if alone else as_task(self.config, replica.task)
-            weights = replica.from_chief(lambda: self.open_weights(path))
-            return use(self.eval_target(weights, config, replica))
+            with exit_codes.with_exit_code(), outages.waiting(config.timeout_secs):
+                weights = replica.from_chief(lambda: self.open_weights(path))
+                return use(self.eval_target(weights, config, replica))
 
         settings = runtime_settings(self.config)
         alone = alone or not settings.task.is_trainer

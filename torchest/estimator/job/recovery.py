@@ -15,10 +15,11 @@ from torchest.cluster.collectives.rendezvous import Admission
 from torchest.cluster.health.status_file import CHIEF, FINISHED, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
 from torchest.cluster.topology.task import Task
-from torchest.core import files, seeds
+from torchest.core import files, outages, seeds
 from torchest.core.errors import AbsentPeerError, PeerLostError, StalledError
 from torchest.core.polling import CancelCheck, all_checks, poll
 from torchest.core.torch_internals import import_compiler
+from torchest.data.workers import shielding_workers
 from torchest.distribute import context
 from torchest.distribute.runtime import Runtime
 from torchest.distribute.strategy import Strategy
@@ -50,11 +51,12 @@ def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
     task = task_of(job.config)
     task.check()
     in_cluster = task.launcher.restarts_one_task
-    if not in_cluster and _is_trained(job) and _needs_no_writes(job):
-        return _finished_result(job)  # it writes nothing, so it needs no lock
-    job = dataclasses.replace(job, min_replicas=runtime.min_replicas_for(task))
-    with exit_codes.with_exit_code(), task.launcher.running(task):
-        return _run_chief(job, runtime) if task.is_chief else _run_follower(job, runtime)
+    with exit_codes.with_exit_code(), outages.waiting(job.config.timeout_secs):
+        if not in_cluster and _is_trained(job) and _needs_no_writes(job):
+            return _finished_result(job)  # it writes nothing, so it needs no lock
+        job = dataclasses.replace(job, min_replicas=runtime.min_replicas_for(task))
+        with task.launcher.running(task):
+            return _run_chief(job, runtime) if task.is_chief else _run_follower(job, runtime)
 
 
 def _run_chief(job: TrainingJob, runtime: Runtime) -> Any:
@@ -85,18 +87,24 @@ def _run_follower(job: TrainingJob, runtime: Runtime) -> Any:
     def await_result() -> Any:
         if job.evaluator is None:
             return None
-        evaluator = job.evaluator
+        evaluator, forever, every = job.evaluator, float("inf"), files.poll_secs(job.model_dir)
         if not task.launcher.restarts_one_task:
-            poll(evaluator.is_complete, float("inf"))  # or torchrun ends us with the chief
+            poll(evaluator.is_complete, forever, every=every)  # or torchrun ends us with the chief
             return evaluator.result()
         # A chief that is started again checks the stored result, and may find another.
-        poll(lambda: watch.is_absent() and evaluator.is_complete(), float("inf"), watch.check_alive)
+        poll(
+            lambda: watch.is_absent() and evaluator.is_complete(), forever, watch.check_alive, every
+        )
         return evaluator.result()
 
     try:
         if not runtime.takes_part(task) and not _is_trained(job):
             stand_by()
-        return _train(job, runtime, watch.check, await_result)
+        try:
+            return _train(job, runtime, watch.check, await_result)
+        except AbsentPeerError:
+            watch.check_once_more()
+            raise
     except JobFinished as over:
         return over.result
 
@@ -131,7 +139,11 @@ def _train_with_retries(
     if retries and task.is_trainer:
         import_compiler()  # or the others would wait for it
     stuck_since, furthest = None, -1
-    with Trainer(job, runtime, keeps_state=retries and runtime.trainers_hold_weights) as trainer:
+    with (
+        outages.waiting(job.config.timeout_secs),
+        shielding_workers(),
+        Trainer(job, runtime, keeps_state=retries and runtime.trainers_hold_weights) as trainer,
+    ):
         while True:
             is_shrunk = admission.survivors is not None and not in_cluster
             check = all_checks(trainer.check_signals, watch, None if is_shrunk else check_children)

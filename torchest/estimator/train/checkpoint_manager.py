@@ -7,6 +7,7 @@ from typing import Any
 
 from torchest.checkpoint.folder import latest_checkpoint
 from torchest.checkpoint.layout import checkpoint_path, step_of
+from torchest.checkpoint.ownership import check_owner
 from torchest.checkpoint.retention import Retention
 from torchest.checkpoint.saver import Saver
 from torchest.checkpoint.snapshot import Snapshot
@@ -77,6 +78,7 @@ class CheckpointManager:
     def is_due(self) -> bool:
         """Whether `save_checkpoints_secs` have passed. Raises the error of a failed write."""
         self._saver.check()
+        check_owner(self._model_dir, fresh=False)
         seconds = self._run.config.save_checkpoints_secs
         return bool(self._writes and seconds and time.monotonic() - self._saved_at >= seconds)
 
@@ -90,6 +92,7 @@ class CheckpointManager:
             self._tell("before_save", self._run, step)
         progress.tick()
         self._saver.wait()
+        check_owner(self._model_dir)  # parameter servers write during the capture
         snapshot = self._capture(is_new or tensors)
         self._saved_step, self._saved_at = step, time.monotonic()
         if not self._writes:

@@ -4,7 +4,6 @@ A job goes back when its `checkpoint` file is edited, or its newest checkpoint i
 checkpoints, results and exports then describe a run that no longer exists.
 """
 
-import contextlib
 import logging
 import time
 from collections.abc import Iterator
@@ -12,9 +11,10 @@ from collections.abc import Iterator
 from torchest.checkpoint import layout
 from torchest.checkpoint.best import best_path, read_best
 from torchest.checkpoint.folder import steps_on_disk
+from torchest.checkpoint.ownership import check_owner
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
-from torchest.core.errors import ExportError, listing
+from torchest.core.errors import listing
 from torchest.export import export_dir as exports
 from torchest.summary.writer import get_writer
 
@@ -28,6 +28,7 @@ def set_aside_later(model_dir: str, step: int) -> None:
     later = list(later_than(model_dir, step))
     if not later:
         return
+    check_owner(model_dir)
     aside = files.join(model_dir, ABANDONED, f"{time.time():.3f}")
     logger.warning(
         "The job goes on from step %d. What came after that no longer counts, and is moved into "
@@ -53,8 +54,8 @@ def later_than(model_dir: str, step: int) -> Iterator[str]:
     for name in files.list_names(files.join(model_dir, "export")):
         # An export is never older than the one before it, so most are not read.
         for path in reversed(exports.list_exports(files.join(model_dir, "export", name))):
-            with contextlib.suppress(ExportError):
-                if exports.read_signature(path)["global_step"] <= step:
+            if (signature := exports.intact_signature(path)) is not None:
+                if signature["global_step"] <= step:
                     break
                 yield files.join("export", name, files.split(path)[1])
     for name in _evaluation_names(files.join(model_dir, "state")):

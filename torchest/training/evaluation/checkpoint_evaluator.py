@@ -10,6 +10,7 @@ import numpy as np
 
 from torchest.checkpoint.folder import latest_checkpoint, weights_of
 from torchest.checkpoint.layout import step_of
+from torchest.checkpoint.ownership import check_owner
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files
 from torchest.core.errors import ConfigError
@@ -130,6 +131,7 @@ class CheckpointEvaluator:
                 self.store.write(record)
                 written = copy.deepcopy(record)
 
+        check_owner(estimator.model_dir)
         if self._spec.best_metric is not None:  # first, so that a recorded best is never pruned
             update_best(estimator.model_dir, self.criterion, self.store, record)
         write()

@@ -14,7 +14,7 @@ from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complet
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.health.status_file import EVALUATOR, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
-from torchest.core import progress
+from torchest.core import files, outages, progress
 from torchest.core.errors import CorruptCheckpointError
 from torchest.core.polling import poll
 from torchest.distribute.mirrored.strategy import MirroredStrategy
@@ -62,7 +62,12 @@ def run_evaluator(
     present = HeartbeatWriter(
         estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and required
     )
-    with exit_codes.with_exit_code(), present, task.launcher.running(task):
+    with (
+        exit_codes.with_exit_code(),
+        outages.waiting(config.timeout_secs),
+        present,
+        task.launcher.running(task),
+    ):
         follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
         if not works:
             return follower.stand_by()
@@ -113,7 +118,7 @@ class _EvaluatorTask:
 
     def stand_by(self) -> Any:
         try:
-            poll(lambda: False, float("inf"), self._check_over)
+            poll(lambda: False, float("inf"), self._check_over, files.poll_secs(self._model_dir))
         except JobFinished as over:
             return over.result
 
@@ -125,7 +130,7 @@ class _EvaluatorTask:
                 if (choice := self._choose()) is not None and self._claim(choice[0]):
                     return *choice, None
                 progress.tick()
-                time.sleep(0.05)
+                time.sleep(files.poll_secs(self._model_dir))
         except JobFinished as over:
             step, self._is_over = self._unchecked, True
             if step is not None and [step] == self._kept_steps()[-1:]:

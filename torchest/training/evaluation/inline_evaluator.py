@@ -1,11 +1,11 @@
 """The trainers' side of evaluation: they do it themselves unless an evaluator task does."""
 
 import logging
-import time
 from typing import Any
 
 from torchest.cluster.health.status_file import EVALUATOR, FAILED, HeartbeatReader, HeartbeatWriter
 from torchest.cluster.topology import cluster_spec as roles
+from torchest.core import files
 from torchest.core.errors import ReplicaError
 from torchest.core.polling import poll
 from torchest.estimator.estimator import Estimator, context_of
@@ -32,7 +32,6 @@ class InlineEvaluator:
         self.criterion = self._checkpoint_evaluator.criterion
         self._heartbeat: HeartbeatWriter | None = None
         self._finished_at: int | None = None  # the step at which an earlier run ended, if any
-        self._began = time.monotonic()
         self._evaluator: HeartbeatReader | None = None
         task = task_of(self._config)
         self._expects_evaluator = False
@@ -131,6 +130,7 @@ class InlineEvaluator:
             lambda: self.is_complete() or target.abandoned() or not self._has_evaluator(),
             float("inf"),
             self._raise_evaluators_error,
+            files.poll_secs(self._estimator.model_dir),
         )
         if self.is_complete() or target.abandoned():
             return False
@@ -151,10 +151,9 @@ class InlineEvaluator:
         evaluator.look(fresh)
         config = self._config
         if evaluator.seems_running() or evaluator.is_new:
-            return evaluator.silence < max(3, min(_SILENT_SECS, config.timeout_secs))
-        waited = time.monotonic() - self._began
+            return not evaluator.is_dead(min(_SILENT_SECS, config.timeout_secs))
         patience = min(config.startup_timeout_secs, config.timeout_secs)
-        return task_of(config).count(roles.EVALUATOR) > 0 and waited < patience
+        return task_of(config).count(roles.EVALUATOR) > 0 and not evaluator.is_silent_for(patience)
 
     def _raise_evaluators_error(self) -> None:
         evaluator = self._evaluator
