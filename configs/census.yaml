@@ -70,6 +70,7 @@ estimator:
 run:
   model_dir: runs/census
   random_seed: 0
+  max_restarts_without_progress: 10
 
 train:
   input_fn: torchest.examples.census:input_fn

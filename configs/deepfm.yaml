@@ -14,6 +14,7 @@ estimator:
 run:
   model_dir: runs/deepfm
   random_seed: 0
+  max_restarts_without_progress: 10
   keep_checkpoint_max: 2
 
 strategy:

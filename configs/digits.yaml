@@ -13,6 +13,7 @@ estimator:
 run:
   model_dir: runs/digits
   random_seed: 0
+  max_restarts_without_progress: 10
   save_checkpoints_steps: 150
   save_summary_steps: 20
 

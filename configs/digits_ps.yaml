@@ -14,6 +14,7 @@ estimator:
 run:
   model_dir: runs/digits_ps
   random_seed: 0
+  max_restarts_without_progress: 10
   save_checkpoints_steps: 300
   save_summary_steps: 20
 

@@ -14,6 +14,7 @@ estimator:
 run:
   model_dir: runs/gan
   random_seed: 0
+  max_restarts_without_progress: 10
 
 train:
   input_fn: torchest.examples.gan:input_fn

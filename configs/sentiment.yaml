@@ -14,6 +14,7 @@ estimator:
 run:
   model_dir: runs/sentiment
   random_seed: 0
+  max_restarts_without_progress: 10
   clip_grad_norm: 1
   keep_checkpoint_max: 1
 

@@ -10,6 +10,9 @@ set -euo pipefail
 # and a machine that joins later waits for it in vain.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
+# The seconds that torchrun gives its workers to save after a signal, before it kills them.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
+
 exec torchrun \
   --nnodes "${NNODES:?Set it to the fewest and the most machines, such as 1:4.}" \
   --rdzv-backend c10d \

@@ -5,6 +5,9 @@
 set -euo pipefail
 : "${1:?Name a job file.}"
 
+# The seconds that torchrun gives its workers to save after a signal, before it kills them.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
+
 exec torchrun \
   --nnodes "${NNODES:?Set it to the number of machines.}" \
   --node-rank "${NODE_RANK:?Set it to the number of this machine, from 0 up.}" \

@@ -5,6 +5,9 @@
 set -euo pipefail
 : "${1:?Name a job file.}"
 
+# The seconds that torchrun gives its workers to save after a signal, before it kills them.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
+
 exec torchrun \
   --standalone \
   --local-addr 127.0.0.1 \

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a job under SLURM, with one torchrun on each node. It saves and goes back into the queue
-# when it is preempted or its time is nearly up, and then goes on from where it was.
+# when its time is nearly up, and then goes on from where it was. To save and stop it, run
+# `scancel --batch --signal=TERM JOB_ID`: a plain scancel also signals srun, which kills the tasks.
 #
 #   sbatch --nodes 4 --gpus-per-node 8 launch/slurm.sbatch job.yaml [dotted.key=value]...
 #
@@ -16,12 +17,16 @@ set -euo pipefail
 : "${1:?Name a job file.}"
 : "${SLURM_JOB_ID:?Submit this script with sbatch.}"
 
-# SIGUSR1 is the warning that is asked for above. SIGTERM is either a preemption, after which SLURM
-# requeues the job by itself, or someone's scancel, after which it must stay cancelled.
+# SIGUSR1 is the warning that is asked for above. After SIGTERM the job must stay cancelled, unless
+# it was a preemption, after which SLURM requeues the job by itself.
 # The tasks are told by way of scancel, because srun would answer a signal by killing them at once.
 warned=false
 trap 'warned=true; scancel --signal=TERM "$SLURM_JOB_ID" || true' USR1
 trap 'scancel --signal=TERM "$SLURM_JOB_ID" || true' TERM
+
+# The seconds that torchrun gives its workers to save after a signal, before it kills them.
+# Keep it below the 120 s of --signal.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
 
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 srun --kill-on-bad-exit=0 torchrun \

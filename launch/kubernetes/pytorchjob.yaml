@@ -7,7 +7,8 @@ spec:
   nprocPerNode: "2"  # with GPUs: as many as the container's limit for nvidia.com/gpu
   runPolicy:
     cleanPodPolicy: Running
-    backoffLimit: 10  # ends a job that fails every time
+    # The sum of all pods' restarts, and one fault restarts every pod: 2 pods times 10 faults.
+    backoffLimit: 20
   pytorchReplicaSpecs:
     Master:
       replicas: 1
@@ -18,15 +19,18 @@ spec:
           annotations:
             sidecar.istio.io/inject: "false"
         spec:
-          terminationGracePeriodSeconds: 60  # torchrun itself gives its workers 30 s to save
+          terminationGracePeriodSeconds: 120  # more than TORCH_ELASTIC_SHUTDOWN_TIMEOUT
           securityContext:
             runAsNonRoot: true
+            runAsUser: 1000  # also for the operator's init container, whose image would be root
             fsGroup: 1000
           containers:
             - name: pytorch  # the name that the operator looks for
               image: torchest:0.2.0
               command: [torchrun, -m, torchest, run, digits.yaml, strategy=auto,
-                        run.model_dir=/runs/digits]
+                        run.max_restarts_without_progress=10, run.model_dir=/runs/digits]
+              env:  # the seconds that torchrun gives its workers to save
+                - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "100"}
               ports:
                 - {name: pytorchjob-port, containerPort: 23456}
               resources:

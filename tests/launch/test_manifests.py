@@ -73,6 +73,22 @@ def test_exit_codes_decide_on_restarts_unless_torchrun_hides_them(kind):
 
 
 @each_kind
+def test_restarts_end_and_every_container_has_a_user_that_is_not_root(kind):
+    for role in roles(kind).values():
+        assert "run.max_restarts_without_progress=10" in container(role)["command"]
+        assert role["template"]["spec"]["securityContext"]["runAsUser"] == 1000
+
+
+def test_the_pytorchjob_has_restarts_for_all_its_pods_and_time_to_save():
+    (job,), own = manifests("PyTorchJob"), roles("PyTorchJob").values()
+    assert job["spec"]["runPolicy"]["backoffLimit"] == 10 * sum(role["replicas"] for role in own)
+    for role in own:
+        environ = {variable["name"]: variable["value"] for variable in container(role)["env"]}
+        grace = role["template"]["spec"]["terminationGracePeriodSeconds"]
+        assert 30 < int(environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < grace
+
+
+@each_kind
 def test_model_dir_is_on_a_volume_that_all_pods_can_write(kind):
     (claim,) = manifests("PersistentVolumeClaim")
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]

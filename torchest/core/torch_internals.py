@@ -12,7 +12,7 @@ import importlib
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -127,18 +127,20 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
 @contextlib.contextmanager
 def in_forked_workers(start: Callable[[], None]) -> Iterator[None]:
     """Has each loader worker that is forked in the block call `start`, once it handles signals."""
-    handling: Any = torch.utils.data._utils.signal_handling
-    original = handling._set_worker_signal_handlers
+    handling = probe(probe(torch.utils.data, "_utils"), "signal_handling")
+    if (original := probe(handling, name := "_set_worker_signal_handlers")) is None:
+        yield  # only the loaders that torchest can see get it, from their worker_init_fn
+        return
 
     def set_handlers() -> None:
         original()
         start()
 
-    handling._set_worker_signal_handlers = set_handlers
+    setattr(handling, name, set_handlers)
     try:
         yield
     finally:
-        handling._set_worker_signal_handlers = original
+        setattr(handling, name, original)
 
 
 def drop_persistent_workers(loader: Any) -> None:

@@ -165,8 +165,10 @@ def _matches(pattern: str) -> list[File]:
     if described := _describe(pattern, inner):  # before any matching: a name may hold brackets
         return [File(pattern, *described, pattern, inner)]
     root = inner.rstrip("/").split("/")
+    listed: dict[str, dict[str, Any] | None] = {}
     if fs.isdir(inner):
-        paths = {path: files.locate(path)[1] for path in _in_folder(pattern)}
+        listed = dict(_in_folder(pattern))
+        paths = {path: files.locate(path)[1] for path in listed}
     elif glob.has_magic(pattern):
         root = list(itertools.takewhile(lambda name: not glob.has_magic(name), root))
         paths = _expand(pattern, len(root))
@@ -177,27 +179,30 @@ def _matches(pattern: str) -> list[File]:
     found = [
         File(path, *described, pattern, inner, max(inner.count("/") - len(root), 0))
         for path, inner in sorted(paths.items())
-        if (described := _describe(pattern, inner))
+        if (described := _describe(pattern, inner, listed.get(path)))
     ]
     if not found:
         raise InputError(f"No file matches {pattern}. Check the folder and the pattern.")
     return found
 
 
-def _in_folder(folder: str) -> Iterator[str]:
-    """The files in `folder`, and in its partition folders."""
-    for name in files.list_names(folder):
-        path = files.join(folder, name)
-        fs, inner = files.locate(path)
-        if "=" in name and not name.startswith(".") and fs.isdir(inner):
+def _in_folder(folder: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """The files in `folder` and its partition folders, with what an object store lists of them."""
+    fs = files.locate(folder)[0]
+    details = {} if files.is_local(folder) else files.list_details(folder)
+    for name in details or files.list_names(folder):
+        path, info = files.join(folder, name), details.get(name, {})
+        is_object = info.get("type") == "file" and ("ETag" in info or "generation" in info)
+        is_folder = not is_object and fs.isdir(files.locate(path)[1])
+        if "=" in name and not name.startswith(".") and is_folder:
             yield from _in_folder(path)
         elif not name.startswith((".", "_")):
-            if fs.isdir(inner):
+            if is_folder:
                 raise InputError(
                     f"{folder} holds the folder {path}. Name the files with a pattern, such as "
                     f"{files.join(folder, '**', '*.parquet')!r}."
                 )
-            yield path
+            yield path, info if is_object else None
 
 
 def _expand(pattern: str, fixed: int) -> dict[str, str]:
@@ -229,11 +234,13 @@ def _expand(pattern: str, fixed: int) -> dict[str, str]:
     return {path: inner for path, inner in paths.items() if is_data(inner)}
 
 
-def _describe(source: str, inner: str) -> tuple[int, str] | None:
+def _describe(
+    source: str, inner: str, info: dict[str, Any] | None = None
+) -> tuple[int, str] | None:
     """The size and the version of a file, or None if there is no such file."""
     fs = files.locate(source)[0]
     try:
-        info = fs.info(os.path.realpath(inner) if files.is_local(source) else inner)
+        info = info or fs.info(os.path.realpath(inner) if files.is_local(source) else inner)
     except (FileNotFoundError, NotADirectoryError):
         return None
     if info["type"] != "file":
