@@ -26,13 +26,15 @@ def s3(tmp_path):
 
 @pytest.fixture
 def spawn(s3, cluster):
-    def spawn(fn):
+    def spawn(fn, tasks=None, name=None):
         def run():
             # The client's own retries would hide a short outage.
             fsspec.get_filesystem_class("s3").retries = 1
             fsspec.config.conf["s3"] = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
             return fn()
 
+        if tasks is not None:
+            return tasks.start(name, run, environ=s3.environ)
         return cluster().spawn("job", run, s3.environ)
 
     return spawn
@@ -76,6 +78,21 @@ def test_an_outage_past_the_timeout_asks_for_a_restart(s3, spawn, tmp_path):
     assert "could not be reached for 2 s" in task.stderr
 
 
+@pytest.mark.parametrize("other", ["worker", "ps", "evaluator"])
+def test_every_task_asks_for_a_restart_after_a_long_outage(s3, spawn, cluster, tmp_path, other):
+    def run():
+        job = toy.estimator(RUN, save_checkpoints_steps=4, timeout_secs=3, startup_timeout_secs=12)
+        train = te.TrainSpec(toy.endless, 100, [pause_at(3, tmp_path)])
+        te.train_and_evaluate(job, train, te.EvalSpec(toy.batches))
+
+    tasks = cluster(chief=1, **{other: 1})
+    started = [spawn(run, tasks, name) for name in tasks.names]
+    wait_for(lambda: (tmp_path / "paused").exists() and s3.keys("run/checkpoint"), "a checkpoint")
+    s3.relay.cut()
+    (tmp_path / "go").touch()
+    assert [task.wait(45) for task in started] == [200, 200], [task.stderr for task in started]
+
+
 def test_of_jobs_that_start_together_one_is_admitted(spawn, tmp_path):
     notes = toy.Notes(tmp_path / "notes")
 
@@ -102,7 +119,7 @@ def test_a_job_whose_folder_was_emptied_writes_no_checkpoint_into_it(s3, spawn, 
     hooks = [pause_at(3, tmp_path)]
     task = spawn(lambda: toy.estimator(RUN, save_checkpoints_steps=4).train(toy.endless, hooks))
     wait_for(lambda: (tmp_path / "paused").exists() and s3.keys("run/checkpoint"), "a checkpoint")
-    for key in s3.keys():
+    for key in s3.keys("run/"):
         s3.client.delete_object(Bucket=BUCKET, Key=key)
     (tmp_path / "go").touch()
     assert task.wait() == 1

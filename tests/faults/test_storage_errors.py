@@ -68,7 +68,7 @@ def test_a_failure_to_read_is_raised_by_all_that_decide_from_it(tmp_path, fail):
 def test_a_wait_for_storage_counts_as_progress_and_is_not_repeated_once_given_up(tmp_path, fail):
     left, before = fail(os, "stat", "away", times=100), progress.current().ticks
     with outages.waiting(0.2):
-        with pytest.raises(StorageUnavailableError, match="away could not be reached for 0.2 s"):
+        with pytest.raises(StorageUnavailableError, match=r"away could not be reached for 0\.2 s"):
             files.exists(tmp_path / "away")
         tries = 100 - len(left)
         with pytest.raises(StorageUnavailableError):

@@ -138,7 +138,8 @@ def test_an_early_task_waits_for_the_new_chief(tmp_path, chief, monitor, clock):
 
 def test_an_old_result_is_never_taken(chief, monitor, clock, monkeypatch):
     chief.update(state=FINISHED, outcome="yesterday's")
-    monkeypatch.setattr(time, "time", lambda tomorrow=time.time() + 86400: tomorrow)
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
     watch = monitor()
     with pytest.raises(AbsentPeerError, match="no sign of"):
         clock.at(101, watch.check_alive)

@@ -150,6 +150,8 @@ class InlineEvaluator:
             return False
         evaluator.look(fresh)
         config = self._config
+        if evaluator.is_unreadable_for(config.timeout_secs):
+            return False
         if evaluator.seems_running() or evaluator.is_new:
             return not evaluator.is_dead(min(_SILENT_SECS, config.timeout_secs))
         patience = min(config.startup_timeout_secs, config.timeout_secs)
