@@ -81,7 +81,7 @@ class Replica:
         return self.group.broadcast(make() if self.group.rank == 0 else None)  # type: ignore[return-value]
 
 
-_running: dict[int, Replica] = {}  # by the id of the strategy, which the replica keeps alive
+_running: dict[int, Replica | None] = {}  # by the id of the strategy, which the replica keeps alive
 
 
 def running_replica(strategy: StrategyLike) -> Replica | None:
@@ -92,12 +92,14 @@ def running_replica(strategy: StrategyLike) -> Replica | None:
 @contextlib.contextmanager
 def running(replica: Replica) -> Iterator[Replica]:
     """Makes `replica` the `running_replica` of its strategy."""
-    _running[id(replica.strategy)] = replica
+    key = id(replica.strategy)
+    outer, _running[key] = _running.get(key), replica
     try:
-        with replica.on_exit:
-            yield replica
+        yield replica
     finally:
-        _running.pop(id(replica.strategy), None)
+        _running[key] = outer
+        if outer is None:
+            del _running[key]
 
 
 def pick_gpu(index: int, task: Task) -> torch.device:

@@ -138,6 +138,7 @@ class Runtime:
             using_resources(settings, device),
             self.connect(settings, device, check) as replica,
             running(replica),
+            replica.on_exit,
             watching_for_stalls(settings.task, settings.timeouts.step, replica.group.watchdog)
             if settings.has_steps
             else contextlib.nullcontext(),

@@ -1,6 +1,7 @@
 """`Trainer`: one process's part in a call of `train`, across the groups that it is a member of."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -11,8 +12,14 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.snapshot import Snapshot
 from torchest.cluster.collectives.group import DetachedGroup
 from torchest.core import seeds
-from torchest.core.errors import CheckpointError, ConfigError, MismatchError, PeerLostError
-from torchest.distribute.replica import Replica
+from torchest.core.errors import (
+    CheckpointError,
+    ConfigError,
+    InputError,
+    MismatchError,
+    PeerLostError,
+)
+from torchest.distribute.replica import Replica, running
 from torchest.distribute.runtime import Runtime
 from torchest.estimator.hooks import chief_follows_evaluations
 from torchest.estimator.run_config import saves_checkpoints
@@ -130,16 +137,18 @@ class Trainer:
             self._close()
             loop = None
         is_new = loop is None
-        if snapshot is not None:
-            if newest is not None:
-                _add_chiefs_part(snapshot, newest)
-            with _alone(replica):
-                self._loop = loop = loop or self._join(replica, briefing, snapshot)
-                loop.take_over(snapshot, briefing, is_new)
-        assert loop is not None
-        if group.rank == 0:
-            self._announce(replica, loop.step, newest)
-        loop.rejoin(replica, plan, briefing, is_new)
+        with _refusing_misfits(replica) if is_new else contextlib.nullcontext():
+            if snapshot is not None:
+                if newest is not None:
+                    _add_chiefs_part(snapshot, newest)
+                alone = dataclasses.replace(replica, group=DetachedGroup(group))
+                with running(alone):
+                    self._loop = loop = loop or self._join(alone, briefing, snapshot)
+                    loop.take_over(snapshot, briefing, is_new)
+            assert loop is not None
+            if group.rank == 0:
+                self._announce(replica, loop.step, newest)
+            loop.rejoin(replica, plan, briefing, is_new)
         return True
 
     def _needs_disk(self, replica: Replica, plan: Handover) -> bool:
@@ -151,14 +160,9 @@ class Trainer:
         """Builds this process's objects for a call that is running."""
         job, resume = self._job, briefing.resume
         MismatchError.check(replica.task.name, vars(job.limits), vars(resume.call.limits))
-        try:
-            if resume.model_dir_id is not None:
-                check_shared_model_dir(job.model_dir, resume.model_dir_id, replica.task.name)
-            setup = join_call(job, self._runtime, replica, resume, snapshot)
-        except (CheckpointError, ConfigError) as error:
-            raise MismatchError(
-                f"{replica.task.name} cannot join the running job. {error}"
-            ) from None
+        if resume.model_dir_id is not None:
+            check_shared_model_dir(job.model_dir, resume.model_dir_id, replica.task.name)
+        setup = join_call(job, self._runtime, replica, resume, snapshot)
         setup.is_recoverable = True
         return RecoverableLoop(job, self._runtime, replica, resume, setup)
 
@@ -171,12 +175,12 @@ class Trainer:
 
 
 @contextlib.contextmanager
-def _alone(replica: Replica) -> Iterator[None]:
-    group, replica.group = replica.group, DetachedGroup(replica.group)
+def _refusing_misfits(replica: Replica) -> Iterator[None]:
+    """The job has been running with its model and input, so the fault is this task's alone."""
     try:
         yield
-    finally:
-        replica.group = group
+    except (CheckpointError, ConfigError, InputError) as error:
+        raise MismatchError(f"{replica.task.name} cannot join the running job. {error}") from None
 
 
 def _checked_with_disk(

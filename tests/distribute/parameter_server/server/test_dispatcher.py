@@ -12,92 +12,139 @@ from torchest.cluster.topology.timeouts import Timeouts
 from torchest.distribute.engine import StepPlan, StopReason
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.parameter_server.placement import place
-from torchest.distribute.parameter_server.server.dispatcher import Claim, Dispatcher
+from torchest.distribute.parameter_server.server.dispatcher import Claim, Dispatcher, HeldBatch
 from torchest.distribute.parameter_server.server.parameter_shard import ParameterShard, Push
 from torchest.distribute.parameter_server.worker.leases import LeasedReader
 from torchest.distribute.parameter_server.worker.parameter_client import initial_values
 from torchest.state.input_state import InputState, ShardCursor
 
+MOST = 18  # batches in a job
+
+
+def counting_shard():
+    """A real shard. A push subtracts 1 from the weight that stands for its batch."""
+    model = torch.nn.ParameterList([torch.zeros(4 * MOST)])
+    placement = place(model, {"sgd": torch.optim.SGD(model.parameters(), 1.0)}, 1)
+    return ParameterShard(placement, 0, initial_values(model, placement, 0))
+
 
 class Simulation:
-    def __init__(self, workers, batches, plan, bound):
-        self.now, self.batches = 0.0, batches
-        position, names = InputState(0, False, [ShardCursor()]), [str(r) for r in range(workers)]
-        self.dispatcher = Dispatcher(
-            plan, 0, position, names, bound, Timeouts(1e9, 1e9), lambda: self.now
-        )
-        self.applied, self.used, self.cuts, self.worst, self.stop_reason = (
-            {},
-            Counter(),
-            [],
-            0,
-            None,
-        )
+    def __init__(self, workers, batches, plan, bound, sharded):
+        self.now, self.batches, self.sharded = 0.0, batches, sharded
+        position = InputState(0, sharded, [ShardCursor() for _ in range(workers if sharded else 1)])
+        names, never = [str(rank) for rank in range(workers)], Timeouts(1e9, 1e9)
+        self.dispatcher = Dispatcher(plan, 0, position, names, bound, never, lambda: self.now)
+        self.piggybacks = bound is None
+        self.servers = [counting_shard(), counting_shard()]
+        self.cuts, self.worst, self.stop_reason = [], 0, None
 
-    def worker(self, rank, token):
+    def applied(self, server):
+        return (-self.servers[server].pull().dense[0]).int().tolist()
+
+    def settle(self, tickets):
+        for ticket in tickets:
+            applied = []
+            for server in self.servers:
+                applied.append(server.fence(ticket.serial, ticket.attempt))
+                yield
+            self.dispatcher.settle(ticket, applied)
+
+    def worker(self, rank, token, chance):
         """One incarnation. It yields wherever another worker could get in, or it could die."""
         dispatcher = self.dispatcher
-        while dispatcher.join(rank, token) is None:
+        while (cursor := dispatcher.join(rank, token)) is None:
+            yield from self.settle(dispatcher.in_doubt())
             yield
-        epoch, batch, end, done, resumes, waiting = dispatcher.epoch, None, None, None, None, True
+        epoch, own, waiting = dispatcher.epoch, cursor.batch, True
+        position = end = done = resumes = ticket = None
+
+        def fill():
+            nonlocal position, end, own
+            if position is None and (end is None or waiting):
+                position = own if self.sharded else dispatcher.lease(rank, token, epoch)
+                own += 1
+                if position is None or position >= self.batches:
+                    position, end = None, 2**62 if position is None else position
+
+        def claim(returns=None):
+            nonlocal done, resumes
+            after = ShardCursor(own) if self.sharded else None
+            batch = None if position is None else HeldBatch(position, after)
+            wishes = Claim(epoch, batch, done, returns, end, resumes=resumes)
+            done = resumes = None
+            return dispatcher.claim(rank, token, wishes)
+
         while True:
-            if batch is None and (end is None or waiting):
-                batch = dispatcher.lease(rank, token, epoch)
-                if batch is None or batch >= self.batches:
-                    batch, end = None, 2**62 if batch is None else batch
-            claim = Claim(epoch, batch is not None, done and done[1:], None, end, resumes=resumes)
-            answer = dispatcher.claim(rank, token, claim)
-            if answer.evicted:
+            if ticket is None or chance.random() < 0.1:
+                fill()
+                reply = claim(ticket)
+            else:
+                index = MOST * rank * self.sharded + epoch * self.batches + position
+                gradient = torch.nn.functional.one_hot(torch.tensor(index), 4 * MOST).float()
+                settings = {"sgd": [{"lr": 1.0}]}
+                push = Push(*ticket[:3:2], settings, [gradient], [], {}, ticket.attempt)
+                version, position, reply = self.servers[0].pull().version, None, None
+                for server in chance.sample(range(2), 2):
+                    yield
+                    found = self.servers[server].push(push).version
+                    self.worst = max(self.worst, found - version - 1 if server == 0 else 0)
+                    if server == 0 and self.piggybacks:
+                        fill()
+                        reply = claim()
+                done, ticket = ticket.serial, None
+                yield
+                if reply is None:
+                    continue
+            if reply.evicted:
                 return
-            if done:
-                self.used[done[0], done[2]] += 1
-            done, resumes, waiting = None, None, answer.has_leases
-            if answer.epoch != epoch:
-                epoch, batch, end = answer.epoch, None, None
-            if answer.decision and rank == 0:
-                assert len(self.applied) == answer.step  # the cut is consistent
-                self.cuts.append(answer.step)
-                self.stop_reason, resumes = answer.decision.stop_reason, "settings"
-            version = len(self.applied)
-            yield
-            if ticket := answer.ticket:
-                self.worst = max(self.worst, len(self.applied) - version)
-                self.applied.setdefault(ticket.serial, ticket.step)
-                done, batch = (epoch, ticket.serial, batch, None), None
+            ticket, waiting = reply.ticket, reply.has_leases
+            if reply.epoch != epoch or reply.redo is not None:
+                epoch, position, end, own = reply.epoch, reply.redo, None, 0
+            if reply.decision and rank == 0:
+                assert self.applied(0) == self.applied(1)
+                assert sum(self.applied(0)) == reply.step
+                self.cuts.append(reply.step)
+                self.stop_reason, resumes = reply.decision.stop_reason, "settings"
+            yield from self.settle(reply.in_doubt)
+            if ticket is None:
                 yield
 
 
-@settings(max_examples=150)
+@settings(max_examples=120)
 @given(
     st.integers(1, 4),
-    st.integers(1, 9),
+    st.integers(1, MOST // 2),
     st.integers(1, 6),
     st.none() | st.integers(1, 20),
     st.none() | st.integers(0, 2),
-    st.sampled_from([0, 0.05]),
+    st.sampled_from([0, 0.05, 0.1]),
+    st.booleans(),
     st.integers(0, 2**16),
 )
-def test_every_step_and_batch_counts_once_whoever_dies(
-    workers, batches, every, last, bound, deaths, seed
+def test_every_server_applies_every_batch_once_whoever_dies_or_freezes(
+    workers, batches, every, last, bound, faults, sharded, seed
 ):
     chance = random.Random(seed)
-    simulation = Simulation(workers, batches, StepPlan(0, 0, last, 2, every, None), bound)
-    running = {}
-    for turn in range(20_000):
+    simulation = Simulation(workers, batches, StepPlan(0, 0, last, 2, every, None), bound, sharded)
+    running, frozen = {}, []
+    for turn in range(50_000):
         rank = chance.randrange(workers)
-        if rank not in running or chance.random() < deaths:
-            running[rank] = simulation.worker(rank, str(turn))
-        simulation.now += 0.2 * bool(deaths)  # so that slow workers are also taken for dead
+        if rank not in running or chance.random() < faults:
+            frozen.append(running.get(rank, iter(())))
+            running[rank] = simulation.worker(rank, str(turn), chance)
+        if chance.random() < faults:  # a push of one that was replaced arrives late
+            next(chance.choice(frozen[-3:]), None)
+        simulation.now += 0.2 * bool(faults)  # so that slow workers are also taken for dead
         if next(running[rank], "evicted"):
             del running[rank]
         if simulation.stop_reason:
             break
-    steps = min(last or 99, 2 * batches)
+    steps = min(last or 99, 2 * batches * (workers if sharded else 1))
     assert simulation.stop_reason is (StopReason.STEPS if steps == last else StopReason.INPUT)
-    assert sorted(simulation.applied.values()) == list(range(steps))
-    assert list(simulation.used.values()) == [1] * steps
+    assert simulation.applied(0) == simulation.applied(1)
+    assert Counter(simulation.applied(0)) == Counter({1: steps, 0: 4 * MOST - steps})
     assert sorted(set(simulation.cuts)) == sorted({*range(every, steps, every), steps})
-    assert bound is None or deaths or simulation.worst <= bound
+    assert bound is None or faults or simulation.worst <= bound
 
 
 def test_a_push_that_arrives_twice_is_applied_once():
@@ -125,6 +172,6 @@ def test_a_worker_that_had_run_out_takes_up_every_batch_that_a_dead_one_left():
     left.append(1)
     reader.fill(leases_are_waiting=True)
     reader.add_lease(2)
-    first, _ = reader.take()
+    first = reader.take()
     reader.fill()
     assert (first.position, reader.batch.position) == (1, 2)

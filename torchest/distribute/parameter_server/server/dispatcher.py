@@ -1,22 +1,31 @@
 """Who takes which step on which batch. The first server runs this; it does no input or output.
 
-A worker with a batch in hand claims a ticket, pushes its gradients to every server under that
-ticket, and confirms it with its next claim. The ticket of a worker that falls silent goes to
-another, and a server applies each ticket once, so nothing is lost or counted twice.
+A worker with a batch in hand claims a ticket, which is thereby bound to that batch. It pushes its
+gradients to every server under the ticket, and confirms it with its next claim. A server applies
+each ticket at most once.
 
-Tickets stop at each checkpoint. When none is out, every server has applied the same ones: that is
-the consistent cut that the chief saves.
+When a worker falls silent, its tickets are in doubt. Another worker fences each on every server,
+so that a late push is refused, and reports how many servers had applied it:
+
+- All: the step counts, as if it had been confirmed.
+- None: the ticket and the batch are both given out again.
+- Some: the ticket is taken again with the same batch, and only the other servers apply it.
+
+Tickets stop at each checkpoint. When none is out, every server has applied the same ones, and the
+chief saves that state.
 """
 
 import copy
+import enum
 import heapq
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torchest.cluster.health.detector import FailureDetector
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core.errors import AbsentPeerError
 from torchest.distribute.engine import StepDecision, StepPlan, StopReason
@@ -24,16 +33,32 @@ from torchest.state.input_state import InputState, ShardCursor
 
 logger = logging.getLogger(__name__)
 
-# Taking a ticket back too early only repeats one step's work, so this can be short.
+# Taking a live worker for dead costs at most one step's work, so this can be short.
 SUSPECT_SECS = 3.0
+_MAX_GAP_SECS = 1.0  # a longer time without any call may be this server's own fault
 
 
 class Ticket(NamedTuple):
-    """The right to one update. `serial` identifies it, and those below `floor` are all applied."""
+    """The right to one update.
+
+    Attributes:
+        serial: Identifies the update.
+        step: The global step that it counts as.
+        floor: All updates with a lower serial are settled on every server.
+        attempt: How often the ticket has been taken from a silent worker.
+    """
 
     serial: int
     step: int
     floor: int = 0
+    attempt: int = 0
+
+
+class HeldBatch(NamedTuple):
+    """A batch in a worker's hand: its position and, for a shard, the shard's cursor after it."""
+
+    position: int
+    cursor: ShardCursor | None = None
 
 
 class Claim(NamedTuple):
@@ -41,8 +66,8 @@ class Claim(NamedTuple):
 
     Attributes:
         epoch: The pass that it is reading.
-        has_batch: Whether it has a batch to take a step on.
-        confirms: A ticket that all servers have applied, its batch, and its shard's next place.
+        batch: The batch that it wants a ticket for, if it has one.
+        confirms: The serial of a ticket that all servers have applied.
         returns: A ticket that it would rather not use.
         end: The first position that does not exist, if it has run out of input.
         wants_lease: Whether to send the position of another global batch along.
@@ -51,8 +76,8 @@ class Claim(NamedTuple):
     """
 
     epoch: int
-    has_batch: bool
-    confirms: tuple[int, int, ShardCursor | None] | None = None
+    batch: HeldBatch | None
+    confirms: int | None = None
     returns: Ticket | None = None
     end: int | None = None
     wants_lease: bool = False
@@ -74,6 +99,8 @@ class ClaimReply(NamedTuple):
         checkpoints_taken: How many checkpoints the chief has finished.
         decision: Set while no ticket is out and the chief is to save.
         evicted: The worker was taken for dead. It must forget its batches and join again.
+        in_doubt: Tickets that the worker is to fence on every server, and then to `settle`.
+        redo: The worker must forget its batches, and read the one at this position next.
     """
 
     ticket: Ticket | None = None
@@ -84,17 +111,35 @@ class ClaimReply(NamedTuple):
     checkpoints_taken: int = 0
     decision: StepDecision | None = None
     evicted: bool = False
+    in_doubt: tuple[Ticket, ...] = ()
+    redo: int | None = None
 
 
 @dataclass
 class _Member:
-    token: str | None
-    seen: float
+    token: str | None = None
     patience: float = SUSPECT_SECS
     exhausted: bool = False
     left: bool = False
     leases: set[int] = field(default_factory=set)
-    tickets: dict[int, Ticket] = field(default_factory=dict)
+
+
+class _Standing(enum.Enum):
+    HELD = "by the worker `rank`"
+    IN_DOUBT = "its worker is gone, and the servers have yet to be asked"
+    HALF_APPLIED = "it waits to be taken again with the same batch"
+
+
+@dataclass
+class _OpenTicket:
+    """A ticket that has been granted, and is not known to be applied everywhere or nowhere."""
+
+    ticket: Ticket
+    rank: int
+    batch: HeldBatch
+    overlaps: int  # how many other tickets have been out beside it
+    standing: _Standing = _Standing.HELD
+    is_reissued: bool = False  # such a ticket cannot be handed back
 
 
 class Dispatcher:
@@ -113,17 +158,17 @@ class Dispatcher:
         self.epoch = position.epoch
         self.decision: StepDecision | None = None
         self._settings: Any = None
-        self._plan, self._names, self._timeouts, self._clock = plan, names, timeouts, clock
+        self._plan, self._names, self._timeouts = plan, names, timeouts
+        self._detector = FailureDetector(SUSPECT_SECS, _MAX_GAP_SECS, clock)
         self._max_staleness = max_staleness
         self._sharded, self._cursors = position.sharded, position.cursors
         self._members: dict[int, _Member] = {}
-        self._began, self._opened, self._checkpoints_taken = clock(), False, 0
+        self._opened, self._checkpoints_taken = False, 0
         self._issued, self._serial = step, 0
         self._limit = self._next_limit()
         self._wish: StopReason | None = None
-        self._orphans: list[Ticket] = []
-        self._last_evicted = -1  # such a ticket may be half applied, so it is never taken back
-        self._overlaps: dict[int, int] = {}  # for each ticket that is out: how many were beside it
+        self._open: dict[int, _OpenTicket] = {}  # by serial
+        self._unused: list[Ticket] = []  # a heap of those that no server has applied or will
         self._queue: dict[int, None] = {}  # who is waiting for the staleness bound, in order
         self._leased_to: int
         self._end: float
@@ -132,7 +177,7 @@ class Dispatcher:
     @property
     def step(self) -> int:
         """The steps that are confirmed."""
-        return self._issued - len(self._orphans) - len(self._overlaps)
+        return self._issued - len(self._unused) - len(self._open)
 
     def progress(self) -> tuple[int, int]:
         """The steps that are confirmed, and the current pass."""
@@ -147,17 +192,17 @@ class Dispatcher:
         return InputState(self.epoch, self._sharded, copy.deepcopy(self._cursors))
 
     def join(self, rank: int, token: str) -> ShardCursor | None:
-        """Admits a worker, or its replacement. None until the chief has had the first ticket."""
-        member = self._members.setdefault(rank, _Member(None, 0.0))
+        """Admits a worker, or its replacement. Returns its place in the input.
+
+        None means to ask again: the chief has the first ticket, and a shard's place is known only
+        when no ticket is `in_doubt`.
+        """
+        member = self._members.setdefault(rank, _Member())
         if member.token != token:
-            self._evict(member)
-        member.token, member.seen, member.exhausted, member.left = (
-            token,
-            self._clock(),
-            False,
-            False,
-        )
-        if rank and not self._opened:
+            self._evict(rank)
+        member.token, member.exhausted, member.left = token, False, False
+        self._detector.heard(rank)
+        if (rank and not self._opened) or (self._sharded and self.in_doubt()):
             return None
         return self._cursors[rank] if self._sharded else ShardCursor()
 
@@ -167,12 +212,12 @@ class Dispatcher:
         if member.token != token:
             member.patience = min(2 * member.patience, self._timeouts.silence)  # it was only slow
             return False
-        member.seen = self._clock()
+        self._detector.heard(rank)
         return True
 
     def leave(self, rank: int) -> None:
         """Lets a worker go."""
-        self._evict(self._members[rank])
+        self._evict(rank)
         self._members[rank].left = True
 
     def has_left(self, rank: int) -> bool:
@@ -184,6 +229,27 @@ class Dispatcher:
         self._watch()
         here = sum(bool(rank and member.token) for rank, member in self._members.items())
         return here, [name for rank, name in enumerate(self._names) if rank not in self._members]
+
+    def in_doubt(self) -> tuple[Ticket, ...]:
+        """The tickets of silent workers that have yet to be settled."""
+        return tuple(own.ticket for own in self._with_standing(_Standing.IN_DOUBT))
+
+    def settle(self, ticket: Ticket, applied: list[bool]) -> None:
+        """Takes in whether each server had applied `ticket` when it was fenced there."""
+        own = self._open.get(ticket.serial)
+        if own is None or (own.standing, own.ticket.attempt) != (
+            _Standing.IN_DOUBT,
+            ticket.attempt,
+        ):
+            return  # another worker was quicker
+        own.ticket = ticket._replace(attempt=ticket.attempt + 1)
+        if all(applied):
+            self._confirm(ticket.serial)
+        elif any(applied):
+            own.standing = _Standing.HALF_APPLIED
+        else:
+            heapq.heappush(self._unused, self._open.pop(ticket.serial).ticket)
+            self._return_leases([] if self._sharded else [own.batch.position])
 
     def lease(self, rank: int, token: str, epoch: int) -> int | None:
         """The position of a global batch that no one else has, or None if there is none."""
@@ -200,16 +266,13 @@ class Dispatcher:
             return ClaimReply(evicted=True)
         member, self._opened = self._members[rank], True
         if claim.confirms is not None:
-            self._confirm(rank, *claim.confirms)
+            self._confirm(claim.confirms)
         if claim.end is not None and claim.epoch == self.epoch:
             member.exhausted, self._end = True, min(self._end, claim.end)
-        ticket = self._take_back(member, claim.returns)
+        ticket = self._take_back(claim.returns)
         if claim.resumes is not None and self.decision is not None:
-            self.decision, self._settings, self._checkpoints_taken = (
-                None,
-                claim.resumes,
-                self._checkpoints_taken + 1,
-            )
+            self.decision, self._settings = None, claim.resumes
+            self._checkpoints_taken += 1
             self._limit = self._next_limit()
         if claim.stop or (claim.preempt and rank == 0):
             self._wish = self._wish or (StopReason.STOPPED if claim.stop else StopReason.PREEMPTED)
@@ -217,11 +280,16 @@ class Dispatcher:
             self._limit = self._issued
         self._watch()
         self._end_step()
-        if ticket is None and claim.has_batch and claim.epoch == self.epoch:
-            ticket = self._grant(rank)
+        is_free, redo = ticket is None and claim.epoch == self.epoch, None
+        if is_free and claim.batch is not None:
+            ticket = self._reissue(rank, claim.batch)
+        if is_free and ticket is None and not (claim.preempt and rank):  # such a worker is leaving
+            redo = self._assign_redo(rank)
+        if is_free and ticket is None and redo is None and claim.batch is not None:
+            ticket = self._grant(rank, claim.batch)
         else:
             self._queue.pop(rank, None)
-        lease = self.lease(rank, token, claim.epoch) if claim.wants_lease else None
+        lease = self.lease(rank, token, claim.epoch) if claim.wants_lease and redo is None else None
         return ClaimReply(
             ticket,
             lease,
@@ -230,6 +298,8 @@ class Dispatcher:
             self._has_leases(),
             self._checkpoints_taken,
             self.decision,
+            in_doubt=self.in_doubt(),
+            redo=redo,
         )
 
     def _next_limit(self) -> float:
@@ -252,65 +322,115 @@ class Dispatcher:
         self._returned = [position for position in self._returned if position < self._end]
         return not self._sharded and (bool(self._returned) or self._leased_to < self._end)
 
-    def _grant(self, rank: int) -> Ticket | None:
-        if self.decision is not None or not (self._orphans or self._issued < self._limit):
+    def _with_standing(self, standing: _Standing) -> list[_OpenTicket]:
+        return [own for own in self._open.values() if own.standing is standing]
+
+    def _grant(self, rank: int, batch: HeldBatch) -> Ticket | None:
+        if self.decision is not None or not (self._unused or self._issued < self._limit):
             return None
+        held = self._with_standing(_Standing.HELD) + self._with_standing(_Standing.IN_DOUBT)
         if (bound := self._max_staleness) is not None:
             # A gradient is at most as stale as the number of tickets that were out beside it.
             self._queue.setdefault(rank)
-            if next(iter(self._queue)) != rank or any(n >= bound for n in self._overlaps.values()):
+            if next(iter(self._queue)) != rank or any(own.overlaps >= bound for own in held):
                 return None
             del self._queue[rank]
-        if self._orphans:
-            ticket = heapq.heappop(self._orphans)
+        if is_reissued := bool(self._unused):
+            ticket = heapq.heappop(self._unused)
         else:
             ticket = Ticket(self._serial, self._issued)
             self._serial, self._issued = self._serial + 1, self._issued + 1
-        self._overlaps = {serial: count + 1 for serial, count in self._overlaps.items()}
-        self._overlaps[ticket.serial] = len(self._overlaps)
-        self._members[rank].tickets[ticket.serial] = ticket
-        return ticket._replace(floor=min(self._overlaps))
+        self._open[ticket.serial] = _OpenTicket(ticket, rank, batch, 0, is_reissued=is_reissued)
+        return self._hand_out(self._open[ticket.serial], rank, held)
 
-    def _take_back(self, member: _Member, ticket: Ticket | None) -> Ticket | None:
+    def _reissue(self, rank: int, batch: HeldBatch) -> Ticket | None:
+        """The half-applied ticket of `batch`, if there is one."""
+        for own in self._with_standing(_Standing.HALF_APPLIED):
+            if own.batch.position == batch.position and (own.rank == rank or not self._sharded):
+                own.is_reissued = True
+                return self._hand_out(own, rank, self._with_standing(_Standing.HELD))
+        return None
+
+    def _hand_out(self, own: _OpenTicket, rank: int, others: list[_OpenTicket]) -> Ticket:
+        for other in others:
+            other.overlaps += 1
+        own.standing, own.rank, own.overlaps = _Standing.HELD, rank, len(others)
+        self._members[rank].leases.discard(own.batch.position)  # the ticket holds it now
+        floor = min([*self._open, *(ticket.serial for ticket in self._unused)])
+        return own.ticket._replace(floor=floor)
+
+    def _assign_redo(self, rank: int) -> int | None:
+        """Has `rank` read a half-applied global batch, unless each has a worker already."""
+        waiting = [] if self._sharded else self._with_standing(_Standing.HALF_APPLIED)
+        owners = {p: r for r, member in self._members.items() for p in member.leases}
+        positions = [own.batch.position for own in waiting]
+        free = [position for position in positions if position not in owners]
+        if not free or any(owners.get(position) == rank for position in positions):
+            return None
+        member = self._members[rank]
+        self._return_leases(member.leases)
+        member.leases, member.exhausted = {free[0]}, False
+        return free[0]
+
+    def _return_leases(self, positions: Iterable[int]) -> None:
+        bound = {own.batch.position for own in self._open.values()}
+        self._returned = sorted({*self._returned, *positions} - bound)
+
+    def _take_back(self, ticket: Ticket | None) -> Ticket | None:
         """Takes an unused ticket back, unless that would leave a gap: then it must be used."""
-        if ticket is None or not ticket.serial == self._serial - 1 > self._last_evicted:
+        if ticket is None or ticket.serial != self._serial - 1:
             return ticket
-        del member.tickets[ticket.serial], self._overlaps[ticket.serial]
+        if (own := self._open[ticket.serial]).is_reissued:
+            return ticket
+        if not self._sharded:
+            self._members[own.rank].leases.add(own.batch.position)
+        del self._open[ticket.serial]
         self._serial, self._issued = self._serial - 1, self._issued - 1
         return None
 
-    def _confirm(self, rank: int, serial: int, position: int, cursor: ShardCursor | None) -> None:
-        member = self._members[rank]
-        del member.tickets[serial], self._overlaps[serial]
-        if cursor is not None:
-            self._cursors[rank] = cursor
+    def _confirm(self, serial: int) -> None:
+        own = self._open.pop(serial)
+        if own.batch.cursor is not None:
+            self._cursors[own.rank] = own.batch.cursor
             return
-        member.leases.discard(position)
         used = self._cursors[0]
-        used.done.append(position)
+        used.done.append(own.batch.position)
         used.state = None
         while used.batch in used.done:
             used.done.remove(used.batch)
             used.batch += 1
 
-    def _evict(self, member: _Member) -> None:
-        for serial, ticket in member.tickets.items():
-            del self._overlaps[serial]
-            heapq.heappush(self._orphans, ticket)
-            self._last_evicted = max(self._last_evicted, serial)
-        self._returned = sorted({*self._returned, *member.leases})
-        member.token, member.tickets, member.leases = None, {}, set()
+    def _evict(self, rank: int) -> None:
+        member = self._members[rank]
+        for own in self._with_standing(_Standing.HELD):
+            if own.rank == rank:
+                own.standing = _Standing.IN_DOUBT
+        self._return_leases(member.leases)
+        member.token, member.leases = None, set()
         self._queue.clear()
 
     def _watch(self) -> None:
-        now = self._clock()
+        detector, timeouts = self._detector, self._timeouts
         for rank, member in self._members.items():
-            if member.token is not None and now - member.seen > member.patience:
+            if member.token is not None and detector.is_dead(rank, member.patience):
                 logger.warning("%s is silent. Others take over its work.", self._name(rank))
-                self._evict(member)
-        chief = self._members.get(0)
-        if chief is not None and now - chief.seen > self._timeouts.startup + self._timeouts.silence:
+                self._evict(rank)
+        if 0 in self._members and detector.is_dead(0, timeouts.startup + timeouts.silence):
             raise AbsentPeerError(f"{self._name(0)} is gone, and has not been started again.")
+        for own in self._with_standing(_Standing.HALF_APPLIED) if self._sharded else ():
+            if self._has_given_up_on(own.rank):
+                logger.warning(
+                    "%s is gone. Only some servers have applied its batch %d, and no other worker "
+                    "can read that.",
+                    self._name(own.rank),
+                    own.batch.position,
+                )
+                self._confirm(own.ticket.serial)
+
+    def _has_given_up_on(self, rank: int) -> bool:
+        timeouts = self._timeouts
+        limit = timeouts.silence if rank in self._members else timeouts.startup
+        return self._detector.is_dead(rank, limit)
 
     def _name(self, rank: int) -> str:
         return self._names[rank] if rank < len(self._names) else f"The worker of rank {rank}"
@@ -318,16 +438,13 @@ class Dispatcher:
     def _pass_is_over(self) -> bool:
         if not self._sharded:
             return self._cursors[0].batch >= self._end
-        now, timeouts = self._clock(), self._timeouts
         waiting = [
             r
             for r in range(len(self._cursors))
             if r not in self._members or not self._members[r].exhausted
         ]
-        for rank in waiting:
-            member = self._members.get(rank)
-            if now < (member.seen + timeouts.silence if member else self._began + timeouts.startup):
-                return False
+        if not all(map(self._has_given_up_on, waiting)):
+            return False
         for rank in waiting:
             logger.warning(
                 "%s is gone. This epoch ends without the rest of its shard.", self._name(rank)
@@ -335,12 +452,12 @@ class Dispatcher:
         return True
 
     def _end_step(self) -> None:
-        if self.decision is not None or self._overlaps:
+        if self.decision is not None or self._open:
             return
         pass_is_over, plan = self._pass_is_over(), self._plan
-        if self._orphans and not pass_is_over:
+        if self._unused and not pass_is_over:
             return
-        self._issued, self._orphans = self._issued - len(self._orphans), []  # no batch is left
+        self._issued, self._unused = self._issued - len(self._unused), []  # no batch is left
         save, stop_reason = self._issued >= self._limit, self._wish
         if self._issued == plan.last_step:
             stop_reason = StopReason.STEPS

@@ -61,6 +61,10 @@ class ParameterService:
         values, rows = shard.push(push), [shard.lookup(*lookup) for lookup in lookups]
         return values, rows, None if piggyback is None else self._host.answer(piggyback)
 
+    def fence(self, key: str, serial: int, attempt: int) -> bool:
+        """See `ParameterShard.fence`."""
+        return self._shard(key).fence(serial, attempt)
+
     def save(self, key: str, path: str) -> tuple[Index, dict[str, Slots]]:
         """See `ParameterShard.save`."""
         return self._shard(key).save(path)

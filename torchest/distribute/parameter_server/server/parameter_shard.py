@@ -33,6 +33,7 @@ class InitialValues:
 
     values: dict[str, torch.Tensor | InitialRows] = field(default_factory=dict)
     checkpoint: str | None = None
+    fast_paths: bool = True
 
 
 class Push(NamedTuple):
@@ -45,6 +46,7 @@ class Push(NamedTuple):
         dense: The flat gradients.
         untouched: The numbers of the dense parameters that have no gradient.
         rows: For each table that was used: distinct row numbers, and their gradients.
+        attempt: See `Ticket`.
     """
 
     serial: int
@@ -53,6 +55,7 @@ class Push(NamedTuple):
     dense: list[torch.Tensor]
     untouched: list[int]
     rows: dict[str, tuple[np.ndarray, torch.Tensor]]
+    attempt: int = 0
 
 
 class DenseValues(NamedTuple):
@@ -70,6 +73,7 @@ class ParameterShard:
         self._lock = threading.Lock()
         self._version, self._floor = 0, 0
         self._applied: set[int] = set()
+        self._fences: dict[int, int] = {}  # for a serial, the last attempt that is refused
         checkpoint = Checkpoint(origin.checkpoint) if origin.checkpoint else None
         self._flat = FlatLayout(placement.dense_on(server))
         self._dense = self._flat.join(
@@ -83,7 +87,8 @@ class ParameterShard:
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
         self._steps = {
-            name: fast_optimizer_step(optimizer) for name, optimizer in self._optimizers.items()
+            name: fast_optimizer_step(optimizer) if origin.fast_paths else optimizer.step
+            for name, optimizer in self._optimizers.items()
         }
         self._check_finite = FiniteCheck(self._tensors)
         if checkpoint is not None:
@@ -102,16 +107,24 @@ class ParameterShard:
     def push(self, push: Push) -> DenseValues:
         """Applies an update unless it has been applied already, and returns the fresh values."""
         with self._lock:
-            if push.serial >= self._floor and push.serial not in self._applied:
+            is_fenced = push.attempt <= self._fences.get(push.serial, -1)
+            if not (is_fenced or self._has_applied(push.serial)):
                 self._apply(push)
                 self._floor = max(self._floor, push.floor)
                 self._applied = {s for s in (*self._applied, push.serial) if s >= self._floor}
             return DenseValues(self._version, [flat.clone() for flat in self._dense])
 
+    def fence(self, serial: int, attempt: int) -> bool:
+        """Refuses that attempt at an update from now on. Returns whether it has been applied."""
+        with self._lock:
+            self._fences = {s: last for s, last in self._fences.items() if s >= self._floor}
+            self._fences[serial] = max(attempt, self._fences.get(serial, 0))
+            return self._has_applied(serial)
+
     def save(self, path: str) -> tuple[Index, dict[str, Slots]]:
         """Streams this server's slices into a checkpoint, and returns the slots that are left.
 
-        No ticket is out meanwhile, so nothing is locked or copied.
+        No ticket is out meanwhile, and a late push is fenced, so nothing is locked or copied.
         """
         own = [placed for placed in self._placement.parameters if placed.name in self._tensors]
         weights = {key: self._slice(p, self._tensors[p.name]) for p in own for key in p.keys}
@@ -136,6 +149,9 @@ class ParameterShard:
         index = write_section(path, MODEL, weights)
         index.add(write_section(path, OPTIMIZER, tensors))
         return index, others
+
+    def _has_applied(self, serial: int) -> bool:
+        return serial < self._floor or serial in self._applied
 
     def _apply(self, push: Push) -> None:
         for number, gradient in enumerate(self._flat.split(push.dense)):

@@ -79,9 +79,8 @@ class AsynchronousEngine(Engine):
         self._checkpoints_taken = 0
         self._begun = self._saving = False
         self._leaving: tuple[int, float] | None = None
-        self._current: tuple[int, ShardCursor | None] = (0, None)
         self._ticket: Ticket | None = None
-        self._unconfirmed: tuple[int, int, ShardCursor | None] | None = None
+        self._unconfirmed: int | None = None  # the serial of a push that the next claim confirms
         self._join()
         self._client.pull()
 
@@ -99,9 +98,7 @@ class AsynchronousEngine(Engine):
         if self._ticket is None:
             return None
         self._catch_up(self._ticket.step)
-        batch, cursor = self._reader.take()
-        self._current = batch.position, cursor
-        return batch
+        return self._reader.take()
 
     def compute(self, batch: LocalBatch | None, control: ControlFlags) -> StepResult | None:
         if batch is None:
@@ -121,10 +118,16 @@ class AsynchronousEngine(Engine):
             piggyback = self._member.claim_call(self._claim(), waits=False)
             coming = self._reader.batch and self._reader.batch.value
         reply = self._client.push(
-            ticket.serial, ticket.floor, result.optimize, self._reducer.rows, piggyback, coming
+            ticket.serial,
+            ticket.floor,
+            result.optimize,
+            self._reducer.rows,
+            piggyback,
+            coming,
+            ticket.attempt,
         )
         result.curves["staleness"] = self._client.staleness
-        self._unconfirmed = (ticket.serial, *self._current)
+        self._unconfirmed = ticket.serial
         self._state.step = ticket.step + 1
         if self._scheduled_step == ticket.step:
             self._state.lr_schedulers.after_step(result.loss)
@@ -211,10 +214,10 @@ class AsynchronousEngine(Engine):
     def _claim(self, **more: Any) -> Claim:
         confirms, self._unconfirmed = self._unconfirmed, None
         reader = self._reader
-        has_batch = reader.batch is not None and self._leaving is None
-        return Claim(
-            reader.epoch, has_batch, confirms, None, reader.end, reader.wants_lease
-        )._replace(**more)
+        batch = reader.held() if self._leaving is None else None
+        return Claim(reader.epoch, batch, confirms, None, reader.end, reader.wants_lease)._replace(
+            **more
+        )
 
     def _claim_alone(self, control: ControlFlags) -> None:
         settings = None
@@ -234,6 +237,10 @@ class AsynchronousEngine(Engine):
             self._join()
             return
         self._ticket = reply.ticket
+        self._member.settle(reply.in_doubt)
+        if reply.redo is not None:
+            self._reader.start(reply.epoch, ShardCursor())
+            self._reader.add_lease(reply.redo)
         if reply.lease is not None:
             self._reader.add_lease(reply.lease)
         if reply.epoch != self._reader.epoch:

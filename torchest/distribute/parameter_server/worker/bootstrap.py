@@ -75,6 +75,7 @@ def _send_model(servers: list[Peer], key: str, setup: EngineSetup, placement: Pl
             first = InitialValues(checkpoint=setup.saved.path)
         else:
             first = initial_values(setup.state.model, placement, server)
+        first.fast_paths = setup.options.fast_paths
         return call_of(ParameterService.load_shard, key, placement, server, first)
 
     if setup.model_dir_id is not None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from torchest.data.source import Partition
 from torchest.distribute.input.replica_input import ReplicaInput
+from torchest.distribute.parameter_server.server.dispatcher import HeldBatch
 from torchest.state.input_state import ShardCursor
 from torchest.step.local_batch import LocalBatch
 
@@ -61,15 +62,22 @@ class LeasedReader:
         self._batches = None
         self._asked.clear()
 
-    def take(self) -> tuple[LocalBatch, ShardCursor | None]:
-        """Hands the batch over. For a shard, also the place to go on from after it."""
-        share, self.batch = self.batch, None
-        assert share is not None  # a ticket is claimed only with a batch in hand
+    def held(self) -> HeldBatch | None:
+        """The batch in hand, as the dispatcher needs to know it."""
+        if self.batch is None:
+            return None
         if not self._inputs.sharded:
-            return share, None
-        after = share.position + 1
+            return HeldBatch(self.batch.position)
+        after = self.batch.position + 1
         state = self._inputs.source.state(after)
-        return share, dataclasses.replace(self._start_of_input, batch=after, state=state)
+        cursor = dataclasses.replace(self._start_of_input, batch=after, state=state)
+        return HeldBatch(self.batch.position, cursor)
+
+    def take(self) -> LocalBatch:
+        """Hands the batch over."""
+        batch, self.batch = self.batch, None
+        assert batch is not None  # a ticket is claimed only with a batch in hand
+        return batch
 
     def _positions(self) -> Iterator[int]:
         own = itertools.count(self._cursor.batch)

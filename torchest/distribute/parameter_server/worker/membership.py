@@ -1,13 +1,13 @@
 """A worker's part in one job on the servers: setting it up or joining it, and staying in it."""
 
 import contextlib
-import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec, TypeVar
 
+from torchest.cluster.health.heartbeat import Heartbeat
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
@@ -15,7 +15,12 @@ from torchest.core import progress
 from torchest.core.errors import TorchestError
 from torchest.core.polling import CancelCheck, poll
 from torchest.distribute.context import InputContext
-from torchest.distribute.parameter_server.server.dispatcher import Claim, ClaimReply, Dispatcher
+from torchest.distribute.parameter_server.server.dispatcher import (
+    Claim,
+    ClaimReply,
+    Dispatcher,
+    Ticket,
+)
 from torchest.distribute.parameter_server.server.job_service import JobService
 from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
@@ -82,15 +87,26 @@ class Membership:
         self._worker, self._key, self._first = worker, key, worker.servers[0]
         self._rank, self._token = worker.task.rank, uuid.uuid4().hex
         self._error: TorchestError | None = None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="torchest-heartbeat", daemon=True)
+        self._heartbeat: Heartbeat | None = None
 
     def join(self) -> ShardCursor:
         """Joins, or joins again after an eviction. Returns this worker's place in the input."""
-        cursor = self.wait_for(lambda: self.ask(Dispatcher.join, self._rank, self._token))
-        if self._thread.ident is None:
-            self._thread.start()
+
+        def try_to_join() -> ShardCursor | None:
+            if (cursor := self.ask(Dispatcher.join, self._rank, self._token)) is None:
+                self.settle(self.ask(Dispatcher.in_doubt))
+            return cursor
+
+        cursor = self.wait_for(try_to_join)
+        self._heartbeat = self._heartbeat or Heartbeat("heartbeat", _BEAT_SECS, self._beat)
         return cursor
+
+    def settle(self, tickets: Sequence[Ticket]) -> None:
+        """Fences the tickets of silent workers on every server, and reports the outcome."""
+        for ticket in tickets:
+            fence = call_of(ParameterService.fence, self._key, ticket.serial, ticket.attempt)
+            applied = [server.send(fence)() for server in self._worker.servers]
+            self.ask(Dispatcher.settle, ticket, applied)
 
     def wait_for(self, find: Callable[[], T | None]) -> T:
         """Polls until `find` returns a value. It raises if the chief is lost meanwhile."""
@@ -127,13 +143,14 @@ class Membership:
 
     def close(self) -> None:
         """Stops the heartbeat."""
-        self._stopping.set()
+        if self._heartbeat is not None:
+            self._heartbeat.stop(wait=False)
 
-    def _beat(self) -> None:
+    def _beat(self) -> bool:
         try:
-            while not self._stopping.wait(_BEAT_SECS):
-                self.ask(Dispatcher.beat, self._rank, self._token)
-                for server in self._worker.servers if self._worker.task.is_chief else ():
-                    self.servers_signalled |= server.call(ParameterService.status, self._key)[1]
+            self.ask(Dispatcher.beat, self._rank, self._token)
+            for server in self._worker.servers if self._worker.task.is_chief else ():
+                self.servers_signalled |= server.call(ParameterService.status, self._key)[1]
         except TorchestError as error:
             self._error = error
+        return self._error is not None

@@ -105,6 +105,7 @@ class ParameterClient:
         rows: RowGradients,
         piggyback: RpcCall[R] | None = None,
         next_batch: Any = None,
+        attempt: int = 0,
     ) -> R | None:
         """Sends each server one message, with the gradients, and takes the fresh values back.
 
@@ -129,7 +130,7 @@ class ParameterClient:
         replies = []
         for number, server in enumerate(self._servers):
             own = {name: parts[number] for name, parts in split.items()}
-            push = Push(serial, floor, settings, *self._dense_gradients(number), own)
+            push = Push(serial, floor, settings, *self._dense_gradients(number), own, attempt)
             lookups = [(name, parts[number]) for name, parts in wanted]
             extra = None if number else piggyback
             replies.append(
