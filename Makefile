@@ -59,6 +59,6 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[data,serve,s3,examples,dev]"
+	$(BIN)/pip install --quiet --editable ".[data,serve,s3,zmq,examples,dev]"
 	$(BIN)/python -m compileall -q torchest
 	touch $@

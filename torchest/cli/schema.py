@@ -90,6 +90,8 @@ class StrategySection(Section):
     num_ps: Int | None = None
     num_gpus_per_worker: Int | None = None
     max_staleness: Int | None = None
+    transport: Literal["rpc", "zmq"] | None = None
+    encrypt: bool | None = None
 
     @model_validator(mode="before")
     @classmethod

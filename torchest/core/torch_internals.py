@@ -168,11 +168,13 @@ class RpcAgent:
     """
 
     def __init__(self, name: str, threads: int) -> None:
-        import torch.distributed.autograd
-        from torch.distributed import rpc
-
+        try:
+            rpc = importlib.import_module("torch.distributed.rpc")
+            autograd = importlib.import_module("torch.distributed.autograd")
+        except ImportError:
+            raise _without_rpc("torch.distributed.rpc") from None
         agent_class = _required(rpc, "TensorPipeAgent")
-        init_autograd = _required(torch.distributed.autograd, "_init")
+        init_autograd = _required(autograd, "_init")
         init_states = _required(probe(rpc, "api"), "_init_rpc_states")
         self._update = _required(agent_class, "_update_group_membership")
         # These two need one port. torch's defaults open 17, and `shm` has been seen to stall.
@@ -197,11 +199,15 @@ class RpcAgent:
 
 def _required(owner: Any, name: str) -> Any:
     if (found := probe(owner, name)) is None:
-        raise ClusterError(
-            f"Parameter servers need torch.distributed.rpc's {name}, which torch "
-            f"{torch.__version__} lacks here. Use a Linux build of torch 2.11 to 2.14."
-        )
+        raise _without_rpc(f"torch.distributed.rpc's {name}")
     return found
+
+
+def _without_rpc(missing: str) -> ClusterError:
+    return ClusterError(
+        f"Parameter servers need {missing}, which torch {torch.__version__} lacks here. Use "
+        'ParameterServerStrategy(transport="zmq"), or a Linux build of torch 2.11 to 2.14.'
+    )
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:

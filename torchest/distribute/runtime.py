@@ -51,6 +51,10 @@ class Runtime:
 
     # What a strategy's runtime overrides, in the order in which a job calls it.
 
+    def needs_stores(self) -> bool:
+        """Whether the tasks of a cluster serve a store on their listed ports."""
+        return True
+
     def takes_part(self, task: Task) -> bool:
         """Whether `task` has anything to do while the job trains."""
         return task.is_trainer

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torchest.cluster.topology.cluster_spec import PS, WORKER
 from torchest.cluster.topology.task import Launcher, Task
-from torchest.cluster.transport import store
+from torchest.cluster.transport import ports, store
 from torchest.cluster.transport.addresses import Address, is_loopback
 from torchest.core.errors import ClusterError, ConfigError
 from torchest.core.polling import poll
@@ -61,9 +61,9 @@ class _Operator(Launcher):
         return [task.address_of(*other).host for other in task.listed]
 
     @contextlib.contextmanager
-    def running(self, task: Task) -> Iterator[None]:
+    def running(self, task: Task, with_store: bool = True) -> Iterator[None]:
         """Has the chief exit last, because an operator ends the whole job when the chief exits."""
-        _hold_port(task)
+        _hold_port(task, with_store)
         yield
         if task.is_chief:
             atexit.unregister(_wait_for_exits)
@@ -74,11 +74,12 @@ TORCHRUN = _Torchrun("torchrun", has_launched=True, is_external=True)
 TF_CONFIG = _Operator("TF_CONFIG", has_launched=True, is_external=True, restarts_one_task=True)
 
 
-def _hold_port(task: Task) -> None:
+def _hold_port(task: Task, with_store: bool) -> None:
     """Listens on the task's port until the process ends, so that the chief can see it exit."""
     if task.local_rank == 0:
         with contextlib.suppress(ClusterError, ConfigError):  # it is raised where the port is used
-            store.serve(task.address_of(task.type, task.index), task.name)
+            hold = store.serve if with_store else ports.hold
+            hold(task.address_of(task.type, task.index), task.name)
 
 
 def _wait_for_exits(chief: Task) -> None:

@@ -56,8 +56,13 @@ class Launcher:
         """The other machines that must be able to reach `task`, as far as it knows."""
         return []
 
-    def running(self, task: "Task") -> contextlib.AbstractContextManager[None]:
-        """Surrounds the work of `task` with whatever this launcher expects of it."""
+    def running(
+        self, task: "Task", with_store: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the work of `task` with whatever this launcher expects of it.
+
+        `with_store` says whether the job wants a store on the task's listed port.
+        """
         return contextlib.nullcontext()
 
 

@@ -15,6 +15,8 @@ from torchest.core.errors import ClusterError, ConfigError
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
+held: dict[int, socket.socket] = {}  # by port: what `ports.hold` keeps until `listen` asks for it
+
 
 class Address(NamedTuple):
     """Where a task listens."""
@@ -44,6 +46,8 @@ def is_loopback(host: str) -> bool:
 
 def listen(address: Address, owner: str) -> socket.socket:
     """Listens on loopback if `address` is there; else everywhere, as its host may be a proxy."""
+    if (listener := held.pop(address.port, None)) is not None:
+        return listener
     host = LOOPBACK if address.host.lower() == "localhost" else address.host
     try:
         if is_loopback(host):
@@ -68,6 +72,17 @@ def reserve_port(near: Address) -> socket.socket:
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((LOOPBACK if is_loopback(near.host) else "", 0))
     return holder
+
+
+def own_host_towards(host: str) -> str:
+    """What other machines should call this one, if they all reach `host`."""
+    with contextlib.suppress(OSError):
+        family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # picks a route and sends nothing
+            own = probe.getsockname()[0]
+            return host if is_loopback(own) else own
+    return socket.gethostname()
 
 
 def interface_towards(hosts: Iterable[str]) -> str | None:

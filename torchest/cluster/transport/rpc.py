@@ -1,37 +1,25 @@
-"""Typed calls between tasks, on torch.distributed.rpc.
+"""Typed calls between tasks, and the interface of the transports that carry them.
 
 A call names a method of a service class, as in `peer.call(ParameterService.pull, key)`, so mypy
-checks its arguments and its result.
-
-`rpc.init_rpc` cannot take a restarted task back. So every process is an RPC group of one, and adds
-each peer to its own group by URL, under a name that it has never used before.
+checks its arguments and its result. `torch_rpc` and `zeromq` are the two transports.
 """
 
-import atexit
-import contextlib
-import itertools
-import threading
-import uuid
-from collections.abc import Callable
+import abc
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
-from torch.distributed import rpc
-
-from torchest.cluster.transport import addresses
-from torchest.core.errors import PeerLostError, TorchestError
-from torchest.core.torch_internals import RpcAgent, hide_native_warnings
+from torchest.cluster.transport.addresses import Address
+from torchest.core.errors import ClusterError, PeerLostError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_THREADS = 32
-_MAX_LINKS = 32767
+THREADS = 32  # how many calls a task answers at a time
 
-_lock = threading.Lock()
-_agent: Any = None
-_numbers = itertools.count(1)
-_handler: Any = None
+
+class RefusedError(ClusterError):
+    """A task is there, but it and this one do not accept each other. Its job continues."""
 
 
 @dataclass
@@ -56,66 +44,21 @@ def call_of(
     return RpcCall(service, name, args, kwargs)
 
 
-def start(interface: str | None) -> str:
-    """Starts this process's agent on `interface` unless it is running, and returns its URL."""
-    global _agent
-    with _lock:
-        if _agent is None:
-            hide_native_warnings()
-            with addresses.binding_to(interface):
-                _agent = RpcAgent(uuid.uuid4().hex, _THREADS)
-            atexit.register(rpc.shutdown, graceful=False)
-        return _agent.url
+Handler = Callable[[RpcCall[Any]], Any]
 
 
-def answer_with(handler: Callable[[RpcCall[Any]], Any]) -> None:
-    """Has `handler` answer all calls to this process, in threads. Set it before `start`."""
-    global _handler
-    _handler = handler
+class Peer(abc.ABC):
+    """One run of the task `name`. A call fails after `timeout` seconds. Threads may share it."""
 
-
-def _answer(*call: Any) -> tuple[bool, Any]:
-    # An exception that torch carried back could not be told from a broken connection.
-    try:
-        return True, _handler(RpcCall(*call))
-    except TorchestError as error:
-        return False, error
-
-
-class Peer:
-    """The task `name`, whose agent is at `url`. A call fails after `timeout` seconds."""
-
-    def __init__(self, name: str, url: str, timeout: float) -> None:
+    def __init__(self, name: str, timeout: float) -> None:
         self.name, self._timeout = name, timeout
-        with _lock:
-            number = next(_numbers)
-            if number > _MAX_LINKS:
-                raise PeerLostError(f"This process has used up its {_MAX_LINKS} links. Restart it.")
-            self._info = rpc.WorkerInfo(f"peer{number}", number)
-            _agent.add_peer(self._info, url)
 
+    @abc.abstractmethod
     def send(self, call: RpcCall[R]) -> Callable[[], R]:
         """Starts a call, and returns a function that waits for its result.
 
         Tensors among its arguments must stay unchanged until then, and must not be views.
         """
-        try:
-            future = rpc.rpc_async(
-                self._info, _answer, (*vars(call).values(),), None, self._timeout
-            )
-        except RuntimeError as error:
-            raise self._lost(error) from None
-
-        def result() -> R:
-            try:
-                succeeded, value = future.wait()
-            except RuntimeError as error:
-                raise self._lost(error) from None
-            if not succeeded:
-                raise value
-            return value
-
-        return result
 
     def call(
         self, method: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
@@ -123,12 +66,38 @@ class Peer:
         """Calls `method` on the peer's instance of its service, and returns the result."""
         return self.send(call_of(method, *args, **kwargs))()
 
+    @abc.abstractmethod
     def close(self) -> None:
         """Forgets the peer. After an error, make a new one."""
-        with _lock, contextlib.suppress(RuntimeError):
-            _agent.remove_peer(self._info)
 
-    def _lost(self, error: RuntimeError) -> PeerLostError:
-        silent = "timeout" in str(error).lower()
+    def _lost(self, silent: bool) -> PeerLostError:
         what = f"has been silent for {self._timeout:g} s" if silent else "is gone"
         return PeerLostError(f"{self.name} {what}.")
+
+
+class Transport(abc.ABC):
+    """What carries calls. It holds only settings, so it can be sent to another process.
+
+    Attributes:
+        name: What `ParameterServerStrategy` calls it.
+        picks_its_port: Whether it ignores the address that `serve` is given, so that a task must
+            keep a store on its listed port to say where it is.
+    """
+
+    name: ClassVar[str]
+    picks_its_port: ClassVar[bool]
+
+    @abc.abstractmethod
+    def start(self, hosts: Sequence[str]) -> None:
+        """Readies this process for calls to and from `hosts`. It comes before the other methods."""
+
+    @abc.abstractmethod
+    def serve(self, handler: Handler, name: str, address: Address) -> str:
+        """Has `handler` answer calls to the task `name`, in threads, until the process ends.
+
+        Returns the URL to connect to. Port 0 picks a free one.
+        """
+
+    @abc.abstractmethod
+    def connect(self, name: str, url: str, timeout: float) -> Peer:
+        """The task at `url`. If none answers, this or the first call raises `PeerLostError`."""

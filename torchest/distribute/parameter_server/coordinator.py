@@ -5,6 +5,7 @@ import contextlib
 import functools
 import heapq
 import itertools
+import logging
 import threading
 import time
 import uuid
@@ -23,7 +24,7 @@ from torchest.cluster.topology.cluster_spec import CHIEF, PS, WORKER
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import Peer, call_of
+from torchest.cluster.transport.rpc import Peer, RefusedError, Transport, call_of
 from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, PeerLostError, TorchestError
 from torchest.distribute.parameter_server import directory, executor
@@ -38,12 +39,15 @@ from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
 )
 from torchest.distribute.parameter_server.service_host import ServiceHost, call_slowly, tell_all
-from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
+from torchest.distribute.parameter_server.strategy import ParameterServerStrategy, transport_of
 from torchest.distribute.parameter_server.worker import server_variable
 from torchest.distribute.parameter_server.worker.parameter_client import initial_values
 from torchest.distribute.replica import RuntimeSettings, using_resources
 from torchest.distribute.strategy import runtime_of
 
+logger = logging.getLogger(__name__)
+
+_REFUSED_SECS = 10.0
 _MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
 
 
@@ -75,8 +79,9 @@ class ClusterCoordinator:
             )
         self.strategy = strategy
         self._timeouts = Timeouts(silence=timeout_secs)
+        self._transport = transport_of(strategy)
         tasks = _tasks(strategy)
-        serve = functools.partial(_serve, self._timeouts)
+        serve = functools.partial(_serve, self._transport, self._timeouts)
         if not tasks[0].is_chief:
             serve(tasks[0])
             raise SystemExit(0)
@@ -90,7 +95,9 @@ class ClusterCoordinator:
         with contextlib.ExitStack() as stack:
             self._task, check = stack.enter_context(local_tasks.start_local_tasks(tasks, serve))
             servers = [(PS, index) for index in range(self._task.count(PS))]
-            self._servers = directory.find_all(self._task, servers, self._timeouts, check)
+            self._servers = directory.find_all(
+                self._task, self._transport, servers, self._timeouts, check
+            )
             self._stack = stack.pop_all()
         executor.process.servers = self._servers
         server_variable.use_server(self._servers[0])
@@ -157,7 +164,8 @@ class ClusterCoordinator:
         )
         calls = (call_of(load, key, placement, n, firsts(n)) for n in range(placement.servers))
         call_slowly(self._servers, calls)
-        self._servers[0].call(ParameterService.set_template, key, pack((model, optimizers)))
+        template = call_of(ParameterService.set_template, key, pack((model, optimizers)))
+        call_slowly(self._servers[:1], [template])
         return SharedModel(key, placement)
 
     def close(self) -> None:
@@ -208,7 +216,7 @@ class ClusterCoordinator:
         deadline = time.monotonic() + 5  # a worker that is only late must still be told the end
         while not self._closed or (name not in self._workers and time.monotonic() < deadline):
             if name not in self._workers:
-                if (peer := directory.find(self._task, name, self._timeouts)) is None:
+                if (peer := self._find_worker(name)) is None:
                     time.sleep(0.05)
                     continue
                 tell_all([peer], call_of(ExecutorService.forget))
@@ -219,6 +227,16 @@ class ClusterCoordinator:
                     return
                 work, floor = heapq.heappop(self._waiting), min(self._unfinished)
             self._run(name, floor, *work)
+
+    def _find_worker(self, name: directory.TaskId) -> Peer | None:
+        try:
+            return directory.find(self._task, self._transport, name, self._timeouts)
+        except RefusedError as error:  # the other workers go on, and this one may be put right
+            with self._changed:
+                if not self._closed:
+                    logger.warning("%s", error)
+                    self._changed.wait_for(lambda: self._closed, _REFUSED_SECS)
+            return None
 
     def _run(
         self,
@@ -271,6 +289,6 @@ def _tasks(strategy: ParameterServerStrategy) -> list[Task]:
     return tasks[:1] if task.launcher.has_launched else tasks
 
 
-def _serve(timeouts: Timeouts, task: Task) -> None:
+def _serve(transport: Transport, timeouts: Timeouts, task: Task) -> None:
     with using_resources(RuntimeSettings(task), torch.device("cpu")):
-        serve_one_job(task, timeouts, float("inf"))
+        serve_one_job(task, transport, timeouts, float("inf"))

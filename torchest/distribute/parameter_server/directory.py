@@ -1,4 +1,4 @@
-"""Publishing where a task's agent is, and finding those of other tasks."""
+"""Publishing where a task answers calls, and finding other tasks."""
 
 import contextlib
 import time
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
-from torchest.cluster.transport import addresses, rpc, store
+from torchest.cluster.transport import addresses, store
 from torchest.cluster.transport.addresses import Address
-from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.rpc import Handler, Peer, Transport
 from torchest.cluster.transport.store import StoreClient
 from torchest.core.errors import PeerLostError
 from torchest.core.polling import CancelCheck, poll
@@ -17,31 +17,31 @@ from torchest.distribute.parameter_server.service_host import ServiceHost
 TaskId = tuple[str, int]
 
 
-def start_agent(task: Task) -> str:
-    """Starts this process's agent, and the launcher's store if that falls to it."""
+def _start(task: Task, transport: Transport) -> None:
+    """Starts the transport, and the launcher's store if that falls to this process."""
+    transport.start(task.launcher.peer_hosts(task))
     if task.store is not None and task.is_chief and not task.store_is_served:
         store.serve(task.store, task.name)
-    return rpc.start(addresses.interface_towards(task.launcher.peer_hosts(task)))
 
 
-def publish(task: Task, timeouts: Timeouts) -> None:
-    """Says where this task's agent is: on the task's own port, or in its launcher's store."""
+def publish(task: Task, transport: Transport, handler: Handler, timeouts: Timeouts) -> None:
+    """Has `handler` answer this task's calls: on its listed port, or where a store says."""
     own = (task.type, task.index)
+    _start(task, transport)
+    url = transport.serve(handler, _name(own), _own_address(task))
+    if task.store is None and not transport.picks_its_port:
+        return
     address = task.store or store.near(store.serve(task.address_of(*own), task.name))
-    url = start_agent(task)
     if not poll(lambda: store.is_listening(address), timeouts.startup):
         raise startup_timeout_error([f"the store at {address}"], task, timeouts)
-    _link(task, address, task.name, timeouts).set(_key(own), url)
+    _link(task, address, task.name, timeouts).set(_key(transport, own), url)
 
 
-def find(task: Task, other: TaskId, timeouts: Timeouts) -> Peer | None:
-    """A link to `other`, or None if it does not answer yet."""
-    name, address = f"{other[0]}:{other[1]}", task.store or task.address_of(*other)
-    if not store.is_listening(address):
-        return None
+def find(task: Task, transport: Transport, other: TaskId, timeouts: Timeouts) -> Peer | None:
+    """A link to `other`, or None if it does not answer yet. It may raise `RefusedError`."""
     with contextlib.ExitStack() as undo, contextlib.suppress(PeerLostError):
-        if url := _link(task, address, name, timeouts).get(_key(other)):
-            peer = Peer(name, url, timeouts.silence)
+        if url := _url_of(task, transport, other, timeouts):
+            peer = transport.connect(_name(other), url, timeouts.silence)
             undo.callback(peer.close)
             if peer.call(ServiceHost.is_open):
                 undo.pop_all()
@@ -51,15 +51,19 @@ def find(task: Task, other: TaskId, timeouts: Timeouts) -> Peer | None:
 
 
 def find_all(
-    task: Task, others: Sequence[TaskId], timeouts: Timeouts, check: CancelCheck
+    task: Task,
+    transport: Transport,
+    others: Sequence[TaskId],
+    timeouts: Timeouts,
+    check: CancelCheck,
 ) -> list[Peer]:
     """Links to all of `others`. `check` is called while waiting for them, and may raise."""
-    start_agent(task)
+    _start(task, transport)
     found: dict[TaskId, Peer] = {}
 
     def all_found() -> bool:
         for other in others:
-            if other not in found and (peer := find(task, other, timeouts)):
+            if other not in found and (peer := find(task, transport, other, timeouts)):
                 found[other] = peer
         return len(found) == len(others)
 
@@ -76,5 +80,25 @@ def _link(task: Task, address: Address, owner: str, timeouts: Timeouts) -> Store
     return StoreClient(address, owner, timeouts.silence, store.PREFIX)
 
 
-def _key(task: TaskId) -> str:
-    return f"agent/{task[0]}:{task[1]}"
+def _own_address(task: Task) -> Address:
+    if task.store is None:
+        return task.address_of(task.type, task.index)
+    hosts = task.launcher.peer_hosts(task)
+    return Address(addresses.own_host_towards(hosts[0]) if hosts else addresses.LOOPBACK, 0)
+
+
+def _url_of(task: Task, transport: Transport, other: TaskId, timeouts: Timeouts) -> str | None:
+    address = task.store or task.address_of(*other)
+    if task.store is None and not transport.picks_its_port:
+        return str(address)
+    if not store.is_listening(address):
+        return None
+    return _link(task, address, _name(other), timeouts).get(_key(transport, other))
+
+
+def _name(task: TaskId) -> str:
+    return f"{task[0]}:{task[1]}"
+
+
+def _key(transport: Transport, task: TaskId) -> str:
+    return f"{transport.name}/{_name(task)}"

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import wait
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -14,7 +14,9 @@ from torchest.cluster.launch import launchers
 from torchest.cluster.topology.cluster_spec import ClusterSpec
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
-from torchest.cluster.transport import pickling, rpc
+from torchest.cluster.transport import pickling
+from torchest.cluster.transport.choice import transport_named
+from torchest.cluster.transport.rpc import Transport
 from torchest.core.errors import ConfigError
 from torchest.core.polling import CancelCheck
 from torchest.distribute.parameter_server import directory
@@ -35,23 +37,27 @@ _SIGNALLED_SECS = 25.0  # torchrun kills its workers 30 s after its signal
 _host: list[ServiceHost] = []
 
 
-def open_endpoint(task: Task, timeouts: Timeouts) -> ServiceHost:
+def open_endpoint(task: Task, transport: Transport, timeouts: Timeouts) -> ServiceHost:
     """Has this process answer calls as `task`, for as long as it lives."""
     if not _host:
         if task.is_trainer:
-            _host.append(ServiceHost(task.name, [lambda _: ExecutorService(task, timeouts)]))
+            services = [lambda _: ExecutorService(task, transport, timeouts)]
+            _host.append(ServiceHost(task.name, services))
         else:
             _host.append(ServiceHost(task.name, [ParameterService, JobService]))
-        rpc.answer_with(_host[0].answer)
-    directory.publish(task, timeouts)
+    directory.publish(task, transport, _host[0].answer, timeouts)
     return _host[0]
 
 
 def serve_one_job(
-    task: Task, timeouts: Timeouts, idle_secs: float, check: CancelCheck = None
+    task: Task,
+    transport: Transport,
+    timeouts: Timeouts,
+    idle_secs: float,
+    check: CancelCheck = None,
 ) -> Any:
     """Serves until the chief ends its job, and returns what that job returned on the chief."""
-    host = open_endpoint(task, timeouts)
+    host = open_endpoint(task, transport, timeouts)
     with host.taking_a_job() as result_future, _outlasting_signals(host):
         signalled_at = None
         while not wait([result_future], 0.1).done:
@@ -98,7 +104,8 @@ class Server:
     """A task's endpoint. As a `ps` it holds parameters; as a `worker` it runs scheduled functions.
 
     A task that only calls `Server(...).join()` needs none of the model's code beyond what can be
-    imported. Anyone who can reach the port can run code here: keep the cluster's network private.
+    imported. With the "rpc" transport, anyone who can reach the port can run code here: keep the
+    cluster's network private.
 
     Args:
         cluster_spec: The cluster.
@@ -106,6 +113,8 @@ class Server:
         task_index: This task's index. It may be left out if the job has only one task.
         config: A `RunConfig`, for its `num_cores`, `gpu_memory_fraction` and timeouts.
         start: Whether to start listening at once.
+        transport: The `transport` of the job's `ParameterServerStrategy`.
+        encrypt: Its `encrypt`.
     """
 
     def __init__(
@@ -115,7 +124,11 @@ class Server:
         task_index: int | None = None,
         config: ServerConfig | None = None,
         start: bool = True,
+        *,
+        transport: Literal["rpc", "zmq"] = "rpc",
+        encrypt: bool = True,
     ) -> None:
+        self._transport = transport_named(transport, encrypt)
         cluster = ClusterSpec(cluster_spec)
         job = (job_name or _only("job_name", cluster.jobs)).lower()
         index = _only("task_index", cluster.task_indices(job)) if task_index is None else task_index
@@ -135,7 +148,7 @@ class Server:
         """Takes the task's share of the machine, and listens on its port."""
         if not self._started:
             task, gpus = self._settings.task, torch.cuda.device_count()
-            open_endpoint(task, self._settings.timeouts)
+            open_endpoint(task, self._transport, self._settings.timeouts)
             device = torch.device("cuda:0" if gpus and task.is_trainer else "cpu")
             take_resources(self._settings, device)
             self._started = True
@@ -143,7 +156,7 @@ class Server:
     def join(self) -> None:
         """Serves until the job ends, and raises if it fails. It waits for a job without limit."""
         self.start()
-        serve_one_job(self._settings.task, self._settings.timeouts, float("inf"))
+        serve_one_job(self._settings.task, self._transport, self._settings.timeouts, float("inf"))
 
 
 def _only(argument: str, choices: list[Any]) -> Any:

@@ -1,6 +1,7 @@
 """A worker's side of `ClusterCoordinator`: it runs the functions that it is sent."""
 
 import contextlib
+import math
 import pickle
 import uuid
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from torchest.cluster.topology.cluster_spec import PS
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.rpc import Peer, Transport, call_of
 from torchest.core.errors import ConfigError
 from torchest.distribute import context
 from torchest.distribute.parameter_server import directory
@@ -24,6 +25,7 @@ from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
 )
+from torchest.distribute.parameter_server.service_host import PIECE_BYTES, call_slowly
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.parameter_client import ParameterClient
 from torchest.distribute.parameter_server.worker.server_variable import use_server
@@ -46,8 +48,8 @@ process = _WorkerState()
 class ExecutorService:
     """Runs a coordinator's functions, one at a time."""
 
-    def __init__(self, task: Task, timeouts: Timeouts) -> None:
-        self._task, self._timeouts = task, timeouts
+    def __init__(self, task: Task, transport: Transport, timeouts: Timeouts) -> None:
+        self._task, self._transport, self._timeouts = task, transport, timeouts
 
     def forget(self) -> None:
         """Drops what an earlier coordinator left."""
@@ -59,7 +61,9 @@ class ExecutorService:
         try:
             if not process.servers:
                 servers = [(PS, index) for index in range(task.count(PS))]
-                process.servers = directory.find_all(task, servers, self._timeouts, None)
+                process.servers = directory.find_all(
+                    task, self._transport, servers, self._timeouts, None
+                )
                 use_server(process.servers[0])
             strategy, fn, args, kwargs = pickling.loads(function)
             process.serial = serial, floor
@@ -131,14 +135,15 @@ class SharedModel:
         """The model's state, with its tables fetched whole."""
         state = {key: value.clone() for key, value in self.pull().state_dict().items()}
         for placed, table in zip(self._placement.tables, self._local()[2].tables, strict=True):
-            state.update(dict.fromkeys(placed.keys, table.read(np.arange(placed.shape[0]))))
+            size = math.prod(placed.shape) * placed.dtype.itemsize
+            blocks = np.array_split(np.arange(placed.shape[0]), size // PIECE_BYTES + 1)
+            state.update(dict.fromkeys(placed.keys, torch.cat(list(map(table.read, blocks)))))
         return state
 
     def _local(self) -> tuple[nn.Module, dict[str, Optimizer], ParameterClient]:
         if self._key not in process.kept:
-            model, optimizers = pickle.loads(
-                process.servers[0].call(ParameterService.template, self._key)
-            )
+            fetch = call_of(ParameterService.template, self._key)
+            model, optimizers = pickle.loads(call_slowly(process.servers[:1], [fetch])[0])
             model.to(get_strategy().device)
             client = ParameterClient(process.servers, self._key, self._placement, model, optimizers)
             process.kept[self._key] = model, optimizers, client

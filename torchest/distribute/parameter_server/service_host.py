@@ -15,6 +15,7 @@ from torchest.core.errors import PeerLostError, TorchestError
 
 R = TypeVar("R")
 
+PIECE_BYTES = 2**25
 _LONG_POLL_SECS = 0.2
 
 
@@ -33,7 +34,8 @@ class ServiceHost:
         self._result: Future[bytes] = Future()
         self._slow_thread = ThreadPoolExecutor(1, "torchest-server")
         self._numbers = itertools.count()
-        self._slow_calls: dict[int, Future[bytes]] = {}
+        self._arriving: dict[int, list[bytes]] = {}
+        self._slow_calls: dict[int, Future[Iterator[tuple[bytes, bool]]]] = {}
         self.reset()
 
     def answer(self, call: RpcCall[R]) -> R:
@@ -90,30 +92,63 @@ class ServiceHost:
         with contextlib.suppress(InvalidStateError):
             self._result.set_exception(failure.error())
 
-    def start_slow_call(self, call: bytes) -> int:
-        """Queues a pickled `RpcCall`, and returns the number to ask `slow_result` for."""
-        number = next(self._numbers)
-        self._slow_calls[number] = self._slow_thread.submit(
-            lambda: pickling.dumps(self.answer(pickling.loads(call)))
-        )
+    def add_piece(self, number: int | None, piece: bytes, is_last: bool) -> int:
+        """Takes part of a pickled `RpcCall`, and queues the call once it is whole.
+
+        Returns the number for the call's further pieces, and to ask `slow_result` for.
+        """
+        number = next(self._numbers) if number is None else number
+        self._arriving.setdefault(number, []).append(piece)
+        if is_last:
+            call = b"".join(self._arriving.pop(number))
+            self._slow_calls[number] = self._slow_thread.submit(
+                lambda: _pieces(self.answer(pickling.loads(call)))
+            )
         return number
 
-    def slow_result(self, number: int) -> bytes | None:
-        """The pickled result of a slow call, or None if it is still running after a short wait."""
-        done, _ = wait([self._slow_calls[number]], _LONG_POLL_SECS)
-        return self._slow_calls.pop(number).result() if done else None
+    def slow_result(self, number: int) -> tuple[bytes, bool]:
+        """The next piece of a slow call's pickled result, and whether it is the last.
+
+        The piece is empty if the call is still running after a short wait.
+        """
+        if not wait([self._slow_calls[number]], _LONG_POLL_SECS).done:
+            return b"", False
+        future = self._slow_calls.pop(number)
+        piece, is_last = next(future.result())
+        if not is_last:
+            self._slow_calls[number] = future
+        return piece, is_last
+
+
+def _pieces(value: object) -> Iterator[tuple[bytes, bool]]:
+    data = pickling.dumps(value)
+    starts = range(0, len(data), PIECE_BYTES)
+    return ((data[start : start + PIECE_BYTES], start == starts[-1]) for start in starts)
 
 
 def call_slowly(peers: Sequence[Peer], calls: Iterable[RpcCall[R]]) -> list[R]:
-    """Has each peer make its call. It may take any time, as long as the peer answers polls."""
-    pairs = zip(peers, calls, strict=True)
-    numbers = [peer.call(ServiceHost.start_slow_call, pickling.dumps(call)) for peer, call in pairs]
-    results = []
-    for peer, number in zip(peers, numbers, strict=True):
-        while (result := peer.call(ServiceHost.slow_result, number)) is None:
-            pass
-        results.append(pickling.loads(result))
-    return results
+    """Has each peer make its call. It may take any time, as long as the peer answers polls.
+
+    The call and its result travel in pieces, so they may also have any size.
+    """
+    numbers = [_start(peer, call) for peer, call in zip(peers, calls, strict=True)]
+    return [_finish(peer, number) for peer, number in zip(peers, numbers, strict=True)]
+
+
+def _start(peer: Peer, call: RpcCall[Any]) -> int:
+    number = None
+    for piece, is_last in _pieces(call):
+        number = peer.call(ServiceHost.add_piece, number, piece, is_last)
+    assert number is not None
+    return number
+
+
+def _finish(peer: Peer, number: int) -> Any:
+    result, is_last = bytearray(), False
+    while not is_last:
+        piece, is_last = peer.call(ServiceHost.slow_result, number)
+        result += piece
+    return pickling.loads(memoryview(result))
 
 
 def tell_all(peers: Iterable[Peer], call: RpcCall[Any]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -12,7 +12,8 @@ from torchest.cluster.health.failures import Failure
 from torchest.cluster.topology.cluster_spec import PS, WORKER
 from torchest.cluster.topology.task import Task
 from torchest.cluster.transport import pickling
-from torchest.cluster.transport.rpc import call_of
+from torchest.cluster.transport.choice import transport_named
+from torchest.cluster.transport.rpc import Transport, call_of
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, PeerLostError
 from torchest.core.polling import CancelCheck
@@ -49,6 +50,11 @@ class ParameterServerStrategy(Strategy):
             process on each of this many GPUs, and each process takes its own steps.
         max_staleness: The most updates by others that may come between a worker's reading the
             parameters and its own update. Workers wait so that it holds. 0 makes them take turns.
+        transport: What carries the calls. "rpc" is `torch.distributed.rpc`, which authenticates
+            no one. "zmq" is ZeroMQ: it uses only each task's listed port, and answers only callers
+            that know `TORCHEST_TOKEN`, which must be set unless all tasks are on loopback.
+        encrypt: Whether "zmq" encrypts its traffic when there is a token. Callers are
+            authenticated either way. "rpc" never encrypts.
     """
 
     def __init__(
@@ -58,6 +64,8 @@ class ParameterServerStrategy(Strategy):
         *,
         num_gpus_per_worker: int = 0,
         max_staleness: int | None = None,
+        transport: Literal["rpc", "zmq"] = "rpc",
+        encrypt: bool = True,
     ) -> None:
         check_int("num_workers", num_workers, optional=True)
         check_int("num_ps", num_ps, optional=True)
@@ -65,6 +73,7 @@ class ParameterServerStrategy(Strategy):
         check_int("max_staleness", max_staleness, 0, optional=True)
         self._num_workers, self._num_ps = num_workers or 1, num_ps or 1
         self._num_gpus, self._max_staleness = num_gpus_per_worker, max_staleness
+        self._transport = transport_named(transport, encrypt)
 
     def launch(self, *arguments: Any, **keywords: Any) -> list[Any]:
         """Not available: workers do not run in step. See `ClusterCoordinator`."""
@@ -95,7 +104,12 @@ class ParameterServerStrategy(Strategy):
     @property
     def _runtime(self) -> Runtime:
         sizes = self._num_workers, self._num_ps, self._num_gpus
-        return _ParameterServerRuntime(self, *sizes, self._max_staleness)
+        return _ParameterServerRuntime(self, *sizes, self._max_staleness, self._transport)
+
+
+def transport_of(strategy: ParameterServerStrategy) -> Transport:
+    """What carries the calls of `strategy`."""
+    return strategy._transport  # noqa: SLF001
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +118,11 @@ class _ParameterServerRuntime(Runtime):
     num_ps: int
     gpus_per_worker: int
     max_staleness: int | None
+    transport: Transport
     trainers_hold_weights: ClassVar[bool] = False
+
+    def needs_stores(self) -> bool:
+        return self.transport.picks_its_port
 
     def takes_part(self, task: Task) -> bool:
         is_server = task.type == PS and task.local_rank % task.replicas_per_task == 0
@@ -141,7 +159,8 @@ class _ParameterServerRuntime(Runtime):
         settings = dataclasses.replace(settings, task=task)
         if task.type == PS:
             with using_resources(settings, torch.device("cpu")):
-                return serve_one_job(task, settings.timeouts, settings.timeouts.startup, check)
+                timeouts = settings.timeouts
+                return serve_one_job(task, self.transport, timeouts, timeouts.startup, check)
         with self.connected(settings, check) as worker, context.entered(self.strategy):
             assert isinstance(worker, Worker)
             result = job(worker)
@@ -155,7 +174,7 @@ class _ParameterServerRuntime(Runtime):
     ) -> Iterator[Replica]:
         task, timeouts = settings.task, settings.timeouts
         servers = directory.find_all(
-            task, [(PS, i) for i in range(task.count(PS))], timeouts, check
+            task, self.transport, [(PS, i) for i in range(task.count(PS))], timeouts, check
         )
         use_server(servers[0])
         try:

@@ -50,7 +50,7 @@ def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
         return _finished_result(
             job
         )  # which saves no checkpoint, so it needs no claim on the folder
-    with exit_codes.with_exit_code(), task.launcher.running(task):
+    with exit_codes.with_exit_code(), task.launcher.running(task, runtime.needs_stores()):
         return _run_chief(job, runtime) if task.is_chief else _run_follower(job, runtime)
 
 

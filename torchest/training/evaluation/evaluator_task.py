@@ -61,7 +61,9 @@ def run_evaluator(
     present = HeartbeatWriter(
         estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and required
     )
-    with exit_codes.with_exit_code(), present, task.launcher.running(task):
+    training = estimator.config.train_distribute
+    with_store = training is None or runtime_of(training).needs_stores()
+    with exit_codes.with_exit_code(), present, task.launcher.running(task, with_store):
         follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
         if not works:
             return follower.stand_by()

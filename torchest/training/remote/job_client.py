@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -102,6 +103,7 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
     job = _pack_with_local_modules(
         functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
     )
+    job_id = uuid.uuid4().hex
     _wait_for_servers(tasks, config.startup_timeout_secs)
     with contextlib.ExitStack() as stack:
         remotes = [_Remote(task, config.timeout_secs, stack) for task in tasks]
@@ -114,6 +116,7 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
             header = {
                 "tf_config": {"cluster": addresses, "task": own},
                 "timeout": config.timeout_secs,
+                "job": job_id,
             }
             with contextlib.suppress(OSError):  # which listening then reports
                 remote.channel.send(header, job)

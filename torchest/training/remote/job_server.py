@@ -14,6 +14,7 @@ from torchest.cluster.launch.processes import Process, relay_lines
 from torchest.cluster.transport import addresses
 from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.channel import TOKEN_VARIABLE, Channel, read_token, versions
+from torchest.cluster.transport.zeromq.keys import JOB_TOKEN_VARIABLE, job_token
 from torchest.core.errors import ClusterError
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class JobServer:
             logger.info("Running a job as %s.", name)
             environ = {**os.environ, "TF_CONFIG": json.dumps(header["tf_config"])}
             environ.pop(TOKEN_VARIABLE, None)
+            environ[JOB_TOKEN_VARIABLE] = job_token(self._token, header.get("job", ""))
             with relay_lines(functools.partial(_forward, channel)) as output:
                 process = Process(name, job, environ=environ, output=(output, output))
                 with contextlib.closing(process):

@@ -1,0 +1,1 @@
+"""Calls over ZeroMQ. `transport`, `keys` and `frames` can be imported without pyzmq."""
