@@ -1,4 +1,4 @@
-"""Times one call and its reply on loopback, on each transport: `python -m benchmarks.transports`."""
+"""Times one call and its reply on each transport: `python -m benchmarks.transports`."""
 
 import contextlib
 import os

@@ -15,7 +15,7 @@ from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.channel import TOKEN_VARIABLE
 from torchest.cluster.transport.rpc import Peer, RefusedError, RpcCall
 from torchest.cluster.transport.zeromq import frames, zmq_sockets
-from torchest.cluster.transport.zeromq.keys import HELLO, NONCE_BYTES, PROOF, REFUSED, Keys, Signer
+from torchest.cluster.transport.zeromq.keys import HELLO, NONCE_BYTES, PROOF, Keys, Signer
 
 R = TypeVar("R")
 
@@ -55,10 +55,8 @@ class _Link:
         self._calls = Signer(self._keys, b"caller", nonces)
         self._replies = Signer(self._keys, b"server", nonces)
         self._send([PROOF, *self._calls.sign([b""])])
-        reply = self._receive(deadline)
-        return (
-            str(reply[1], "utf-8") if reply[0] != REFUSED and self._replies.accepts(reply) else None
-        )
+        reply = self._replies.check(self._receive(deadline))
+        return None if reply is None else str(reply[0], "utf-8")
 
     def send(self, message: Sequence[Any]) -> None:
         """Queues a call."""
@@ -66,9 +64,9 @@ class _Link:
 
     def receive(self, deadline: float) -> list[memoryview]:
         """Waits for its reply."""
-        if not self._replies.accepts(reply := self._receive(deadline)):
+        if (reply := self._replies.check(self._receive(deadline))) is None:
             raise ConnectionError
-        return reply[1:]
+        return reply
 
     def _send(self, message: Sequence[Any]) -> None:
         try:

@@ -1,5 +1,6 @@
 """A value as the frames of a message: a pickle, and then each large tensor or array, uncopied."""
 
+import contextlib
 import copyreg
 import io
 import pickle
@@ -12,7 +13,7 @@ from torchest.core.errors import ConfigError
 
 MAX_MESSAGE_BYTES = 2**30
 MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + 64  # ZeroMQ's limit counts what the cipher adds to a frame
-_OWN_FRAME_BYTES = 2**16  # pyzmq copies a smaller frame anyway, which is faster than tracking it
+_OWN_FRAME_BYTES = 2**14  # a smaller tensor costs less inside the pickle
 
 
 def encode(value: Any, what: str) -> list[Any]:
@@ -43,11 +44,15 @@ def decode(frames: Sequence[Any]) -> Any:
 
 
 def _reduce(tensor: torch.Tensor) -> Any:
+    with contextlib.suppress(TypeError, RuntimeError, ValueError):  # the quick way, if NumPy can
+        if tensor.is_contiguous() and tensor.numel():
+            data = pickle.PickleBuffer(tensor.numpy())  # type: ignore[arg-type]
+            return _rebuild, (data, tensor.dtype, tuple(tensor.shape))
     tensor = tensor.detach().cpu()
     if tensor.layout != torch.strided:
         return tensor.__reduce_ex__(5)  # whose indices and values come back here
     flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+    data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())  # type: ignore[arg-type]
     return _rebuild, (data, tensor.dtype, tuple(tensor.shape))
 
 
@@ -57,4 +62,4 @@ def _rebuild(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Ten
     tensor = torch.frombuffer(data, dtype=dtype)
     if tensor.data_ptr() % dtype.itemsize:  # ZeroMQ promises no alignment
         tensor = tensor.view(torch.uint8).clone().view(dtype)
-    return tensor.view(shape)
+    return tensor if len(shape) == 1 else tensor.view(shape)

@@ -23,7 +23,7 @@ from torchest.cluster.transport.channel import TOKEN_VARIABLE
 
 JOB_TOKEN_VARIABLE = "TORCHEST_JOB_TOKEN"  # an agent sets it for the tasks that it starts
 HELLO, PROOF, REFUSED = b"torchest/1 hello", b"torchest/1 proof", b"refused"
-NONCE_BYTES = 32
+NONCE_BYTES = _SIGNATURE_BYTES = 32
 _ROUNDS = 50_000  # each guess at the token from recorded traffic costs this many hashes
 
 
@@ -61,21 +61,25 @@ class Signer:
     """One direction of one connection. Both ends have one, and they count its messages alike."""
 
     def __init__(self, keys: Keys, sender: bytes, nonces: bytes) -> None:
-        self._key, self._count = keys.derive(b"messages/" + sender + nonces), 0
+        self._keyed = hmac.new(keys.derive(b"messages/" + sender + nonces), digestmod="sha256")
+        self._count = 0
 
     def sign(self, frames: Sequence[Any]) -> list[Any]:
-        """`frames`, behind their signature."""
-        signed = [self._signature(frames), *frames]
+        """`frames`, with their signature at the start of the first."""
+        signed = [self._signature(frames) + frames[0], *frames[1:]]
         self._count += 1
         return signed
 
-    def accepts(self, signed: Sequence[Any]) -> bool:
-        """Whether `signed` is the next message from the other end."""
-        if len(signed) < 2 or not hmac.compare_digest(signed[0], self._signature(signed[1:])):
-            return False
+    def check(self, signed: Sequence[memoryview]) -> list[memoryview] | None:
+        """The frames that were signed, or None unless this is the other end's next message."""
+        frames = [signed[0][_SIGNATURE_BYTES:], *signed[1:]]
+        if not hmac.compare_digest(signed[0][:_SIGNATURE_BYTES], self._signature(frames)):
+            return None
         self._count += 1
-        return True
+        return frames
 
     def _signature(self, frames: Sequence[Any]) -> bytes:
-        prefix = str([self._count, *map(len, frames)]).encode()
-        return hmac.digest(self._key, prefix + frames[0], "sha256")
+        code = self._keyed.copy()
+        code.update(str([self._count, *map(len, frames)]).encode())
+        code.update(frames[0])
+        return code.digest()

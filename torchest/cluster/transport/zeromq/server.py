@@ -1,14 +1,11 @@
-"""The server's side. One thread takes messages in and checks them, and others answer the calls."""
+"""The server's side. The thread that takes a call from the socket also answers it."""
 
 import atexit
 import contextlib
-import os
-import queue
 import secrets
-import select
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import zmq
@@ -18,6 +15,7 @@ from torchest.cluster.transport import ports
 from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.rpc import THREADS, Handler, RpcCall
 from torchest.cluster.transport.zeromq import frames, zmq_sockets
+from torchest.cluster.transport.zeromq.doorbell import Doorbell
 from torchest.cluster.transport.zeromq.keys import HELLO, NONCE_BYTES, PROOF, REFUSED, Keys, Signer
 from torchest.core.errors import ClusterError, TorchestError
 
@@ -72,61 +70,57 @@ class _Server:
             self._socket.curve_secretkey = zmq_sockets.key_pair(keys, b"server")[1]
         self._socket.bind(f"tcp://127.0.0.1:{self.port}")  # with use_fd, the address is unused
         self._lock = threading.Lock()  # a ZeroMQ socket is for one thread at a time
-        self._woken, self._wake = os.pipe()
         self._strangers: dict[bytes, bytes] = {}  # the nonces, by ZeroMQ's id of the connection
         self._known: dict[bytes, tuple[Signer, Signer]] = {}  # for its calls and for our replies
-        self._calls: queue.SimpleQueue[tuple[bytes, Signer, list[memoryview]] | None]
-        self._calls = queue.SimpleQueue()
-        self._threads = [_thread(self._answer_calls, "torchest-call") for _ in range(THREADS)]
-        _thread(self._listen, "torchest-zmq")
+        self._bell, self._is_open = Doorbell(self._socket.fileno()), True
+        self._threads = [_thread(self._work, "torchest-call") for _ in range(THREADS)]
         atexit.register(self._stop)
 
-    def _listen(self) -> None:
-        waiting = select.poll()
+    def _work(self) -> None:
+        self._bell.ring()  # a caller may have come before the socket was watched
+        while self._is_open:
+            self._bell.wait()
+            self._take_message()
+        self._bell.ring()
+
+    def _take_message(self) -> None:
         with self._lock:
-            waiting.register(self._socket.fileno(), select.POLLIN)
-        waiting.register(self._woken, select.POLLIN)
-        while True:
+            try:
+                sender, *message = zmq_sockets.receive(self._socket)
+            except zmq.Again:
+                self._pass_on()
+                return
+            self._pass_on()
+        signers = self._known.get(route := bytes(sender))
+        if signers and (call := signers[0].check(message)):
+            reply = signers[1].sign(self._reply_to(call))
+        else:
             with self._lock:
-                message = zmq_sockets.receive(self._socket) if self._has_message() else None
-            if message is not None:
-                self._take(bytes(message[0]), message[1:])
-            elif self._woken in dict(waiting.poll()):
-                os.read(self._woken, 4096)
+                reply = self._greet(route, message)
+        with self._lock:
+            zmq_sockets.send(self._socket, [route, *reply])
+            self._pass_on()
 
-    def _has_message(self) -> bool:
-        return bool(self._socket.get(zmq.EVENTS) & _READABLE)  # type: ignore[operator]
+    def _pass_on(self) -> None:
+        """The socket's descriptor signals only a change, which any use of it may have consumed."""
+        if self._socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+            self._bell.ring()
 
-    def _take(self, route: bytes, message: list[memoryview]) -> None:
-        """Anyone may have sent `message`. It is only compared and hashed here."""
-        if (signers := self._known.get(route)) and signers[0].accepts(message):
-            self._calls.put((route, signers[1], message[1:]))
-        elif message[0] == HELLO and [len(frame) for frame in message[1:]] == [NONCE_BYTES]:
+    def _greet(self, route: bytes, message: list[memoryview]) -> list[Any]:
+        """The reply to a message that anyone may have sent. It is only compared and hashed."""
+        if len(message) == 2 and message[0] == HELLO and len(message[1]) == NONCE_BYTES:
             if len(self._strangers) >= _MAX_STRANGERS:
                 del self._strangers[next(iter(self._strangers))]
             nonce = secrets.token_bytes(NONCE_BYTES)
             self._strangers[route] = bytes(message[1]) + nonce
-            self._send(route, [nonce])
-        elif message[0] == PROOF and (nonces := self._strangers.pop(route, None)):
+            return [nonce]
+        nonces = self._strangers.pop(route, None)
+        if nonces and len(message) == 2 and message[0] == PROOF:
             calls, replies = (Signer(self._keys, side, nonces) for side in (b"caller", b"server"))
-            if proved := calls.accepts(message[1:]):
+            if calls.check(message[1:]):
                 self._known[route] = calls, replies
-            self._send(route, replies.sign([self._run]) if proved else [REFUSED])
-        else:
-            self._send(route, [REFUSED])
-
-    def _send(self, route: bytes, message: Sequence[Any]) -> None:
-        with self._lock:
-            zmq_sockets.send(self._socket, [route, *message])
-            # The socket's descriptor signals only a change, and sending may have used that up.
-            has_message = self._has_message()
-        if has_message and threading.current_thread() in self._threads:
-            os.write(self._wake, b"!")
-
-    def _answer_calls(self) -> None:
-        while (work := self._calls.get()) is not None:
-            self._send(work[0], work[1].sign(self._reply_to(work[2])))
-            del work  # its frames may be large
+                return replies.sign([self._run])
+        return [REFUSED]
 
     def _reply_to(self, message: list[memoryview]) -> list[Any]:
         try:
@@ -143,7 +137,7 @@ class _Server:
     def _stop(self) -> None:
         """Lets the calls end: a thread that is inside torch when Python ends would abort it."""
         deadline = time.monotonic() + _EXIT_SECS
-        for _ in self._threads:
-            self._calls.put(None)
+        self._is_open = False
+        self._bell.ring()
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))

@@ -12,6 +12,9 @@ from torchest.cluster.transport.zeromq.frames import MAX_FRAME_BYTES
 from torchest.cluster.transport.zeromq.keys import Keys
 
 _MAX_SOCKETS = 2**15
+_UNCOPIED_BYTES = (
+    2**18
+)  # lending a frame wakes a thread of pyzmq, which costs more than a small copy
 _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)  # an enum's `|` is slow
 
 
@@ -34,8 +37,8 @@ def key_pair(keys: Keys, side: bytes) -> tuple[bytes, bytes]:
 def send(socket: "zmq.Socket[bytes]", frames: Sequence[Any]) -> None:
     """Queues a message without copying its large frames, or raises `zmq.Again`."""
     for frame in frames[:-1]:
-        socket.send(frame, _MORE, copy=False)
-    socket.send(frames[-1], _LAST, copy=False)
+        socket.send(frame, _MORE, len(frame) < _UNCOPIED_BYTES)
+    socket.send(frames[-1], _LAST, len(frames[-1]) < _UNCOPIED_BYTES)
 
 
 def receive(socket: "zmq.Socket[bytes]") -> list[memoryview]:
