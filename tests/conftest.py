@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import leaks
+from tests.support import leaks, transports
 from tests.support.cluster import Cluster
 from torchest.summary.writer import clear_writers
 
@@ -47,6 +47,13 @@ def _default_logging(_no_leaks):
         logger = logging.getLogger(name)
         logger.setLevel(logging.NOTSET)
         logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def transport(request, monkeypatch):
+    """The name of a transport, from `each_transport`. Every process gets the same token."""
+    monkeypatch.setenv("TORCHEST_TOKEN", transports.TOKEN)
+    return request.param
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ PUBLIC = {
     "torchest.optim": "Ftrl",
     "torchest.summary": "histogram image is_recording scalar text",
 }
-EXTRAS = {"pyarrow", "google_crc32c", "starlette", "uvicorn", "s3fs", "sklearn", "pandas"}
+EXTRAS = {"pyarrow", "google_crc32c", "starlette", "uvicorn", "s3fs", "zmq", "sklearn", "pandas"}
 
 
 def has_docstring(value):

@@ -20,12 +20,19 @@ from tests import chaos
 from tests.support import toy
 from tests.support.cluster import is_running, wait_for
 from tests.support.network import Network
+from tests.support.transports import each_transport
 
 pytestmark = pytest.mark.processes
 
 
 def job(folder, replicas=None, **settings):
     return toy.estimator(folder, replicas, model=lambda: toy.net(dropout=0.3), **settings)
+
+
+def on(transport):
+    """The settings for parameter servers on `transport`, or for mirrored replicas with None."""
+    strategy = transport and te.distribute.ParameterServerStrategy(transport=transport)
+    return {"train_distribute": strategy}
 
 
 def once(marker, action):
@@ -117,15 +124,19 @@ def test_ctrl_c_saves_a_second_one_does_not_wait_and_handlers_are_put_back(tmp_p
 
 
 @pytest.mark.parametrize(
-    "signalled", [["chief:0"], ["ps:1"], ["chief:0", "worker:0", "ps:0", "ps:1"]]
+    ("signalled", "transport"),
+    [(["chief:0"], "rpc"), (["ps:1"], "rpc")]
+    + [(["chief:0", "worker:0", "ps:0", "ps:1"], transport) for transport in ("rpc", "zmq")],
 )
-def test_preempting_the_chief_or_a_server_saves_and_ends_all_with_143(tmp_path, cluster, signalled):
+def test_preempting_the_chief_or_a_server_saves_and_ends_all_with_143(
+    tmp_path, cluster, signalled, transport
+):
     class Started(te.Hook):
         def after_step(self, run):
             (tmp_path / f"{run.config.task_type}.started").touch()
 
     tasks = cluster(chief=1, worker=1, ps=2).start_all(
-        lambda: job(tmp_path / "run").train(toy.endless, [Started()])
+        lambda: job(tmp_path / "run", **on(transport)).train(toy.endless, [Started()])
     )
     # Outside training there is nothing to save, and the signal itself ends a task.
     wait_for(lambda: len(list(tmp_path.glob("*.started"))) == 2, "a step on each trainer")
@@ -149,20 +160,27 @@ class Victim(te.Hook):
         time.sleep(0.001 if self.marker.exists() else 0.1)
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "code", "transport"),
+    [(signal.SIGKILL, -9, "rpc"), (signal.SIGTERM, 143, "rpc"), (signal.SIGKILL, -9, "zmq")],
+)
 def test_the_job_reaches_max_steps_without_a_worker_that_never_returns(
-    tmp_path, cluster, number, code
+    tmp_path, cluster, number, code, transport
 ):
     victim = Victim("worker:1", number, tmp_path / "gone")
     tasks = cluster(chief=1, worker=2, ps=1).start_all(
-        lambda: job(tmp_path / "run").train(toy.endless, [victim], max_steps=200) and None
+        lambda: (
+            job(tmp_path / "run", **on(transport)).train(toy.endless, [victim], max_steps=200)
+            and None
+        )
     )
     assert [task.wait() for task in tasks.values()] == [0, 0, code, 0]
     saved = toy.saved_steps(tmp_path / "run")
     assert (saved[-1], len(saved)) == (200, 2 if code < 0 else 3)
 
 
-def test_a_restarted_server_takes_all_back_to_the_last_checkpoint(tmp_path, cluster):
+@each_transport
+def test_a_restarted_server_takes_all_back_to_the_last_checkpoint(tmp_path, cluster, transport):
     notes, killed = toy.Notes(tmp_path / "steps"), tmp_path / "killed"
 
     class Steps(te.Hook):
@@ -172,7 +190,9 @@ def test_a_restarted_server_takes_all_back_to_the_last_checkpoint(tmp_path, clus
                 wait_for(killed.exists, "the kill")
 
     def run(folder):
-        estimator = job(folder, save_checkpoints_steps=5)
+        estimator = job(
+            folder, save_checkpoints_steps=5, **on(transport if "TF_CONFIG" in os.environ else None)
+        )
         return toy.weights(estimator.train(toy.endless, [Steps()], max_steps=12))
 
     cluster = cluster(chief=1, ps=2)
@@ -211,13 +231,18 @@ def test_survivors_wait_in_place_and_finish_with_the_same_bits(tmp_path, cluster
 
 
 @pytest.mark.parametrize(
-    ("counts", "frozen"),
-    [({"worker": 3}, "worker:2"), ({"worker": 2}, "worker:0"), ({"worker": 1, "ps": 2}, "ps:1")],
+    ("counts", "frozen", "transport"),
+    [({"worker": 3}, "worker:2", None), ({"worker": 2}, "worker:0", None)]
+    + [({"worker": 1, "ps": 2}, "ps:1", transport) for transport in ("rpc", "zmq")],
 )
-def test_a_frozen_task_is_named_and_giving_up_on_it_is_retryable(tmp_path, cluster, counts, frozen):
+def test_a_frozen_task_is_named_and_giving_up_on_it_is_retryable(
+    tmp_path, cluster, counts, frozen, transport
+):
     def run():
         started = toy.At(1, lambda run: (tmp_path / "started").touch())
-        job(tmp_path / "run", timeout_secs=1, startup_timeout_secs=3).train(toy.endless, [started])
+        job(tmp_path / "run", timeout_secs=1, startup_timeout_secs=3, **on(transport)).train(
+            toy.endless, [started]
+        )
 
     tasks = cluster(**counts).start_all(run)
     wait_for((tmp_path / "started").exists, "the first step")
@@ -287,10 +312,11 @@ def network():
         one.close()
 
 
-@pytest.mark.parametrize("servers", [[], ["ps:0"]])
+@pytest.mark.parametrize("transport", [None, "rpc", "zmq"], indirect=True)
 def test_tasks_on_separate_addresses_train_and_outlast_a_partition(
-    tmp_path, cluster, network, servers
+    tmp_path, cluster, network, transport
 ):
+    servers = ["ps:0"] if transport else []
     hosts, healed = ["chief:0", "worker:0", *servers, "evaluator:0"], tmp_path / "healed"
     net, cut_off = network(*hosts), [*servers, "worker:0"][0]
 
@@ -300,7 +326,9 @@ def test_tasks_on_separate_addresses_train_and_outlast_a_partition(
             time.sleep(0 if healed.exists() else 0.1)
 
     def run():
-        estimator = job(tmp_path / "run", timeout_secs=2, save_checkpoints_steps=50)
+        estimator = job(
+            tmp_path / "run", timeout_secs=2, save_checkpoints_steps=50, **on(transport)
+        )
         return te.train_and_evaluate(
             estimator, te.TrainSpec(toy.endless, 100, [Pace()]), te.EvalSpec(toy.batches)
         )

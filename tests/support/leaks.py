@@ -21,6 +21,8 @@ _RPC_AGENT = r"^TP_UV_loop"
 PROCESS_WIDE = {
     r"import torchest\S*zygote": "tasks are forked from it, so that torch is imported only once",
     _RPC_AGENT: "torch's RPC agent cannot be started twice in a process",
+    r"^ZMQbg/": "a process has one ZeroMQ context for calls, and pyzmq has one of its own",
+    r"^GarbageCollectorThread$": "pyzmq has one thread that releases all lent frames",
     r"^(fsspecIO|asyncio_\d+)$": "fsspec has one event loop, and its pool, for all file systems",
     r"^tqdm_monitor$": "tqdm has one monitor for all bars",
     r"multiprocessing.resource_tracker": "multiprocessing has one for all shared resources",
@@ -43,7 +45,8 @@ def _is_process_wide(name):
 def _threads():
     """Python's threads. A dummy stands for a native thread that has called into Python."""
     own = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
-    return {thread: thread.name for thread in own}
+    unnamed = re.compile(r"Thread-\d+$")
+    return {t: type(t).__name__ if unnamed.match(t.name) else t.name for t in own}
 
 
 def _native_threads():

@@ -9,13 +9,15 @@ import torch.nn.functional as F
 
 import torchest as te
 from tests.support import toy
+from tests.support.transports import each_transport
 from torchest.distribute import ClusterCoordinator, ParameterServerStrategy, RemoteValue
 
 pytestmark = pytest.mark.processes
 
 
-def test_functions_run_on_the_workers_with_their_own_input_and_shared_variables():
-    strategy = ParameterServerStrategy(2, 1)
+@each_transport
+def test_functions_run_on_the_workers_with_their_own_input_and_shared_variables(transport):
+    strategy = ParameterServerStrategy(2, 1, transport=transport)
     with strategy.scope():
         total = te.distribute.variable(0)
 
@@ -49,7 +51,8 @@ def test_functions_run_on_the_workers_with_their_own_input_and_shared_variables(
     assert total.item() == sum(2 * result["first"] + 10 for result in results)
 
 
-def test_one_worker_trains_a_shared_model_as_a_plain_loop_does():
+@each_transport
+def test_one_worker_trains_a_shared_model_as_a_plain_loop_does(transport):
     def build():
         torch.manual_seed(0)
         model = torch.nn.ModuleDict({"net": toy.net(), "table": te.distribute.Embedding(30, 3)})
@@ -62,7 +65,7 @@ def test_one_worker_trains_a_shared_model_as_a_plain_loop_does():
         with shared.step() as model:
             backward(model, *next(iterator))
 
-    strategy = ParameterServerStrategy(1, 2)
+    strategy = ParameterServerStrategy(1, 2, transport=transport)
     with ClusterCoordinator(strategy) as coordinator:
         with strategy.scope():
             shared = coordinator.share(*build())
@@ -97,7 +100,8 @@ def test_an_error_is_raised_once_and_cancels_what_was_waiting(tmp_path):
         assert coordinator.schedule(abs, (-3,)).fetch() == 3
 
 
-def test_a_function_lost_with_its_worker_runs_again_and_all_tasks_end(tmp_path, cluster):
+@each_transport
+def test_a_function_lost_with_its_worker_runs_again_and_all_tasks_end(tmp_path, cluster, transport):
     def work(number):
         if number == 3 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
@@ -105,7 +109,7 @@ def test_a_function_lost_with_its_worker_runs_again_and_all_tasks_end(tmp_path, 
         return number**2
 
     def script():
-        coordinator = ClusterCoordinator(ParameterServerStrategy())
+        coordinator = ClusterCoordinator(ParameterServerStrategy(transport=transport))
         return coordinator.fetch([coordinator.schedule(work, (number,)) for number in range(8)])
 
     tasks = cluster(chief=1, worker=2, ps=1).start_all(script)

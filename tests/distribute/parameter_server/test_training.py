@@ -14,6 +14,7 @@ from torch import nn
 import torchest as te
 from tests.support import toy
 from tests.support.cluster import listening_addresses, wait_for
+from tests.support.transports import each_transport
 from torchest.distribute import ParameterServerStrategy
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
 
@@ -84,9 +85,9 @@ def shuffled():
     return toy.rows().shuffle().batch(5)
 
 
-@pytest.mark.parametrize("servers", [1, 2])
+@pytest.mark.parametrize(("servers", "transport"), [(1, "rpc"), (2, "rpc"), (2, "zmq")])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_one_worker_reproduces_one_process(tmp_path, optimizer, servers):
+def test_one_worker_reproduces_one_process(tmp_path, optimizer, servers, transport):
     def run(name, strategy):
         estimator = job(tmp_path / name, strategy, optimizer, save_checkpoints_steps=4)
         result, _ = te.train_and_evaluate(
@@ -94,7 +95,9 @@ def test_one_worker_reproduces_one_process(tmp_path, optimizer, servers):
         )
         return toy.weights(estimator), result, toy.saved_steps(tmp_path / name)
 
-    weights, result, saved = run("servers", ParameterServerStrategy(1, servers))
+    weights, result, saved = run(
+        "servers", ParameterServerStrategy(1, servers, transport=transport)
+    )
     expected_weights, expected_result, expected_saved = run("alone", None)
     toy.assert_close(weights, expected_weights)
     assert (result, saved) == (pytest.approx(expected_result), expected_saved)
@@ -180,7 +183,8 @@ def noting(notes, pause=0.0):
     return model_fn
 
 
-def test_workers_take_each_batch_and_each_step_once_and_follow_the_schedule(tmp_path):
+@each_transport
+def test_workers_take_each_batch_and_each_step_once_and_follow_the_schedule(tmp_path, transport):
     notes, rates = toy.Notes(tmp_path / "notes"), toy.Notes(tmp_path / "rates")
 
     class Rates(te.Hook):
@@ -192,7 +196,7 @@ def test_workers_take_each_batch_and_each_step_once_and_follow_the_schedule(tmp_
         None,
         noting(notes, 0.02),
         lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
-        train_distribute=ParameterServerStrategy(3, 2),
+        train_distribute=ParameterServerStrategy(3, 2, transport=transport),
         save_checkpoints_steps=7,
     )
     estimator.train(toy.rows().shuffle().batch(2), [Rates()], epochs=2)
@@ -207,7 +211,8 @@ def test_workers_take_each_batch_and_each_step_once_and_follow_the_schedule(tmp_
     assert toy.saved_steps(tmp_path / "run") == [0, 7, 14, 21, 24]
 
 
-def test_every_server_has_applied_exactly_the_steps_of_each_checkpoint(tmp_path):
+@each_transport
+def test_every_server_has_applied_exactly_the_steps_of_each_checkpoint(tmp_path, transport):
     """The gradient is 1 everywhere, so each value counts the updates that it has had."""
 
     class Counters(nn.Module):
@@ -229,7 +234,7 @@ def test_every_server_has_applied_exactly_the_steps_of_each_checkpoint(tmp_path)
         model_fn,
         Counters,
         lambda model: torch.optim.SGD(model.parameters(), 1.0),
-        train_distribute=ParameterServerStrategy(3, 2),
+        train_distribute=ParameterServerStrategy(3, 2, transport=transport),
         save_checkpoints_steps=25,
     )
     estimator.train(toy.endless, max_steps=110)
@@ -289,9 +294,10 @@ def test_a_self_started_job_listens_and_connects_on_loopback_only(tmp_path):
             if not run.is_chief:
                 pids.add(os.getppid())
 
-    for strategy in (ParameterServerStrategy(2, 2), toy.mirrored(2)):
+    servers = [ParameterServerStrategy(2, 2, transport=name) for name in ("rpc", "zmq")]
+    for number, strategy in enumerate([*servers, toy.mirrored(2)]):
         found.clear()
-        toy.estimator(tmp_path / repr(strategy), train_distribute=strategy).train(
+        toy.estimator(tmp_path / str(number), train_distribute=strategy).train(
             toy.batches, [Parent(), toy.At(1, look, 0)]
         )
         assert len(found) >= 3
@@ -339,13 +345,20 @@ def test_the_chief_waits_for_a_slow_worker_that_comes_late(tmp_path, cluster):
     assert toy.saved_steps(tmp_path / "run") == [0, 22]
 
 
-def test_a_slow_last_save_is_no_failure_and_several_calls_follow_each_other(tmp_path, cluster):
+@each_transport
+def test_a_slow_last_save_is_no_failure_and_several_calls_follow_each_other(
+    tmp_path, cluster, transport
+):
     class Slow(te.CheckpointSaverListener):
         def before_save(self, run, step):
             time.sleep(3.5 if step == 6 else 0)
 
     def run():
-        estimator = toy.estimator(tmp_path / "run", timeout_secs=2)
+        estimator = toy.estimator(
+            tmp_path / "run",
+            timeout_secs=2,
+            train_distribute=ParameterServerStrategy(transport=transport),
+        )
         estimator.train(toy.endless, steps=3).train(toy.endless, steps=3, saving_listeners=[Slow()])
         return estimator.evaluate(toy.batches)["global_step"]
 
@@ -353,18 +366,26 @@ def test_a_slow_last_save_is_no_failure_and_several_calls_follow_each_other(tmp_
     assert [(task.result(), task.stderr) for task in tasks.values()] == [(6, "")] * 5
 
 
-def test_a_server_needs_none_of_the_job_and_takes_its_share_of_the_cores(tmp_path, cluster):
+@each_transport
+def test_a_server_needs_none_of_the_job_and_takes_its_share_of_the_cores(
+    tmp_path, cluster, transport
+):
     tasks = cluster(worker=1, ps=1)
     spec = tasks.spec
 
     def serve():
-        server = te.distribute.Server(spec, "ps", 0, te.RunConfig(num_cores=3), start=False)
+        server = te.distribute.Server(
+            spec, "ps", 0, te.RunConfig(num_cores=3), start=False, transport=transport
+        )
         server.start()
         server.join()
         return server.target, torch.get_num_threads()
 
     server = tasks.spawn("server", serve)
-    worker = tasks.start("worker:0", lambda: toy.weights(job(tmp_path / "a").train(shuffled)))
+    strategy = ParameterServerStrategy(transport=transport)
+    worker = tasks.start(
+        "worker:0", lambda: toy.weights(job(tmp_path / "a", strategy).train(shuffled))
+    )
     toy.assert_close(worker.result(), toy.weights(job(tmp_path / "b").train(shuffled)))
     assert server.result() == (spec["ps"][0], 3)
 
@@ -401,12 +422,14 @@ def test_what_cannot_work_on_servers_is_refused(tmp_path, optimizer, hooks, mess
     assert toy.saved_steps(tmp_path) in ([], [0])
 
 
-def test_an_id_out_of_range_ends_every_task_and_names_the_worker(tmp_path, cluster):
+@each_transport
+def test_an_id_out_of_range_ends_every_task_and_names_the_worker(tmp_path, cluster, transport):
     def shard(input_context):
         far = 77 * input_context.input_pipeline_id
         return toy.endless().map(lambda f, y: ({**f, "id": f["id"] * 0 + far}, y))
 
-    tasks = cluster(worker=2, ps=2).start_all(lambda: job(tmp_path / "run").train(shard))
+    strategy = ParameterServerStrategy(transport=transport)
+    tasks = cluster(worker=2, ps=2).start_all(lambda: job(tmp_path / "run", strategy).train(shard))
     for name, task in tasks.items():
         assert task.wait() == 1
         assert "Id 77 is out of range for the table ours.weight" in task.stderr
@@ -420,14 +443,19 @@ def test_an_id_out_of_range_ends_every_task_and_names_the_worker(tmp_path, clust
         ({"params": {"lr": 2}}, "params differs (lr"),
     ],
 )
+@each_transport
 def test_a_worker_of_another_job_is_turned_away_and_the_job_goes_on(
-    tmp_path, cluster, stranger, message
+    tmp_path, cluster, stranger, message, transport
 ):
     go_on = tmp_path / "go on"
 
     def run(**arguments):
         hold = toy.At(1, lambda run: wait_for(go_on.exists, "the stranger"))
-        estimator = toy.estimator(tmp_path / "run", **arguments)
+        estimator = toy.estimator(
+            tmp_path / "run",
+            train_distribute=ParameterServerStrategy(transport=transport),
+            **arguments,
+        )
         return toy.weights(estimator.train(toy.batches, [hold], max_steps=5))
 
     tasks = cluster(chief=1, worker=1, ps=1)
@@ -445,9 +473,13 @@ def test_a_worker_of_another_job_is_turned_away_and_the_job_goes_on(
     assert server.wait() == 0
 
 
-def test_a_port_in_use_and_a_server_that_never_appears_are_named(tmp_path, cluster):
+@each_transport
+def test_a_port_in_use_and_a_server_that_never_appears_are_named(tmp_path, cluster, transport):
     def run():
-        toy.estimator(tmp_path, startup_timeout_secs=2).train(toy.batches)
+        strategy = ParameterServerStrategy(transport=transport)
+        toy.estimator(tmp_path, startup_timeout_secs=2, train_distribute=strategy).train(
+            toy.batches
+        )
 
     tasks = cluster(worker=1, ps=2)
     with socket.create_server(("127.0.0.1", int(tasks.spec["ps"][1].split(":")[1]))):
@@ -460,10 +492,12 @@ def test_a_port_in_use_and_a_server_that_never_appears_are_named(tmp_path, clust
     assert f"but ps:1 at {tasks.spec['ps'][1]} did not appear" in worker.stderr
 
 
-def test_under_torchrun_the_last_ranks_are_servers(tmp_path, cluster):
+@each_transport
+def test_under_torchrun_the_last_ranks_are_servers(tmp_path, cluster, transport):
     def run():
         estimator = toy.estimator(
-            tmp_path / "run", train_distribute=ParameterServerStrategy(num_ps=2)
+            tmp_path / "run",
+            train_distribute=ParameterServerStrategy(num_ps=2, transport=transport),
         )
         return te.train_and_evaluate(
             estimator, te.TrainSpec(toy.endless, 9), te.EvalSpec(toy.batches)

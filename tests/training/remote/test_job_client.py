@@ -59,6 +59,17 @@ def test_three_workers_two_servers_and_an_evaluator(
     assert all_idle(standing)
 
 
+def test_each_job_on_zmq_has_a_secret_of_its_own(tmp_path, standing):
+    notes = toy.Notes(tmp_path / "notes")
+    note = toy.At(1, lambda run: notes.add(os.environ["TORCHEST_JOB_TOKEN"]))
+    spec = {"worker": standing.spec["worker"][:1], "ps": standing.spec["ps"]}
+    strategy = te.distribute.ParameterServerStrategy(transport="zmq")
+    for name in "ab":
+        metrics, _ = send(tmp_path / name, spec, [note], train_distribute=strategy)
+        assert metrics["global_step"] == 5
+    assert len({TOKEN, *notes.read()}) == 3
+
+
 def test_each_job_has_fresh_processes_that_do_not_know_the_token(tmp_path, standing):
     notes = toy.Notes(tmp_path / "notes")
     note = toy.At(1, lambda run: notes.add([os.getpid(), os.environ.get("TORCHEST_TOKEN")]))
