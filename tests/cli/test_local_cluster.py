@@ -46,6 +46,16 @@ def test_a_rehearsal_names_the_task_on_each_line_and_ends_with_the_result(tmp_pa
 
 
 @pytest.mark.processes
+def test_a_job_file_chooses_the_transport(tmp_path, cluster, monkeypatch):
+    monkeypatch.setenv("TORCHEST_TOKEN", "a secret")
+    strategy = "strategy={type: parameter_server, transport: zmq, encrypt: false}"
+    done = rehearse(tmp_path, cluster, "train.max_steps=30", strategy)
+    assert done.wait() == 0, done.stderr
+    assert json.loads(done.stdout)["global_step"] == 30
+    assert "transport: zmq" in (tmp_path / "run" / "job.resolved.yaml").read_text()
+
+
+@pytest.mark.processes
 def test_ctrl_c_saves_and_leaves_no_process_behind(tmp_path, cluster):
     running = rehearse(tmp_path, cluster)
     wait_for(lambda: "[chief:0] Step 1" in running.stderr, "the first step")

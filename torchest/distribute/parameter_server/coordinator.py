@@ -182,7 +182,9 @@ class ClusterCoordinator:
                 thread.join()
             server_variable.use_server(None)
             close = call_of(ServiceHost.close, pickling.dumps(None))
-            tell_all([*self._workers.values(), *self._servers], close)
+            tell_all(peers := [*self._workers.values(), *self._servers], close)
+            for peer in peers:
+                peer.close()
 
     def __enter__(self) -> "ClusterCoordinator":
         return self

@@ -139,11 +139,16 @@ def test_a_recorded_call_cannot_be_made_again(tmp_path, cluster):
         assert peer.call(Service.add_one) == 1
         (recorded,) = [bytes(data) for data in seen if b"add_one" in data]
         with socket.create_connection(Address.parse(url, "the server"), 30) as again:
-            again.sendall(recorded)
-            replies = b""
-            while replies.count(REFUSED) < 2:
-                assert (data := again.recv(4096))
-                replies += data
+            start, replies = recorded.index(HELLO) - 2, b""  # ZeroMQ's own handshake comes first
+            for part, reply, count in (
+                (recorded[:start], b"READY", 1),
+                (recorded[start:], REFUSED, 2),
+            ):
+                again.sendall(part)
+                while replies.count(reply) < count:
+                    data = again.recv(4096)
+                    assert data
+                    replies += data
         assert peer.call(Service.add_one) == 2
 
 
