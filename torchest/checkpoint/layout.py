@@ -6,7 +6,7 @@ A tensor is stored as slices of rows, which different processes may have written
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from torchest.core import files
 
@@ -57,14 +57,10 @@ class Index:
     tensors: dict[str, dict[str, Entry]] = field(default_factory=dict)
 
     def add(self, other: "Index") -> None:
-        """Takes in what another writer wrote."""
+        """Merges in the index of another writer."""
         self.files.update(other.files)
         for section, entries in other.tensors.items():
             ours = self.tensors.setdefault(section, {})
             for name, entry in entries.items():
                 earlier = ours[name]["slices"] if name in ours else []
                 ours[name] = {**entry, "slices": [*earlier, *entry["slices"]]}
-
-    def to_json(self) -> dict[str, Any]:
-        """The manifest's part of this."""
-        return {"files": self.files, "tensors": self.tensors}

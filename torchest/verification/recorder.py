@@ -39,7 +39,7 @@ class Step:
         all_batches: The same for all replicas, in order of rank, if the trial is dry.
         has_loss_weight: Whether `model_fn` gave a `loss_weight`.
         is_summed: Whether it gave `loss_reduction="sum"`.
-        draws: Whether `model_fn` drew random numbers, other than those that were set aside.
+        draws: Whether `model_fn` drew random numbers, other than the disabled noise.
         loss: The loss of the whole batch.
         partial_sums: The gradients as they were after each micro-batch but the last.
         gradients: The gradients of the whole batch, by parameter.
@@ -93,14 +93,14 @@ class Enough(Exception):
 
 
 class StepRecorder(Hook):
-    """Goes after the job's own hooks, and stands in for its `model_fn`.
+    """A hook that runs after the job's own hooks, and also wraps its `model_fn`.
 
     Args:
-        model_fn: The job's own.
-        hooks: The job's own.
-        steps: After so many steps it raises `Enough`.
-        save_after: It asks for a checkpoint after so many.
-        dry: Whether to set noise aside, and to keep sketches in place of checksums.
+        model_fn: The job's `model_fn`.
+        hooks: The job's hooks.
+        steps: It raises `Enough` after this many steps.
+        save_after: It requests a checkpoint after this many steps.
+        dry: Whether to disable noise, and to record sketches instead of checksums.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class StepRecorder(Hook):
         self._model_fn, self._hooks = model_fn, hooks
         self._steps, self._save_after, self._dry = steps, save_after, dry
         self._step = Step(0)
-        self._silence: contextlib.ExitStack | None = None  # set from forward until the update
+        self._no_noise: contextlib.ExitStack | None = None  # set from forward until the update
 
     def model_fn(self, **arguments: Any) -> EstimatorSpec:
         """Calls the job's `model_fn`, and notes what it was given."""
@@ -121,9 +121,9 @@ class StepRecorder(Hook):
             step.partial_sums.append(self._summarize(_gradients(arguments["model"])))
         step.rows.append(_rows(batch))
         step.batches.append(batch_checksum(batch))
-        if self._dry and self._silence is None:
-            self._silence = contextlib.ExitStack()
-            self._silence.enter_context(WithoutNoise())
+        if self._dry and self._no_noise is None:
+            self._no_noise = contextlib.ExitStack()
+            self._no_noise.enter_context(WithoutNoise())
         before = generator_states()
         spec = self._model_fn(**arguments)
         step.draws |= generator_states() != before
@@ -139,7 +139,7 @@ class StepRecorder(Hook):
         self.trace.on_gpu = any(tensor.is_cuda for tensor in state.values())
         self.trace.is_coarse = any(tensor.dtype in _HALF_PRECISION for tensor in state.values())
         for layer in run.model.modules() if self._dry else ():
-            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):  # which autocast would lower
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):  # autocast affects these
                 layer.register_forward_hook(self._note_precision)
 
     def before_step(self, run: Run) -> None:
@@ -153,9 +153,8 @@ class StepRecorder(Hook):
         self._close()
         step = self._step
         if self._dry:
-            step.all_batches = (
-                get_strategy().gather(torch.tensor(step.batches, dtype=torch.int64)).tolist()
-            )
+            checksums = torch.tensor(step.batches, dtype=torch.int64)
+            step.all_batches = get_strategy().gather(checksums).tolist()
         step.loss, step.gradients = run.loss or 0.0, self._summarize(_gradients(run.model))
         groups = [group for own in run.optimizers.values() for group in own.param_groups]
         step.rates = repr([batch_checksum(_settings(group)) for group in groups])
@@ -167,9 +166,9 @@ class StepRecorder(Hook):
             raise Enough
 
     def _close(self) -> None:
-        if self._silence is not None:
-            self._silence.close()
-        self._silence = None
+        if self._no_noise is not None:
+            self._no_noise.close()
+        self._no_noise = None
 
     def _summarize(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         if self._dry:
@@ -180,7 +179,7 @@ class StepRecorder(Hook):
         self.trace.is_coarse |= getattr(output, "dtype", None) in _HALF_PRECISION
 
     def _attributes(self, run: Run) -> Iterator[tuple[str, int]]:
-        """The plain values that a checkpoint holds only if the user has seen to it."""
+        """Checksums of plain attributes, which a checkpoint omits unless the user saves them."""
         owners: dict[str, Any] = {"": _variables(self._model_fn)}
         for name, layer in run.model.named_modules(prefix="model"):
             owners[name] = {**vars(layer), **dict(layer.named_buffers(recurse=False))}
@@ -227,7 +226,7 @@ def _tensors(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch
 
 
 def _variables(model_fn: UserFn) -> dict[str, Any]:
-    """The global and enclosed variables that `model_fn` names."""
+    """The global and closure variables that `model_fn` uses."""
     if not inspect.isfunction(model_fn.fn):
         return {}
     found = inspect.getclosurevars(model_fn.fn)

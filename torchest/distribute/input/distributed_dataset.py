@@ -31,8 +31,8 @@ _STATE_VERSION = 2
 class DistributedDataset:
     """An input that is divided between the replicas. A strategy makes it.
 
-    Each `iter()` is a new pass, shuffled anew. All replicas get the same number of batches, and
-    one that has no rows left gets batches of none.
+    Each `iter()` is a new pass with a new shuffle. All replicas get the same number of batches, and
+    one that has run out of rows gets empty batches.
 
     Attributes:
         input_workers: Which replicas share an input pipeline.
@@ -99,10 +99,6 @@ class DistributedDataset:
             return self._peeked.element_spec
         return nest.map_leaves(_spec_of, self._sample)
 
-    def _next_pass(self) -> SyncInputIterator:
-        self._passes += 1
-        return self._reader(InputState(self._passes - 1))
-
     def _reader(self, position: InputState) -> SyncInputIterator:
         return SyncInputIterator(self._inputs, self._group, position, self._turn)
 
@@ -127,7 +123,7 @@ class Optional:
 
 
 class DistributedIterator:
-    """One pass over a `DistributedDataset`. All replicas must use theirs alike."""
+    """One pass over a `DistributedDataset`. All replicas must make the same calls on it."""
 
     def __init__(self, dataset: DistributedDataset) -> None:
         self._dataset = dataset
@@ -135,7 +131,8 @@ class DistributedIterator:
 
     def initialize(self) -> None:
         """Starts a new pass."""
-        self._reader = self._dataset._next_pass()
+        self._dataset._passes += 1
+        self._reader = self._dataset._reader(InputState(self._dataset._passes - 1))
         self._ahead: Optional | None = None
 
     @property
@@ -180,12 +177,12 @@ class DistributedIterator:
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the input, as plain values. All replicas call this, and get the same."""
+        """The input position, as plain values. All replicas call this, and get the same result."""
         position = self._reader.position().to_state()
         return {"version": _STATE_VERSION, "seed": self._dataset._inputs.seed, "position": position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Goes on from where `state_dict` was called, in this process or in a later one."""
+        """Resumes from a `state_dict`, in this process or in a later one."""
         if state["version"] > _STATE_VERSION:
             raise InputError(
                 f"This iterator state has version {state['version']}, but this torchest reads up "

@@ -29,15 +29,9 @@ from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError, PeerLostError, TorchestError
 from torchest.distribute.parameter_server import directory, executor
 from torchest.distribute.parameter_server.endpoint import serve_one_job
-from torchest.distribute.parameter_server.executor import (
-    ExecutorService,
-    PerWorkerValues,
-    SharedModel,
-)
+from torchest.distribute.parameter_server.executor import PerWorkerValues, SharedModel
 from torchest.distribute.parameter_server.placement import place
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.service_host import ServiceHost, call_slowly, tell_all
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy, transport_of
 from torchest.distribute.parameter_server.worker import server_variable
@@ -47,8 +41,9 @@ from torchest.distribute.strategy import runtime_of
 
 logger = logging.getLogger(__name__)
 
-_REFUSED_SECS = 10.0
-_MAX_TRIES = 4  # a function that has been lost with this many workers is probably what kills them
+_REFUSED_SECS = 10.0  # between attempts to reach a worker that has refused the chief
+_Work = tuple[int, int, bytes, Future[Any]]  # serial number, attempt, pickled function, result
+_MAX_TRIES = 4  # if this many workers die running a function, it is probably the cause
 
 
 class RemoteValue:
@@ -67,9 +62,10 @@ class RemoteValue:
 class ClusterCoordinator:
     """Runs functions on whichever worker is free. Variables and shared models are on the servers.
 
-    The chief coordinates and takes no steps. On any other task of a cluster, making a coordinator
-    serves until the chief closes its own, and then exits with 0. From a plain script it starts the
-    strategy's workers and servers. A function that is lost with its worker is scheduled again.
+    The chief coordinates and takes no steps. On workers and parameter servers, the constructor
+    never returns: it runs the chief's requests, and exits the process with 0 when the chief closes
+    its coordinator. In a plain script, it starts the strategy's workers and servers. If a worker
+    dies, the function that it was running is scheduled again.
     """
 
     def __init__(self, strategy: ParameterServerStrategy, *, timeout_secs: float = 300.0) -> None:
@@ -86,7 +82,7 @@ class ClusterCoordinator:
             serve(tasks[0])
             raise SystemExit(0)
         self._changed = threading.Condition()
-        self._waiting: list[tuple[int, int, bytes, Future[Any]]] = []
+        self._waiting: list[_Work] = []
         self._unfinished: set[int] = set()
         self._serials = itertools.count()
         self._error: BaseException | None = None
@@ -102,7 +98,7 @@ class ClusterCoordinator:
         executor.process.servers = self._servers
         server_variable.use_server(self._servers[0])
         self._threads = [
-            threading.Thread(target=self._feed_worker, args=(worker,), daemon=True)
+            threading.Thread(target=self._dispatch_to, args=(worker,), daemon=True)
             for worker in self._task.trainers[1:]
         ]
         for thread in self._threads:
@@ -158,11 +154,8 @@ class ClusterCoordinator:
         """Moves a model to the servers, where a new optimizer of the same settings trains it."""
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
         key, placement = uuid.uuid4().hex, place(model, optimizers, len(self._servers))
-        load, firsts = (
-            ParameterService.load_shard,
-            functools.partial(initial_values, model, placement),
-        )
-        calls = (call_of(load, key, placement, n, firsts(n)) for n in range(placement.servers))
+        shards = ((n, initial_values(model, placement, n)) for n in range(placement.servers))
+        calls = (call_of(ParameterService.load_shard, key, placement, *shard) for shard in shards)
         call_slowly(self._servers, calls)
         template = call_of(ParameterService.set_template, key, pack((model, optimizers)))
         call_slowly(self._servers[:1], [template])
@@ -193,12 +186,14 @@ class ClusterCoordinator:
         self.close()
 
     def _wait_until_idle(self) -> None:
-        deserted_at = time.monotonic()
+        worker_seen_at = time.monotonic()
         with self._changed:
             while not self._changed.wait_for(lambda: not self._unfinished, 0.2):
-                deserted_at = time.monotonic() if self._workers else deserted_at
-                if time.monotonic() - deserted_at > self._timeouts.startup:
-                    self._give_up(startup_timeout_error(["any worker"], self._task, self._timeouts))
+                worker_seen_at = time.monotonic() if self._workers else worker_seen_at
+                if time.monotonic() - worker_seen_at > self._timeouts.startup:
+                    self._cancel_waiting(
+                        startup_timeout_error(["any worker"], self._task, self._timeouts)
+                    )
 
     def _raise_error(self) -> None:
         if self._error is not None:
@@ -206,29 +201,29 @@ class ClusterCoordinator:
             error, self._error = self._error, None
             raise error
 
-    def _give_up(self, error: BaseException) -> None:
+    def _cancel_waiting(self, error: BaseException) -> None:
         self._error = self._error or error
         while self._waiting:
             serial, _, _, value = self._waiting.pop()
             value.set_exception(CancelledError(f"An earlier function failed: {error}"))
             self._unfinished.discard(serial)
 
-    def _feed_worker(self, name: directory.TaskId) -> None:
-        """Keeps one worker busy, and waits for it whenever it is away."""
-        deadline = time.monotonic() + 5  # a worker that is only late must still be told the end
+    def _dispatch_to(self, name: directory.TaskId) -> None:
+        """Sends queued functions to one worker, and reconnects whenever that worker is lost."""
+        deadline = time.monotonic() + 5  # a worker that starts late must still be shut down
         while not self._closed or (name not in self._workers and time.monotonic() < deadline):
             if name not in self._workers:
                 if (peer := self._find_worker(name)) is None:
                     time.sleep(0.05)
                     continue
-                tell_all([peer], call_of(ExecutorService.forget))
+                tell_all([peer], call_of(executor.ExecutorService.forget))
                 self._workers[name] = peer
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
                 if self._closed:
                     return
                 work, floor = heapq.heappop(self._waiting), min(self._unfinished)
-            self._run(name, floor, *work)
+            self._run(name, floor, work)
 
     def _find_worker(self, name: directory.TaskId) -> Peer | None:
         try:
@@ -240,18 +235,11 @@ class ClusterCoordinator:
                     self._changed.wait_for(lambda: self._closed, _REFUSED_SECS)
             return None
 
-    def _run(
-        self,
-        name: directory.TaskId,
-        floor: int,
-        serial: int,
-        tries: int,
-        function: bytes,
-        value: "Future[Any]",
-    ) -> None:
+    def _run(self, name: directory.TaskId, floor: int, work: _Work) -> None:
+        serial, tries, function, value = work
         error: TorchestError | None = None
         try:
-            call = call_of(ExecutorService.execute, function, serial, floor)
+            call = call_of(executor.ExecutorService.execute, function, serial, floor)
             ((failure, result),) = call_slowly([self._workers[name]], [call])
             error = failure.error() if failure else None
         except TorchestError as raised:
@@ -263,7 +251,7 @@ class ClusterCoordinator:
                 heapq.heappush(self._waiting, (serial, tries + 1, function, value))
             elif error is not None:
                 self._unfinished.discard(serial)
-                self._give_up(error)
+                self._cancel_waiting(error)
                 value.set_exception(error)
             else:
                 self._unfinished.discard(serial)
@@ -283,7 +271,7 @@ def _tasks(strategy: ParameterServerStrategy) -> list[Task]:
     task = read_environment().task
     task.check()
     tasks = runtime_of(strategy).processes(task)
-    if not task.launcher.has_launched:  # the caller comes on top of the workers
+    if not task.launcher.has_launched:  # this process is the chief, in addition to the workers
         counts = {CHIEF: 1, **tasks[0].counts}
         tasks = [t.replace(counts=counts) for t in (tasks[0].replace(type=CHIEF), *tasks)]
     elif tasks[0].is_chief and len(tasks[0].trainers) < 2:

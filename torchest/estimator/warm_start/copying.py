@@ -21,9 +21,9 @@ class Copy:
         stored: The variable in them.
         rows: The rows to fill.
         axes: The order in which to take the stored axes, if it is not their own.
-        old_ids: For a changed vocabulary: each entry's place in the stored variable, or -1.
+        old_ids: For a changed vocabulary: each entry's index in the stored variable, or -1.
         axis: The axis that `old_ids` is for.
-        backup: Makes the values of the entries that have no such place.
+        backup: Initializes the entries whose old id is -1.
         interleaved: The number of stored partitions, if id `i` is in partition `i % interleaved`.
     """
 
@@ -78,21 +78,21 @@ class Copy:
         total, ids = self.stored.shape[0], torch.arange(start, stop)
         size, longer = divmod(total, self.interleaved)  # the first `longer` have one row more
         partition = ids % self.interleaved
-        places = partition * size + partition.clamp(max=longer) + ids // self.interleaved
-        return self.source.read(self.stored.key, 0, total)[places]
+        positions = partition * size + partition.clamp(max=longer) + ids // self.interleaved
+        return self.source.read(self.stored.key, 0, total)[positions]
 
 
 @dataclass(frozen=True)
 class WarmRows(InitialRows):
-    """A recipe for a table on parameter servers, by which each server reads only its own rows."""
+    """Warm-started rows of a sharded table. Each parameter server reads only its own."""
 
     copies: tuple[Copy, ...] = ()
 
     @classmethod
-    def of(cls, factories: InitialRows, copy: Copy) -> "WarmRows":
-        """`factories`, followed by `copy`."""
-        earlier = factories.copies if isinstance(factories, WarmRows) else ()
-        return cls(**{**vars(factories), "copies": (*earlier, copy)})
+    def of(cls, initial: InitialRows, copy: Copy) -> "WarmRows":
+        """`initial`, overwritten by `copy`."""
+        earlier = initial.copies if isinstance(initial, WarmRows) else ()
+        return cls(**{**vars(initial), "copies": (*earlier, copy)})
 
     def make(self, start: int, stop: int) -> torch.Tensor:
         values = super().make(start, stop)
