@@ -106,3 +106,22 @@ def test_the_port_serves_a_mirrored_job_afterwards(tmp_path, cluster, transport)
 
     cluster(chief=1, worker=1, ps=1).run(run)
     assert toy.saved_steps(tmp_path / "run")[-1] == 6
+
+
+@on_zmq
+def test_a_server_takes_its_transport_from_its_config_and_outlasts_a_caller_on_rpc(
+    tmp_path, cluster, transport
+):
+    tasks = cluster(worker=1, ps=1)
+    spec, config = tasks.spec, job(tmp_path / "run", encrypt=False).config
+    server = tasks.spawn("server", lambda: te.distribute.Server(spec, "ps", 0, config).join())
+    wait_for(lambda: listening_ports(server.process.pid), "the server")
+
+    def on_rpc():
+        toy.estimator(tmp_path / "other", startup_timeout_secs=1, timeout_secs=1).train(toy.batches)
+
+    mistaken = tasks.start("worker:0", on_rpc)
+    assert mistaken.wait() == 200
+    assert f"ps:0 at {spec['ps'][0]} did not appear" in mistaken.stderr
+    worker = tasks.start("worker:0", lambda: job(tmp_path / "run", False).train(toy.batches) and 0)
+    assert (worker.wait(), server.wait()) == (0, 0)

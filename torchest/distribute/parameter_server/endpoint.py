@@ -113,8 +113,9 @@ class Server:
         task_index: This task's index. It may be left out if the job has only one task.
         config: A `RunConfig`, for its `num_cores`, `gpu_memory_fraction` and timeouts.
         start: Whether to start listening at once.
-        transport: The `transport` of the job's `ParameterServerStrategy`.
-        encrypt: Its `encrypt`.
+        transport: The `transport` of the job's `ParameterServerStrategy`. If it is left out,
+            `config.train_distribute` decides this and `encrypt`, or else it is "rpc".
+        encrypt: That strategy's `encrypt`.
     """
 
     def __init__(
@@ -125,10 +126,12 @@ class Server:
         config: ServerConfig | None = None,
         start: bool = True,
         *,
-        transport: Literal["rpc", "zmq"] = "rpc",
+        transport: Literal["rpc", "zmq"] | None = None,
         encrypt: bool = True,
     ) -> None:
-        self._transport = transport_named(transport, encrypt)
+        strategy = getattr(config, "train_distribute", None) if transport is None else None
+        named = transport_named(transport or "rpc", encrypt)
+        self._transport: Transport = getattr(strategy, "_transport", named)
         cluster = ClusterSpec(cluster_spec)
         job = (job_name or _only("job_name", cluster.jobs)).lower()
         index = _only("task_index", cluster.task_indices(job)) if task_index is None else task_index
