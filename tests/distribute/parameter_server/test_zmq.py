@@ -1,5 +1,6 @@
 """What whole jobs gain from `transport="zmq"`."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import torchest as te
 from tests.support import toy
 from tests.support.cluster import wait_for
+from tests.support.network import Network
 from tests.support.transports import on_zmq
 from torchest.cluster.transport.zeromq import frames
 from torchest.distribute import ClusterCoordinator, ParameterServerStrategy
@@ -125,3 +127,22 @@ def test_a_server_takes_its_transport_from_its_config_and_outlasts_a_caller_on_r
     assert f"ps:0 at {spec['ps'][0]} did not appear" in mistaken.stderr
     worker = tasks.start("worker:0", lambda: job(tmp_path / "run", False).train(toy.batches) and 0)
     assert (worker.wait(), server.wait()) == (0, 0)
+
+
+@on_zmq
+def test_under_torchrun_servers_on_other_machines_are_found(tmp_path, cluster, transport):
+    hosts = ["worker:0", "worker:1", "ps:0"]
+    net = Network.if_possible(hosts) or pytest.skip("Network namespaces cannot be made here.")
+
+    def run():
+        job(tmp_path / "run").train(toy.endless, max_steps=9)
+
+    with contextlib.closing(net):
+        host, port = net.cluster_spec()["worker"][0].split(":")
+        shared = {"WORLD_SIZE": "3", "LOCAL_RANK": "0", "MASTER_ADDR": host, "MASTER_PORT": port}
+        ranks = [
+            cluster().spawn(name, net.on(name, run), {**shared, "RANK": str(rank)})
+            for rank, name in enumerate(hosts)
+        ]
+        assert [rank.result() for rank in ranks] == [None] * 3
+    assert toy.saved_steps(tmp_path / "run")[-1] == 9
