@@ -27,7 +27,6 @@ def standing(tmp_path_factory):
     cluster.servers = [
         cluster.start(n, lambda: main(["server"]), environ=environ) for n in cluster.names
     ]
-    wait_for(lambda: all("Waiting for jobs" in s.stderr for s in cluster.servers), "the agents")
     yield cluster
     cluster.close()
 
