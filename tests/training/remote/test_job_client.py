@@ -27,6 +27,8 @@ def standing(tmp_path_factory):
     cluster.servers = [
         cluster.start(n, lambda: main(["server"]), environ=environ) for n in cluster.names
     ]
+    # They must exist before the first test starts, or they would count as its leaks.
+    assert all(server.process.pid for server in cluster.servers)
     yield cluster
     cluster.close()
 
