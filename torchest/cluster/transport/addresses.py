@@ -17,6 +17,8 @@ LOOPBACK = "127.0.0.1"
 _RELEASE_SECS = 2.0  # how long a killed process may take to let go of its port
 _SIOCGIFADDR = 0x8915
 
+held: dict[int, socket.socket] = {}  # by port: what `ports.hold` keeps until `listen` asks for it
+
 
 class Address(NamedTuple):
     """Where a task listens."""
@@ -46,6 +48,8 @@ def is_loopback(host: str) -> bool:
 
 def listen(address: Address, owner: str) -> socket.socket:
     """Listens on loopback if `address` is there; else everywhere, as its host may be a proxy."""
+    if (listener := held.pop(address.port, None)) is not None:
+        return listener
     host = LOOPBACK if address.host.lower() == "localhost" else address.host
     both = not is_loopback(host) and socket.has_dualstack_ipv6()
     host = host if is_loopback(host) else ""
@@ -73,6 +77,17 @@ def reserve_port(near: Address) -> socket.socket:
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((LOOPBACK if is_loopback(near.host) else "", 0))
     return holder
+
+
+def own_host_towards(host: str) -> str:
+    """What other machines should call this one, if they all reach `host`."""
+    with contextlib.suppress(OSError):
+        family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # picks a route and sends nothing
+            own = probe.getsockname()[0]
+            return host if is_loopback(own) else own
+    return socket.gethostname()
 
 
 def interface_towards(hosts: Iterable[str]) -> str | None:

@@ -53,7 +53,7 @@ def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
     if not in_cluster and _is_trained(job) and _needs_no_writes(job):
         return _finished_result(job)  # it writes nothing, so it needs no lock
     job = dataclasses.replace(job, min_replicas=runtime.min_replicas_for(task))
-    with exit_codes.with_exit_code(), task.launcher.running(task):
+    with exit_codes.with_exit_code(), task.launcher.running(task, runtime.needs_stores()):
         return _run_chief(job, runtime) if task.is_chief else _run_follower(job, runtime)
 
 
