@@ -52,6 +52,10 @@ class Runtime:
 
     # What a strategy's runtime overrides, in the order in which a job calls it.
 
+    def needs_stores(self) -> bool:
+        """Whether the tasks of a cluster serve a store on their listed ports."""
+        return True
+
     def takes_part(self, task: Task) -> bool:
         """Whether `task` has anything to do while the job trains."""
         return task.is_trainer
@@ -138,6 +142,7 @@ class Runtime:
             using_resources(settings, device),
             self.connect(settings, device, check) as replica,
             running(replica),
+            replica.on_exit,
             watching_for_stalls(settings.task, settings.timeouts.step, replica.group.watchdog)
             if settings.has_steps
             else contextlib.nullcontext(),

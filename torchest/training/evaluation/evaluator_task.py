@@ -62,11 +62,13 @@ def run_evaluator(
     present = HeartbeatWriter(
         estimator.model_dir, EVALUATOR, task.name, None, works and node.is_chief and required
     )
+    training = estimator.config.train_distribute
+    with_store = training is None or runtime_of(training).needs_stores()
     with (
         exit_codes.with_exit_code(),
         outages.waiting(config.timeout_secs),
         present,
-        task.launcher.running(task),
+        task.launcher.running(task, with_store),
     ):
         follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
         if not works:

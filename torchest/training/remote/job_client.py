@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -99,6 +100,7 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
     read_token()
     run = functools.partial(_run_as_task, fn, _for_the_cluster(estimator), *arguments)
     job = _pack_with_local_modules(run)
+    job_id = uuid.uuid4().hex
     _wait_for_servers(tasks, config.startup_timeout_secs)
     with contextlib.ExitStack() as stack:
         remotes = [_Remote(task, config.timeout_secs, stack) for task in tasks]
@@ -109,8 +111,9 @@ def run_remotely(fn: Callable[..., Any], estimator: Estimator, *arguments: Any) 
         for remote in remotes:
             own = {"type": remote.task.type, "index": remote.task.index}
             tf_config = {"cluster": addresses, "task": own}
+            header = {"tf_config": tf_config, "timeout": config.timeout_secs, "job": job_id}
             with contextlib.suppress(OSError):  # `listen` reports the broken connection
-                remote.channel.send({"tf_config": tf_config, "timeout": config.timeout_secs}, job)
+                remote.channel.send(header, job)
             threading.Thread(target=remote.listen, args=(endings,), daemon=True).start()
         result = None
         for _ in remotes:
