@@ -115,6 +115,8 @@ def open_file(path: PathLike, mode: str = "rb") -> Iterator[IO[bytes]]:
     with fs.open(inner, mode) as file:
         try:
             yield file
+        except GeneratorExit:  # its owner has dropped it, which closes a file as usual
+            raise
         except BaseException:
             if mode != "rb" and isinstance(file, AbstractBufferedFile):
                 file.closed = True  # closing would commit what has been written

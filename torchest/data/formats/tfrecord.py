@@ -1,5 +1,6 @@
 """TFRecord files. A record is its length, the length's checksum, the data and its checksum."""
 
+import contextlib
 import functools
 import struct
 import zlib
@@ -42,7 +43,8 @@ class TFRecordWriter:
         if compression_type:
             self._deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression_type])
         files.make_folder(files.split(path)[0])
-        self._file = files.open_file(path, "wb")
+        self._stack = contextlib.ExitStack()
+        self._file = self._stack.enter_context(files.open_file(path, "wb"))
 
     def write(self, record: bytes) -> None:
         """Appends one record, such as the result of `serialize_example`."""
@@ -58,15 +60,15 @@ class TFRecordWriter:
 
     def close(self) -> None:
         """Completes the file."""
-        if self._deflater and not self._file.closed:
-            self._file.write(self._deflater.flush())
-        self._file.close()
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> "TFRecordWriter":
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, *error: Any) -> None:
+        if self._deflater and not self._file.closed:
+            self._file.write(self._deflater.flush())
+        self._stack.__exit__(*error)  # after an error, an object store gets no partial file
 
 
 class RecordReader(FormatReader):
