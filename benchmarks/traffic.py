@@ -35,15 +35,15 @@ class Meter(te.Hook):
         self.sent = self.received = self.waited = 0
         self._send = send = Peer.send
 
-        def metered(peer, method, *arguments):
+        def metered(peer, call):
             began = time.perf_counter()
-            wait = send(peer, method, *arguments)
-            if method not in ("push", "lookup"):
+            wait = send(peer, call)
+            if call.method not in ("push", "lookup"):
                 return wait
 
             def result():
                 reply = wait()
-                self.sent += size_of(arguments)
+                self.sent += size_of(call.args)
                 self.received += size_of(reply)
                 self.waited += time.perf_counter() - began
                 return reply
