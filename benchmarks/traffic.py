@@ -13,7 +13,7 @@ import torch
 import torchest as te
 from benchmarks.sides import mlp
 from torchest.cli.job import Job
-from torchest.cluster.transport.rpc import Peer
+from torchest.cluster.transport.torch_rpc import _RpcPeer
 
 BYTES_PER_SECOND = 10e9 / 8  # each machine's link, in each direction
 LATENCY_SECS = 50e-6
@@ -33,7 +33,7 @@ class Meter(te.Hook):
 
     def begin(self, run):
         self.sent = self.received = self.waited = 0
-        self._send = send = Peer.send
+        self._send = send = _RpcPeer.send
 
         def metered(peer, call):
             began = time.perf_counter()
@@ -50,13 +50,13 @@ class Meter(te.Hook):
 
             return result
 
-        Peer.send, self._began = metered, time.perf_counter()
+        _RpcPeer.send, self._began = metered, time.perf_counter()
 
     def after_step(self, run):
         self.seconds = time.perf_counter() - self._began
 
     def end(self, run):
-        Peer.send = self._send
+        _RpcPeer.send = self._send
 
 
 def census(folder, meter):

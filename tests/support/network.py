@@ -58,6 +58,13 @@ class Network:
         change = ("master", "bridge") if connected else ("nomaster",)
         ip("-n", self._switch, "link", "set", f"port{self._numbers[host]}", *change)
 
+    def degrade(self, delay_ms, loss_percent):
+        """Delays and drops the packets that each host sends."""
+        netem = "netem", "delay", f"{delay_ms}ms", f"{delay_ms / 2}ms", "loss", f"{loss_percent}%"
+        for host in self._numbers:
+            command = "tc", "-n", self.namespace(host), "qdisc", "add", "dev", "eth0", "root"
+            subprocess.run([*command, *netem], check=True, capture_output=True)
+
     def _add(self, namespace):
         ip("netns", "add", namespace)
         self._made.append(namespace)

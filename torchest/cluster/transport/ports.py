@@ -4,7 +4,6 @@ Other tasks take a closed port or connection for the end of a task. So a forked 
 loader's worker, gives up its copies at once.
 """
 
-import contextlib
 import os
 import socket
 import threading
@@ -15,12 +14,12 @@ from torchest.cluster.transport.addresses import Address
 
 _DRAIN_SECS = 0.5
 
-_descriptors: dict[int, set[int]] = {}  # by port
+_taken: set[int] = set()
 
 
 def hold(address: Address, owner: str) -> None:
     """Listens at `address` and hangs up on every caller, until something else listens there."""
-    if address.port not in _descriptors:
+    if address.port not in _taken:
         listener = addresses.held[address.port] = _listen(address, owner)
         arguments = listener, address.port
         threading.Thread(target=_drain, args=arguments, name="torchest-port", daemon=True).start()
@@ -36,8 +35,9 @@ def take(address: Address, owner: str) -> tuple[int, int]:
 def _listen(address: Address, owner: str) -> socket.socket:
     listener = addresses.listen(address, owner)
     listener.setblocking(False)
-    lasting = os.dup(listener.fileno())  # closes with the process, not when Python starts to end
-    _descriptors.setdefault(listener.getsockname()[1], set()).update((listener.fileno(), lasting))
+    os.dup(listener.fileno())  # this copy closes with the process, not when Python starts to end
+    _taken.add(port := listener.getsockname()[1])
+    sockets.keep_port_from_children(port)
     return listener
 
 
@@ -50,15 +50,5 @@ def _drain(listener: socket.socket, port: int) -> None:
             time.sleep(_DRAIN_SECS)
 
 
-def _let_go() -> None:
-    if _descriptors:
-        accepted = {c.descriptor for c in sockets.connections() if c.own_port in _descriptors}
-        with contextlib.suppress(OSError), open(os.devnull) as nothing:
-            for descriptor in accepted.union(*_descriptors.values()):
-                os.dup2(nothing.fileno(), descriptor, False)  # its owner may yet close the number
-        _descriptors.clear()
-        addresses.held.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=addresses.held.clear)
+os.register_at_fork(after_in_child=_taken.clear)

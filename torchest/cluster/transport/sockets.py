@@ -62,11 +62,16 @@ def keep_from_children(key: object, is_ours: Callable[[Connection], bool] | None
         _private[key] = is_ours
 
 
+def keep_port_from_children(port: int) -> None:
+    """`keep_from_children` under the key `port`, for its listener and all that that accepts."""
+    keep_from_children(port, lambda found: found.own is not None and found.own[1] == port)
+
+
 def _give_up_in_child() -> None:
     ours = [c for c in connections() if any(f(c) for f in _private.values())] if _private else []
     for connection in ours:
         with open(os.devnull) as nothing:  # the number stays taken, as its owner may yet close it
-            os.dup2(nothing.fileno(), connection.descriptor)
+            os.dup2(nothing.fileno(), connection.descriptor, inheritable=False)
     _private.clear()
 
 

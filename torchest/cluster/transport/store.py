@@ -27,8 +27,7 @@ def serve(address: Address, owner: str) -> Address:
         hide_native_warnings()
         listener, lasting = listen(address, owner), address.port != 0
         address = Address(address.host, listener.getsockname()[1])
-        port = address.port
-        sockets.keep_from_children(port, lambda found: bool(found.own and found.own[1] == port))
+        sockets.keep_port_from_children(address.port)
         if lasting:  # this copy closes only with the process, and not when Python starts to end
             os.dup(listener.fileno())
         _served[address.port] = dist.TCPStore(
