@@ -12,7 +12,7 @@ import importlib
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +122,25 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
         check(condition, message)
     elif not condition:
         raise RuntimeError(message)
+
+
+@contextlib.contextmanager
+def in_forked_workers(start: Callable[[], None]) -> Iterator[None]:
+    """Has each loader worker that is forked in the block call `start`, once it handles signals."""
+    handling = probe(probe(torch.utils.data, "_utils"), "signal_handling")
+    if (original := probe(handling, name := "_set_worker_signal_handlers")) is None:
+        yield  # only the loaders that torchest can see get it, from their worker_init_fn
+        return
+
+    def set_handlers() -> None:
+        original()
+        start()
+
+    setattr(handling, name, set_handlers)
+    try:
+        yield
+    finally:
+        setattr(handling, name, original)
 
 
 def drop_persistent_workers(loader: Any) -> None:

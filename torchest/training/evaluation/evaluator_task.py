@@ -14,7 +14,7 @@ from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complet
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.health.status_file import EVALUATOR, HeartbeatWriter
 from torchest.cluster.launch import exit_codes
-from torchest.core import progress
+from torchest.core import files, outages, progress
 from torchest.core.errors import CorruptCheckpointError
 from torchest.core.polling import poll
 from torchest.distribute.mirrored.strategy import MirroredStrategy
@@ -64,7 +64,12 @@ def run_evaluator(
     )
     training = estimator.config.train_distribute
     with_store = training is None or runtime_of(training).needs_stores()
-    with exit_codes.with_exit_code(), present, task.launcher.running(task, with_store):
+    with (
+        exit_codes.with_exit_code(),
+        outages.waiting(config.timeout_secs),
+        present,
+        task.launcher.running(task, with_store),
+    ):
         follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
         if not works:
             return follower.stand_by()
@@ -115,7 +120,7 @@ class _EvaluatorTask:
 
     def stand_by(self) -> Any:
         try:
-            poll(lambda: False, float("inf"), self._check_over)
+            poll(lambda: False, float("inf"), self._check_over, files.poll_secs(self._model_dir))
         except JobFinished as over:
             return over.result
 
@@ -127,7 +132,7 @@ class _EvaluatorTask:
                 if (choice := self._choose()) is not None and self._claim(choice[0]):
                     return *choice, None
                 progress.tick()
-                time.sleep(0.05)
+                time.sleep(files.poll_secs(self._model_dir))
         except JobFinished as over:
             step, self._is_over = self._unchecked, True
             if step is not None and [step] == self._kept_steps()[-1:]:
