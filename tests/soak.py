@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 import torchest as te
-from tests.chaos import Model
 from tests.support import toy
 from tests.support.cluster import Cluster
 
@@ -20,6 +19,15 @@ CLUSTERS = {
     "servers": {"chief": 1, "worker": 1, "ps": 1, "evaluator": 1},
 }
 ALLOWED_GROWTH = {"MB": 8, "threads": 1, "descriptors": 2}
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.table = toy.net(dropout=0.3), te.distribute.Embedding(toy.ROWS, 3)
+
+    def forward(self, x):
+        return self.net(x) + self.table((x[:, 0].abs() * 5).long().clamp(max=toy.ROWS - 1))
 
 
 def usage(pid):

@@ -16,7 +16,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchest as te
-from tests import chaos
+from tests.chaos import job as chaos_job
+from tests.chaos.faults import run_job
 from tests.support import toy
 from tests.support.cluster import is_running, wait_for
 from tests.support.network import Network
@@ -294,9 +295,9 @@ def test_no_child_outlives_a_killed_parent(tmp_path, cluster, strategy):
     wait_for(lambda: not any(map(is_running, pids.read())), "the children to end", 10)
 
 
-@pytest.mark.parametrize("strategy", chaos.CLUSTERS)
+@pytest.mark.parametrize("strategy", chaos_job.CLUSTERS)
 def test_seeded_kills_change_nothing(tmp_path, strategy):
-    assert chaos.run_job(tmp_path / "job", strategy, seed=1, rounds=2)
+    assert run_job(tmp_path / "job", strategy, seed=1, rounds=2).counts["faults"] >= 2
 
 
 @pytest.fixture

@@ -1,11 +1,20 @@
 """Hosts with addresses of their own: network namespaces around a bridge that has its own too."""
 
 import ctypes
+import fcntl
+import heapq
 import os
+import random
+import select
+import struct
 import subprocess
+import threading
+import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 _CLONE_NEWNET = 0x40000000
+_TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x1, 0x1000
 
 
 def ip(*arguments):
@@ -58,13 +67,6 @@ class Network:
         change = ("master", "bridge") if connected else ("nomaster",)
         ip("-n", self._switch, "link", "set", f"port{self._numbers[host]}", *change)
 
-    def degrade(self, delay_ms, loss_percent):
-        """Delays and drops the packets that each host sends."""
-        netem = "netem", "delay", f"{delay_ms}ms", f"{delay_ms / 2}ms", "loss", f"{loss_percent}%"
-        for host in self._numbers:
-            command = "tc", "-n", self.namespace(host), "qdisc", "add", "dev", "eth0", "root"
-            subprocess.run([*command, *netem], check=True, capture_output=True)
-
     def _add(self, namespace):
         ip("netns", "add", namespace)
         self._made.append(namespace)
@@ -84,3 +86,61 @@ class Network:
     def close(self):
         while self._made:
             ip("netns", "delete", self._made.pop())
+
+
+class LossyNetwork(Network):
+    """The same hosts, around a router in this process that delays, reorders and drops packets.
+
+    It needs only TUN devices, where `netem` would need a kernel module.
+    """
+
+    DELAY_SECS, LOSS = (0.001, 0.003), 0.005
+
+    def __init__(self, hosts):
+        super().__init__(hosts)
+        self._devices, self._unplugged, self._router = {}, set(), None
+        self._closing = threading.Event()
+
+    def connect(self, host, connected=True):
+        (self._unplugged.discard if connected else self._unplugged.add)(self._numbers[host])
+
+    def _build(self):
+        for host, number in self._numbers.items():
+            self._add(own := self.namespace(host))
+            with ThreadPoolExecutor(1) as thread:  # which alone enters the namespace
+                self._devices[number] = thread.submit(_open_tun, own).result()
+            ip("-n", own, "address", "add", f"{self.address(host)}/24", "dev", "eth0")
+            for device in ("eth0", "lo"):
+                ip("-n", own, "link", "set", device, "up")
+        self._router = threading.Thread(target=self._route, daemon=True)
+        self._router.start()
+
+    def _route(self):
+        chance, queue = random.Random(0), []
+        while not self._closing.is_set():
+            wait = max(0, queue[0][0] - time.monotonic()) if queue else 0.05
+            for device in select.select(list(self._devices.values()), [], [], wait)[0]:
+                packet = os.read(device, 2**16)
+                is_ours = packet[0] >> 4 == 4 and packet[19] in self._devices
+                ends = {packet[15], packet[19]}  # the last bytes of the two IPv4 addresses
+                if is_ours and not ends & self._unplugged and chance.random() > self.LOSS:
+                    due = time.monotonic() + chance.uniform(*self.DELAY_SECS)
+                    heapq.heappush(queue, (due, packet))
+            while queue and queue[0][0] <= time.monotonic():
+                packet = heapq.heappop(queue)[1]
+                os.write(self._devices[packet[19]], packet)
+
+    def close(self):
+        self._closing.set()
+        if self._router is not None:
+            self._router.join()
+        while self._devices:
+            os.close(self._devices.popitem()[1])
+        super().close()
+
+
+def _open_tun(namespace):
+    enter(namespace)
+    device = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH", b"eth0", _IFF_TUN | _IFF_NO_PI))
+    return device
