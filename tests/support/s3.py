@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
+import uuid
 
 import botocore.config
 import botocore.exceptions
@@ -163,6 +164,8 @@ class S3Server:
         ):
             if not self.client.list_buckets().get("Buckets"):
                 self.client.create_bucket(Bucket=BUCKET)
-            self.put("ready", b"1")
-            self.client.delete_object(Bucket=BUCKET, Key="ready")
+            # SeaweedFS answers a conditional write only some seconds after the others.
+            key = f"ready-{uuid.uuid4().hex}"
+            self.client.put_object(Bucket=BUCKET, Key=key, Body=b"1", IfNoneMatch="*")
+            self.client.delete_object(Bucket=BUCKET, Key=key)
             return True
