@@ -135,7 +135,8 @@ class HeartbeatReader:
         self._least_silence = _MISSED_BEATS * _beat_secs(model_dir)
         self._status: TaskStatus | None = None
         self._has_read = False
-        self._tried_at, self._watched = clock(), 0.0
+        self._started_at = self._tried_at = clock()
+        self._watched = 0.0
         self._detector = FailureDetector(self._least_silence, clock=lambda: self._watched)
         self._storage = FailureDetector(0.0, clock=clock)
         self._refresh(must_succeed=False)
@@ -194,6 +195,9 @@ class HeartbeatReader:
                 self._storage.heard(self._path)
             self.error, self._tried_at = error, self._clock()
             return
+        if started < self._started_at:
+            return  # the saver's thread has made a later read meanwhile
+        self._started_at = started
         if was_readable:  # a slow read may have waited out an outage
             self._watched += min(self._clock(), started + self._pause) - self._tried_at
         if status is not None:

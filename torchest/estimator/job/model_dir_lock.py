@@ -54,10 +54,12 @@ def _lock_local(model_dir: str, holder: bytes) -> Iterator[Callable[[], bool]]:
         with contextlib.suppress(OSError):  # a full disk must not keep a job from reading
             lock.truncate(0)
             lock.write(holder)
-        written = _holder(path)
+        written, has_identity = _holder(path), _is_same_file(path, lock)  # some mounts give none
         _held[path] = lock
         try:
-            yield lambda: _is_same_file(path, lock) and _holder(path) == written
+            yield (
+                lambda: (_is_same_file(path, lock) or not has_identity) and _holder(path) == written
+            )
         finally:
             _held.pop(path, None)
 
@@ -98,6 +100,10 @@ def _holder(path: str) -> bytes:
         return files.read(path)
     except (FileNotFoundError, NotADirectoryError):
         return b""
+    except PermissionError:
+        if files.is_local(path):  # SMB lets only the descriptor that holds a lock read its file
+            return b""
+        raise
 
 
 def _taken(model_dir: str, holder: bytes) -> ConfigError:

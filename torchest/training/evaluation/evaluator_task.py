@@ -103,6 +103,10 @@ class _EvaluatorTask:
         self._model: nn.Module | None = None
 
     def follow(self, should_continue: Callable[[Any], bool] | None, replica: Replica) -> Any:
+        with outages.waiting(self._estimator.config.timeout_secs):  # in each process that it starts
+            return self._follow(should_continue, replica)
+
+    def _follow(self, should_continue: Callable[[Any], bool] | None, replica: Replica) -> Any:
         evaluator = self._checkpoint_evaluator
         evaluator.start_clock()
         while should_continue is None or should_continue(
