@@ -77,11 +77,13 @@ class MismatchError(ClusterError):
     """This task does not belong to the job that is running. That job is not disturbed."""
 
     @classmethod
-    def check(cls, name: str, own: dict[str, Any], running: dict[str, Any]) -> None:
+    def check(
+        cls, name: str, own: dict[str, Any], running: dict[str, Any], by: str = "the others"
+    ) -> None:
         """Raises unless the task `name` describes its job as the `running` one is described."""
         if own != running:
             raise cls(
-                f"{name} does not match the job that is running: {_difference(own, running)}. "
+                f"{name} does not match the job that {by} are running: {_difference(own, running)}. "
                 "Give every task the same code, params, model_dir and cluster."
             )
 

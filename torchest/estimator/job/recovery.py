@@ -162,7 +162,7 @@ def _train_with_retries(
                     check_children()  # they are started again only with the whole task
                 if _is_trained(job) and (in_cluster or trainer.members is None):
                     return None
-                logger.warning("%s %s waits for the job to form again.", error, task.name)
+                logger.warning("%s %s waits for the job to form again.", str(error), task.name)
                 lost = error.ranks
             alive = trainer.members and [rank for rank in trainer.members if rank not in lost]
             admission = dataclasses.replace(admission, survivors=alive)

@@ -54,7 +54,7 @@ class JobService:
     def admit(self, key: str, name: str, signature: dict[str, Any]) -> bytes:
         """Checks that a worker belongs to the job, and returns the job's `local_state`."""
         job, _ = self._running(key)
-        MismatchError.check(name, signature, job.signature)
+        MismatchError.check(name, signature, job.signature, "the parameter servers")
         return job.local_state
 
     def dispatch(self, key: str, call: RpcCall[R]) -> R:
