@@ -19,6 +19,7 @@ PUBLIC = {
         FinalExporter Head Hook InputError LatestExporter LinearClassifier LinearEstimator
         LinearRegressor LoggingTensorHook LogisticRegressionHead ModeKeys ModelFnError
         MultiClassHead MultiHead MultiLabelHead NanLossDuringTrainingError NotFoundError
+        MismatchError StalledError
         PeerLostError PoissonRegressionHead ProfilerHook RegressionHead ReplicaError Run RunConfig
         StepCounterHook StopAtStepHook TorchestError TrainSpec VocabInfo WarmStartSettings
         __version__ data distribute export feature_column get_checkpoint_state latest_checkpoint

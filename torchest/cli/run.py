@@ -11,7 +11,7 @@ from torchest.cli import options
 from torchest.cli.job import Job
 from torchest.cli.local_cluster import parse_cluster, run_local_cluster
 from torchest.cli.output import print_result, reporting_errors, show_log
-from torchest.cli.progress import Progress
+from torchest.cli.progress_bar import ProgressBar
 from torchest.cluster.launch import processes
 from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core import files
@@ -84,7 +84,7 @@ def _run(job: Job) -> None:
     if strategy is not None and task.is_trainer and len(runtime_of(strategy).processes(task)) > 1:
         processes.warm_up()  # it imports torch while we import the job's code
     estimator, spec, eval_spec = job.estimator, job.train_spec, job.eval_spec
-    progress, writer = Progress(), _ResolvedJobWriter(job.resolved())
+    progress, writer = ProgressBar(), _ResolvedJobWriter(job.resolved())
     spec.hooks = (*spec.hooks, writer, progress)
     with contextlib.closing(progress):
         if eval_spec is not None:

@@ -46,6 +46,7 @@ class EvalTarget:
     Attributes:
         checkpoint: Returns the path of that step's checkpoint, once it is committed, or None.
         abandoned: Says whether the job has been told to end, so that the result is not wanted.
+        weights_id: See `Checkpoint.weights_id`. It is set if the model was loaded from one.
     """
 
     module: ModelFnModule
@@ -55,6 +56,7 @@ class EvalTarget:
     seed: int
     checkpoint: Callable[[], str | None]
     abandoned: Callable[[], bool] = bool
+    weights_id: str | None = None
 
     @property
     def is_writer(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from torchest.cluster.health.detector import FailureDetector
 from torchest.cluster.launch import launchers
 from torchest.cluster.topology.cluster_spec import ClusterSpec
 from torchest.cluster.topology.task import Task
@@ -59,16 +60,17 @@ def serve_one_job(
     """Serves until the chief ends its job, and returns what that job returned on the chief."""
     host = open_endpoint(task, transport, timeouts)
     with host.taking_a_job() as result_future, _outlasting_signals(host):
-        signalled_at = None
+        signalled_at, callers = None, FailureDetector(idle_secs, max_gap=1.0)
         while not wait([result_future], 0.1).done:
             now = time.monotonic()
             signalled_at = signalled_at or (now if host.signalled else None)
-            unneeded = now - host.heard_at > _INFORM_SECS * 2
+            callers.observe("any", host.calls)
+            unneeded = callers.is_dead("any", _INFORM_SECS * 2)
             if signalled_at and (unneeded or now - signalled_at > _SIGNALLED_SECS):
                 raise SystemExit(128 + signal.SIGTERM)
             if unneeded and check is not None:
                 check()
-            if now - host.heard_at > idle_secs:
+            if callers.is_dead("any"):
                 raise startup_timeout_error(
                     [task.trainer_name(0) if task.trainers else "a worker"], task, timeouts
                 )

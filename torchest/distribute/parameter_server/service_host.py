@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -24,12 +23,12 @@ class ServiceHost:
 
     Attributes:
         name: The name of its task.
-        heard_at: When it was last called.
+        calls: How many calls it has had.
         signalled: Whether a signal has told it to end, which the chief will hear of.
     """
 
     def __init__(self, name: str, services: Sequence[Callable[["ServiceHost"], object]]) -> None:
-        self.name, self.heard_at, self.signalled = name, time.monotonic(), False
+        self.name, self.calls, self.signalled = name, 0, False
         self._factories, self._open = services, False
         self._result: Future[bytes] = Future()
         self._slow_thread = ThreadPoolExecutor(1, "torchest-server")
@@ -40,7 +39,7 @@ class ServiceHost:
 
     def answer(self, call: RpcCall[R]) -> R:
         """Makes `call`. An error that is not one of torchest's own fails the whole job."""
-        self.heard_at = time.monotonic()
+        self.calls += 1
         if call.method != "is_open" and self._result.done() and (error := self._result.exception()):
             raise error.with_traceback(None)
         try:
@@ -55,7 +54,7 @@ class ServiceHost:
     @contextlib.contextmanager
     def taking_a_job(self) -> Iterator["Future[bytes]"]:
         """Opens the host. The future gets the job's result, or its error."""
-        self._result, self._open, self.heard_at = Future(), True, time.monotonic()
+        self._result, self._open = Future(), True
         try:
             yield self._result
         finally:

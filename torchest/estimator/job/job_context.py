@@ -145,7 +145,8 @@ class JobContext:
         """`weights` on `replica`, loaded into `model` or else into a new one."""
         model = self._restored(weights, config, replica, model)
         module, seed = self.factories.wrap(model, config, replica.device), seed_of(weights)
-        return EvalTarget(module, replica, config, weights.step, seed, lambda: weights.path)
+        target = EvalTarget(module, replica, config, weights.step, seed, lambda: weights.path)
+        return dataclasses.replace(target, weights_id=weights.weights_id)
 
     def open_weights(
         self, path: files.PathLike | None, verify: Sequence[str] = (MODEL, STATE)

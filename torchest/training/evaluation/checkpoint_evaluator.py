@@ -76,7 +76,9 @@ class CheckpointEvaluator:
         """
         started, group = time.monotonic(), target.replica.group
         path = target.checkpoint() if group.rank == 0 else None
-        weights = group.broadcast(Checkpoint(path).weights_id if path else "")
+        weights = group.broadcast(
+            (target.weights_id or Checkpoint(path).weights_id) if path else ""
+        )
         stored = group.broadcast(self.store.read(target.step, weights) if path else None)
         record = copy.deepcopy(stored)
         if record is not None and final and self._measured != (target.step, weights):

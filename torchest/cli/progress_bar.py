@@ -13,7 +13,7 @@ _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {rate_fmt},
 _COUNTER = "step {n_fmt}{postfix}, {rate_fmt}, {elapsed} so far"
 
 
-class Progress(Hook):
+class ProgressBar(Hook):
     """Shows the step, the loss, the speed and the time left."""
 
     run_on_all_workers = False
