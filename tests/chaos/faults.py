@@ -123,13 +123,17 @@ class Striker:
             self.report.seconds[what].append(end - start)
 
 
-def repeated_updates(operator):
-    """A count that rises whenever updates are lost, and so have to be made again."""
+def check_updates(operator, counts):
+    """Counts the updates that were made twice. Only a loss of the whole state may cause any."""
     job = operator.job
-    if "ps:0" in operator.names:
-        return sum(len(job.notes(f"ps:{n}").read()) for n in (0, 1))
-    steps = [[step for step, *_ in job.notes(name).read()] for name in operator.trainers]
-    return max(len(own) - len(set(own)) for own in steps)
+    if "ps:0" in operator.names:  # a server loads its shard at the start and after each rollback
+        loads = max(len(job.notes(f"ps:{n}").read()) for n in (0, 1))
+        assert loads - 1 <= operator.state_losses, f"The servers of {job.folder} rolled back."
+        return
+    taken = [Counter(step for step, *_ in job.notes(name).read()) for name in operator.trainers]
+    twice = {step for steps in taken for step, count in steps.items() if count > 1}
+    assert twice <= operator.lost_steps, f"{job.folder} repeated {twice - operator.lost_steps}."
+    counts["updates repeated after every replica had died"] += len(twice)
 
 
 def check_checkpoints(model_dir):
@@ -159,20 +163,15 @@ def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):
             report.counts["faults"],
         )
         operator.next("step")
-        repeated = repeated_updates(operator)
-        for number in range(rounds):
-            operator.may_lose_steps = False
+        for _ in range(rounds):
             striker.strike()
             check_checkpoints(model_dir)
             operator.next("step")
-            operator.wait(0.1)
-            if (now := repeated_updates(operator)) > repeated:
-                assert operator.may_lose_steps, f"Strike {number} in {folder} cost an update."
-                report.counts["strikes that killed all holders of the state and cost steps"] += 1
-            repeated = now
             if operator.is_ending():
                 break
         result = operator.finish()
+        check_updates(operator, report.counts)
+        report.counts["deaths of a server or of every replica"] += operator.state_losses
         where = "on a lossy network" if network else "on S3" if s3 else "on loopback"
         report.counts[where] += report.counts["faults"] - before
         check_result(job, result, network or None)

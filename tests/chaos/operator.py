@@ -2,7 +2,7 @@
 
 import time
 
-from tests.chaos.job import CLUSTERS
+from tests.chaos.job import CLUSTERS, SAVE_STEPS
 from tests.support.cluster import Cluster, wait_for
 
 
@@ -10,11 +10,13 @@ class Operator:
     """Keeps the tasks of `job` running.
 
     Attributes:
-        may_lose_steps: Set when a server, or every replica that was up to date, has ended.
+        state_losses: How often a server, or the last replica that was up to date, has ended.
+        lost_steps: The steps that such an end of the replicas may have undone.
     """
 
     def __init__(self, job, network=None):
-        self.job, self.network, self.tasks, self.may_lose_steps = job, network, {}, False
+        self.job, self.network, self.tasks = job, network, {}
+        self.state_losses, self.lost_steps = 0, set()
         self.cluster = Cluster(job.folder / "logs", CLUSTERS[job.strategy])
         self.names = self.cluster.names
         self.trainers = [name for name in self.names if name.startswith(("chief", "worker"))]
@@ -37,21 +39,22 @@ class Operator:
             if code and name not in self.withheld:
                 assert not 0 < code < 128, f"{name} exited with {code}:\n{self.tasks[name].stderr}"
                 if name in self.tasks:
-                    self.may_lose_steps |= name.startswith("ps") or self._has_lost_the_state()
+                    self._note_death(name)
                 self.start(name)
         return set(codes.values()) == {0}
 
-    def _has_lost_the_state(self):
+    def _note_death(self, name):
         if "ps:0" in self.names:
-            return False
-        last = {name: (self.job.notes(name).read() or [[0, 0, 0]])[-1] for name in self.trainers}
-        furthest = max(step for step, *_ in last.values())
-        return not any(
-            step == furthest
-            and pid == self.tasks[name].process.pid
-            and self.tasks[name].is_running()
-            for name, (step, _, pid, *_) in last.items()
-        )
+            self.state_losses += name.startswith("ps")
+            return
+        notes = [(note, own) for own in self.trainers for note in self.job.notes(own).read()[-1:]]
+        if name not in self.trainers or not notes:
+            return
+        latest = max(notes, key=lambda found: found[0][1])[0][0]
+        holders = [(self.tasks[own], pid) for (step, _, pid, _), own in notes if step == latest]
+        if not any(task.process.pid == pid and task.is_running() for task, pid in holders):
+            self.state_losses += 1
+            self.lost_steps |= {*range(latest - 2 * SAVE_STEPS, latest + 2)}
 
     def until(self, condition, what):
         """The job hangs if it takes no step for as long as `wait_for` waits."""
