@@ -9,6 +9,7 @@ Of every five jobs, one runs on a network with delay and loss, and one on S3.
 import argparse
 import os
 import shutil
+import signal
 import statistics
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ from tests.support.s3 import S3Server
 
 
 def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="at least this many per strategy")
     parser.add_argument("--seed", type=int, default=0)
@@ -35,7 +37,7 @@ def main():
             report, seed = Report(), arguments.seed
             while report.counts["faults"] < arguments.faults:
                 folder, on_s3 = root / f"{strategy}-{seed}", seed % 5 == 3
-                run_job(folder, strategy, seed, 25, report, seed % 5 == 1, s3 if on_s3 else None)
+                run_job(folder, strategy, seed, 40, report, seed % 5 == 1, s3 if on_s3 else None)
                 shutil.rmtree(folder)
                 print(f"{strategy}: job {seed} ended right. {dict(sorted(report.counts.items()))}")
                 for what, seconds in report.seconds.items():

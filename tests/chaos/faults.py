@@ -13,11 +13,12 @@ import torchest as te
 from tests.chaos.job import CLUSTERS, SPARE_STEPS, STEP_TIMEOUT_SECS, TIMEOUT_SECS, Job
 from tests.chaos.operator import Operator
 from tests.support import toy
-from tests.support.network import LossyNetwork
+from tests.support.network import LossyNetwork, Network
 from torchest.checkpoint import folder as checkpoints
 from torchest.checkpoint import layout
 from torchest.checkpoint.reading import Checkpoint
 
+STEPS_PER_STRIKE = {"mirrored": 10, "min_replicas": 16, "rpc": 50, "zmq": 50}
 MOMENTS = ["alone"] * 3 + ["step"] * 3 + ["recovery"] * 3 + ["save"] * 2 + ["export"]
 
 
@@ -152,7 +153,7 @@ def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):
     report = report or Report()
     folder.mkdir(parents=True)
     model_dir = f"s3://bucket/{strategy}-{seed}" if s3 else str(folder / "run")
-    job = Job(folder, model_dir, strategy, 40 * rounds + SPARE_STEPS, 0.05)
+    job = Job(folder, model_dir, strategy, STEPS_PER_STRIKE[strategy] * rounds + SPARE_STEPS, 0.05)
     hosts = [f"{role}:{n}" for role, count in CLUSTERS[strategy].items() for n in range(count)]
     with contextlib.ExitStack() as stack:
         if network := lossy and LossyNetwork.if_possible(hosts):
@@ -174,7 +175,10 @@ def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):
         report.counts["deaths of a server or of every replica"] += operator.state_losses
         where = "on a lossy network" if network else "on S3" if s3 else "on loopback"
         report.counts[where] += report.counts["faults"] - before
-        check_result(job, result, network or None)
+        # Replicas in separate namespaces sum through gloo, which rounds in its own way.
+        if plain := network and Network.if_possible(hosts):
+            stack.callback(plain.close)
+        check_result(job, result, plain or None)
     return report
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchest as te
 from tests.support import toy
 from tests.support.cluster import wait_for
+from torchest.cluster.collectives import connection
 
 pytestmark = pytest.mark.processes
 
@@ -281,6 +282,23 @@ def test_an_input_fn_with_a_barrier_is_called_by_all_replicas_together(tmp_path,
     )
     toy.assert_same_bits(weights, undisturbed(cluster, tmp_path / "b", input_fn=input_fn))
     assert "calls torch.distributed" in log
+
+
+@pytest.mark.parametrize("call", ["set", "get"])
+def test_a_task_that_dies_while_the_group_forms_leaves_the_others_able_to_form_it_again(
+    tmp_path, cluster, call
+):
+    def dying():
+        setattr(connection._CancellableStore, call, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        train(tmp_path / "a")
+
+    cluster = cluster(chief=1, worker=2)
+    kill = killer(tmp_path, ["worker:1"], "model_fn", 7)
+    tasks = cluster.start_all(lambda: train(tmp_path / "a", kill))
+    assert tasks["worker:1"].wait() == cluster.start("worker:1", dying).wait() == -signal.SIGKILL
+    cluster.start("worker:1", lambda: train(tmp_path / "a"))
+    assert tasks["chief:0"].wait(40) == 0
+    assert calls(tmp_path / "a", 0) == each_step_once()
 
 
 def test_a_chief_that_is_signalled_while_it_waits_saves_its_steps(tmp_path, cluster):

@@ -1,6 +1,7 @@
 """Forming a group of replicas, and taking it down again when any of them fails."""
 
 import contextlib
+import functools
 import os
 import traceback
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from torchest.core.errors import PeerLostError
 from torchest.core.polling import CancelCheck, poll
 from torchest.core.tracebacks import is_raised_by_torch_distributed
 
+_CONNECT_SECS = 60
 _NO_TIMEOUT = timedelta(days=20)  # the watchdog tells a slow peer from a lost one; a timer cannot
 # By default torch ends the process when a peer is lost. With these it lets us abort the group.
 _SURVIVABLE_NCCL = {
@@ -94,10 +96,10 @@ class _Connection:
         task, members = self._task, self._meeting.members
         store = _CancellableStore(self._meeting, self._check_members)
         before = sockets.connections()
-        # All members have just answered, so only one that dies now makes this wait long.
-        timeout = timedelta(
-            seconds=10 + len(members) / 4 if task.launcher.restarts_one_task else 60
-        )
+        # gloo cannot be interrupted while it waits for a member that has just died, and it waits
+        # five times this long. Where a failure is retried, that must be short.
+        is_retried = task.launcher.restarts_one_task
+        timeout = timedelta(seconds=1 + len(members) / 4 if is_retried else _CONNECT_SECS)
         if "nccl" in self._backend:
             os.environ.update({k: v for k, v in _SURVIVABLE_NCCL.items() if k not in os.environ})
         with addresses.binding_to(addresses.interface_towards(task.launcher.peer_hosts(task))):
@@ -105,10 +107,8 @@ class _Connection:
                 self._handle = dist.new_group(backend=self._backend, timeout=timeout)
             else:
                 rank, size = members.index(task.rank), len(members)
-                dist.init_process_group(
-                    self._backend, store=store, rank=rank, world_size=size, timeout=timeout
-                )
-                self._handle = dist.group.WORLD
+                self._handle = _init_default_group(self._backend, store, rank, size, timeout)
+            self._handle.set_timeout(10 * timeout)
             self._store = store  # torch does not keep the Python side of it alive
             group = ProcessGroup(members, task.rank, self._handle, self.watchdog)
             self._find_sockets(group, sockets.connections() - before)
@@ -182,6 +182,20 @@ class _Connection:
             group.has_applicants = self._meeting.has_applicants(size)
 
 
+def _init_default_group(
+    backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> Any:
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    except RuntimeError:
+        # torch names a group's keys by a counter, which only destroying a group resets. After this
+        # failure it would be ahead of the other members' counters.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+        raise
+    return dist.group.WORLD
+
+
 class _CancellableStore(dist.Store):
     """The store through which gloo and NCCL connect. A wait in it ends if a member fails."""
 
@@ -203,8 +217,9 @@ class _CancellableStore(dist.Store):
             return self._store.check(keys)
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
-        if not poll(lambda: self.check(keys), 0.05):
-            poll(lambda: self.check(keys), float("inf"), self._check)
+        is_there = functools.partial(self.check, keys)
+        if not (poll(is_there, 0.05) or poll(is_there, _CONNECT_SECS, self._check)):
+            raise dist.DistStoreError(f"No member has set {keys} in {_CONNECT_SECS} s.")
 
     def get(self, key: str) -> bytes:
         self.wait([key])

@@ -172,6 +172,7 @@ class Watchdog:
         for rank, beat in zip(watched, beats, strict=True):
             self._detector.observe(rank, beat)
         if dead := [rank for rank in watched if self._detector.is_dead(rank)]:
-            message = f"{self.names(dead)} has been silent for {self._detector.timeout:g} s."
+            verb = "has" if len(dead) == 1 else "have"
+            message = f"{self.names(dead)} {verb} been silent for {self._detector.timeout:g} s."
             self.report(Failure(message, True, dead))
         self._on_beat()
