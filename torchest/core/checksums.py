@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from torchest.core import nest
+from torchest.core import flat, nest
 
 _SAMPLED_VALUES = 512
 _SAMPLED_OBJECTS = 8
@@ -28,6 +28,8 @@ def batch_checksum(batch: Any, *, sampled: bool = False) -> int:
 
 
 def _leaf_bytes(leaf: Any, sampled: bool) -> bytes:
+    if isinstance(leaf, flat.FLAT):
+        return _flat_bytes(leaf) if sampled else _leaf_bytes(leaf.to_objects(), sampled)
     if isinstance(leaf, PackedSequence):
         leaf = leaf.data
     if isinstance(leaf, torch.Tensor):
@@ -40,6 +42,15 @@ def _leaf_bytes(leaf: Any, sampled: bool) -> bytes:
         return repr([batch_checksum(row, sampled=sampled) for row in rows]).encode()
     # Any other object's repr may hold its address.
     return repr(leaf if np.isscalar(leaf) else type(leaf).__name__).encode()
+
+
+def _flat_bytes(leaf: flat.FlatText | flat.Ragged) -> bytes:
+    if isinstance(leaf, flat.Ragged):
+        return _leaf_bytes(leaf.offsets, True) + _leaf_bytes(leaf.values, True)
+    every = leaf.starts.size // _SAMPLED_OBJECTS + 1
+    starts, stops = leaf.starts.flat[::every].tolist(), leaf.stops.flat[::every].tolist()
+    data = leaf.data.data
+    return b",".join([data[start:stop] for start, stop in zip(starts, stops, strict=True)])
 
 
 def tensor_checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, int]]:

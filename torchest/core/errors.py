@@ -27,6 +27,10 @@ class InputError(TorchestError, ValueError):
     """The input cannot be read, split or resumed."""
 
 
+class RecordError(InputError):
+    """A record of a file is damaged, or does not fit its columns. `ignore_errors` skips it."""
+
+
 class CheckpointError(TorchestError, ValueError):
     """A checkpoint is missing, cannot be written or does not fit the model."""
 

@@ -3,22 +3,25 @@
 Mappings and tuples are structure. A leaf is a tensor, an array or a list (of strings, of lists, of
 anything) with rows on its first axis, or a `PackedSequence`. Any other value, such as None, is
 carried along unchanged. A dataclass that holds tensors is opened only to count, slice or move them.
+Those operations also leave flat columns flat, and all others see them as the user does.
 """
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from torchest.core import flat
 from torchest.core.errors import InputError, listing
 
 MAX_DEPTH = 32
 _Tensor = torch.Tensor
 _ARRAYS = (torch.Tensor, np.ndarray, PackedSequence)
+_PLAIN_LEAVES = {torch.Tensor, *flat.FLAT}
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
@@ -31,6 +34,24 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
         items = [fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for v in tree]
         return tuple(items) if type(tree) is tuple else rebuild_tuple(tree, items)
     return {k: fn(v) if type(v) is _Tensor else map_leaves(fn, v, _depth) for k, v in tree.items()}
+
+
+def map_stored(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
+    """Like `map_leaves`, but `fn` gets flat columns as they are."""
+    if isinstance(tree, torch.Tensor) or not _is_structure(tree, _depth):
+        return fn(tree)
+    _depth += 1
+    if isinstance(tree, tuple):
+        items = [fn(v) if type(v) is _Tensor else map_stored(fn, v, _depth) for v in tree]
+        return tuple(items) if type(tree) is tuple else rebuild_tuple(tree, items)
+    if type(tree) is not flat.LazyDict:
+        return {
+            k: fn(v) if type(v) is _Tensor else map_stored(fn, v, _depth) for k, v in tree.items()
+        }
+    stored = dict.items(tree)
+    return flat.LazyDict(
+        {k: fn(v) if type(v) in _PLAIN_LEAVES else map_stored(fn, v, _depth) for k, v in stored}
+    )
 
 
 def named_leaves(tree: Any, path: str = "batch", _depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -50,17 +71,17 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def map_fields(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
-    """Like `map_leaves`, but it also goes into the dataclasses that hold tensors or arrays."""
+    """Like `map_stored`, but it also goes into the dataclasses that hold tensors or arrays."""
 
     def visit(leaf: Any) -> Any:
-        if type(leaf) is _Tensor or not (fields := _fields(leaf, _depth)):
+        if type(leaf) in _PLAIN_LEAVES or not (fields := _fields(leaf, _depth)):
             return fn(leaf)
         other = copy.copy(leaf)
         for name, value in fields.items():
             object.__setattr__(other, name, map_fields(fn, value, _depth + 1))  # it may be frozen
         return other
 
-    return map_leaves(visit, tree, _depth)
+    return map_stored(visit, tree, _depth)
 
 
 def field_leaves(tree: Any) -> list[Any]:
@@ -120,12 +141,14 @@ def leaf_rows(leaf: Any) -> int | None:
         return leaf.shape[0] if leaf.ndim else None
     if isinstance(leaf, PackedSequence):
         return int(leaf.batch_sizes[:1].sum())
-    return len(leaf) if isinstance(leaf, (list, tuple)) else None
+    return len(leaf) if isinstance(leaf, (list, tuple, *flat.FLAT)) else None
 
 
 def count_rows(batch: Any, *, strict: bool = True) -> int:
     """The number of rows. Unless `strict`, leaves may differ, and the last one (labels) counts."""
-    counts = [rows for rows in map(leaf_rows, leaves(batch)) if rows is not None]
+    found: list[Any] = []
+    map_stored(found.append, batch)
+    counts = [rows for rows in map(leaf_rows, found) if rows is not None]
     if not counts:
         if not strict:
             return 1
@@ -177,10 +200,38 @@ def take_rows(batch: Any, indices: np.ndarray) -> Any:
     return map_leaves(take, batch)
 
 
+def row_layout(batch: Any) -> Hashable:
+    """A value that is equal for batches that `concatenate` can join."""
+
+    def layout(leaf: Any) -> Hashable:
+        if isinstance(leaf, (torch.Tensor, np.ndarray)) and leaf.ndim:
+            return leaf.dtype, tuple(leaf.shape[1:]), getattr(leaf, "device", None)
+        return list if isinstance(leaf, (list, tuple)) else id(leaf)
+
+    return tuple((path, layout(leaf)) for path, leaf in named_leaves(batch))
+
+
+def concatenate(batches: Sequence[Any]) -> Any:
+    """The rows of `batches`, which have one `row_layout`, as one batch."""
+    by_leaf = zip(*map(leaves, batches), strict=True)
+
+    def join(first: Any) -> Any:
+        parts = next(by_leaf)
+        if leaf_rows(first) is None:
+            return first
+        if isinstance(first, (list, tuple)):
+            return [row for part in parts for row in part]
+        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+
+    return map_leaves(join, batches[0])
+
+
 def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
     """Numeric arrays as tensors, and all tensors on `device`. Strings and lists stay."""
 
     def move(leaf: Any) -> Any:
+        if isinstance(leaf, flat.FLAT):
+            return leaf
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = torch.from_numpy(np.require(leaf, requirements=("C", "W")))
         if isinstance(leaf, torch.Tensor):
@@ -195,7 +246,7 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
             return map_fields(lambda x: x.to(device) if hasattr(x, "to") else x, leaf)
         return leaf
 
-    return map_leaves(move, batch)
+    return map_stored(move, batch)
 
 
 def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:

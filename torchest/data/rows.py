@@ -82,6 +82,27 @@ def identity_of(count: int | None, samples: Sequence[Any]) -> str:
     return f"{count}-{batch_checksum(rows, sampled=True):08x}"
 
 
+def copied(element: Any) -> Any:
+    """A copy of the structure, the tensors, the arrays and the lists of `element`."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.clone()
+        if type(leaf) is list:
+            return list(map(copied, leaf)) if leaf and not np.isscalar(leaf[0]) else leaf.copy()
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return nest.map_stored(copy, element)
+
+
+def split_rows(batch: Any) -> list[Any]:
+    """The rows of a batch, as views of it. A leaf without rows goes into each."""
+    size, columns = nest.count_rows(batch), nest.leaves(batch)
+    columns = [[leaf] * size if nest.leaf_rows(leaf) is None else list(leaf) for leaf in columns]
+    values = (leaf for row in zip(*columns, strict=True) for leaf in row)
+    return [nest.map_leaves(lambda _: next(values), batch) for _ in range(size)]
+
+
 def collate(rows: Sequence[Any]) -> Any:
     """Joins rows as torch does, except that a list in a row stays that row's: it is ragged.
 

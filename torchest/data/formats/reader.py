@@ -2,15 +2,21 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchest.core import flat
+from torchest.core.flat import FlatText, Ragged
+from torchest.data.blocks import Part
 from torchest.data.formats.storage import File, checksum
 
 RowLocator = Callable[[int], str]  # names the location of a row, for an error message
+Label = str | tuple[str, ...] | None  # several labels are delivered as a dict
+FlatColumn = np.ndarray | FlatText | Ragged
 
 
 class FilePosition(NamedTuple):
@@ -25,12 +31,13 @@ class Chunk(NamedTuple):
     """Some consecutive rows of a file. They are counted, but parsed only when loaded.
 
     Attributes:
-        load: Returns the rows as a block: an array of records, with a field for each column.
+        load: Returns the chunk's rows from a start to a stop. If one of those rows is bad, it or
+            the part's `check` raises a `RecordError`. It is not called after the next chunk is read.
     """
 
     mark: FilePosition
     size: int
-    load: Callable[[], np.ndarray]
+    load: Callable[[int, int], Part]
 
     @property
     def stop(self) -> int:
@@ -42,20 +49,24 @@ class FormatReader(abc.ABC):
     """Reads some files of one format.
 
     Attributes:
-        label: The column that is returned separately from the features, if any.
+        label: The columns that are returned separately from the features.
         settings: The options that decide where rows start.
     """
 
-    def __init__(self, files: list[File], label: str | None, settings: object = None) -> None:
+    def __init__(self, files: list[File], label: Label, settings: object = None) -> None:
         self.files, self.label, self.settings = files, label, settings
 
     @abc.abstractmethod
     def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
-        """The rest of `file`, from `mark` or from some earlier chunk."""
+        """The rest of `file`, from `mark` or from some earlier chunk.
 
-    def as_batch(self, block: np.ndarray) -> Any:
-        """A copy of a block's rows, as the user sees them."""
-        return batch_of({name: block[name].copy() for name in block.dtype.names or ()}, self.label)
+        A `RecordError` from the iterator itself means that the rest of the file is unreadable.
+        """
+
+    @property
+    def schema(self) -> Mapping[str, Hashable]:
+        """The type of each column that was inferred from the files."""
+        return {}
 
     @functools.cached_property
     def identity(self) -> str:
@@ -63,22 +74,33 @@ class FormatReader(abc.ABC):
         return checksum(self.files)
 
 
-def block_of(columns: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Columns of equal length as one array of records, which moves a row in one operation."""
-    fields = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
-    block = np.empty(len(next(iter(columns.values()))), fields)
-    for name, column in columns.items():
-        block[name] = column
-    return block
+def label_names(label: Label) -> tuple[str, ...]:
+    """The columns that `label` names."""
+    return (label,) if isinstance(label, str) else label or ()
 
 
-def batch_of(columns: Mapping[str, np.ndarray], label: str | None) -> Any:
-    """The features, or `(features, labels)`: tensors, arrays of text, and lists of lists."""
+def batches_of(columns: Mapping[str, FlatColumn], label: Label, bounds: Sequence[int]) -> list[Any]:
+    """The rows between consecutive `bounds` as features, or as `(features, labels)`.
+
+    Numbers are not copied, so their arrays must be writable and belong to the caller.
+    """
+    spans = itertools.starmap(slice, itertools.pairwise(bounds))
+    return [batch_of({name: own[span] for name, own in columns.items()}, label) for span in spans]
+
+
+def batch_of(columns: Mapping[str, FlatColumn], label: Label) -> Any:
+    """All rows of `columns`: tensors, and what reads as arrays of text and as lists of lists."""
     features = {name: _leaf(column) for name, column in columns.items()}
-    return features if label is None else (features, features.pop(label))
+    labels = {name: flat.to_objects(features.pop(name)) for name in label_names(label)}
+    features = flat.hiding_flat(features)
+    if label is None:
+        return features
+    return features, labels[label] if isinstance(label, str) else labels
 
 
-def _leaf(column: np.ndarray) -> Any:
+def _leaf(column: FlatColumn) -> Any:
+    if not isinstance(column, np.ndarray):
+        return column
     if not column.dtype.hasobject:
         return torch.from_numpy(column)
     return column.tolist() if len(column) and isinstance(column[0], list) else column
