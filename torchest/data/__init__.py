@@ -2,7 +2,13 @@
 
 from torchest.data.dataset import Dataset
 from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
-from torchest.data.formats.example import parse_example, serialize_example
+from torchest.data.formats.example import (
+    parse_example,
+    parse_sequence_example,
+    parse_single_example,
+    parse_single_sequence_example,
+)
+from torchest.data.formats.example_writing import serialize_example, serialize_sequence_example
 from torchest.data.formats.tfrecord import TFRecordWriter
 
 __all__ = [
@@ -12,5 +18,9 @@ __all__ = [
     "TFRecordWriter",
     "VarLenFeature",
     "parse_example",
+    "parse_sequence_example",
+    "parse_single_example",
+    "parse_single_sequence_example",
     "serialize_example",
+    "serialize_sequence_example",
 ]

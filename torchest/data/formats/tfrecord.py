@@ -4,20 +4,21 @@ import contextlib
 import functools
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchest.core import files
+from torchest.core import files, native
 from torchest.core.checks import check_choice, check_int
 from torchest.core.crc import masked_crc32c
-from torchest.core.errors import ConfigError, ConfigTypeError, InputError
-from torchest.core.nest import object_array
-from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature
+from torchest.core.errors import ConfigError, ConfigTypeError, RecordError
+from torchest.core.flat import FlatText
+from torchest.data.features import FixedLenFeature
 from torchest.data.formats import example, storage
-from torchest.data.formats.labels import Vocabulary, class_ids, encode_labels
-from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
+from torchest.data.formats.labels import Vocabularies, checked_label, classes_by_label
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, Label, label_names
+from torchest.data.formats.record_part import RecordDecoding, Records
 from torchest.data.formats.storage import File
 
 MAX_RECORD_BYTES = 256 << 20
@@ -78,44 +79,23 @@ class RecordReader(FormatReader):
         self,
         files: list[File],
         features: example.Spec | None,
-        label: str | None,
-        label_vocabulary: Vocabulary | None,
+        label: str | Sequence[str] | None,
+        label_vocabulary: Vocabularies | None,
         compression_type: str | None,
         max_record_bytes: int,
     ) -> None:
-        super().__init__(files, label)
+        super().__init__(files, checked_label(label))
         if compression_type is not None:
             check_choice("compression_type", compression_type, _COMPRESSIONS)
         check_int("max_record_bytes", max_record_bytes)
-        self._classes = class_ids(label, label_vocabulary)
-        _check_features(features, label, self._classes is not None)
-        self._features, self._compression = features, compression_type
-        self._limit = max_record_bytes
+        classes = classes_by_label(self.label, label_vocabulary)
+        _check_features(features, self.label, classes)
+        self._decoding = RecordDecoding(features, self.label, classes)
+        self._compression, self._limit = compression_type, max_record_bytes
         self._checksum = masked_crc32c()
 
     def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
         row, offset = mark.row, mark.offset
-        for records in self._records(file, offset):
-            load = functools.partial(self._load, file, offset, records)
-            yield Chunk(FilePosition(row, offset), len(records), load)
-            row, offset = row + len(records), offset + _stored_size(records)
-
-    def as_batch(self, block: np.ndarray) -> Any:
-        return block.copy() if self._features is None else super().as_batch(block)
-
-    def _load(self, file: File, offset: int, records: list[bytes]) -> np.ndarray:
-        def where(row: int) -> str:
-            return f"{file.path}, offset {offset + _stored_size(records[:row])}"
-
-        if self._features is None:
-            return object_array(records)
-        columns = example.parse_columns(records, self._features, where)
-        if self.label is not None and self._classes is not None:
-            columns[self.label] = encode_labels(columns[self.label], self._classes, where)
-        return block_of(columns)
-
-    def _records(self, file: File, offset: int) -> Iterator[list[bytes]]:
-        """The records from `offset` on, some at a time. Those before a bad one are delivered."""
         pending: list[bytes] = []
         held, needed = 0, _HEAD.size
         for block in file.blocks(self._compression_of(file), offset):
@@ -124,37 +104,43 @@ class RecordReader(FormatReader):
             if held < needed:
                 continue
             data = b"".join(pending)
-            records, needed, fault = self._split(data)
-            if records:
-                yield records
-            used = _stored_size(records)
-            pending, held, offset = [data[used:]], held - used, offset + used
-            if fault:
-                raise InputError(f"{file.path}, offset {offset}: {fault}")
+            bounds = record_bounds(data, self._limit)
+            if count := len(bounds) - 1:
+                load = functools.partial(self._load, file, offset, data, bounds)
+                yield Chunk(FilePosition(row, offset), count, load)
+            used = int(bounds[-1])
+            pending, held, row, offset = [data[used:]], held - used, row + count, offset + used
+            needed = self._needed(pending[0], f"{file.path}, offset {offset}")
         if held:
-            raise InputError(
+            raise RecordError(
                 f"{file.path}, offset {offset}: the file ends {held} bytes into a record. It is "
                 "cut short: copy or write it again."
             )
 
-    def _split(self, data: bytes) -> tuple[list[bytes], int, str | None]:
-        """The good records in `data`, the bytes that the next needs, and what is wrong with it."""
-        records: list[bytes] = []
-        at, checksum = 0, self._checksum
-        while (start := at + _HEAD.size) <= len(data):
-            size, expected = _HEAD.unpack_from(data, at)
-            if checksum(data[at : at + 8]) != expected:
-                return records, 0, _BAD_LENGTH
-            if size > self._limit:
-                return records, 0, _TOO_LARGE.format(size=size, limit=self._limit)
-            if (end := start + size + _TAIL.size) > len(data):
-                return records, end - at, None
-            record = data[start : start + size]
-            if checksum(record) != _TAIL.unpack_from(data, start + size)[0]:
-                return records, 0, _BAD_DATA
-            records.append(record)
-            at = end
-        return records, _HEAD.size, None
+    def _load(
+        self, file: File, offset: int, data: bytes, bounds: np.ndarray, start: int, stop: int
+    ) -> Records:
+        heads, ends = bounds[start:stop], bounds[start + 1 : stop + 1]
+        framed = FlatText(np.frombuffer(data, np.uint8), heads + _HEAD.size, ends, bytes)
+        paths = np.array([file.path], object).repeat(len(heads))
+        return Records(self._decoding, framed, paths, heads + offset)
+
+    def _needed(self, start: bytes, where: str) -> int:
+        """The stored size of the record that begins with `start`, as far as that tells it."""
+        if len(start) < _HEAD.size:
+            return _HEAD.size
+        size, expected = _HEAD.unpack_from(start)
+        if self._checksum(start[:8]) != expected:
+            raise RecordError(
+                f"{where}: a record's length does not match its checksum. The file is corrupt, is "
+                "not a TFRecord file, or has another compression_type."
+            )
+        if size > self._limit:
+            raise RecordError(
+                f"{where}: a record has {size} bytes, and the limit is {self._limit}. Raise "
+                "max_record_bytes."
+            )
+        return _HEAD.size + size + _TAIL.size
 
     def _compression_of(self, file: File) -> str:
         if self._compression is not None:
@@ -168,29 +154,25 @@ class RecordReader(FormatReader):
         return "ZLIB" if is_deflate and int.from_bytes(head[:2], "big") % 31 == 0 else ""
 
 
-_BAD_LENGTH = (
-    "a record's length does not match its checksum. The file is corrupt, is not a TFRecord file, "
-    "or has another compression_type."
-)
-_BAD_DATA = "a record does not match its checksum. The file is corrupt: copy or write it again."
-_TOO_LARGE = "a record has {size} bytes, and the limit is {limit}. Raise max_record_bytes."
+def record_bounds(data: bytes, limit: int) -> np.ndarray:
+    """The bounds of the whole records that `data` starts with, up to one with a bad length."""
+    if loops := native.loops():
+        return np.frombuffer(loops.record_bounds(data, min(limit, len(data))), np.int64)
+    bounds, checksum = [at := 0], masked_crc32c()
+    while at + _HEAD.size <= len(data):
+        size, expected = _HEAD.unpack_from(data, at)
+        end = at + _HEAD.size + size + _TAIL.size
+        if size > limit or end > len(data) or checksum(data[at : at + 8]) != expected:
+            break
+        bounds.append(at := end)
+    return np.array(bounds)
 
 
-def _stored_size(records: list[bytes]) -> int:
-    return sum(map(len, records)) + len(records) * (_HEAD.size + _TAIL.size)
-
-
-def _check_features(features: example.Spec | None, label: str | None, encoded: bool) -> None:
+def _check_features(features: example.Spec | None, label: Label, encoded: Container[str]) -> None:
     if features is not None:
         example.check_spec(features)
-    if label is not None and label not in (features or {}):
-        raise ConfigError(f"The label {label!r} must be one of features. Add its spec there.")
-    for name, feature in (features or {}).items():
-        if isinstance(feature, FixedLenSequenceFeature):
-            raise ConfigError(
-                f"Feature {name!r} is padded to the longest in its batch, so it must be parsed "
-                "after batching: from_tfrecord(files).batch(n).map(lambda records: "
-                "te.data.parse_example(records, features)). Or use a VarLenFeature."
-            )
-        if name == label and encoded and not isinstance(feature, FixedLenFeature):
+    for name in label_names(label):
+        if features is None or name not in features:
+            raise ConfigError(f"The label {name!r} must be one of features. Add its spec there.")
+        if name in encoded and not isinstance(features[name], FixedLenFeature):
             raise ConfigError(f"With a label_vocabulary, {name!r} must be a FixedLenFeature.")

@@ -1,0 +1,41 @@
+"""The optional C extension. Each of its loops has a twin in NumPy, which serves without it."""
+
+import functools
+import importlib
+import logging
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchest.core.flat import FlatText
+
+if TYPE_CHECKING:
+    from torchest.core.native._loops import Loops
+
+logger = logging.getLogger(__name__)
+
+SpanArrays = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@functools.cache
+def loops() -> "Loops | None":
+    """The extension, unless it was not built or `TORCHEST_NATIVE` is 0."""
+    if os.environ.get("TORCHEST_NATIVE") == "0":
+        return None
+    try:
+        return importlib.import_module(f"{__name__}._loops")
+    except ImportError as error:
+        logger.warning(
+            "torchest's C extension did not load (%s), so slower NumPy code parses records and "
+            "hashes text, with equal results. To build it, install a C compiler and then torchest "
+            "again. TORCHEST_NATIVE=0 hides this message.",
+            error,
+        )
+        return None
+
+
+def spans_of(text: FlatText) -> SpanArrays:
+    """`text` in the form that the extension reads."""
+    contiguous = np.ascontiguousarray
+    return contiguous(text.data), contiguous(text.starts, "i8"), contiguous(text.stops, "i8")

@@ -1,0 +1,20 @@
+from typing import Protocol, type_check_only
+
+from torchest.core.native import SpanArrays
+
+# See `Column` in examples.c: name, kind, in feature_lists, size, fixed, default.
+_Wanted = tuple[bytes, int, bool, int, bool, bytes | None]
+_Found = tuple[bytearray, bytearray, bytearray, bytearray]
+
+@type_check_only
+class Loops(Protocol):
+    """The functions of this module. Their results are arrays of 64-bit integers, or as stated."""
+
+    def gather(self, pieces: tuple[SpanArrays, ...], /) -> bytes: ...
+    def record_bounds(self, data: bytes, limit: int, /) -> bytearray: ...
+    def count_intact(self, records: SpanArrays, /) -> int: ...
+    def parse_examples(
+        self, records: SpanArrays, columns: tuple[_Wanted, ...], sequences: bool, /
+    ) -> list[_Found] | None: ...
+    def fingerprint_text(self, text: SpanArrays, /) -> bytearray: ...
+    def fingerprint_integers(self, numbers: object, /) -> bytearray: ...
