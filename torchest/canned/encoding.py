@@ -42,7 +42,7 @@ def encoding_once(
 
 def _encoded(batches: Any, encoder: FeatureEncoder, keep: Collection[str] | None) -> Any:
     pipeline = batches.pipeline if isinstance(batches, Dataset) else None
-    if not isinstance(pipeline, IndexedPipeline) or pipeline.row_maps or pipeline.batch_maps:
+    if not isinstance(pipeline, IndexedPipeline) or pipeline.maps:
         return batches
     features, labels = nest.features_and_labels(pipeline.columns)
     if not isinstance(features, Mapping):

@@ -7,6 +7,7 @@ import torch
 
 from torchest.core import nest
 from torchest.core.errors import InputError, listing
+from torchest.data.source import Partition
 
 _FIX = (
     "Use a map-style DataLoader, whose rows each replica collates for itself, or shard the input "
@@ -62,6 +63,14 @@ def slice_batch(batch: Any, start: int, stop: int, rows: int | None = None) -> A
     if _is_zipped(batch, rows):
         return tuple(column[start:stop] for column in batch)
     return nest.slice_rows(batch, start, stop)
+
+
+def share_of(batch: Any, part: Partition) -> tuple[Any, int, int, int]:
+    """One replica's rows of a whole batch, where they start and stop, and the rows of the whole."""
+    layout = measure(batch)
+    layout.require_sliceable()
+    first, last = part.bounds(layout.rows)
+    return slice_batch(batch, first, last), first, last, layout.rows
 
 
 def _uneven(batch: Any, loaded: int | None, last: int) -> BatchLayout:

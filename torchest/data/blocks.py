@@ -113,6 +113,21 @@ class Block:
         """See `Part.pads`."""
         return any(part.pads for part in self.parts.values())
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all parts are of one kind, so that joining them takes no row apart."""
+        first, *others = self.parts.values()
+        return all(part.kind == first.kind for part in others)
+
+    def with_failures(self, results: Sequence[Any]) -> "Block":
+        """The same elements, except that a `Failure` among `results` replaces its own."""
+        failed = [at for at, result in enumerate(results) if isinstance(result, Failure)]
+        if not failed:
+            return self
+        places = np.arange(len(self))
+        places[failed] = len(self) + np.arange(len(failed))
+        return Block.concatenate([self, Block.holding([results[at] for at in failed])])[places]
+
     def compacted(self) -> "Block":
         """The same elements, without the memory of the others in their parts."""
         return Block.of(self.joined()) if len(self) else EMPTY
@@ -120,7 +135,7 @@ class Block:
     def joined(self) -> Part:
         """The elements as one part."""
         pieces, order = self._pieces()
-        if len({piece.part.kind for piece in pieces}) == 1:
+        if all(piece.part.kind == pieces[0].part.kind for piece in pieces[1:]):
             return pieces[0].part.join(pieces, order)
         items = [item for part, rows in pieces for item in _items(part, rows)]
         return Values(items if order is None else [items[at] for at in order.tolist()])
@@ -220,7 +235,10 @@ class Stacked(Part):
     def __init__(self, batch: Any, indices: np.ndarray | None = None) -> None:
         self._batch = batch
         self._indices = np.arange(nest.count_rows(batch)) if indices is None else indices
-        self.kind = nest.row_layout(batch)
+
+    @functools.cached_property
+    def kind(self) -> Hashable:  # type: ignore[override]
+        return nest.row_layout(self._batch)
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -13,10 +13,10 @@ from torchest.core import nest, progress, seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.core.torch_internals import drop_persistent_workers
-from torchest.data.batches import measure, slice_batch
+from torchest.data.batches import measure, share_of, slice_batch
 from torchest.data.epochs import PersistentStream, start_epoch
 from torchest.data.rows import collate, identity_of, spaced_rows
-from torchest.data.source import Batch, ReadRequest, Source
+from torchest.data.source import Batch, ReadRequest, Source, has_state
 from torchest.data.workers import start_worker
 
 logger = logging.getLogger(__name__)
@@ -140,9 +140,9 @@ class IterableSource(Source):
         seeds.seed_all(seeds.derive(request.seed, "start"))
 
         # A stateful iterable is restored before `iter()`, and a stateful iterator after it.
-        batches = None if _has_state(iterable) else iter(iterable)
+        batches = None if has_state(iterable) else iter(iterable)
         owner = iterable if batches is None else batches
-        self._stateful = owner if _has_state(owner) else None
+        self._stateful = owner if has_state(owner) else None
         self._cursor = 0
         if self._stateful is not None and state is not None:
             if owner is iterable and not isinstance(iterable, Iterator):  # it is reused
@@ -158,11 +158,8 @@ class IterableSource(Source):
             checksum = 1, batch_checksum(value, sampled=True)
         if request.part.total == 1:
             return Batch(position, value, None, None, checksum)
-        layout = measure(value)
-        layout.require_sliceable()
-        first, last = request.part.bounds(layout.rows)
-        own = slice_batch(value, first, last)
-        return Batch(position, own, layout.rows, last - first, checksum)
+        own, first, last, rows = share_of(value, request.part)
+        return Batch(position, own, rows, last - first, checksum)
 
 
 def _prepared(given: DataLoader[Any]) -> DataLoader[Any]:
@@ -177,7 +174,3 @@ def _prepared(given: DataLoader[Any]) -> DataLoader[Any]:
     if loader.collate_fn is default_collate:
         loader.collate_fn = collate
     return loader
-
-
-def _has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

@@ -1,5 +1,6 @@
 """Choosing the cheapest way to read whatever an `input_fn` returned."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,9 @@ from torchest.data import loader
 from torchest.data.dataset import Dataset
 from torchest.data.epochs import samplers
 from torchest.data.iterable import IterableSource
+from torchest.data.ops.interleave import NOT_BATCHED
 from torchest.data.source import Source
+from torchest.data.streaming import StreamingPipeline
 
 _COLUMNS = (torch.Tensor, np.ndarray, Mapping, str, bytes)
 
@@ -34,8 +37,10 @@ def open_source(
     """
     if isinstance(batches, Dataset):
         pipeline = batches.pipeline
-        if not pipeline.batched and not allow_rows:
-            raise InputError("This Dataset yields single rows. Add .batch(batch_size) to it.")
+        if pipeline.batched is False and not allow_rows:
+            raise InputError(NOT_BATCHED)
+        if isinstance(pipeline, StreamingPipeline):  # a copy, so that each reader has its own place
+            return dataclasses.replace(pipeline, wants_batches=not allow_rows)
         return pipeline
     if isinstance(batches, DataLoader):
         if not sharded and any(isinstance(s, DistributedSampler) for s in samplers(batches)):

@@ -1,41 +1,49 @@
-"""What all pipelines share: choosing a batch's rows, keeping one part of them, and mapping it."""
+"""What all pipelines share: keeping one part of each batch, and applying the last maps to it."""
 
 import abc
+import collections
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from torchest.core import nest, seeds
+from torchest.core import seeds
 from torchest.core.checksums import batch_checksum
-from torchest.core.errors import InputError
+from torchest.data import whole_batch
+from torchest.data.batches import share_of
+from torchest.data.ops.map import Mapped, Maps
+from torchest.data.order import Arrangement
 from torchest.data.rows import RowLoader, collate
 from torchest.data.source import Batch, Partition, ReadRequest, Source
-from torchest.data.stages import Arrangement, Batching, Map, Prefetch, Stage
+from torchest.data.stream import Stream
 from torchest.data.workers import load_ahead
 
 
-class _MapTask(NamedTuple):
+class MapTask(NamedTuple):
+    """One replica's part of a batch, before the maps.
+
+    Attributes:
+        position: The batch's number in its pass.
+        rows: What `Pipeline._gather` and `Pipeline._row` take.
+        first: The place of its first row in the whole batch.
+        size: The number of its rows, or None if they were not counted.
+        whole_rows: The number of rows in the whole batch, likewise.
+    """
+
     position: int
-    rows: np.ndarray
-    first: int
-    whole_rows: int
-    seed: int | None
-    parts: int
+    rows: Any
+    first: int = 0
+    size: int | None = None
+    whole_rows: int | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pipeline(Source):
-    """The source behind a `Dataset`. It shuffles, selects and batches first, and maps last.
+    """The source behind a `Dataset`: elements in some order, and the maps that come last."""
 
-    Maps act on each element alone, so they commute with the other stages. Running them last means
-    that they never see a row that is skipped, or that another replica will take.
-    """
-
-    row_maps: tuple[Map, ...] = ()
-    batch_maps: tuple[Map, ...] = ()
+    maps: Maps = field(default_factory=Maps)
     prefetch: int = 0
     _row_loader: RowLoader = field(default_factory=RowLoader, init=False)
 
@@ -44,78 +52,92 @@ class Pipeline(Source):
         return self.length is None
 
     @property
-    @abc.abstractmethod
-    def batched(self) -> bool:
-        """Whether the elements are batches rather than single rows."""
-
-    @abc.abstractmethod
-    def _arranged(self, stage: Arrangement) -> "Pipeline":
-        """A new pipeline whose elements are arranged by `stage`."""
-
-    @abc.abstractmethod
-    def _choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
-        """Each requested position that exists, and an array with an item for each of its rows."""
-
-    @abc.abstractmethod
-    def _gather(self, rows: np.ndarray) -> Any:
-        """The batch of some chosen rows: a copy, so that a map may work in place."""
-
-    def then(self, stage: Stage) -> "Pipeline":
-        """A new pipeline that ends with `stage`."""
-        if isinstance(stage, Prefetch):
-            return dataclasses.replace(self, prefetch=stage.size)
-        if isinstance(stage, Map):
-            if self.batched:
-                return dataclasses.replace(self, batch_maps=(*self.batch_maps, stage))
-            return dataclasses.replace(self, row_maps=(*self.row_maps, stage))
-        if isinstance(stage, Batching) and self.batched:
-            raise InputError("This dataset is batched already. Call batch() once.")
-        return self._arranged(stage)
-
-    def read(self, request: ReadRequest) -> Iterator[Batch]:
-        jobs = self._plan(request)
-        if self.prefetch and self._mapped:  # without maps there is no work to overlap
-            return load_ahead(self._load, jobs, self.prefetch)
-        return map(self._load, jobs)
+    def runs_user_code(self) -> bool:
+        """Whether reading calls a function of the user's, and so seeds the global generators."""
+        return bool(self.maps)
 
     @property
-    def _mapped(self) -> bool:
-        return bool(self.row_maps or self.batch_maps)
+    @abc.abstractmethod
+    def batched(self) -> bool | None:
+        """See `Stream.batched`."""
 
-    def _plan(self, request: ReadRequest) -> Iterator[_MapTask]:
-        seeded = request.reseed and self._mapped
-        part = request.part if self.batched else Partition()
-        for position, rows in self._choose(request):
-            if request.first_batch_probe is None and part.total > 1:
-                request.first_batch_probe = self._gather(rows)  # unmapped: runs no user code
-            first, last = part.bounds(len(rows))
-            seed = seeds.derive(request.seed, position) if seeded else None
-            yield _MapTask(position, rows[first:last], first, len(rows), seed, part.total)
+    @abc.abstractmethod
+    def arranged(self, arrangement: Arrangement) -> "Pipeline":
+        """A new pipeline whose elements are arranged by one more operation."""
 
-    def _load(self, job: _MapTask) -> Batch:
-        if not self.batched:
-            return Batch(job.position, self._mapped_rows(job)[0], None)
-        if not len(job.rows) and self._mapped:
-            return Batch(job.position, None, job.whole_rows)  # maps never see an empty batch
-        value = collate(self._mapped_rows(job)) if self.row_maps else self._gather(job.rows)
-        if self.batch_maps and job.seed is not None:
-            seeds.seed_all(seeds.derive(job.seed, job.first))
-        for stage in self.batch_maps:
-            value = nest.as_batch(stage(value))
-        if not self._mapped or job.seed is None:
-            return Batch(job.position, value, job.whole_rows)
-        checksum = job.parts, batch_checksum(value, sampled=True)
-        return Batch(job.position, value, job.whole_rows, len(job.rows), checksum)
+    @abc.abstractmethod
+    def in_batches(self, size: int, drop_remainder: bool) -> "Pipeline":
+        """A new pipeline whose elements are batches of these."""
 
-    def _mapped_rows(self, job: _MapTask) -> list[Any]:
+    @abc.abstractmethod
+    def _unmapped(self) -> Stream:
+        """The elements before the maps."""
+
+    @abc.abstractmethod
+    def _plan(self, request: ReadRequest) -> Iterator[MapTask]:
+        """The task of each requested position that exists."""
+
+    @abc.abstractmethod
+    def _gather(self, rows: Any) -> Any:
+        """The batch of a task's rows, which a map may change in place."""
+
+    @abc.abstractmethod
+    def _row(self, rows: Any, place: int) -> Any:
+        """A new copy of one of a task's rows."""
+
+    def as_stream(self) -> Stream:
+        """The elements, for an operation that looks at them."""
+        return Mapped(self._unmapped(), self.maps) if self.maps else self._unmapped()
+
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
+        if self.maps.of_batches and request.part.total > 1:
+            return self._read_in_parts(request)
+        return self._read(request)
+
+    def _read(self, request: ReadRequest) -> Iterator[Batch]:
+        seed, parts = request.seed, request.part.total
+
+        def load(task: MapTask) -> Batch:
+            return self._load(task, seed, parts)
+
+        if self.maps and (self.prefetch or self.maps.parallel > 1):
+            return load_ahead(load, self._plan(request), self.prefetch or 2, self.maps.parallel)
+        return map(load, self._plan(request))
+
+    def _read_in_parts(self, request: ReadRequest) -> Iterator[Batch]:
+        """Maps this replica's rows alone, until a map asks for the whole batch."""
+        positions, asked = request.positions, collections.deque[int]()
+        request.positions = (asked.append(position) or position for position in positions)  # type: ignore[func-returns-value]
+        with contextlib.suppress(whole_batch.PartialBatchError):
+            for batch in self._read(request):
+                asked.popleft()
+                yield batch
+            return
+        rest = itertools.chain(asked, positions)
+        for batch in self._read(dataclasses.replace(request, positions=rest, part=Partition())):
+            own, first, last, rows = share_of(batch.value, request.part)
+            yield Batch(batch.position, own, rows, last - first, batch.checksum)
+
+    def _load(self, task: MapTask, pass_seed: int, parts: int) -> Batch:
+        position, maps = task.position, self.maps
+        if not self.runs_user_code:
+            value = self._gather(task.rows) if self.batched is not False else self._row(task.rows, 0)
+            return Batch(position, value, task.whole_rows)
+        if task.size == 0:
+            return Batch(position, None, task.whole_rows)  # maps never see an empty batch
+        seed = seeds.derive(pass_seed, position)
+        if self.batched is False:
+            return Batch(position, self._mapped_rows(task, seed)[0], None)
+        value = collate(self._mapped_rows(task, seed)) if maps.of_rows else self._gather(task.rows)
+        if maps.of_batches:
+            seeds.seed_all(seeds.derive(seed, task.first))
+            with whole_batch.partial(parts > 1):
+                value = maps.map_batch(value)
+        checksum = parts, batch_checksum(value, sampled=True)
+        return Batch(position, value, task.whole_rows, task.size, checksum)
+
+    def _mapped_rows(self, task: MapTask, seed: int) -> list[Any]:
         def mapped(place: int) -> Any:
-            row = nest.map_leaves(_only_row, self._gather(job.rows[place : place + 1]))
-            for stage in self.row_maps:
-                row = stage(row)
-            return row
+            return self.maps.map_row(self._row(task.rows, place))
 
-        return self._row_loader.load(mapped, range(len(job.rows)), job.seed, job.first)
-
-
-def _only_row(leaf: Any) -> Any:
-    return leaf if nest.leaf_rows(leaf) is None else leaf[0]
+        return self._row_loader.load(mapped, range(task.size or 1), seed, task.first)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,18 +23,18 @@ class RowLoader:
     A random augmentation is then the same whichever replica loads the row. Seeding torch takes a
     microsecond, but NumPy and Python take twenty, so those two are seeded per row only for code
     that draws from them. The first batch shows whether it does; code that first draws in a later
-    batch has that batch loaded again.
+    batch has that batch loaded again. Several `threads` are used only for code that draws nothing,
+    since they share the generators.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
         self._draws: bool | None = None
+        self._threads = threads
 
-    def load(
-        self, fn: Callable[[Any], Any], keys: Sequence[Any], seed: int | None, first: int
-    ) -> list[Any]:
+    def load(self, fn: Callable[[Any], Any], keys: Sequence[Any], seed: int, first: int) -> list[Any]:
         """`fn` of each key. They are the rows from `first` on of the batch that has `seed`."""
-        if seed is None:
-            return [fn(key) for key in keys]
+        if self._threads > 1 and len(keys) > 1:
+            return self._load_in_threads(fn, keys, seed, first)
 
         def load_all(load_row: Callable[[Any], Any], reseed: Callable[[int], None]) -> list[Any]:
             rows = []
@@ -56,6 +57,17 @@ class RowLoader:
                 return rows
             self._draws = True
         return load_all(fn, seeds.seed_all)
+
+    def _load_in_threads(
+        self, fn: Callable[[Any], Any], keys: Sequence[Any], seed: int, first: int
+    ) -> list[Any]:
+        before = torch.get_rng_state(), _rng_states()
+        with ThreadPoolExecutor(self._threads, "torchest-map") as pool:
+            rows = list(pool.map(fn, keys))
+        if torch.equal(torch.get_rng_state(), before[0]) and _rng_states() == before[1]:
+            return rows
+        self._threads = 1
+        return self.load(fn, keys, seed, first)
 
 
 def _rng_states() -> tuple[Any, ...]:
@@ -103,30 +115,34 @@ def split_rows(batch: Any) -> list[Any]:
     return [nest.map_leaves(lambda _: next(values), batch) for _ in range(size)]
 
 
-def collate(rows: Sequence[Any]) -> Any:
-    """Joins rows as torch does, except that a list in a row stays that row's: it is ragged.
-
-    torch would transpose it, and would also turn tuples, which are structure here, into lists.
-    """
-    return _collate([nest.as_batch(row) for row in rows])
-
-
-def _collate(rows: Sequence[Any]) -> Any:
+def _stack(rows: Sequence[Any]) -> Any:
     first = rows[0]
     if isinstance(first, (torch.Tensor, np.ndarray)) and any(r.shape != first.shape for r in rows):
         shapes = sorted({tuple(row.shape) for row in rows})
         raise InputError(
             f"Rows of shapes {shapes[0]} and {shapes[-1]} cannot be stacked into a batch. "
-            "Pad them, or give them as lists to keep them ragged."
+            "Pad them, as padded_batch does, or give them as lists to keep them ragged."
         )
-    if isinstance(first, Mapping):
-        return {key: _collate([row[key] for row in rows]) for key in first}
-    if isinstance(first, tuple):
-        return nest.rebuild_tuple(first, [_collate(column) for column in zip(*rows, strict=True)])
-    if first is None:
-        return None
     if isinstance(first, np.ndarray) and first.dtype.kind in "OSU":
         return np.stack(rows)
     if isinstance(first, (torch.Tensor, np.ndarray, np.number, np.bool_, int, float)):
         return default_collate(list(rows))
     return list(rows)
+
+
+def collate(rows: Sequence[Any], stack: Callable[[Sequence[Any]], Any] = _stack) -> Any:
+    """Joins rows as torch does, except that a list in a row stays that row's: it is ragged.
+
+    torch would transpose it, and would also turn tuples, which are structure here, into lists.
+    """
+    return _collate([nest.as_batch(row) for row in rows], stack)
+
+
+def _collate(rows: Sequence[Any], stack: Callable[[Sequence[Any]], Any]) -> Any:
+    first = rows[0]
+    if isinstance(first, Mapping):
+        return {key: _collate([row[key] for row in rows], stack) for key in first}
+    if isinstance(first, tuple):
+        columns = zip(*rows, strict=True)
+        return nest.rebuild_tuple(first, [_collate(column, stack) for column in columns])
+    return None if first is None else stack(rows)

@@ -36,7 +36,6 @@ class ReadRequest:
             The pass ends at the first one that does not exist.
         part: The slice to deliver of each batch.
         state: What `Source.state` returned for the first of `positions`, if anything.
-        reseed: Whether to seed the global generators before running the user's code.
         trains: Whether this is a pass of training, and not of evaluation or prediction.
         first_batch_probe: Set by the source to the whole first batch, or to its row indices.
             Replicas compare it to check that they read the same input.
@@ -47,7 +46,6 @@ class ReadRequest:
     positions: Iterator[int] = field(default_factory=itertools.count)
     part: Partition = field(default_factory=Partition)
     state: Any = None
-    reseed: bool = True
     trains: bool = False
     first_batch_probe: Any = None
 
@@ -86,6 +84,11 @@ class Source(abc.ABC):
     is_replayed: bool = False
     is_stateful: bool = False
 
+    @property
+    def is_indexed(self) -> bool:
+        """Whether a pass has a known length, and any position in it is reached without state."""
+        return self.length is not None and not self.is_replayed
+
     @abc.abstractmethod
     def read(self, request: ReadRequest) -> Iterator[Batch]:
         """Yields the requested batches. What they hold depends on `request` alone."""
@@ -113,3 +116,8 @@ class Source(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Ends the worker processes that outlive a pass. A later `read` starts new ones."""
+
+
+def has_state(value: object) -> bool:
+    """Whether `value` saves and restores its own place, as torch's stateful objects do."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

@@ -1,193 +1,217 @@
-"""The pipeline of a `Dataset` that streams files, and its index for seeking in them."""
+"""The pipeline of a `Dataset` that is a stream: reading it by position, and saving its place."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from torchest.core import seeds
-from torchest.core.errors import InputError
-from torchest.data import streams
+from torchest.core.checksums import batch_checksum
+from torchest.data.decoding import Decoder, Group
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
-from torchest.data.pipeline import Pipeline
-from torchest.data.source import ReadRequest
-from torchest.data.stages import Arrangement, Batching, Repeat, Select, Shuffle
+from torchest.data.formats.shared_chunks import SharedChunks
+from torchest.data.formats.storage import File
+from torchest.data.ops.batch import Batched
+from torchest.data.ops.generator import Generated
+from torchest.data.ops.map import Maps
+from torchest.data.order import Arrangement
+from torchest.data.pipeline import MapTask, Pipeline
+from torchest.data.read_ahead import ReadAhead
+from torchest.data.rows import copied
+from torchest.data.source import Batch, ReadRequest
+from torchest.data.stream import Cursor, Pass, State, Stream
+from torchest.data.workers import can_fork, load_ahead
 
-_KEPT_MARKS = 256  # enough chunks to reach back to the start of a large shuffle window
+STATE_VERSION = 2  # version 1 held row counts and offsets, without which a place is still found
 
-
-class SeekIndex:
-    """The row counts of the files read so far, and the places of the latest chunks.
-
-    It is only a cache, which lets a scan skip whole files and seek within one.
-    """
-
-    def __init__(self, reader: FormatReader) -> None:
-        self._fingerprint = seeds.derive(repr((reader.files, reader.settings)))
-        self.counts: dict[int, int] = {}
-        self.marks = collections.deque[tuple[int, FilePosition]](maxlen=_KEPT_MARKS)
-
-    def nearest(self, file: int, row: int) -> FilePosition:
-        """The last known place in `file` that is not past `row`."""
-        known = (mark for owner, mark in self.marks if owner == file and mark.row <= row)
-        return max(known, default=FilePosition())
-
-    def save(self) -> dict[str, Any]:
-        """All of it, as values that a checkpoint can hold."""
-        return {
-            "stamp": self._fingerprint,
-            "counts": [list(entry) for entry in self.counts.items()],
-            "marks": [[file, *mark] for file, mark in self.marks],
-        }
-
-    def restore(self, saved: Any) -> None:
-        """Loads what `save` returned, unless the files or the reader options have changed."""
-        if isinstance(saved, dict) and saved.get("stamp") == self._fingerprint:
-            self.counts.update(saved["counts"])
-            self.marks.extend((file, FilePosition(*mark)) for file, *mark in saved["marks"])
+_KEPT_STATES = 256  # an asynchronous worker may be handed a batch that another has left undone
 
 
-class Scan(streams.Stream):
-    """The rows of the files numbered `order`, one file after another. It holds one chunk."""
+class SavedStates:
+    """The latest states of a stream in one pass. Each serves every position from its own on."""
 
-    def __init__(self, reader: FormatReader, index: SeekIndex, order: Sequence[int]) -> None:
-        self._reader, self._index, self._order = reader, index, order
-        self._place = 0  # of the current file, in `order`
-        self._passed = 0  # the rows in the files before it
-        self._chunks: Iterator[Chunk] | None = None
-        self._chunk: Chunk | None = None
-        self._rows: np.ndarray | None = None
+    def __init__(self) -> None:
+        self._stamp: int | None = None
+        self.states = collections.deque[tuple[int, State]](maxlen=_KEPT_STATES)
 
-    def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        while start < stop and (chunk := self._seek(start)):
-            if self._rows is None:
-                self._rows = chunk.load()
-            first = self._passed + chunk.mark.row
-            block = self._rows[start - first : stop - first]
-            yield block
-            start += len(block)
+    def begin(self, stream: Stream, request: ReadRequest) -> None:
+        """Forgets the states of any other pass, and takes that of `request` if it is of this."""
+        stamp = seeds.derive(request.seed, request.epoch, *(op.describe() for op in stream.walk()))
+        if stamp != self._stamp:
+            self._stamp = stamp
+            self.states.clear()
+        saved = request.state if isinstance(request.state, dict) else {}
+        if (saved.get("version"), saved.get("stamp")) == (STATE_VERSION, stamp):
+            self.states.append((saved["position"], saved["stream"]))
 
-    def count(self, limit: int) -> int:
-        return limit if limit == 0 or self._seek(limit - 1) else self._passed
+    def nearest(self, position: int) -> tuple[int, State] | None:
+        """The last state that is not past `position`, and its own position."""
+        earlier = (own for own in self.states if own[0] <= position)
+        return max(earlier, key=lambda own: own[0], default=None)
 
-    def _enter(self, place: int, passed: int) -> None:
-        self._place, self._passed = place, passed
-        self._chunks = self._chunk = self._rows = None
-
-    def _seek(self, row: int) -> Chunk | None:
-        """Moves to the chunk that holds `row`, or else to the end."""
-        if row < self._passed + (self._chunk.mark.row if self._chunk else 0):
-            self._enter(0, 0)
-        while self._place < len(self._order):
-            file = self._order[self._place]
-            if chunk := self._seek_in(file, row - self._passed):
-                return chunk
-            self._enter(self._place + 1, self._passed + self._index.counts[file])
-        return None
-
-    def _seek_in(self, file: int, row: int) -> Chunk | None:
-        """Moves on to the chunk of `file` that holds `row`, or else learns the file's row count."""
-        if self._chunk and row < self._chunk.stop:
-            return self._chunk
-        if row >= self._index.counts.get(file, row + 1):
+    def to_state(self, position: int) -> Any:
+        """See `Source.state`. It also serves the batch before, which a resume reads to check it."""
+        if (found := self.nearest(position - 1)) is None:
             return None
-        mark = self._index.nearest(file, row)
-        reached = self._chunk.stop if self._chunk else 0
-        if self._chunks is None or mark.row > reached:
-            self._chunks, reached = self._reader.chunks(self._reader.files[file], mark), mark.row
-        self._chunk = self._rows = None
-        for chunk in self._chunks:
-            self._index.marks.append((file, chunk.mark))
-            reached = chunk.stop
-            if row < reached:
-                self._chunk = chunk
-                return chunk
-        self._index.counts[file] = reached
-        return None
+        at, state = found
+        return {"version": STATE_VERSION, "stamp": self._stamp, "position": at, "stream": state}
 
 
 @dataclass(frozen=True, eq=False)
 class StreamingPipeline(Pipeline):
-    """The rows of a reader's files, arranged by `stages`."""
+    """The elements of `stream`.
 
-    reader: FormatReader
-    index: SeekIndex
-    stages: tuple[Arrangement, ...] = ()
+    Attributes:
+        wants_batches: Whether single rows, which only reading can reveal, are an error.
+    """
 
-    @classmethod
-    def of(cls, reader: FormatReader) -> "StreamingPipeline":
-        """The rows that `reader` finds, in order."""
-        return cls(reader, SeekIndex(reader))
+    stream: Stream
+    wants_batches: bool = False
+    _saved: SavedStates = field(default_factory=SavedStates, init=False)
+
+    @functools.cached_property
+    def length(self) -> int | None:  # type: ignore[override]
+        count = self.stream.cardinality()
+        return None if count is None or count == math.inf else int(count)
 
     @property
     def endless(self) -> bool:  # type: ignore[override]
-        for stage in reversed(self.stages):
-            if stage == Repeat(None):
-                return True
-            if stage == Repeat(0) or (isinstance(stage, Select) and stage.limit is not None):
-                return False
+        return self.stream.cardinality() == math.inf
+
+    @property
+    def is_indexed(self) -> bool:
         return False
 
-    @property
-    def batched(self) -> bool:
-        return self._batch_size is not None
+    @functools.cached_property
+    def batched(self) -> bool | None:  # type: ignore[override]
+        return self.stream.batched
 
-    @property
-    def _batch_size(self) -> int | None:
-        return next((stage.size for stage in self.stages if isinstance(stage, Batching)), None)
+    @functools.cached_property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return bool(self.maps) or any(op.runs_user_code for op in self.stream.walk())
 
     def state(self, position: int) -> Any:
-        return self.index.save()
+        return self._saved.to_state(position)
 
     def fingerprint(self) -> Any:
-        sizes = [file.size for file in self.reader.files]
-        return {"files": len(sizes), "bytes": sum(sizes), "batch_size": self._batch_size}
+        return self.stream.fingerprint()
 
-    def identity(self) -> str:
-        return self.reader.identity
+    def identity(self) -> str | None:
+        return self.stream.identity()
 
-    def _arranged(self, stage: Arrangement) -> "StreamingPipeline":
-        if isinstance(stage, Shuffle) and stage.buffer_size is None:
-            raise InputError(
-                "A dataset that is read from files cannot be shuffled whole. Give shuffle() a "
-                "buffer_size, such as 100_000, or call cache() first if it fits in memory."
-            )
-        return dataclasses.replace(self, stages=(*self.stages, stage))
+    def arranged(self, arrangement: Arrangement) -> Pipeline:
+        return dataclasses.replace(self, stream=arrangement.of_stream(self.stream))
 
-    def _choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
-        self.index.restore(request.state)
-        stream, batched = self._open(self.stages, request, lap=0), self.batched
-        for position in request.positions:
-            block = stream.read(position, position + 1)
-            if not len(block):
+    def in_batches(self, size: int, drop_remainder: bool) -> Pipeline:
+        return dataclasses.replace(self, stream=Batched(self.stream, size, drop_remainder))
+
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
+        own = self
+        if self.batched is None and self.maps:  # they must see whole elements, whatever those are
+            own = self._with(stream=self.as_stream(), maps=Maps())
+        ops = list(own.stream.walk())
+        # A generator often carries state from pass to pass, which a forked copy would lose.
+        may_move = can_fork() and not any(isinstance(op, Generated) for op in ops)
+        if own.prefetch and may_move and any(op.runs_user_code for op in ops):
+            return own._with(prefetch=0)._read_in_worker(request, own.prefetch)
+        return Pipeline.read(own, request)
+
+    def _with(self, **changes: Any) -> "StreamingPipeline":
+        """A changed pipeline that saves its states in this one."""
+        other = dataclasses.replace(self, **changes)
+        object.__setattr__(other, "_saved", self._saved)
+        return other
+
+    def _read_in_worker(self, request: ReadRequest, ahead: int) -> Iterator[Batch]:
+        """Runs all of the pipeline in a forked process, which sends its states along."""
+        self._saved.begin(self.stream, request)
+        asked = collections.deque[int]()
+        own = dataclasses.replace(request, positions=iter(asked.popleft, None))
+        batches = self.read(own)
+
+        def load(position: int) -> Any:
+            asked.append(position)
+            is_first, batch = own.first_batch_probe is None, next(batches, None)
+            probe = batch_checksum(own.first_batch_probe) if is_first else None
+            return batch, self._saved.nearest(position), probe
+
+        for batch, state, probe in load_ahead(load, request.positions, ahead):
+            if batch is None:
                 return
-            yield position, block[0] if batched else block
+            self._saved.states.append(state)
+            if request.first_batch_probe is None:
+                request.first_batch_probe = probe
+            yield batch
 
-    def _gather(self, rows: np.ndarray) -> Any:
-        return self.reader.as_batch(rows)
+    def _unmapped(self) -> Stream:
+        return self.stream
 
-    def _open(
-        self, stages: Sequence[Arrangement], request: ReadRequest, lap: int
-    ) -> streams.Stream:
-        files = len(self.reader.files)
-        if not stages:
-            return Scan(self.reader, self.index, range(files))
-        *earlier, stage = stages
-        if isinstance(stage, Repeat):
-            return streams.Repeated(
-                lambda number: self._open(earlier, request, seeds.derive(lap, number)), stage.count
-            )
-        before = self._open(earlier, request, lap)
-        if isinstance(stage, Select):
-            return streams.Selected(before, stage)
-        if isinstance(stage, Batching):
-            return streams.Batched(before, stage)
-        assert stage.buffer_size is not None
-        key = seeds.derive(stage.key(request, lap), len(earlier))
-        if not earlier:  # then no stage relies on the order of the files
-            order = streams.permutation(files, key, "files").tolist()
-            before = Scan(self.reader, self.index, order)
-        return streams.Shuffled(before, stage.buffer_size, key)
+    def _gather(self, rows: Any) -> Any:
+        return rows
+
+    def _row(self, rows: Any, place: int) -> Any:
+        return copied(rows[place])
+
+    def _plan(self, request: ReadRequest) -> Iterator[MapTask]:
+        self._saved.begin(self.stream, request)
+        decoder = Decoder(request.part, self.batched, bool(self.maps.of_rows))
+        group, last = None, None
+        with contextlib.ExitStack() as stack:
+            for position in request.positions:
+                decoder.is_eager &= last in (None, position - 1)
+                if group is None or position < group.position:
+                    stack.close()
+                    groups = self._groups(request, position, decoder)
+                    group = next(stack.enter_context(contextlib.closing(groups)), None)
+                while group is not None and position >= group.position + len(group.items):
+                    group = next(groups, None)
+                if group is None:
+                    return
+                item = group.items[place := position - group.position]
+                if request.first_batch_probe is None and request.part.total > 1:
+                    request.first_batch_probe = decoder.probe(item)
+                is_fresh = group.tasks is not None and decoder.is_eager
+                yield group.tasks[place] if is_fresh else decoder.decode(position, [item])[0]  # type: ignore[index]
+                last = position
+
+    def _groups(
+        self, request: ReadRequest, position: int, decoder: Decoder
+    ) -> Generator[Group, None, None]:
+        """The elements from `position` on. Files are read on another thread."""
+        start = self._saved.nearest(position)
+        pass_ = Pass(
+            request.seed,
+            request.epoch,
+            wants_batches=self.wants_batches,
+            logs=request.part.number == 0,
+        )
+
+        def produce(pass_: Pass) -> Iterator[Group]:
+            at, state = start or (position, self.stream.state_at(pass_, position))
+            (cursor := Cursor(self.stream, pass_, state)).skip(position - at)
+            yield from decoder.groups(cursor, position)
+
+        def produce_ahead(thread: ReadAhead[Group]) -> Generator[Group, None, None]:
+            with contextlib.ExitStack() as stack:
+                read = pass_.chunks
+                if request.part.total > 1:
+                    shared = SharedChunks(f"{seeds.derive(request.seed, request.epoch):x}")
+                    read = stack.enter_context(contextlib.closing(shared)).chunks
+
+                def chunks(reader: FormatReader, file: File, mark: FilePosition) -> Iterator[Chunk]:
+                    for chunk in read(reader, file, mark):
+                        thread.check_open()
+                        yield chunk
+
+                yield from produce(dataclasses.replace(pass_, call=thread.call, chunks=chunks))
+
+        has_thread = any(op.reads_files for op in self.stream.walk())
+        groups: Any = iter(ReadAhead(produce_ahead)) if has_thread else produce(pass_)
+        with contextlib.closing(groups):
+            for group in groups:
+                self._saved.states.append((group.position, group.state))
+                yield group

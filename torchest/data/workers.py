@@ -6,10 +6,13 @@ decide the result.
 
 import contextlib
 import functools
+import io
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -101,17 +104,58 @@ class Workers:
 
     def run(self, jobs: Iterator[Any]) -> Iterator[Batch]:
         """Yields the batch of each job."""
+        yield from self.start(jobs)
+
+    def start(self, jobs: Iterator[Any]) -> Iterator[Batch]:
+        """Like `run`, but the processes start now."""
         self._jobs.jobs = jobs
-        yield from self._loader
+        return iter(self._loader)
 
     def close(self) -> None:
         """See `Source.close`."""
         drop_persistent_workers(self._loader)
 
 
-def load_ahead(load: Callable[[Any], Batch], jobs: Iterator[Any], ahead: int) -> Iterator[Batch]:
-    """Yields `load` of each job, while one forked process works `ahead` jobs in advance."""
-    if "fork" not in multiprocessing.get_all_start_methods():
-        return map(load, jobs)  # maps are often lambdas, which cannot be pickled
-    workers = Workers(load, num_workers=1, prefetch_factor=ahead, multiprocessing_context="fork")
-    return workers.run(jobs)
+def can_fork() -> bool:
+    """Whether this process may start workers that inherit its functions, lambdas included."""
+    is_worker = multiprocessing.current_process().daemon
+    return "fork" in multiprocessing.get_all_start_methods() and not is_worker
+
+
+def load_ahead(
+    load: Callable[[Any], Any], jobs: Iterator[Any], ahead: int, workers: int = 1
+) -> Iterator[Any]:
+    """Yields `load` of each job, while forked processes each work `ahead` jobs in advance.
+
+    An error in making a job is raised after the results of those before it.
+    """
+    if not can_fork():
+        yield from map(load, jobs)
+        return
+    errors: list[Exception] = []
+
+    def pickled() -> Iterator[bytes]:
+        try:
+            for job in jobs:
+                _JobPickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(job)
+                yield buffer.getvalue()
+        except Exception as error:
+            errors.append(error)
+
+    options = {"num_workers": workers, "prefetch_factor": ahead, "multiprocessing_context": "fork"}
+    with warnings.catch_warnings():  # a map that waits may well have more calls than cores
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        results = Workers(lambda job: load(pickle.loads(job)), **options).start(pickled())
+    yield from results
+    if errors:
+        raise errors.pop()
+
+
+class _JobPickler(pickle.Pickler):
+    """Sends tensors by value. torch would open a descriptor for each, and send a view's base."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such array
+                return torch.as_tensor, (value.numpy(),)
+        return NotImplemented

@@ -3,7 +3,9 @@
 Each extra tensor costs a step about as much as a thousand values, so columns are packed together.
 """
 
+import bisect
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -123,47 +125,65 @@ class CategoricalBlock:
 
         If there are plain keys, the leaf `TYPES` comes with them.
         """
-        found = [self._rows_and_weights(bag, raw) for bag in self.bags]
-        ids = [rows for rows, _ in found]
-        arrays = {"ids": _side_by_side(ids, self.padding, np.int64)}
+        found = [bag.column.ids(raw) for bag in self.bags]
+        widths = [own.ids.shape[1] for own in found]
+        starts = [0, *itertools.accumulate(widths)]
+        # All columns go through each operation together, since a call costs more than its values.
+        ids = np.concatenate([own.ids for own in found], axis=1)
+        given = np.concatenate([own.present for own in found], axis=1) & (ids >= 0)
+        sizes, first_rows = self._ranges.repeat(widths, axis=1)
+        kept = given & (ids < sizes)
+        if self.strict and np.count_nonzero(kept) != np.count_nonzero(given):
+            place = int((given != kept).any(0).argmax())
+            raise _beyond(self.columns[bisect.bisect(starts, place) - 1], raw)
+        arrays = {}
         if "weights" in self.leaves:
-            arrays["weights"] = _side_by_side([weights for _, weights in found], 0, np.float32)
+            weights = kept.astype(np.float32)
+            for bag, own, span in zip(self.bags, found, itertools.pairwise(starts), strict=True):
+                if own.weights is not None or (bag.weighted and own.ids.shape[1] > 1):
+                    place_of = np.s_[:, slice(*span)]
+                    weights[place_of] = _weights(bag.combiner, own.weights, kept[place_of])
+            arrays["weights"] = _widened(weights, 0)
+        ids += first_rows
+        arrays = {"ids": _widened(np.where(kept, ids, self.padding), self.padding), **arrays}
         if self.apart:
-            starts = np.cumsum([0, *(part.shape[1] for part in ids[:-1])])
-            arrays["starts"] = np.tile(starts, (len(ids[0]), 1))
+            arrays["starts"] = np.full((len(ids), len(widths)), starts[:-1])
         if self.plain_keys:
             codes = [TYPE_CODES.index(raw.types.get(key)) for key in self.plain_keys]
-            arrays[TYPES] = np.full((len(ids[0]), len(codes)), codes, np.int8)
+            arrays[TYPES] = np.full((len(ids), len(codes)), codes, np.int8)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def _rows_and_weights(self, bag: Bag, raw: RawBatch) -> tuple[np.ndarray, np.ndarray]:
-        ids, present, weights = bag.column.ids(raw)
-        given = present & (ids >= 0)
-        kept = given & (ids < bag.column.num_buckets)
-        if self.strict and np.count_nonzero(kept) != np.count_nonzero(given):
-            raise InputError(
-                f"The column {bag.column.name!r} has ids 0 to {bag.column.num_buckets - 1}, but "
-                f"got {ids[given].max()}. Raise its num_buckets, or give it a default_value."
-            )
-        if weights is not None and bag.combiner != "sum":
-            kept &= weights > 0
-        rows = np.where(kept, ids + bag.first_row, self.padding)
-        if not bag.weighted:
-            return rows, kept
-        weights = np.where(kept, np.float32(1) if weights is None else weights, np.float32(0))
-        if bag.combiner == "sum":
-            return rows, weights
-        if bag.combiner == "mean":
-            total = weights.sum(1, keepdims=True)
-        else:
-            total = np.sqrt(np.square(weights).sum(1, keepdims=True))
-        return rows, np.divide(weights, total, out=weights, where=kept)
+    @functools.cached_property
+    def _ranges(self) -> np.ndarray:
+        """The number of ids of each column, above the row of its first."""
+        return np.array([(bag.column.num_buckets, bag.first_row) for bag in self.bags]).T
 
 
 Block = NumericBlock | CategoricalBlock
 
 
-def _side_by_side(parts: list[np.ndarray], fill: int, dtype: type) -> np.ndarray:
-    if (short := _MIN_WIDTH - sum(part.shape[1] for part in parts)) > 0:
-        parts = [*parts, np.full((len(parts[0]), short), fill, dtype)]
-    return np.concatenate(parts, axis=1, dtype=dtype)
+def _beyond(column: CategoricalColumn, raw: RawBatch) -> InputError:
+    ids, present, _ = column.ids(raw)
+    return InputError(
+        f"The column {column.name!r} has ids 0 to {column.num_buckets - 1}, but got "
+        f"{ids[present].max()}. Raise its num_buckets, or give it a default_value."
+    )
+
+
+def _weights(combiner: str, given: np.ndarray | None, kept: np.ndarray) -> np.ndarray:
+    """The weights that combine a column's ids. Ids that a mean must skip are taken off `kept`."""
+    if given is not None and combiner != "sum":
+        kept &= given > 0
+    weights = np.where(kept, np.float32(1) if given is None else given, np.float32(0))
+    if combiner == "sum":
+        return weights
+    if combiner == "mean":
+        total = weights.sum(1, keepdims=True)
+    else:
+        total = np.sqrt(np.square(weights).sum(1, keepdims=True))
+    return np.divide(weights, total, out=weights, where=kept)
+
+
+def _widened(array: np.ndarray, fill: int) -> np.ndarray:
+    short = _MIN_WIDTH - array.shape[1]
+    return np.pad(array, [(0, 0), (0, short)], constant_values=fill) if short > 0 else array

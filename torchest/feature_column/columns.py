@@ -16,11 +16,13 @@ import numpy as np
 import torch
 
 from torchest.core.errors import InputError
+from torchest.core.flat import FlatText
 from torchest.core.logs import warn_once
 from torchest.data.features import Feature, FixedLenFeature, VarLenFeature
 from torchest.feature_column import crossing, hashing
 from torchest.feature_column.feature_types import FeatureType, kind_of
-from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.flat_vocabulary import FlatVocabulary
+from torchest.feature_column.raw import PaddedValues, RawBatch, as_objects
 
 FeatureSpecs = Iterator[tuple[str, Feature]]
 
@@ -178,13 +180,12 @@ class _KeyedColumn(CategoricalColumn):
         yield self.key, VarLenFeature(self.dtype)
 
     def _find_ids(self, raw: RawBatch) -> Ids:
-        values, present, *_ = raw.categories(self.key, kind_of(self.dtype))
-        ids = np.zeros(values.shape, np.int64)
-        ids[present] = self._look_up(values[present])
-        return Ids(ids, present)
+        cells = raw.categories(self.key, kind_of(self.dtype))
+        return Ids(self._ids_of(cells, raw), cells.present)
 
     @abc.abstractmethod
-    def _look_up(self, values: np.ndarray) -> np.ndarray: ...
+    def _ids_of(self, cells: PaddedValues, raw: RawBatch) -> np.ndarray:
+        """The id of each cell. Those of cells that are not present mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,8 @@ class IdentityColumn(_KeyedColumn):
     num_buckets: int
     default_value: int | None
 
-    def _look_up(self, values: np.ndarray) -> np.ndarray:
+    def _ids_of(self, cells: PaddedValues, raw: RawBatch) -> np.ndarray:
+        values = cells.values
         if self.default_value is None:
             return values
         return np.where((values < 0) | (values >= self.num_buckets), self.default_value, values)
@@ -206,8 +208,8 @@ class HashedColumn(_KeyedColumn):
 
     num_buckets: int
 
-    def _look_up(self, values: np.ndarray) -> np.ndarray:
-        return hashing.bucket(hashing.fingerprints(values), self.num_buckets)
+    def _ids_of(self, cells: PaddedValues, raw: RawBatch) -> np.ndarray:
+        return hashing.bucket(raw.hashes(self.key), self.num_buckets)
 
 
 @dataclass(frozen=True)
@@ -223,7 +225,7 @@ class VocabularyColumn(_KeyedColumn):
         return len(self.vocabulary) + self.num_oov_buckets
 
     @functools.cached_property
-    def _index(self) -> dict[str | int, int]:
+    def _index(self) -> dict[Any, int]:
         return {word: number for number, word in enumerate(self.vocabulary)}
 
     @functools.cached_property
@@ -231,6 +233,21 @@ class VocabularyColumn(_KeyedColumn):
         """The entries that have spaces around them, without those."""
         words = (word for word in self.vocabulary if isinstance(word, str))
         return frozenset(word.strip() for word in words if word != word.strip())
+
+    @functools.cached_property
+    def _flat_index(self) -> FlatVocabulary:
+        return FlatVocabulary(self._index)
+
+    def _ids_of(self, cells: PaddedValues, raw: RawBatch) -> np.ndarray:
+        values, pending, *_ = cells
+        if isinstance(values, FlatText):
+            ids = self._flat_index.find(values, raw.hashes(self.key))
+            pending = pending & (ids < 0)
+        else:
+            ids = np.zeros(pending.shape, np.int64)
+        if pending.any():
+            ids[pending] = self._look_up(as_objects(values[pending]))
+        return ids
 
     def _look_up(self, values: np.ndarray) -> np.ndarray:
         found = map(self._index.get, values.tolist(), itertools.repeat(-1))

@@ -10,7 +10,7 @@ from torchest.core.errors import InputError
 from torchest.core.logs import warn_once
 from torchest.feature_column import hashing
 from torchest.feature_column.feature_types import FeatureType, type_changed
-from torchest.feature_column.raw import PaddedValues, RawBatch
+from torchest.feature_column.raw import PaddedValues, RawBatch, as_objects
 
 _INTEGER = re.compile(r"\s*([-+]?[0-9]{1,19})(?:\.0*)?\s*")
 
@@ -28,7 +28,10 @@ def read_key(raw: RawBatch, key: str) -> tuple[np.ndarray, np.ndarray]:
     trained = raw.types.setdefault(key, found)
     if raw.training and not trained.hashes_like(found):
         raise type_changed(key, trained, found)
-    if found.kind == "text" and trained.kind != "text":
+    if found.kind == trained.kind == "text":
+        return raw.hashes(key).view(np.int64), present
+    if found.kind == "text":
+        values = as_objects(values)
         present = present & (values != "")
     values = values[present]
     if not trained.hashes_like(found):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchest.core import files
+from torchest.core import files, flat
 from torchest.core.errors import ConfigError
 from torchest.data.features import DType, Feature, VarLenFeature
 from torchest.feature_column import serialization
@@ -114,7 +114,8 @@ class FeatureEncoder:
         Encoding a second time changes nothing.
         """
         raw = RawBatch(features, self._types)
-        encoded = {k: v for k, v in features.items() if k not in self._specs or k in self._keep}
+        given = flat.stored(features)
+        encoded = {k: v for k, v in given.items() if k not in self._specs or k in self._keep}
         for key, block in self._blocks.items():
             if f"{key}/{block.leaves[0]}" not in features:
                 leaves = block.encode(raw)
@@ -123,6 +124,7 @@ class FeatureEncoder:
                 if self._version == 1:  # programs traced with version 1 have no such input
                     leaves.pop(TYPES, None)
                 encoded.update({f"{key}/{name}": leaf for name, leaf in leaves.items()})
+        encoded = flat.hiding_flat(encoded)
         return encoded if labels is None else (encoded, labels)
 
     def save(self, folder: files.PathLike) -> None:

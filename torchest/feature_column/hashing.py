@@ -5,13 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 from farmhash import Fingerprint64
 
+from torchest.core import native
+from torchest.core.flat import FlatText
+
 DEFAULT_CROSS_KEY = 0xDECAFCAFFE
 _MULTIPLIER = np.uint64(0xC6A4A7935BD1E995)
 _SHIFT = np.uint64(47)
 
 
-def fingerprints(values: np.ndarray) -> np.ndarray:
+def fingerprints(values: np.ndarray | FlatText) -> np.ndarray:
     """FarmHash's 64-bit fingerprint of each string. Integers are hashed as decimal text."""
+    loops = native.loops()
+    if isinstance(values, FlatText):
+        if loops:
+            return _shaped(loops.fingerprint_text(native.spans_of(values)), values.shape)
+        values = values.to_objects()
+    if loops and values.dtype == np.int64:
+        return _shaped(loops.fingerprint_integers(np.ascontiguousarray(values)), values.shape)
     items = values.ravel().tolist()
     if values.dtype != object:
         items = list(map(str, items))
@@ -20,6 +30,10 @@ def fingerprints(values: np.ndarray) -> np.ndarray:
     except UnicodeEncodeError:  # bytes that were not UTF-8, and were escaped when they were read
         hashes = np.array([Fingerprint64(as_bytes(item)) for item in items], np.uint64)
     return hashes.reshape(values.shape)
+
+
+def _shaped(hashes: bytearray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, np.uint64, hashes)
 
 
 def as_text(value: str | bytes) -> str:

@@ -1,34 +1,40 @@
 """Reading raw features (tensors, arrays, lists, pandas or Arrow columns) into arrays."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from torchest.core import nest
+from torchest.core import flat, nest
 from torchest.core.errors import InputError, suggest
+from torchest.core.flat import FlatText, Ragged
+from torchest.core.spans import flat_bytes
+from torchest.data.formats.ragged_padding import padded
 from torchest.feature_column.feature_types import FeatureType
-from torchest.feature_column.hashing import as_text
+from torchest.feature_column.hashing import as_text, fingerprints
 
 T = TypeVar("T")
 ROW_TYPES = (list, tuple, np.ndarray, torch.Tensor)
 _KINDS = {"O": "text", "i": "integers", "f": "floats"}
+_EMPTY_TEXT = flat_bytes([b""])
 
 
 class PaddedValues(NamedTuple):
     """Any number of values for each row, padded to one width.
 
     Attributes:
-        values: `[rows, width]`, of int64, float64 or `str` objects.
+        values: `[rows, width]`, of int64, float64 or `str` objects. In a `RawBatch`, text that
+            came as a `FlatText` still is one.
         present: Which of them are values, and not padding.
         ragged: Whether each row came as a list, which is what a sparse tensor is to TensorFlow.
         listed: For a ragged feature, which rows came as lists, as `[rows, 1]`.
         exact_below: For floats, the size from which the type that they came in skips integers.
     """
 
-    values: np.ndarray
+    values: Any
     present: np.ndarray
     ragged: bool
     listed: np.ndarray | bool = False
@@ -37,7 +43,7 @@ class PaddedValues(NamedTuple):
     @property
     def kind(self) -> str:
         """What the values are: text, integers or floats."""
-        return _KINDS[self.values.dtype.kind]
+        return "text" if isinstance(self.values, FlatText) else _KINDS[self.values.dtype.kind]
 
 
 class RawBatch:
@@ -61,7 +67,7 @@ class RawBatch:
                 'Give batches such as ({"age": ages, "city": cities}, labels).'
             )
         self.types, self.training = dict(types or {}), training
-        self._features = features
+        self._features = flat.stored(features) if isinstance(features, flat.LazyDict) else features
         self._results: dict[object, Any] = {}
         self._first: tuple[str, int] | None = None
 
@@ -77,6 +83,9 @@ class RawBatch:
         A gap in a pandas or an Arrow column reads as NaN.
         """
         value = self._get(key)
+        if isinstance(value, torch.Tensor):
+            return value.to_dense()
+        value = flat.to_objects(value)
         if hasattr(self._features[key], "to_numpy") and _holds_objects(value):
             value = [np.nan if _is_missing(row) else row for row in value]
         return read_numbers(value, f"Feature {key!r}")
@@ -97,8 +106,17 @@ class RawBatch:
                 )
             dtype = object if kind == "text" else np.int64
             return cells._replace(values=_padding(cells.values.shape, dtype))
-        given = cells.values != ("" if kind == "text" else -1)
-        return cells._replace(present=cells.present & (given | cells.listed))
+        values, present, ragged, listed, _ = cells
+        if listed is True:
+            return cells
+        if isinstance(values, FlatText):
+            return PaddedValues(values, values.starts < values.stops, ragged)
+        given = values != ("" if kind == "text" else -1)
+        return PaddedValues(values, present & (given | listed), ragged, listed)
+
+    def hashes(self, key: str) -> np.ndarray:
+        """The fingerprint of each of the `cells` of text or integers that is present."""
+        return self.cached(("hashes", key), lambda _: _hashes(self.cells(key)))
 
     def _get(self, key: str) -> Any:
         if key not in self._features:
@@ -108,8 +126,10 @@ class RawBatch:
             else:
                 hint = suggest(key, names)
             raise InputError(f"A column needs the feature {key!r}, which the batch lacks. {hint}")
-        value = as_column(self._features[key])
-        rows = nest.leaf_rows(value)
+        if isinstance(value := self._features[key], flat.FLAT):
+            rows: int | None = len(value)
+        else:
+            rows = nest.leaf_rows(value := as_column(value))
         if rows is None:
             raise InputError(
                 f"Feature {key!r} must have rows on its first axis, but is {value!r}. "
@@ -122,6 +142,25 @@ class RawBatch:
                 f"{first_rows} and {key!r} has {rows}."
             )
         return value
+
+
+def _hashes(cells: PaddedValues) -> np.ndarray:
+    values, present, ragged, *_ = cells
+    if isinstance(values, FlatText) and not ragged:
+        return fingerprints(values)
+    hashes = np.zeros(present.shape, np.uint64)
+    hashes[present] = fingerprints(values[present])
+    return hashes
+
+
+def as_objects(values: np.ndarray | FlatText) -> np.ndarray:
+    """Some `PaddedValues.values`, with flat text as `str` objects."""
+    if not isinstance(values, FlatText):
+        return values
+    objects = values.to_objects()
+    if values.dtype is str:
+        return objects
+    return nest.object_array(list(map(as_text, objects.ravel()))).reshape(values.shape)
 
 
 def as_column(value: Any) -> Any:
@@ -171,6 +210,10 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
 
 def read_cells(value: Any, what: str) -> PaddedValues:
     """`value` as padded rows. None, and NaN among Python objects, are missing values."""
+    if isinstance(value, flat.FLAT):
+        if cells := _read_flat(value):
+            return cells
+        value = value.to_objects()
     cells = _read_rows(value, what)
     if cells.kind != "floats":
         return cells
@@ -179,6 +222,23 @@ def read_cells(value: Any, what: str) -> PaddedValues:
     dtypes = {part.dtype for part in parts if hasattr(part, "dtype")}
     limits = [exact_below(dtype) for dtype in dtypes if "float" in str(dtype)]
     return cells._replace(exact_below=min([cells.exact_below, *limits]))
+
+
+def _read_flat(column: FlatText | Ragged) -> PaddedValues | None:
+    """A flat column's cells, unless only its objects can tell their type and which are missing."""
+    if isinstance(column, FlatText):
+        shape = (len(column), math.prod(column.shape[1:]))
+        return PaddedValues(column.reshape(*shape), np.ones(shape, bool), False)
+    values, lengths = column.values, column.lengths
+    if not (width := int(lengths.max(initial=0))) or len(values.shape) > 1:
+        return None
+    padding: Any = _EMPTY_TEXT
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind not in "bif" or np.isnan(values).any():
+            return None
+        padding = np.zeros(1, np.float64 if values.dtype.kind == "f" else np.int64)
+    present = np.arange(width) < lengths[:, None]
+    return PaddedValues(padded(column, padding, width), present, True, True)
 
 
 def _read_rows(value: Any, what: str) -> PaddedValues:
@@ -214,11 +274,11 @@ def _read_ragged(rows: Any, what: str) -> PaddedValues:
     listed = np.fromiter((isinstance(row, ROW_TYPES) for row in rows), bool, len(rows))
     rows = [row if type(row) is list else _as_list(row) for row in rows]
     items = list(itertools.chain.from_iterable(rows))
-    flat, given = _read_items(items, set(map(type, items)), what)
+    joined, given = _read_items(items, set(map(type, items)), what)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     present = np.arange(lengths.max()) < lengths[:, None]
-    values = _padding(present.shape, flat.dtype)
-    values[present] = flat
+    values = _padding(present.shape, joined.dtype)
+    values[present] = joined
     present[present] = given
     return PaddedValues(values, present, True, listed[:, None])
 

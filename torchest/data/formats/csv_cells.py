@@ -1,17 +1,21 @@
 """Inferring the type of a CSV column, and parsing its cells."""
 
+import contextlib
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from torchest.core.errors import InputError
+from torchest.core.errors import InputError, RecordError
 from torchest.data.features import DType
-from torchest.data.formats.column_options import Column, first_true
+from torchest.data.formats import buffers
+from torchest.data.formats.column import Column, first_true
 from torchest.data.formats.csv_layout import Warn
+from torchest.data.formats.csv_text import trimmed
 from torchest.data.formats.reader import RowLocator
 from torchest.data.formats.rounding import FLOAT32_EXACT
 
@@ -29,6 +33,13 @@ _UNIT = r"\p{Zs}?[\p{Sc}%]\p{Zs}?"  # a currency sign or a percent sign
 _matching = pc.match_substring_regex
 
 
+class StrayCellsError(Exception):
+    """A few cells in a column of numbers are not numbers. `mask` is true for them."""
+
+    def __init__(self, mask: pa.Array) -> None:
+        self.mask = mask
+
+
 @dataclass(frozen=True)
 class NumberFormat:
     """How a file writes numbers, and the cells that stand for a missing value."""
@@ -41,6 +52,9 @@ class NumberFormat:
         """The type of the column that starts with `cells`, or None if they are all missing.
 
         `filled` says that a default stands in for missing values.
+
+        Raises:
+            StrayCellsError: Some rows are bad. The others should decide.
         """
         cells = self._number_cells(cells)
         present = len(cells) - cells.null_count
@@ -58,7 +72,10 @@ class NumberFormat:
             numeric = distinct.filter(pc.or_(readable, _matching(bare, _NUMBER_LIKE)))
             if 2 * pc.is_in(cells, numeric).true_count <= present:
                 return str
-            row = first_true(pc.is_in(cells, distinct.filter(pc.invert(readable)))) or 0
+            stray = pc.is_in(cells, distinct.filter(pc.invert(readable)))
+            if 2 * stray.true_count < present:
+                raise StrayCellsError(stray)
+            row = first_true(stray) or 0  # so many are a notation that an option should name
             cell = cells[row].as_py()
             raise InputError(
                 f"{where(row)}: column {name!r} seems to hold numbers, but this cell is "
@@ -79,11 +96,15 @@ class NumberFormat:
         return self._plain(self._number_cells(cells).unique())
 
     def parse(
-        self, where: RowLocator, declared: Container[str], column: Column, cells: pa.Array
+        self, declared: Container[str], column: Column, cells: pa.Array, where: RowLocator
     ) -> pa.Array:
         """Parses `cells`, with nulls for missing values. `declared` names columns with a dtype."""
         if not isinstance(column.dtype, torch.dtype):
-            return self._nulled(cells)
+            stays_empty = column.default in ("", b"") and not self.na_values
+            return cells if stays_empty else self._nulled(cells)
+        if column.dtype != torch.bool and self._are_plain(cells, column, column.name in declared):
+            with contextlib.suppress(RecordError):  # the checks below give better messages
+                return column.cast(self._nulled(cells), where)
         cells = self._number_cells(cells)
         if column.dtype == torch.bool:
             return column.cast(cells, where)
@@ -108,13 +129,29 @@ class NumberFormat:
             raise column.bad_cell(place(bad), cell, _fix(cell))
         return column.cast(numbers, place).take(encoded.indices)
 
+    def _are_plain(self, cells: pa.Array, column: Column, declared: bool) -> bool:
+        """Whether the bytes show that whatever Arrow can cast is a number in this format."""
+        offsets, data = buffers.text_buffers(cells)
+        text, allowed = data[offsets[0] : offsets[-1]], b"0123456789-"
+        if pa.types.is_floating(column.arrow_type):
+            allowed += b"eE+." if self.decimal == "." and self.thousands != "." else b"eE+"
+        if text.tobytes().translate(None, allowed):
+            return False
+        if declared:
+            return True
+        starts = offsets[:-1][offsets[1:] - offsets[:-1] > 1]
+        return not (data[starts[data[starts] == ord("0")] + 1] != ord(".")).any()  # as in 007
+
     def _number_cells(self, cells: pa.Array) -> pa.Array:
         """Trims the cells, even with trim=False, and turns missing numbers into nulls."""
-        return self._nulled(pc.utf8_trim_whitespace(cells), *_NOT_NUMBERS)
+        return self._nulled(trimmed(cells), *_NOT_NUMBERS)
 
     def _nulled(self, cells: pa.Array, *others: str) -> pa.Array:
-        missing = pc.is_in(cells, pa.array(["", *self.na_values, *others], pa.string()))
-        return pc.if_else(missing, None, cells) if missing.true_count else cells
+        offsets, _ = buffers.text_buffers(cells)
+        present = offsets[1:] > offsets[:-1]
+        if words := [*self.na_values, *others]:
+            present &= ~np.asarray(pc.is_in(cells, pa.array(words, cells.type)))
+        return cells if present.all() else buffers.with_nulls(cells, present)
 
     def _plain(self, cells: pa.Array) -> pa.Array:
         """Rewrites numbers with a decimal point, an ASCII sign and no thousands marks."""
@@ -144,9 +181,9 @@ def find_decimal(
 
     An unambiguous number such as 1,5 decides. If all are ambiguous, like 1,234, it raises.
     """
-    trimmed = ((name, pc.utf8_trim_whitespace(cells)) for name, cells in columns.items())
+    bare = ((name, trimmed(cells)) for name, cells in columns.items())
     numeric = {
-        n: c for n, c in trimmed if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)
+        n: c for n, c in bare if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)
     }
     doubtful = None
     for mark in ".,":

@@ -1,19 +1,18 @@
 """Detecting the layout of a CSV file: its delimiter, its header and its first row."""
 
-import codecs
 import collections
-import contextlib
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torchest.core.checks import check_choice, check_int
-from torchest.core.errors import ConfigError, InputError
+from torchest.core.errors import ConfigError, InputError, RecordError
 from torchest.data.formats.csv_text import NO_QUOTES, CsvDialect, CsvRecord, count_lines
 from torchest.data.formats.header import Header, normalize_name
 from torchest.data.formats.reader import FilePosition
+from torchest.data.formats.text_file import check_encoding
 
 Warn = Callable[[str, str], None]  # takes the option that would settle a guess, and the message
 
@@ -85,12 +84,7 @@ class CsvOptions:
             check_choice("decimal", self.decimal, (".", ","))
         if self.thousands is not None:
             check_choice("thousands", self.thousands, sorted({*".,' "} - {self.decimal or ""}))
-        try:
-            codecs.lookup(self.encoding or "utf-8")
-        except (LookupError, TypeError):
-            raise ConfigError(
-                f"There is no encoding {self.encoding!r}. Try 'utf-8' or 'cp1252'."
-            ) from None
+        check_encoding(self.encoding)
 
 
 class Layout(NamedTuple):
@@ -112,9 +106,10 @@ def find_layout(path: str, text: bytes, options: CsvOptions, warn: Warn) -> Layo
         start = FilePosition(0, hint.end(), start.line + 1)
     text = text[start.offset :]
     dialect = options.dialect(path, delimiter or _delimiter(path, text, start.line, options))
-    records = _sample(dialect, text, start.line)
+    records = _sample(dialect, text, start.line, options)
     if not records:
-        list(dialect.records(text, start.line))  # raises if the first record is malformed
+        if fault := next((r.fault for r in dialect.records(text, start.line) if r.fault), None):
+            raise RecordError(fault)
         if text.strip() and dialect.complete(text, start.line) < len(text.removesuffix(b"\r")):
             raise unclosed_quote(path, start.line)
         return None
@@ -152,29 +147,29 @@ def _after(start: FilePosition, text: bytes, size: int) -> FilePosition:
     return FilePosition(0, start.offset + size, start.line + count_lines(text[:size]))
 
 
-def unclosed_quote(path: str, line: int) -> InputError:
+def unclosed_quote(path: str, line: int) -> RecordError:
     """The error for a record that the end of the file interrupts."""
-    return InputError(
+    return RecordError(
         f"{path}, line {line}: a quote is opened and never closed. Close it, or, if the file is "
         f"cut short, copy it again. {NO_QUOTES}"
     )
 
 
-def _sample(dialect: CsvDialect, text: bytes, line: int) -> list[CsvRecord]:
+def _sample(dialect: CsvDialect, text: bytes, line: int, options: CsvOptions) -> list[CsvRecord]:
     """The first records, trimmed. It stops at a malformed one, which the reader reports later."""
-    records = []
     filled = (record for record in dialect.records(text, line) if not record.blank)
-    with contextlib.suppress(InputError):
-        for record in itertools.islice(filled, _SAMPLED_RECORDS):
-            records.append(record._replace(cells=[cell.strip() for cell in record.cells]))
-    return records
+    first: Iterable[CsvRecord] = itertools.islice(filled, _SAMPLED_RECORDS)
+    if options.column_names and not options.header:  # then the first record is only a row
+        first = itertools.dropwhile(lambda record: record.fault, first)
+    records = itertools.takewhile(lambda record: not record.fault, first)
+    return [record._replace(cells=list(map(str.strip, record.cells))) for record in records]
 
 
 def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
     """The delimiter that gives the most records one width."""
     agreeing = {}
     for delimiter in _DELIMITERS:
-        records = _sample(options.dialect(path, delimiter), text, line)
+        records = _sample(options.dialect(path, delimiter), text, line, options)
         widths = collections.Counter(len(record.cells) for record in records)
         if options.column_names:
             width = len(options.column_names)

@@ -1,7 +1,6 @@
 """Splitting a block of CSV text into columns, and detecting malformed rows."""
 
 import functools
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -11,27 +10,37 @@ import pyarrow.compute as pc
 
 from torchest.core.errors import InputError
 from torchest.data.formats.csv_layout import NUMBER, CsvOptions, Layout, Warn
-from torchest.data.formats.csv_text import NO_QUOTES, CsvRecord, count_lines
+from torchest.data.formats.csv_text import NO_QUOTES, CsvRecord, count_lines, trimmed
+from torchest.data.formats.faults import Faults
 from torchest.data.formats.reader import FilePosition
+from torchest.data.formats.text_file import TextFile, is_utf8
 
 
 class CsvBlock:
     """Some complete records of a file, which start at `mark`.
 
     Attributes:
-        size: The number of rows.
+        size: The number of rows, with those that could not be split.
         first_blank: The line of the first row that was left out because its cells are empty.
     """
 
     def __init__(
-        self, layout: Layout, options: CsvOptions, mark: FilePosition, text: bytes, warn: Warn
+        self,
+        file: TextFile,
+        layout: Layout,
+        options: CsvOptions,
+        mark: FilePosition,
+        text: bytes,
+        warn: Warn,
     ) -> None:
-        self.mark, self._text, self._options = mark, text, options
+        self.mark, self.text, self._file, self._options = mark, text, file, options
         self._dialect, self._header = layout.dialect, layout.header
         self._width = len(layout.header.names)
         self.first_blank: int | None = None
-        self._columns = self._dialect.regular_columns(text, self._width) or self._split()
-        self.size = len(self._columns[0])
+        self._faults, self._valid = Faults(), is_utf8(text)
+        regular = self._dialect.regular_columns(text, self._width) if self._valid else None
+        self._columns = regular or self._split()
+        self.size = len(self._columns[0]) + len(self._faults)
         if self._width > 1:
             self._check_repeated_header(warn)
             if options.quote == "auto" and b'"' in text and self.lines != self.size:
@@ -40,16 +49,18 @@ class CsvBlock:
     @functools.cached_property
     def lines(self) -> int:
         """The number of lines in the text."""
-        return count_lines(self._text)
+        return count_lines(self.text)
 
     def cells(self, column: int) -> pa.Array:
-        """The text of one column's cells."""
+        """The text of one column's cells, in the rows that could be split."""
         cells = self._columns[column]
-        return pc.utf8_trim_whitespace(cells) if self._options.trim else cells
+        return trimmed(cells) if self._options.trim else cells
 
-    def select(self, places: dict[str, int]) -> dict[str, pa.Array]:
-        """The cells of the columns at `places`, by name."""
-        return {name: self.cells(at) for name, at in places.items()}
+    def select(self, places: dict[str, int], start: int, stop: int) -> dict[str, pa.Array]:
+        """The cells of the columns at `places`, by name, in the rows from `start` to `stop`."""
+        span = self._faults.span(start, stop)
+        cells = {name: self._columns[at][span] for name, at in places.items()}
+        return {name: trimmed(own) for name, own in cells.items()} if self._options.trim else cells
 
     def check_named(self) -> None:
         """Refuses a column with values but no name, except the first: pandas' index."""
@@ -63,15 +74,28 @@ class CsvBlock:
 
     def line(self, row: int) -> int:
         """The line on which a row starts."""
-        return next(itertools.islice(self._rows(), row, None)).line
+        return self.mark.line + row if self.lines == self.size else self._row_lines[row]
 
     def where(self, row: int) -> str:
         """The file and the line of a row."""
         return f"{self._dialect.path}, line {self.line(row)}"
 
+    def where_cell(self, index: int) -> str:
+        """The file and the line of one of `cells`."""
+        return self.where(self._faults.row(index))
+
+    @functools.cached_property
+    def _row_lines(self) -> list[int]:
+        return [record.line for record in self._rows()]
+
     def _rows(self) -> Iterator[CsvRecord]:
-        for record in self._dialect.records(self._text, self.mark.line):
-            if not record.blank:
+        start = 0
+        for record in self._dialect.records(self.text, self.mark.line, whole=True):
+            valid = self._valid or is_utf8(self.text[start : record.end])
+            start = record.end
+            if not valid and not record.blank:
+                yield record._replace(fault=self._file.invalid(record.line))
+            elif not record.blank:
                 yield record
             elif len(record.cells) >= self._width:  # an empty line is a row only of one column
                 if self._options.skip_blank_rows:
@@ -81,29 +105,33 @@ class CsvBlock:
 
     def _split(self) -> list[pa.Array]:
         rows, width, delimiter = [], self._width, self._dialect.delimiter
-        for cells, line, _ in self._rows():
-            if len(cells) < width or any(map(str.strip, cells[width:])):
-                quotes = self._dialect.quote and self._dialect.quote.encode() in self._text
-                raise InputError(
+        quotes = self._dialect.quote and self._dialect.quote.encode() in self.text
+        for row, (cells, line, _, fault) in enumerate(self._rows()):
+            if fault:
+                self._faults.add(row, fault)
+            elif len(cells) < width or any(map(str.strip, cells[width:])):
+                self._faults.add(
+                    row,
                     f"{self._dialect.path}, line {line}: expected {width} cells separated by "
                     f"{delimiter!r}, but found {len(cells)}: {delimiter.join(cells)!r:.80}. "
                     "Correct the line, or pass delimiter=. If it is not a row, pass skip_lines= "
-                    f"or comment=. {NO_QUOTES if quotes else ''}".strip()
+                    f"or comment=. {NO_QUOTES if quotes else ''}".strip(),
                 )
-            rows.append(cells[:width])
+            else:
+                rows.append(cells[:width])
         cells_by_column = zip(*rows, strict=True) if rows else [()] * width
-        return [pa.array(cells, pa.string()) for cells in cells_by_column]
+        return [pa.array(cells, pa.large_string()) for cells in cells_by_column]
 
     def _check_repeated_header(self, warn: Warn) -> None:
         """Looks for a row that repeats the names, as in files that were joined end to end."""
-        rows = pa.array(np.arange(self.size))
+        rows = pa.array(np.arange(len(self._columns[0])))
         for cells, name in zip(self._columns[::-1], self._header.names[::-1], strict=True):
             bare = pc.utf8_trim(cells.take(rows), " \ufeff")
             if not len(rows := rows.filter(pc.equal(bare, name))):
                 return
         warn(
             "header",
-            f"{self.where(rows[0].as_py())} repeats the header, and is read as a row. If files "
+            f"{self.where_cell(rows[0].as_py())} repeats the header, and is read as a row. If files "
             "were joined here, remove the line, or pass the files as a list.",
         )
 
@@ -131,6 +159,6 @@ class CsvBlock:
 
     def _stray_quote(self, row: int, lines: int) -> str:
         return (
-            f"{self.where(row)}: a quote joins {lines} lines into one row, but each of them has "
-            f"the cells of a row. {NO_QUOTES} If it is one row, pass quote='\"'."
+            f"{self.where_cell(row)}: a quote joins {lines} lines into one row, but each of them "
+            f"has the cells of a row. {NO_QUOTES} If it is one row, pass quote='\"'."
         )

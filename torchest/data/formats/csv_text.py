@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from torchest.core.errors import InputError
+from torchest.data.formats import buffers
 
 NO_QUOTES = "If quotes are ordinary characters in this file, pass quote=None."
 
@@ -24,23 +24,35 @@ _SPARE_DELIMITER = "\x1f"  # Arrow takes only one byte, so this stands in for a 
 
 
 class CsvRecord(NamedTuple):
-    """The cells of one record, the line that it starts on, and the offset of its end."""
+    """The cells of one record, the line that it starts on, and the offset of its end.
+
+    Attributes:
+        fault: Why it has no cells, if its quotes are malformed.
+    """
 
     cells: list[str]
     line: int
     end: int
+    fault: str = ""
 
     @property
     def blank(self) -> bool:
         """Whether all cells are empty or spaces. Comments count as blank."""
-        return not any(map(str.strip, self.cells))
+        return not self.fault and not any(map(str.strip, self.cells))
 
 
 def count_lines(text: bytes) -> int:
     """The line ends in `text`, of any of the three kinds."""
     if b"\r" not in text:
-        return text.count(b"\n")
+        if len(text) < 4096:
+            return text.count(b"\n")
+        return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
     return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    """`cells` without the spaces around them."""
+    return cells if buffers.least_byte(cells) > ord(" ") else pc.utf8_trim_whitespace(cells)
 
 
 @dataclass(frozen=True)
@@ -52,28 +64,31 @@ class CsvDialect:
     quote: str | None
     comment: str | None
 
-    def records(self, text: bytes, line: int) -> Iterator[CsvRecord]:
-        """The complete records, blank ones too. `text` starts on `line`."""
+    def records(self, text: bytes, line: int, *, whole: bool = False) -> Iterator[CsvRecord]:
+        """The complete records, blank ones too. `text` starts on `line`.
+
+        `whole` says that `complete` has cut the text, so that an open quote is a malformed one.
+        """
         start = 0
         while match := _LINE.match(text, start):
-            content, end = match[1].decode(errors="replace"), match.end()
+            content = match[1].decode(errors="replace")
             if self.comment and content.startswith(self.comment):
-                cells: list[str] = []
+                record = CsvRecord([], line, match.end())
             elif not self.quote or self.quote not in content:
-                cells = content.split(self.delimiter)
-            elif quoted := self._quoted_record(text, start, line):
-                cells, end = quoted
+                record = CsvRecord(content.split(self.delimiter), line, match.end())
+            elif quoted := self._quoted_record(text, start, line, whole):
+                record = quoted
             else:
                 return
-            yield CsvRecord(cells, line, end)
-            line += count_lines(text[start:end])
-            start = end
+            yield record
+            line += count_lines(text[start : record.end])
+            start = record.end
 
     def complete(self, text: bytes, line: int) -> int:
         """The length of the complete records that `text` starts with."""
         text = text.removesuffix(b"\r")  # which may be half of a line end
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-        quotes = self._regular_quotes(text[:end])
+        quotes = self._regular_quotes(text, end)
         if quotes is None:
             return max((record.end for record in self.records(text, line)), default=0)
         if len(quotes) % 2 == 0:
@@ -82,9 +97,9 @@ class CsvDialect:
         return int(ends[quotes.searchsorted(ends) % 2 == 0].max(initial=-1)) + 1
 
     def regular_columns(self, text: bytes, width: int) -> list[pa.Array] | None:
-        """The columns of complete records, or None if anything in them is unusual or blank."""
-        quotes, delimiter = self._regular_quotes(text), self.delimiter
-        if quotes is None or text.startswith(b"\xef\xbb\xbf"):
+        """The columns of complete, valid records, or None if anything in them is unusual or blank."""
+        quotes, delimiter = self._regular_quotes(text, len(text)), self.delimiter
+        if quotes is None or len(quotes) % 2 or text.startswith(b"\xef\xbb\xbf"):
             return None
         if not re.fullmatch(r"[\x01-\x7f]", delimiter):
             if len(quotes) or _SPARE_DELIMITER.encode() in text:
@@ -104,38 +119,42 @@ class CsvDialect:
                 pyarrow.csv.ParseOptions(
                     delimiter=delimiter,
                     quote_char=self.quote or False,
-                    newlines_in_values=True,
+                    newlines_in_values=bool(len(quotes)),
                     ignore_empty_lines=width > 1,
                 ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                pyarrow.csv.ConvertOptions(
+ column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
             ).read_all()
         except pa.ArrowInvalid:
             return None
-        columns = [column.combine_chunks() for column in table.columns]
-        filled = pa.repeat(False, len(table))
+        columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        filled = np.zeros(len(table), bool)
         for column in columns:
-            filled = pc.or_(filled, pc.not_equal(pc.utf8_trim_whitespace(column), ""))
-            if not filled.false_count:
+            filled |= np.diff(buffers.text_buffers(trimmed(column))[0]) > 0
+            if filled.all():
                 return columns
         return None
 
-    def _regular_quotes(self, text: bytes) -> np.ndarray | None:
-        """The offsets of the quotes, or None unless they all enclose whole cells."""
+    def _regular_quotes(self, text: bytes, end: int) -> np.ndarray | None:
+        """The offsets of the quotes before `end`, or None unless they all enclose whole cells."""
         comment = (self.comment or "").encode()
         if comment and comment in text and b"\n" + comment in b"\n" + text.replace(b"\r", b"\n"):
             return None
-        if not self.quote or self.quote.encode() not in text:
+        if not self.quote or text.find(self.quote.encode(), 0, end) < 0:
             return np.empty(0, np.int64)
         if len(self.delimiter.encode()) > 1:
             return None
-        padded = np.frombuffer(b"\n" + text + b"\n", np.uint8)
+        padded = np.frombuffer(b"\n" + text[:end] + b"\n", np.uint8)
         quotes = np.flatnonzero(padded == ord(self.quote))
         outside = np.concatenate([padded[quotes[0::2] - 1], padded[quotes[1::2] + 1]])
         allowed = list(f"{self.quote}\r\n{self.delimiter}".encode())
         return quotes - 1 if np.isin(outside, allowed).all() else None
 
-    def _quoted_record(self, text: bytes, start: int, line: int) -> tuple[list[str], int] | None:
-        """The cells of the record at `start`, and its end. None if `text` ends before it does."""
+    def _quoted_record(self, text: bytes, start: int, line: int, whole: bool) -> CsvRecord | None:
+        """The record at `start`, or None if `text` ends before it does.
+
+        A malformed one ends with the line on which its bad cell starts.
+        """
         (cell, unfinished), quote = self._patterns, str(self.quote).encode()
         cells = []
         while match := cell.match(text, start):
@@ -145,14 +164,16 @@ class CsvDialect:
             cells.append(content.decode(errors="replace"))
             start = match.end()
             if separator != self.delimiter.encode():
-                return cells, start
-        if unfinished.match(text, start):
+                return CsvRecord(cells, line, start)
+        rest = _LINE.match(text, start)
+        if not rest or (not whole and unfinished.match(text, start)):
             return None
-        raise InputError(
+        fault = (
             f"{self.path}, line {line}: a cell opens a quote that does not close where the cell "
-            f"ends: {text[start : start + 60].decode(errors='replace')!r}. Close the quote, and "
-            f"write a quote inside quotes twice. {NO_QUOTES}"
+            f"ends: {rest[1][:60].decode(errors='replace')!r}. Close the quote, and write a quote "
+            f"inside quotes twice. {NO_QUOTES}"
         )
+        return CsvRecord([], line, rest.end(), fault)
 
     @functools.cached_property
     def _patterns(self) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from torchest.core import files
-from torchest.core.errors import ConfigTypeError, InputError, suggest
+from torchest.core.errors import ConfigTypeError, InputError, RecordError, suggest
 from torchest.data.formats.once import warn_once
 
 Patterns = files.PathLike | Iterable[files.PathLike]
@@ -54,13 +54,14 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file, which must not have changed: rows are found by their place in it."""
-        self._check_unchanged()
+        self.check_unchanged()
         with files.locate(self.source)[0].open(self.inner, "rb") as stream:
             yield stream
         if files.is_local(self.source) and os.path.exists(self.inner):
-            self._check_unchanged()  # a local file can be modified while it is open
+            self.check_unchanged()  # a local file can be modified while it is open
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
+        """Raises if the file is not as it was found. Call it before blaming its content."""
         if _describe(self.source, self.inner) != (self.size, self.version):
             raise InputError(
                 f"{self.path} has changed or gone since this dataset was made. Leave input files "
@@ -73,25 +74,32 @@ class File:
             return stream.read(size)
 
     def blocks(self, compression: str, offset: int = 0) -> Iterator[bytes]:
-        """The content from `offset` on. `compression` is "GZIP", "ZLIB" or ""."""
+        """The content from `offset` on. `compression` is "GZIP", "ZLIB" or "".
+
+        Blocks end at the same places whatever `offset` is, so a resumed job gets the same chunks.
+        """
         with self.open() as stream:
             if not compression:
                 if offset:
                     stream.seek(offset)
+                if first := stream.read(BLOCK_BYTES - offset % BLOCK_BYTES):
+                    yield first
                 yield from _blocks(stream)
                 return
-            inflated = _blocks(gzip.open(stream)) if compression == "GZIP" else _inflate(stream)  # noqa: SIM115
+            inflated = _gunzip(stream) if compression == "GZIP" else _inflate(stream)
             try:
                 for block in skip(inflated, offset):
                     yield block
                     offset += len(block)
             except EOFError:
-                raise InputError(
+                self.check_unchanged()
+                raise RecordError(
                     f"{self.path}, after offset {offset}: the {compression} data is cut short. "
                     "Copy or write the file again."
                 ) from None
             except (zlib.error, gzip.BadGzipFile) as error:
-                raise InputError(
+                self.check_unchanged()
+                raise RecordError(
                     f"{self.path}, after offset {offset}: this is not valid {compression} data "
                     f"({error}). The file is corrupt, or is compressed in another way."
                 ) from None
@@ -103,8 +111,23 @@ class File:
         return {key: None if value == _NULL_PARTITION else value for key, value in pairs if key}
 
 
-def _blocks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: stream.read(BLOCK_BYTES), b"")
+
+
+def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
+    """The content of GZIP data. If it is cut short, all that precedes the cut comes first."""
+    content, block = gzip.GzipFile(fileobj=stream, mode="rb"), bytearray()
+    try:
+        while data := content.read1(BLOCK_BYTES - len(block)):
+            block += data
+            if len(block) == BLOCK_BYTES:
+                yield bytes(block)
+                block.clear()
+    except EOFError:
+        yield bytes(block)
+        raise
+    yield bytes(block)
 
 
 def _inflate(stream: IO[bytes]) -> Iterator[bytes]:

@@ -103,8 +103,7 @@ class SyncInputIterator:
         """
         inputs, source, cursor = self._inputs, self._inputs.source, self._cursor
         start, since = last_gathered, (self._first_epoch, self._steps)
-        is_indexed = source.length is not None and not source.is_replayed
-        if inputs.sharded and is_indexed:
+        if inputs.sharded and source.is_indexed:
             cursors = [ShardCursor(cursor.batch, list(cursor.done))] * self._group.size
             start = InputState(self.epoch, True, cursors)
         elif not (inputs.sharded or source.is_stateful):
@@ -158,7 +157,7 @@ class SyncInputIterator:
         """Moves to the start of the next pass."""
         self.close()
         source = self._inputs.source  # streamed files would have to be read through for their probe
-        probe = self._cursor.probe if source.is_replayed or source.length else None
+        probe = self._cursor.probe if source.is_replayed or source.is_indexed else None
         self.epoch, self._cursor = self.epoch + 1, ShardCursor(probe=probe)
 
     def position(self, is_mid_call: bool = False) -> InputState:

@@ -1,0 +1,31 @@
+"""NumPy views of the buffers of Arrow's text arrays, for checks that need no call per cell."""
+
+import numpy as np
+import pyarrow as pa
+
+
+def text_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of a large string or large binary array, and all the bytes they point into."""
+    if not len(text):
+        return np.zeros(1, np.int64), np.zeros(0, np.uint8)
+    _, offsets, data = text.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
+    return bounds, np.frombuffer(data or b"", np.uint8)
+
+
+def text_bytes(text: pa.Array) -> np.ndarray:
+    """The bytes of all the cells of such an array, end to end."""
+    offsets, data = text_buffers(text)
+    return data[offsets[0] : offsets[-1]]
+
+
+def least_byte(text: pa.Array) -> int:
+    """The least of `text_bytes` as a signed number, which is negative unless all are ASCII."""
+    return int(np.minimum.reduce(text_bytes(text).view(np.int8), initial=127))
+
+
+def with_nulls(text: pa.Array, present: np.ndarray | None) -> pa.Array:
+    """The same cells, without a copy. They are null where `present` is False, and nowhere else."""
+    offsets, data = map(pa.py_buffer, text_buffers(text))
+    valid = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return pa.Array.from_buffers(text.type, len(text), [valid, offsets, data])

@@ -1,0 +1,1 @@
+"""The operations of a `Dataset`, one to a file."""
