@@ -22,6 +22,11 @@ def current() -> Progress:
     return _thread.progress
 
 
+def count_for(other: Progress) -> None:
+    """Makes this thread's ticks count for another, which waits for its work."""
+    _thread.progress = other
+
+
 def tick() -> None:
     """Notes that this thread is not stuck."""
     _thread.progress.ticks += 1

@@ -1,49 +1,68 @@
 """`Dataset`: an input pipeline that can be split between replicas and resumed without replay."""
 
 import builtins
-import inspect
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Integral
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchest.core import nest, seeds
-from torchest.core.checks import check_int
-from torchest.core.errors import ConfigError, ConfigTypeError, InputError, import_extra, listing
-from torchest.data import stages
-from torchest.data.formats import rounding, storage, tfrecord
-from torchest.data.formats.example import Spec
-from torchest.data.formats.labels import Vocabulary
+from torchest.core.checks import check_int, check_number
+from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.data import memory, tensor_spec
+from torchest.data.file_sources import FileSources
+from torchest.data.formats import storage
 from torchest.data.formats.once import warn_once
-from torchest.data.formats.storage import Patterns
-from torchest.data.indexed import IndexedPipeline, StoredBatches
+from torchest.data.indexed import IndexedPipeline
+from torchest.data.ops.bucket import Bucketed, check_buckets
+from torchest.data.ops.cache import Cached, cached
+from torchest.data.ops.concatenate import Concatenated
+from torchest.data.ops.filter import Filtered
+from torchest.data.ops.generator import Generated
+from torchest.data.ops.ignore_errors import WithoutErrors
+from torchest.data.ops.interleave import Interleaved
+from torchest.data.ops.map import Unpacking
+from torchest.data.ops.padded_batch import PaddedBatched, Padding
+from torchest.data.ops.repeat import Repeat
+from torchest.data.ops.sample import Sampled
+from torchest.data.ops.select import Select
+from torchest.data.ops.shuffle import Shuffle
+from torchest.data.ops.unbatch import Unbatched
+from torchest.data.ops.zip import Zipped
 from torchest.data.pipeline import Pipeline
-from torchest.data.source import ReadRequest
+from torchest.data.schema import check_alike
+from torchest.data.source import Batch, ReadRequest
+from torchest.data.stream import Stream
 from torchest.data.streaming import StreamingPipeline
 
-_ALL_ROWS = 2**48  # a batch size that no dataset reaches, and that leaves room for arithmetic
+AUTOTUNE = -1
+"""Leaves a `buffer_size`, `cycle_length` or `num_parallel_calls` to torchest."""
+
+_CYCLE_LENGTH = 4  # tf.data takes the number of cores, so that its order depends on the machine
+_MOST_CALLS = 4
 
 
-class Dataset:
+class Dataset(FileSources):
     """A sequence of rows or batches. Each method returns a new dataset.
 
-    Start from values in memory (`from_tensor_slices`, `from_pandas`, `from_arrow`, `range`) or from
-    files, which are read as they are needed (`from_csv`, `from_parquet`, `from_tfrecord`).
+    Start from values in memory (`from_tensor_slices`, `from_pandas`, `from_arrow`, `range`), from
+    files, which are read as they are needed (`from_csv`, `from_parquet`, `from_tfrecord`,
+    `from_jsonl`, `from_text_lines`), or from your own code (`from_generator`).
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+        super().__init__(pipeline)
         self._reshuffle: str | None = None  # identifies an earlier reshuffle, which skip() warns of
         self._passes = 0
 
     @staticmethod
     def range(*bounds: int) -> "Dataset":
         """The int64 values of Python's `range(*bounds)`."""
-        values = builtins.range(*bounds)
-        return Dataset(IndexedPipeline.of(values, len(values)))
+        return Dataset(IndexedPipeline.of(builtins.range(*bounds)))
 
     @staticmethod
     def from_tensor_slices(tensors: Any) -> "Dataset":
@@ -52,165 +71,96 @@ class Dataset:
         Tensors and arrays are not copied. Lists of numbers become tensors, of float64 if float32
         would round ids. Lists of strings, and lists of lists of unequal lengths, stay lists.
         """
-        if isinstance(tensors, list) and tensors and isinstance(tensors[0], (dict, torch.Tensor)):
-            tensors = tuple(tensors) if len(tensors) == 2 and np.ndim(tensors[1]) else tensors
-        columns = nest.to_tensors(nest.map_leaves(_as_column, tensors))
-        named = nest.named_leaves(columns, "tensors")
-        sizes = {path: nest.leaf_rows(leaf) for path, leaf in named if leaf is not None}
-        (size, *others) = set(sizes.values()) or {None}
-        if size is None or others:
-            found = listing(f"{path} has {rows or 'none'}" for path, rows in sizes.items())
-            raise InputError(
-                "from_tensor_slices needs tensors, arrays or lists with equal numbers of rows, but "
-                f"{found or 'it was given none'}. For batches whose leaves differ in length, write "
-                "an input_fn that takes input_context."
+        return Dataset(IndexedPipeline.of(memory.as_columns(tensors)))
+
+    @staticmethod
+    def from_tensors(tensors: Any) -> "Dataset":
+        """One element, which may be a row or a whole batch."""
+        return _streaming(Cached([nest.to_tensors(nest.map_leaves(memory.as_column, tensors))]))
+
+    @staticmethod
+    def from_generator(
+        generator: Callable[..., Iterable[Any]],
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Sequence[Any] | None = None,
+        output_signature: Any = None,
+    ) -> "Dataset":
+        """The elements of `generator(*args)`, which is called anew for each pass.
+
+        A resume replays the pass, unless the iterable has `state_dict` and `load_state_dict`.
+
+        Args:
+            generator: A generator function, or any function that returns an iterable.
+            output_types: With `output_shapes`, an older spelling of `output_signature`.
+            output_shapes: See `output_types`.
+            args: The function's arguments.
+            output_signature: A `TensorSpec` for each leaf of an element, which is then checked and
+                converted. Without one, elements stay as they are.
+        """
+        if not callable(generator):
+            raise ConfigTypeError(
+                f"from_generator takes a function, but was given {generator!r:.60}. Pass the "
+                "generator function without calling it, or wrap an iterable: lambda: rows."
             )
-        return Dataset(IndexedPipeline.of(columns, size))
+        signature = tensor_spec.signature_of(output_signature, output_types, output_shapes)
+        return _streaming(Generated(generator, tuple(args or ()), signature))
 
     @staticmethod
-    def from_csv(
-        files: Patterns,
-        *,
-        columns: Iterable[str] | None = None,
-        label: str | None = None,
-        label_vocabulary: Vocabulary | None = None,
-        dtypes: Mapping[str, Any] | None = None,
-        defaults: Mapping[str, Any] | None = None,
-        column_names: Iterable[str] | None = None,
-        header: bool | None = None,
-        skip_lines: int | None = None,
-        comment: str | None = None,
-        delimiter: str | None = None,
-        decimal: str | None = None,
-        thousands: str | None = None,
-        na_values: Iterable[str] = (),
-        encoding: str | None = None,
-        quote: str | None = "auto",
-        trim: bool = True,
-        skip_blank_rows: bool = True,
+    def list_files(
+        file_pattern: storage.Patterns, shuffle: bool | None = None, seed: int | None = None
     ) -> "Dataset":
-        """The rows of CSV files, plain or with gzip, as dicts by column name.
+        """The paths that match one or more patterns. They are shuffled unless `shuffle` is False."""
+        files = storage.find(file_pattern)
+        paths = IndexedPipeline.of([file.path for file in files])
+        dataset = Dataset(dataclasses.replace(paths, files=files))
+        return dataset if shuffle is not None and not shuffle else dataset.shuffle(seed=seed)
 
-        What the options leave open is worked out from the start of the files. Where that is
-        ambiguous, a warning or an error names the option that settles it.
+    @staticmethod
+    def zip(*args: Any, datasets: Any = None) -> "Dataset":
+        """Elements that hold one of each dataset, until the shortest ends.
+
+        Give it several datasets, or one nest of tuples and dicts of them.
+        """
+        if datasets is None:
+            datasets = args[0] if len(args) == 1 else args
+        datasets = tuple(datasets) if isinstance(datasets, list) else datasets
+        given = _datasets(nest.leaves(datasets), "zip")
+        streams = nest.map_leaves(lambda dataset: dataset.pipeline.as_stream(), datasets)
+        return _streaming(Zipped(streams), *given)
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Sequence["Dataset"],
+        weights: Sequence[float] | None = None,
+        seed: int | None = None,
+        stop_on_empty_dataset: bool = False,
+        rerandomize_each_iteration: bool | None = None,
+    ) -> "Dataset":
+        """Takes each element from one of `datasets`, which is drawn at random.
 
         Args:
-            files: A path, a URL, a folder or a glob pattern, or a list of them.
-            columns: The columns to read; all by default. Folders such as `day=1` are columns too.
-            label: A column to return separately, so that elements are `(features, label)`.
-            label_vocabulary: The possible labels, which are then delivered as their int64 index.
-                A dict from label to class id lets a class have several spellings.
-            dtypes: A torch dtype, `str` or `bytes` for some columns. The others are int64,
-                float32, bool or text, or float64 where float32 would round ids.
-            defaults: A value for the missing cells of some columns. Without one, missing text is
-                "", a missing float is NaN, and anything else that is missing is an error.
-                A default also fills a column that some of the files lack.
-            column_names: The names of all columns, for files without a header.
-            header: Whether there is a header. By default, unless `column_names` is given.
-            skip_lines: The number of lines above the header, or above the rows if there is none.
-            comment: Lines that start with this are not rows.
-            delimiter: What stands between cells: one character, or several such as "::".
-            decimal: The decimal mark, "." or ",".
-            thousands: The mark between groups of digits, if there is one.
-            na_values: Cells that mean a missing value, besides empty ones.
-            encoding: The encoding of files without a byte-order mark, if it is not UTF-8.
-            quote: The character that may enclose a cell, or None if there is none. "auto" is the
-                double quote, with a check for stray ones that would join rows.
-            trim: Whether to remove the spaces around text. TensorFlow's readers keep them.
-            skip_blank_rows: Whether to leave out rows whose cells are all empty.
+            datasets: Their elements must be of one kind.
+            weights: How likely each is to be drawn. They are equal by default.
+            seed: Without one, the job's `random_seed` decides the draws.
+            stop_on_empty_dataset: Whether to end when a dataset does, or to go on with the others.
+            rerandomize_each_iteration: Whether a `seed` gives other draws in each pass.
         """
-        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
-        from torchest.data.formats.column_options import names_in
-        from torchest.data.formats.csv_layout import CsvOptions
-        from torchest.data.formats.csv_reader import CsvReader
-
-        options = CsvOptions(
-            column_names=None if column_names is None else names_in("column_names", column_names),
-            header=header,
-            skip_lines=skip_lines,
-            comment=comment,
-            delimiter=delimiter,
-            decimal=decimal,
-            thousands=thousands,
-            na_values=names_in("na_values", na_values),
-            encoding=encoding,
-            quote=quote,
-            trim=trim,
-            skip_blank_rows=skip_blank_rows,
-        )
-        return Dataset(StreamingPipeline.of(CsvReader(storage.find(files), selection, options)))
-
-    @staticmethod
-    def from_parquet(
-        files: Patterns,
-        *,
-        columns: Iterable[str] | None = None,
-        label: str | None = None,
-        label_vocabulary: Vocabulary | None = None,
-        dtypes: Mapping[str, Any] | None = None,
-        defaults: Mapping[str, Any] | None = None,
-    ) -> "Dataset":
-        """The rows of Parquet files, as dicts by column name. The options are `from_csv`'s."""
-        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
-        from torchest.data.formats import typed_tables
-
-        reader = typed_tables.ParquetReader(storage.find(files), selection)
-        return Dataset(StreamingPipeline.of(reader))
-
-    @staticmethod
-    def from_tfrecord(
-        files: Patterns,
-        features: Spec | None = None,
-        *,
-        label: str | None = None,
-        label_vocabulary: Vocabulary | None = None,
-        compression_type: str | None = None,
-        max_record_bytes: int = tfrecord.MAX_RECORD_BYTES,
-    ) -> "Dataset":
-        """The records of TFRecord files. Every checksum is verified.
-
-        Args:
-            files: A path, a URL, a folder or a glob pattern, or a list of them.
-            features: What to parse out of each `tf.Example`. Without it, elements are bytes.
-            label: One of `features` to return separately, so that elements are `(features, label)`.
-            label_vocabulary: As for `from_csv`.
-            compression_type: "GZIP", "ZLIB" or "" for none. By default each file's is detected.
-            max_record_bytes: A longer record is an error.
-        """
-        options = (features, label, label_vocabulary, compression_type, max_record_bytes)
-        return Dataset(StreamingPipeline.of(tfrecord.RecordReader(storage.find(files), *options)))
-
-    @staticmethod
-    def from_arrow(
-        table: Any,
-        *,
-        columns: Iterable[str] | None = None,
-        label: str | None = None,
-        label_vocabulary: Vocabulary | None = None,
-        dtypes: Mapping[str, Any] | None = None,
-        defaults: Mapping[str, Any] | None = None,
-    ) -> "Dataset":
-        """An Arrow table's rows, as dicts by column name. The options are `from_csv`'s."""
-        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
-        from torchest.data.formats import typed_tables
-
-        return _in_memory(typed_tables.read_table(table, selection))
-
-    @staticmethod
-    def from_pandas(
-        frame: Any,
-        *,
-        columns: Iterable[str] | None = None,
-        label: str | None = None,
-        label_vocabulary: Vocabulary | None = None,
-        dtypes: Mapping[str, Any] | None = None,
-        defaults: Mapping[str, Any] | None = None,
-    ) -> "Dataset":
-        """A DataFrame's rows, as dicts by column name. The options are `from_csv`'s."""
-        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
-        from torchest.data.formats import typed_tables
-
-        return _in_memory(typed_tables.read_frame(frame, selection))
+        datasets = _datasets(datasets, "sample_from_datasets")
+        check_int("seed", seed, None, optional=True)
+        shares = [1.0] * len(datasets) if weights is None else list(map(_plain, weights))
+        for share in shares:
+            check_number("Each of weights", share, zero=True)
+        if len(shares) != len(datasets) or not 0 < sum(shares) < math.inf:
+            raise ConfigError(
+                f"weights must hold a number for each of the {len(datasets)} datasets, and not only "
+                f"zeros, but is {shares}."
+            )
+        streams = [own.pipeline.as_stream() for own in itertools.compress(datasets, shares)]
+        check_alike(streams, "sample_from_datasets")
+        draws = Shuffle(None, seed, seed is None or bool(rerandomize_each_iteration))
+        positive = tuple(float(share) for share in shares if share)
+        return _streaming(Sampled(streams, positive, draws, stop_on_empty_dataset), *datasets)
 
     def shuffle(
         self,
@@ -226,27 +176,17 @@ class Dataset:
         """
         check_int("buffer_size", buffer_size, optional=True)
         check_int("seed", seed, None, optional=True)
-        return self._then(stages.Shuffle(buffer_size, seed, reshuffle_each_iteration))
+        shuffle = Shuffle(buffer_size, seed, reshuffle_each_iteration)
+        dataset = self._with(self.pipeline.arranged(shuffle))
+        if reshuffle_each_iteration and not self.pipeline.endless:
+            dataset._reshuffle = repr((shuffle, self.pipeline.fingerprint()))
+        return dataset
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Repeats the elements `count` times; forever if that is None or -1."""
-        check_int("count", count, -1, optional=True)
-        return self._then(stages.Repeat(None if count == -1 else count))
-
-    def batch(self, batch_size: int, drop_remainder: bool = False) -> "Dataset":
-        """Joins rows into batches. The last may be smaller, unless `drop_remainder` drops it."""
-        check_int("batch_size", batch_size)
-        return self._then(stages.Batching(batch_size, drop_remainder))
-
-    def map(self, map_func: Callable[..., Any]) -> "Dataset":
-        """Applies a function to each element. A tuple is unpacked if it takes several arguments.
-
-        After `batch` it is called once per batch, which is much faster than once per row. It is
-        then given only this replica's rows, so it should treat each row alone.
-        """
-        if not callable(map_func):
-            raise ConfigTypeError(f"map takes a function, but was given {map_func!r}.")
-        return self._then(stages.Map(map_func, _takes_several(map_func)))
+        check_int("count", count := _plain(count), -1, optional=True)
+        pipeline = self.pipeline.arranged(Repeat(None if count == -1 else count))
+        return self._with(pipeline) if count == 1 else Dataset(pipeline)
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`th element, starting with element `index`."""
@@ -254,16 +194,16 @@ class Dataset:
         check_int("index", index, 0)
         if index >= num_shards:
             raise ConfigError(f"There is no shard {index} of {num_shards}: they count from 0.")
-        return self._then(stages.Select(start=index, step=num_shards))
+        return self._with(self.pipeline.arranged(Select(start=index, step=num_shards)))
 
     def take(self, count: int) -> "Dataset":
         """The first `count` elements; all of them if that is -1."""
-        check_int("count", count, -1)
-        return self._then(stages.Select(limit=None if count == -1 else count))
+        check_int("count", count := _plain(count), -1)
+        return self._with(self.pipeline.arranged(Select(limit=None if count == -1 else count)))
 
     def skip(self, count: int) -> "Dataset":
         """All but the first `count` elements."""
-        check_int("count", count, 0)
+        check_int("count", count := _plain(count), 0)
         if count and self._reshuffle:
             warn_once(
                 self._reshuffle,
@@ -271,12 +211,153 @@ class Dataset:
                 "skips other rows each time, and rows that take() holds out are trained on. To "
                 "split data, call shuffle(seed=..., reshuffle_each_iteration=False) first.",
             )
-        return self._then(stages.Select(start=count))
+        return self._with(self.pipeline.arranged(Select(start=count)))
+
+    def concatenate(self, dataset: "Dataset") -> "Dataset":
+        """These elements, and then those of `dataset`, which must be of the same kind."""
+        _datasets([dataset], "concatenate")
+        streams = self.pipeline.as_stream(), dataset.pipeline.as_stream()
+        check_alike(streams, "concatenate")
+        return _streaming(Concatenated.of(*streams), self, dataset)
+
+    def map(
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+    ) -> "Dataset":
+        """Applies a function to each element. A tuple is unpacked if it takes several arguments.
+
+        After `batch` it is called once per batch, which is much faster than once per row. It is
+        then given only this replica's rows, so it should treat each row alone.
+
+        Args:
+            map_func: The function.
+            num_parallel_calls: How many calls may run at once. It changes no result.
+            deterministic: Has no effect, since the order is always kept.
+        """
+        fn = Unpacking(map_func, "map")
+        return self._with(self.pipeline.mapped(fn, _parallel_calls(num_parallel_calls)))
+
+    def filter(self, predicate: Callable[..., Any]) -> "Dataset":
+        """The elements for which `predicate` is true."""
+        return self._then(Filtered(self.pipeline.as_stream(), Unpacking(predicate, "filter")))
+
+    def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
+        """The elements of the datasets that `map_func` makes of these, one after another."""
+        return self._then(Interleaved(self.pipeline.as_stream(), _opening(map_func), 1, 1))
+
+    def interleave(
+        self,
+        map_func: Callable[..., "Dataset"],
+        cycle_length: int | None = None,
+        block_length: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+    ) -> "Dataset":
+        """Mixes the elements of the datasets that `map_func` makes of these, in tf.data's order.
+
+        Args:
+            map_func: Makes a dataset of an element, such as `Dataset.from_tfrecord` of a path.
+            cycle_length: How many of those datasets are open at once; 4 by default.
+            block_length: How many elements are taken from each in its turn; 1 by default.
+            num_parallel_calls: Has no effect. Files are always read ahead, on one thread.
+            deterministic: Has no effect, since the order is always kept.
+        """
+        cycle_length = _CYCLE_LENGTH if cycle_length in (None, AUTOTUNE) else cycle_length
+        check_int("cycle_length", cycle_length)
+        check_int("block_length", block_length, optional=True)
+        _parallel_calls(num_parallel_calls)
+        stream, fn = self.pipeline.as_stream(), _opening(map_func)
+        return self._then(Interleaved(stream, fn, cycle_length or 1, block_length or 1))
+
+    def ignore_errors(
+        self, max_errors: int | None = None, *, log_warning: bool = True
+    ) -> "Dataset":
+        """Leaves out the elements that could not be read, or on which a function raised.
+
+        Args:
+            max_errors: The most that may be left out in a pass. One more ends the job.
+            log_warning: Has no effect, since what is left out is always counted and logged.
+        """
+        check_int("max_errors", max_errors, 0, optional=True)
+        return self._then(WithoutErrors(self.pipeline.as_stream(), max_errors))
+
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+    ) -> "Dataset":
+        """Joins rows into batches. The last may be smaller, unless `drop_remainder` drops it.
+
+        `num_parallel_calls` and `deterministic` are tf.data's, and have no effect.
+        """
+        check_int("batch_size", batch_size)
+        return self._with(self._rows().in_batches(batch_size, drop_remainder))
+
+    def padded_batch(
+        self,
+        batch_size: int,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+    ) -> "Dataset":
+        """Joins rows of unequal shapes into batches. Each is padded whole, before it is split.
+
+        Args:
+            batch_size: The rows in a batch.
+            padded_shapes: For each leaf of a row, the size of each axis, or None for the longest
+                in the batch. By default every axis is padded to the longest.
+            padding_values: One value for all leaves, or one for each. By default 0, or empty text.
+            drop_remainder: Whether to drop a last, smaller batch.
+        """
+        check_int("batch_size", batch_size)
+        rows, padding = self._rows().as_stream(), Padding(padded_shapes, padding_values)
+        return self._then(PaddedBatched(rows, batch_size, drop_remainder, padding))
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., Any],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+    ) -> "Dataset":
+        """Like `padded_batch`, but each batch holds rows of similar lengths.
+
+        Args:
+            element_length_func: Gives a row's length.
+            bucket_boundaries: The length at which each bucket but the first starts.
+            bucket_batch_sizes: The batch size of each bucket: one more than there are boundaries.
+            padded_shapes: As for `padded_batch`.
+            padding_values: As for `padded_batch`.
+            pad_to_bucket_boundary: Whether to pad to the longest length that the bucket allows.
+            no_padding: Whether to join the rows as `batch` does.
+            drop_remainder: Whether to drop the last, smaller batch of each bucket.
+        """
+        length_of = Unpacking(element_length_func, "bucket_by_sequence_length")
+        buckets = check_buckets(bucket_boundaries, bucket_batch_sizes)
+        padding = None if no_padding else Padding(padded_shapes, padding_values)
+        options = padding, pad_to_bucket_boundary, drop_remainder
+        return self._then(Bucketed(self._rows().as_stream(), length_of, *buckets, *options))
+
+    def unbatch(self) -> "Dataset":
+        """Splits each element along its first axis."""
+        return self._then(Unbatched(self.pipeline.as_stream()))
 
     def prefetch(self, buffer_size: int = 2) -> "Dataset":
-        """Runs the maps in another process, `buffer_size` elements ahead. The result is equal."""
-        check_int("buffer_size", buffer_size, -1)
-        return self._then(stages.Prefetch(2 if buffer_size == -1 else buffer_size))
+        """Runs your functions in another process, `buffer_size` elements ahead of the step.
+
+        It changes no result. Files are read ahead without it.
+        """
+        check_int("buffer_size", buffer_size, AUTOTUNE)
+        ahead = 2 if buffer_size == AUTOTUNE else buffer_size
+        return self._with(dataclasses.replace(self.pipeline, prefetch=ahead))
 
     def cache(self, map_func: Callable[..., Any] | None = None) -> "Dataset":
         """Reads all elements now, and keeps them in memory, where any batch is one gather.
@@ -295,28 +376,29 @@ class Dataset:
                 f"cache keeps elements in memory, and takes a function or nothing, but was given "
                 f"{map_func!r}."
             )
-        batches = self if self.pipeline.batched else self.batch(_ALL_ROWS)
-        if map_func is not None:
-            batches = batches.map(map_func)
-        with seeds.preserved():
-            values = [nest.to_tensors(b.value) for b in batches.pipeline.read(ReadRequest())]
-        if self.pipeline.batched:
-            return Dataset(StoredBatches.of(values))
-        return _in_memory(values[0]) if values else Dataset.range(0)
+        fn = None if map_func is None else Unpacking(map_func, "cache")
+        return Dataset(cached(self.pipeline, fn))
 
-    def _then(self, stage: stages.Stage) -> "Dataset":
-        dataset = Dataset(self.pipeline.then(stage))
-        if isinstance(stage, stages.Shuffle) and stage.reshuffle and not self.pipeline.endless:
-            dataset._reshuffle = repr((stage, self.pipeline.fingerprint()))
-        elif not isinstance(stage, stages.Repeat) or stage.count == 1:
-            dataset._reshuffle = self._reshuffle
+    def _rows(self) -> Pipeline:
+        if self.pipeline.batched:
+            raise InputError("This dataset is batched already. Call batch() once.")
+        return self.pipeline
+
+    def _with(self, pipeline: Pipeline) -> "Dataset":
+        dataset = Dataset(pipeline)
+        dataset._reshuffle = self._reshuffle
         return dataset
 
+    def _then(self, stream: Stream) -> "Dataset":
+        return self._with(_streaming(stream, self).pipeline)
+
     def __iter__(self) -> Iterator[Any]:
-        seed = int(torch.randint(2**62, ()))
-        request = ReadRequest(seed, self._passes, itertools.count(), reseed=False)
+        request = ReadRequest(int(torch.randint(2**62, ())), self._passes)
         self._passes += 1
-        return (batch.value for batch in self.pipeline.read(request))
+        batches = self.pipeline.opened().read(request)
+        if self.pipeline.runs_user_code:
+            batches = _leaving_generators(batches)
+        return (batch.value for batch in batches)
 
     def __len__(self) -> int:
         if self.pipeline.length is None:
@@ -328,60 +410,50 @@ class Dataset:
         return True
 
 
-def _column_options(*options: Any) -> Any:
-    """The options that all tables share. Imports pyarrow, which is optional."""
-    import_extra("pyarrow", "data")
-    from torchest.data.formats.column_options import ColumnOptions
-
-    return ColumnOptions(*options)
+def _streaming(stream: Stream, *inputs: Dataset) -> Dataset:
+    """The dataset of `stream`, which works as far ahead as any of `inputs`."""
+    prefetch = max((dataset.pipeline.prefetch for dataset in inputs), default=0)
+    return Dataset(StreamingPipeline(stream, prefetch=prefetch))
 
 
-def _in_memory(batch: Any) -> Dataset:
-    return Dataset(IndexedPipeline.of(batch, nest.count_rows(batch)))
+def _datasets(given: Any, operation: str) -> list[Dataset]:
+    datasets = list(given) if isinstance(given, list | tuple) else []
+    if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
+        raise ConfigTypeError(f"{operation} takes te.data.Datasets, but was given {given!r:.80}.")
+    return datasets
 
 
-def _as_column(leaf: Any) -> Any:
-    if hasattr(leaf, "to_numpy"):  # a pandas or an Arrow column, whose gaps make floats of integers
-        array = np.asarray(leaf)
-        if array.dtype == np.float64 and (np.abs(array) >= rounding.FLOAT64_EXACT).any():
-            items = leaf.to_pylist() if hasattr(leaf, "to_pylist") else leaf.astype(object)
-            return np.asarray(items, object) if _rounded(items, array) else array
-        return array
-    if isinstance(leaf, range):
-        leaf = list(leaf)
-    if not isinstance(leaf, list):
-        return leaf
-    try:
-        if leaf and np.asarray(leaf[0]).dtype.kind not in "biuf":
-            return leaf
-        tensor = torch.tensor(leaf)
-        if not tensor.numel():  # torch misses ragged rows if the first is empty; NumPy raises
-            np.shape(leaf)
-    except (ValueError, TypeError, RuntimeError):  # ragged, or not numbers throughout
-        return leaf
-    if not tensor.is_floating_point() or not (tensor.abs() >= rounding.FLOAT32_EXACT).any():
-        return tensor
-    wide = torch.tensor(leaf, dtype=torch.float64)
-    if rounding.all_whole(wide.numpy()) and _rounded(leaf, wide.numpy()):
-        return leaf
-    return wide if rounding.needs_float64(wide.numpy()) else tensor
+def _opening(map_func: Callable[..., Dataset]) -> Callable[[Any], Stream]:
+    fn = Unpacking(map_func, "interleave or flat_map")
+
+    def open_stream(element: Any) -> Stream:
+        if not isinstance(dataset := fn(element), Dataset):
+            raise ConfigTypeError(
+                f"The function of interleave or flat_map must return a te.data.Dataset, but "
+                f"returned {dataset!r:.60}. Wrap rows in Dataset.from_tensor_slices."
+            )
+        return dataset.pipeline.as_stream()
+
+    return open_stream
 
 
-def _rounded(items: Any, floats: np.ndarray) -> bool:
-    """Whether `floats` has lost digits of an integer in `items`."""
-    large = np.abs(floats) >= rounding.FLOAT64_EXACT
-    pairs = zip(np.asarray(items, object)[large], floats[large].tolist(), strict=True)
-    return any(isinstance(item, Integral) and int(item) != value for item, value in pairs)
+def _parallel_calls(count: int | None) -> int:
+    if count == AUTOTUNE:
+        return min(os.cpu_count() or 1, _MOST_CALLS)
+    check_int("num_parallel_calls", count, optional=True)
+    return count or 1
 
 
-def _takes_several(fn: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(fn).bind(None)
-    except TypeError:
-        return True
-    except ValueError:  # a built-in without a signature
-        return False
-    kinds = [parameter.kind for parameter in inspect.signature(fn).parameters.values()]
-    return kinds[0] is inspect.Parameter.VAR_POSITIONAL or (
-        kinds[1:2] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    )
+def _plain(number: Any) -> Any:
+    """A number in place of a tensor, as which the function of a `flat_map` is given it."""
+    return number.item() if isinstance(number, torch.Tensor) and not number.ndim else number
+
+
+def _leaving_generators(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """`batches`, without the effect that making them has on the global random generators."""
+    while True:
+        with seeds.preserved():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch

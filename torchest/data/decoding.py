@@ -100,7 +100,9 @@ class Decoder:
     def _share(self, rows: Block) -> Block:
         return rows[slice(*self.part.bounds(len(rows)))]
 
-    def _decode_together(self, position: int, items: Sequence[Block], shares: Block) -> list[MapTask]:
+    def _decode_together(
+        self, position: int, items: Sequence[Block], shares: Block
+    ) -> list[MapTask]:
         spans = [self.part.bounds(len(rows)) for rows in items]
         bounds = [0, *itertools.accumulate(last - first for first, last in spans)]
         if self.as_rows:

@@ -108,7 +108,11 @@ class IndexedPipeline(_ByIndex):
         return dataclasses.replace(self, batches=Batches.of(self.rows, size, drop_remainder))
 
     def part_of(self, rows: np.ndarray) -> Part:
-        return super().part_of(rows) if isinstance(self.columns, range) else Stacked(self.columns, rows)
+        return (
+            super().part_of(rows)
+            if isinstance(self.columns, range)
+            else Stacked(self.columns, rows)
+        )
 
     def choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
         batches = self.batches or Batches.of(self.rows, 1, drop_remainder=False)
@@ -207,7 +211,9 @@ class _Streamed(Stream):
         assert isinstance(pipeline, IndexedPipeline)
         end = sys.maxsize if pipeline.length is None else pipeline.length
         for start in range(first, end, _STREAMED_ROWS):
-            rows = pipeline.rows.resolve(np.arange(start, min(start + _STREAMED_ROWS, end)), request)
+            rows = pipeline.rows.resolve(
+                np.arange(start, min(start + _STREAMED_ROWS, end)), request
+            )
             yield start, Block.of(pipeline.part_of(rows % pipeline.size))
 
     def cardinality(self, count_files: bool = False) -> Cardinality:

@@ -1,6 +1,5 @@
 """Choosing the cheapest way to read whatever an `input_fn` returned."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,7 +14,6 @@ from torchest.data.epochs import samplers
 from torchest.data.iterable import IterableSource
 from torchest.data.ops.interleave import NOT_BATCHED
 from torchest.data.source import Source
-from torchest.data.streaming import StreamingPipeline
 
 _COLUMNS = (torch.Tensor, np.ndarray, Mapping, str, bytes)
 
@@ -36,12 +34,9 @@ def open_source(
         allow_rows: Whether a `Dataset` that was never batched is accepted.
     """
     if isinstance(batches, Dataset):
-        pipeline = batches.pipeline
-        if pipeline.batched is False and not allow_rows:
+        if batches.pipeline.batched is False and not allow_rows:
             raise InputError(NOT_BATCHED)
-        if isinstance(pipeline, StreamingPipeline):  # a copy, so that each reader has its own place
-            return dataclasses.replace(pipeline, wants_batches=not allow_rows)
-        return pipeline
+        return batches.pipeline.opened(wants_batches=not allow_rows)
     if isinstance(batches, DataLoader):
         if not sharded and any(isinstance(s, DistributedSampler) for s in samplers(batches)):
             raise InputError(

@@ -13,7 +13,7 @@ from torchest.core import seeds
 from torchest.core.checksums import batch_checksum
 from torchest.data import whole_batch
 from torchest.data.batches import share_of
-from torchest.data.ops.map import Mapped, Maps
+from torchest.data.ops.map import Mapped, Maps, Unpacking
 from torchest.data.order import Arrangement
 from torchest.data.rows import RowLoader, collate
 from torchest.data.source import Batch, Partition, ReadRequest, Source
@@ -85,6 +85,14 @@ class Pipeline(Source):
     def _row(self, rows: Any, place: int) -> Any:
         """A new copy of one of a task's rows."""
 
+    def opened(self, wants_batches: bool = False) -> "Pipeline":
+        """This pipeline for one reader. See `Pass.wants_batches`."""
+        return self
+
+    def mapped(self, fn: Unpacking, parallel: int = 1) -> "Pipeline":
+        """A new pipeline with one more map."""
+        return dataclasses.replace(self, maps=self.maps.then(fn, parallel, self.batched))
+
     def as_stream(self) -> Stream:
         """The elements, for an operation that looks at them."""
         return Mapped(self._unmapped(), self.maps) if self.maps else self._unmapped()
@@ -121,7 +129,9 @@ class Pipeline(Source):
     def _load(self, task: MapTask, pass_seed: int, parts: int) -> Batch:
         position, maps = task.position, self.maps
         if not self.runs_user_code:
-            value = self._gather(task.rows) if self.batched is not False else self._row(task.rows, 0)
+            value = (
+                self._gather(task.rows) if self.batched is not False else self._row(task.rows, 0)
+            )
             return Batch(position, value, task.whole_rows)
         if task.size == 0:
             return Batch(position, None, task.whole_rows)  # maps never see an empty batch

@@ -13,6 +13,8 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from torchest.core import progress
+
 T = TypeVar("T")
 
 _AHEAD = 2
@@ -28,6 +30,7 @@ class ReadAhead(Generic[T]):
 
     def __init__(self, produce: Callable[["ReadAhead[T]"], Generator[T, None, None]]) -> None:
         self._produce, self._pid = produce, os.getpid()
+        self._progress = progress.current()
         self._changed = threading.Condition()
         self._items = collections.deque[T]()
         self._call: tuple[Callable[[], Any], Future[Any]] | None = None
@@ -83,6 +86,7 @@ class ReadAhead(Generic[T]):
                 return True
 
     def _run(self) -> None:
+        progress.count_for(self._progress)
         try:
             with contextlib.closing(self._produce(self)) as items:
                 for item in items:

@@ -31,7 +31,9 @@ class RowLoader:
         self._draws: bool | None = None
         self._threads = threads
 
-    def load(self, fn: Callable[[Any], Any], keys: Sequence[Any], seed: int, first: int) -> list[Any]:
+    def load(
+        self, fn: Callable[[Any], Any], keys: Sequence[Any], seed: int, first: int
+    ) -> list[Any]:
         """`fn` of each key. They are the rows from `first` on of the batch that has `seed`."""
         if self._threads > 1 and len(keys) > 1:
             return self._load_in_threads(fn, keys, seed, first)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchest.core import seeds
 from torchest.core.checksums import batch_checksum
+from torchest.core.errors import InputError
 from torchest.data.decoding import Decoder, Group
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.formats.shared_chunks import SharedChunks
@@ -27,6 +28,7 @@ from torchest.data.stream import Cursor, Pass, State, Stream
 from torchest.data.workers import can_fork, load_ahead
 
 STATE_VERSION = 2  # version 1 held row counts and offsets, without which a place is still found
+MAX_DEPTH = 64
 
 _KEPT_STATES = 256  # an asynchronous worker may be handed a batch that another has left undone
 
@@ -46,7 +48,7 @@ class SavedStates:
             self.states.clear()
         saved = request.state if isinstance(request.state, dict) else {}
         if (saved.get("version"), saved.get("stamp")) == (STATE_VERSION, stamp):
-            self.states.append((saved["position"], saved["stream"]))
+            self.states.append((saved["position"], _nested(iter(saved["stream"]))))
 
     def nearest(self, position: int) -> tuple[int, State] | None:
         """The last state that is not past `position`, and its own position."""
@@ -57,8 +59,27 @@ class SavedStates:
         """See `Source.state`. It also serves the batch before, which a resume reads to check it."""
         if (found := self.nearest(position - 1)) is None:
             return None
-        at, state = found
+        at, state = found[0], list(_flattened(found[1]))
         return {"version": STATE_VERSION, "stamp": self._stamp, "position": at, "stream": state}
+
+
+def _flattened(state: Any) -> Iterator[Any]:
+    """The values in `state`, with `[n]` before the items of each sequence of length `n`.
+
+    A state nests deeper with each operation, and a checkpoint's values may not.
+    """
+    if isinstance(state, list | tuple):
+        yield [len(state)]
+        for item in state:
+            yield from _flattened(item)
+    else:
+        yield state
+
+
+def _nested(values: Iterator[Any]) -> Any:
+    """The reverse of `_flattened`."""
+    value = next(values)
+    return [_nested(values) for _ in range(value[0])] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +93,13 @@ class StreamingPipeline(Pipeline):
     stream: Stream
     wants_batches: bool = False
     _saved: SavedStates = field(default_factory=SavedStates, init=False)
+
+    def __post_init__(self) -> None:
+        if self.stream.depth > MAX_DEPTH:
+            raise InputError(
+                f"A dataset may have up to {MAX_DEPTH} operations in a chain. Join filters into "
+                "one function, and give many files to one reader."
+            )
 
     @functools.cached_property
     def length(self) -> int | None:  # type: ignore[override]
@@ -102,6 +130,9 @@ class StreamingPipeline(Pipeline):
 
     def identity(self) -> str | None:
         return self.stream.identity()
+
+    def opened(self, wants_batches: bool = False) -> Pipeline:
+        return dataclasses.replace(self, wants_batches=wants_batches)  # with states of its own
 
     def arranged(self, arrangement: Arrangement) -> Pipeline:
         return dataclasses.replace(self, stream=arrangement.of_stream(self.stream))

@@ -7,13 +7,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchest.core.errors import InputError
+from torchest.core.checks import check_int
+from torchest.core.errors import ConfigError, InputError
 from torchest.data.blocks import EMPTY, Block, Failure
 from torchest.data.ops.map import ElementFn
 from torchest.data.ops.padded_batch import Padding
 from torchest.data.stream import Blocks, Cursor, Mark, Pass, State, Transformed
 
 _NEAR = 4096  # a resume reads on to a waiting row this far away, and seeks to one that is further
+
+
+def check_buckets(
+    boundaries: Sequence[int], batch_sizes: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The arguments of `bucket_by_sequence_length`, as tuples."""
+    for boundary in boundaries:
+        check_int("Each of bucket_boundaries", boundary)
+    for size in batch_sizes:
+        check_int("Each of bucket_batch_sizes", size)
+    if list(boundaries) != sorted(set(boundaries)) or len(batch_sizes) != len(boundaries) + 1:
+        raise ConfigError(
+            f"bucket_boundaries must increase, and bucket_batch_sizes must hold one number more, "
+            f"but they are {list(boundaries)} and {list(batch_sizes)}."
+        )
+    return tuple(map(int, boundaries)), tuple(map(int, batch_sizes))
 
 
 class _Waiting(NamedTuple):
@@ -57,7 +74,9 @@ class Bucketed(Transformed):
                     yield None, Block.holding([bucket])
                     continue
                 rows = buckets[bucket]
-                rows.append(_Waiting(count + offset, bucket, start, offset, block[offset : offset + 1]))
+                rows.append(
+                    _Waiting(count + offset, bucket, start, offset, block[offset : offset + 1])
+                )
                 if len(rows) == self.batch_sizes[bucket]:
                     yield None, self._batch(rows)
                     rows.clear()
@@ -90,7 +109,9 @@ class Bucketed(Transformed):
             cursor.skip(first - reached)
             block = cursor.read(rows[-1][0] + 1).compacted()
             reached = first + len(block)
-            waiting += [_Waiting(first + at, own, origin, at, block[at : at + 1]) for at, own in rows]
+            waiting += [
+                _Waiting(first + at, own, origin, at, block[at : at + 1]) for at, own in rows
+            ]
         return waiting
 
 

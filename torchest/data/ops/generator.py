@@ -13,6 +13,7 @@ from torchest.data.blocks import Block
 from torchest.data.rows import copied
 from torchest.data.source import has_state
 from torchest.data.stream import Blocks, Mark, Pass, Stream
+from torchest.data.tensor_spec import conform
 
 _BETWEEN_STATES = 16  # elements between two calls of the user's `state_dict`
 _END = object()
@@ -20,15 +21,16 @@ _END = object()
 
 @dataclass(frozen=True, eq=False)
 class Generated(Stream):
-    """The elements of what `make` returns, each passed through `convert`.
+    """The elements of `make(*args)`, converted by `signature` if there is one.
 
     An iterable with a `state_dict` resumes from that, if it then gives the elements that it gave
     before. One whose state leaves something out, as Hugging Face's does its shuffle buffer, is
     replayed from its start, like any other.
     """
 
-    make: Callable[[], Iterable[Any]] = field(repr=False)
-    convert: Callable[[Any], Any] = field(repr=False)
+    make: Callable[..., Iterable[Any]] = field(repr=False)
+    args: tuple[Any, ...] = field(repr=False)
+    signature: Any = field(repr=False)
 
     runs_user_code = may_be_large = True
 
@@ -44,7 +46,9 @@ class Generated(Stream):
         elif (resumed := next(blocks, None)) and resumed[0][2] == checksum:
             yield from itertools.chain([resumed], blocks)
         else:
-            yield from itertools.dropwhile(lambda own: own[0][0] < first, self._blocks(pass_, 0, None))
+            yield from itertools.dropwhile(
+                lambda own: own[0][0] < first, self._blocks(pass_, 0, None)
+            )
 
     def _blocks(self, pass_: Pass, count: int, state: Any) -> Iterator[tuple[Mark, Block]]:
         key = pass_.key("generator")
@@ -57,7 +61,8 @@ class Generated(Stream):
                 seeds.seed_all(seeds.derive(key, number))
                 if (element := next(elements, _END)) is _END:
                     break
-                items.append(self.convert(copied(element)))  # a generator may reuse its buffers
+                element = copied(element)  # a generator may reuse its buffers
+                items.append(conform(element, self.signature) if self.signature else element)
             return own, items
 
         while (taken := pass_.call(take))[1]:
@@ -69,7 +74,7 @@ class Generated(Stream):
     def _start(self, pass_: Pass, state: Any) -> tuple[Iterator[Any], Any]:
         """The iterator, and the object that has its state if there is one."""
         seeds.seed_all(pass_.key("generator"))
-        iterable: Any = self.make()
+        iterable: Any = self.make(*self.args)
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise ConfigTypeError(
                 f"from_generator's function must yield or return an iterable, but returned "

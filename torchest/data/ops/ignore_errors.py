@@ -6,13 +6,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.core.errors import ClusterError, ConfigError, ConfigTypeError, InputError
 from torchest.core.outages import is_outage
 from torchest.data.stream import Blocks, Cursor, Mark, Pass, Transformed
 
 logger = logging.getLogger("torchest.data")
 
 MAX_FAILURES_IN_A_ROW = 10_000  # without max_errors, this many mean that nothing will succeed
+_NOT_OF_THE_ELEMENT = (
+    ClusterError,
+    ConfigError,
+    ConfigTypeError,
+    ConnectionError,
+    ImportError,
+    MemoryError,
+    TimeoutError,
+)
 _LOGGED = 10  # after these, only the 100th, the 1,000th and so on are logged
 
 
@@ -25,7 +34,9 @@ class WithoutErrors(Transformed):
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         seen, skipped, streak, state = mark or (0, 0, 0, None)
         error, last_failed = None, seen - 1
-        for start, block in Cursor(self.before, dataclasses.replace(pass_, tolerant=True), state).rest():
+        for start, block in Cursor(
+            self.before, dataclasses.replace(pass_, tolerant=True), state
+        ).rest():
             own, failures = (seen, skipped, streak, start), block.failures()
             is_good = np.ones(len(block), bool)
             for at, error in failures.items():
@@ -45,12 +56,14 @@ class WithoutErrors(Transformed):
         if skipped and skipped == seen > 1:
             raise InputError(f"All {self._counted(seen)} failed. {_NOT_DAMAGE}") from error
         if skipped and pass_.logs:
-            logger.warning("ignore_errors skipped %s of %d in this pass.", self._counted(skipped), seen)
+            logger.warning(
+                "ignore_errors skipped %s of %d in this pass.", self._counted(skipped), seen
+            )
 
     def _refusal(self, error: Exception, skipped: int, streak: int) -> Exception | None:
         """The error that ends the pass, if this one may not be skipped."""
-        if isinstance(error, (ConfigError, ConfigTypeError, MemoryError)) or is_outage(error):
-            return error  # it says nothing about the element
+        if isinstance(error, _NOT_OF_THE_ELEMENT) or is_outage(error, "/"):
+            return error
         if self.max_errors is not None and skipped > self.max_errors:
             return InputError(
                 f"{self._counted(skipped)} have failed, but max_errors is {self.max_errors}. Correct "

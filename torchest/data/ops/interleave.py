@@ -119,4 +119,6 @@ class Interleaved(Transformed):
             check_alike([*first, stream], "interleave and flat_map")
             return stream, pass_.branch(self.depth, number)
 
-        return interleaved(self.before, open_input, self.cycle_length, self.block_length, pass_, mark)
+        return interleaved(
+            self.before, open_input, self.cycle_length, self.block_length, pass_, mark
+        )

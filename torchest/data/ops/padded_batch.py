@@ -116,7 +116,9 @@ def _flattened(rows: Sequence[Any], value: Any, path: str) -> tuple[Any, np.ndar
     ]
     if all(isinstance(part, torch.Tensor) for part in parts):
         if len(dtypes := {str(part.dtype) for part in parts}) > 1:
-            raise InputError(f"{path} holds {' and '.join(sorted(dtypes))}. Convert it to one type.")
+            raise InputError(
+                f"{path} holds {' and '.join(sorted(dtypes))}. Convert it to one type."
+            )
         return torch.cat(parts), shapes
     items = list(itertools.chain.from_iterable(part.tolist() for part in parts))
     if any(isinstance(item, (list, tuple)) for item in items):
@@ -126,7 +128,12 @@ def _flattened(rows: Sequence[Any], value: Any, path: str) -> tuple[Any, np.ndar
 
 
 def _array(row: Any) -> np.ndarray:
-    return np.array([item.tolist() if hasattr(item, "tolist") else item for item in row] if isinstance(row, (list, tuple)) else row, object)
+    return np.array(
+        [item.tolist() if hasattr(item, "tolist") else item for item in row]
+        if isinstance(row, (list, tuple))
+        else row,
+        object,
+    )
 
 
 def _sizes(shapes: np.ndarray, shape: Any, length: int | None, path: str) -> list[int]:
@@ -162,4 +169,6 @@ def _filled(shape: tuple[int, ...], like: Any, value: Any, path: str) -> Any:
         if value is None or isinstance(value, (str, bytes)):
             return np.full(shape, value or empty, object)
     kind = like.dtype if isinstance(like, torch.Tensor) else "text"
-    raise ConfigError(f"{path} holds {kind}, and cannot be padded with {value!r}. Change padding_values.")
+    raise ConfigError(
+        f"{path} holds {kind}, and cannot be padded with {value!r}. Change padding_values."
+    )

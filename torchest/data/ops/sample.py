@@ -43,7 +43,9 @@ class Sampled(Stream):
         key = self.draws.key(pass_, pass_.lap)
         for turn in itertools.count(first):
             own = turn, weights.tolist(), [cursor.state() for cursor in cursors]
-            chosen = generator(key, depth, turn).choice(len(cursors), stride, p=weights / weights.sum())
+            chosen = generator(key, depth, turn).choice(
+                len(cursors), stride, p=weights / weights.sum()
+            )
             blocks, places, end = [], [], stride
             for number in np.unique(chosen).tolist():
                 wanted = np.flatnonzero(chosen == number)

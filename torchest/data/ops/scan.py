@@ -66,7 +66,9 @@ class Scan(Stream):
             stamp = seeds.derive(repr((file, self.reader.settings)))
             start = FilePosition(*saved) if place == first else FilePosition()
             # In a file that was copied or is read with other options, only the row still holds.
-            chunks = pass_.chunks(self.reader, file, start if stamp == saved_stamp else FilePosition())
+            chunks = pass_.chunks(
+                self.reader, file, start if stamp == saved_stamp else FilePosition()
+            )
             try:
                 for chunk in chunks:
                     if (skipped := max(start.row - chunk.mark.row, 0)) < chunk.size:
