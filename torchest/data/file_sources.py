@@ -114,10 +114,9 @@ class FileSources:
     ) -> Self:
         """The rows of Parquet files, as dicts by column name. The options are `from_csv`'s."""
         selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
-        from torchest.data.formats import typed_tables
+        from torchest.data.formats.parquet_reader import ParquetReader
 
-        reader = typed_tables.ParquetReader(storage.find(files), selection)
-        return cls._scanning(reader, cycle_length)
+        return cls._scanning(ParquetReader(storage.find(files), selection), cycle_length)
 
     @classmethod
     def from_tfrecord(

@@ -39,10 +39,11 @@ class _CsvFile:
         self.file, self._options, self._warn = file, options, warn
         self._text = TextFile(file, "CSV", options.encoding)
         self.sample: CsvBlock | None = None  # kept until `blocks` has delivered it
+        self.damage: RecordError | None = None  # what cut the sample short
 
     def read_start(self) -> CsvBlock | None:
         """Detects `layout` and returns the first rows, or None if the file has no header."""
-        text, damage, wanted = b"", None, _SAMPLE_BYTES - self._text.bom
+        text, wanted = b"", _SAMPLE_BYTES - self._text.bom
         try:
             for data in self._text.utf8(0):
                 text += data
@@ -51,10 +52,10 @@ class _CsvFile:
             else:
                 text += b"" if text.endswith(b"\n") else b"\n"
         except RecordError as error:
-            damage = error  # which `blocks` meets again, after the rows before it
+            self.damage = error  # which `blocks` meets again, after the rows before it
         if (layout := find_layout(self.file.path, text, self._options, self._warn)) is None:
-            if damage or len(text) > _SAMPLE_BYTES:
-                raise damage or self._too_long(1)
+            if self.damage or len(text) > _SAMPLE_BYTES:
+                raise self.damage or self._too_long(1)
             return None
         self.layout, start = layout, layout.start
         for number, line in enumerate(text[: start.offset].splitlines(), 1):
@@ -139,6 +140,8 @@ class CsvReader(TableReader):
         csv = _CsvFile(file, self._csv, self._warn)
         if (block := csv.read_start()) is None:
             return None
+        if csv.damage:  # types are not inferred from a part of the sample
+            raise csv.damage
         decide = functools.partial(self._infer_columns, csv, block)
         return Sample(csv.layout.header, block.size > 0, decide)
 

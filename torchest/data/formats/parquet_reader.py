@@ -132,6 +132,9 @@ class _Source(io.RawIOBase):
         self.file, self._stream = file, stream
         self._failure: Exception | None = None
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> Any:
         return self._noting(self._stream.read, size)
 
