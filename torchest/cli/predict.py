@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--input-format",
     type=click.Choice(predict_input.FORMATS),
-    help="[default: tfrecord if the name holds .tfrecord, parquet if FILE is, and else csv]",
+    help="[default: tfrecord or jsonl as the name says, parquet if FILE is, and else csv]",
 )
 @click.option(
     "--raw-cells", is_flag=True, help="Put no ' before CSV cells that start like formulas."
@@ -65,8 +65,8 @@ def predict(
 ) -> None:
     """Predict for each row of FILE with the model of JOB.yaml, in order and a batch at a time.
 
-    FILE is CSV, Parquet or TFRecord; a folder or a pattern will do. Its columns are the features.
-    --key, --keep and --read can be repeated.
+    FILE is CSV, JSON Lines, Parquet or TFRecord; a folder or a pattern will do. Its columns are the
+    features. --key, --keep and --read can be repeated.
 
     \b
     Example:

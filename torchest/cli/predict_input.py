@@ -18,6 +18,7 @@ from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.core.nest import object_array
 from torchest.data import Dataset, FixedLenFeature
 from torchest.data.formats import example, storage
+from torchest.data.ops.scan import Scan
 from torchest.data.streaming import StreamingPipeline
 from torchest.estimator.estimator import context_of
 from torchest.export.serving.protocol import bytes_to_json
@@ -25,10 +26,17 @@ from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
 
-FORMATS = ("csv", "parquet", "tfrecord")
+FORMATS = ("csv", "jsonl", "parquet", "tfrecord")
 
+_READERS: dict[str, Callable[..., Dataset]] = {
+    "csv": Dataset.from_csv,
+    "jsonl": Dataset.from_jsonl,
+    "parquet": Dataset.from_parquet,
+}
+_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$")
 _TEXT_OPTIONS = ("comment", "delimiter", "decimal", "thousands", "encoding", "compression_type")
 _LIST_OPTIONS = ("columns", "column_names", "na_values")
+_NOT_OPTIONS = ("files", "features", "label", "cycle_length")  # the last would mix the rows
 _ESCAPE = re.compile(r"\\(t|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-7]{3})")
 _SAMPLED_RECORDS = 1000
 
@@ -50,9 +58,14 @@ def read_rows(
     name = files.split(first.path)[1].lower()
     if form == "tfrecord" or (form is None and ".tfrecord" in name):
         if not spec:
-            raise ConfigError("Only feature columns say how to parse TFRecord. Use CSV or Parquet.")
+            raise ConfigError(
+                "Only feature columns say how to parse TFRecord. Use CSV, JSON Lines or Parquet."
+            )
         return _examples(path, spec, keep, options, batch_size)
-    parquet = form == "parquet" if form else first.head(4) == b"PAR1"
+    if form is None and first.head(4) == b"PAR1":
+        form = "parquet"
+    elif form is None and _JSON_NAME.search(name):
+        form = "jsonl"
     defaults = {name: getattr(feature, "default_value", None) for name, feature in spec.items()}
     settings: dict[str, Any] = {
         "dtypes": encoder.dtypes,
@@ -61,12 +74,12 @@ def read_rows(
     if isinstance(job.estimator, CannedEstimator):  # a custom model_fn may read other columns too
         settings["columns"] = list(spec)
     try:
-        rows = _call(Dataset.from_parquet if parquet else Dataset.from_csv, path, settings, options)
+        rows = _call(_READERS[form or "csv"], path, settings, options)
     except InputError as error:
-        if form or parquet or re.search(r"\.(csv|tsv|txt)", name):
+        if form or re.search(r"\.(csv|tsv|txt)", name):
             raise
         raise InputError(f"{error} It was read as CSV; --input-format chooses another.") from None
-    return _tables(rows, keep, batch_size, as_text=not parquet)
+    return _tables(rows, keep, batch_size, as_text=form in (None, "csv"))
 
 
 def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: bool) -> Batches:
@@ -74,7 +87,8 @@ def _tables(rows: Dataset, keep: Sequence[str], batch_size: int, *, as_text: boo
     from pyarrow import ArrowException
 
     assert isinstance(rows.pipeline, StreamingPipeline)
-    reader: Any = rows.pipeline.reader
+    assert isinstance(rows.pipeline.stream, Scan)
+    reader: Any = rows.pipeline.stream.reader
     cursor = reader.stored(keep)
     for number, batch in enumerate(rows.batch(batch_size)):
         try:
@@ -117,7 +131,7 @@ def _call(
     reader: Callable[..., Dataset], path: str, settings: dict[str, Any], options: Sequence[str]
 ) -> Dataset:
     taken = inspect.signature(reader).parameters
-    known = [name for name in taken if not name.startswith(("files", "features", "label"))]
+    known = [name for name in taken if not name.startswith(_NOT_OPTIONS)]
     for option in options:
         name, equals, text = option.partition("=")
         if not equals or name not in known:

@@ -9,9 +9,10 @@ from torchest.core.checks import check_int
 from torchest.core.errors import import_extra
 from torchest.data.formats import storage, tfrecord
 from torchest.data.formats.example import Spec
-from torchest.data.formats.labels import Vocabulary
+from torchest.data.formats.labels import Vocabularies
 from torchest.data.formats.reader import FormatReader
 from torchest.data.formats.storage import Patterns
+from torchest.data.formats.text_lines import TextLinesReader
 from torchest.data.indexed import IndexedPipeline
 from torchest.data.ops.scan import Scan
 from torchest.data.pipeline import Pipeline
@@ -31,7 +32,7 @@ class FileSources:
         *,
         columns: Iterable[str] | None = None,
         label: str | Sequence[str] | None = None,
-        label_vocabulary: Vocabulary | None = None,
+        label_vocabulary: Vocabularies | None = None,
         dtypes: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
         column_names: Iterable[str] | None = None,
@@ -57,8 +58,10 @@ class FileSources:
             files: A path, a URL, a folder or a glob pattern, or a list of them.
             columns: The columns to read; all by default. Folders such as `day=1` are columns too.
             label: A column to return separately, so that elements are `(features, label)`.
+                With a list of columns, the label is a dict by name.
             label_vocabulary: The possible labels, which are then delivered as their int64 index.
-                A dict from label to class id lets a class have several spellings.
+                A dict from label to class id lets a class have several spellings. If `label` is
+                a list, this is a dict from some of its names to their vocabularies.
             dtypes: A torch dtype, `str` or `bytes` for some columns. The others are int64,
                 float32, bool or text, or float64 where float32 would round ids.
             defaults: A value for the missing cells of some columns. Without one, missing text is
@@ -107,7 +110,7 @@ class FileSources:
         *,
         columns: Iterable[str] | None = None,
         label: str | Sequence[str] | None = None,
-        label_vocabulary: Vocabulary | None = None,
+        label_vocabulary: Vocabularies | None = None,
         dtypes: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
         cycle_length: int = 1,
@@ -119,13 +122,57 @@ class FileSources:
         return cls._scanning(ParquetReader(storage.find(files), selection), cycle_length)
 
     @classmethod
+    def from_jsonl(
+        cls,
+        files: Patterns,
+        *,
+        columns: Iterable[str] | None = None,
+        label: str | Sequence[str] | None = None,
+        label_vocabulary: Vocabularies | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        encoding: str | None = None,
+        cycle_length: int = 1,
+    ) -> Self:
+        """The objects in JSON Lines files, plain or with gzip. The options are `from_csv`'s.
+
+        The first rows decide the keys and their types. A value may be a number, a boolean, text,
+        or a list of one of those. A null and a missing key are both a missing value.
+        """
+        selection = _column_options(columns, label, label_vocabulary, dtypes, defaults)
+        from torchest.data.formats.json_reader import JsonLinesReader
+
+        reader = JsonLinesReader(storage.find(files), selection, encoding)
+        return cls._scanning(reader, cycle_length)
+
+    @classmethod
+    def from_text_lines(
+        cls,
+        files: Patterns,
+        compression_type: str | None = None,
+        *,
+        encoding: str | None = None,
+        cycle_length: int = 1,
+    ) -> Self:
+        """Each line of text files as a `str` without its line end, as in `TextLineDataset`.
+
+        Args:
+            files: A path, a URL, a folder or a glob pattern, or a list of them.
+            compression_type: "GZIP", "ZLIB" or "" for none. By default gzip is detected.
+            encoding: As for `from_csv`.
+            cycle_length: As for `from_csv`.
+        """
+        reader = TextLinesReader(storage.find(files), compression_type, encoding)
+        return cls._scanning(reader, cycle_length)
+
+    @classmethod
     def from_tfrecord(
         cls,
         files: Patterns,
         features: Spec | None = None,
         *,
         label: str | Sequence[str] | None = None,
-        label_vocabulary: Vocabulary | None = None,
+        label_vocabulary: Vocabularies | None = None,
         compression_type: str | None = None,
         max_record_bytes: int = tfrecord.MAX_RECORD_BYTES,
         cycle_length: int = 1,
@@ -151,7 +198,7 @@ class FileSources:
         *,
         columns: Iterable[str] | None = None,
         label: str | Sequence[str] | None = None,
-        label_vocabulary: Vocabulary | None = None,
+        label_vocabulary: Vocabularies | None = None,
         dtypes: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> Self:
@@ -168,7 +215,7 @@ class FileSources:
         *,
         columns: Iterable[str] | None = None,
         label: str | Sequence[str] | None = None,
-        label_vocabulary: Vocabulary | None = None,
+        label_vocabulary: Vocabularies | None = None,
         dtypes: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> Self:

@@ -62,6 +62,10 @@ class ColumnOptions:
             apparent = torch.float32
         return self.dtypes.get(name, apparent)
 
+    def dtype_of_default(self, name: str) -> DType:
+        """The type of a column whose first values are all missing."""
+        return _DTYPE_OF_DEFAULT.get(type(self.defaults.get(name)), str)
+
     def gaps_are_nan(self, name: str) -> bool:
         """Whether a missing number in the column has no default, and is no error either."""
         return self.defaults.get(name) is None and name not in self.labels
@@ -97,6 +101,7 @@ class ColumnOptions:
 
 
 _FLOATS = (torch.float32, torch.float64)
+_DTYPE_OF_DEFAULT: dict[type, DType] = {bool: torch.bool, int: torch.float32, float: torch.float32}
 _MISSING_VALUE: dict[DType, Any] = {str: "", bytes: b"", **dict.fromkeys(_FLOATS, np.nan)}
 
 

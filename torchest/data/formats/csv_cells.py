@@ -182,9 +182,7 @@ def find_decimal(
     An unambiguous number such as 1,5 decides. If all are ambiguous, like 1,234, it raises.
     """
     bare = ((name, trimmed(cells)) for name, cells in columns.items())
-    numeric = {
-        n: c for n, c in bare if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)
-    }
+    numeric = {n: c for n, c in bare if 2 * _matching(c, f"{_NUMBER_LIKE}|^$").true_count > len(c)}
     doubtful = None
     for mark in ".,":
         for name, cells in numeric.items():

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from torchest.core.errors import InputError, RecordError
-from torchest.data.features import DType
 from torchest.data.formats import storage
 from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
@@ -26,7 +24,6 @@ MAX_RECORD_BYTES = 16 << 20
 
 _SAMPLE_BYTES = 1 << 20  # the start of a file, used to detect its layout and column types
 _KNOWN_FILES = 16  # whose layouts are kept for later passes
-_DTYPE_OF_DEFAULT: dict[type, DType] = {bool: torch.bool, int: torch.float32, float: torch.float32}
 
 
 class _CsvFile:
@@ -89,7 +86,9 @@ class _CsvFile:
     def _has_row(self, text: bytes) -> bool:
         """Whether two lines end outside quotes, as a header and a row would."""
         quote = (self._options.quote_char or "").encode()
-        return count_lines(b"".join(text.split(quote)[::2]) if quote and quote in text else text) > 1
+        return (
+            count_lines(b"".join(text.split(quote)[::2]) if quote and quote in text else text) > 1
+        )
 
     def _block(self, mark: FilePosition, text: bytes) -> CsvBlock:
         sample, self.sample = self.sample, None
@@ -176,7 +175,7 @@ class CsvReader(TableReader):
         dtype = (
             options.dtypes.get(name)
             or numbers.infer(name, cells, where, not options.gaps_are_nan(name))
-            or _DTYPE_OF_DEFAULT.get(type(options.defaults.get(name)), str)
+            or options.dtype_of_default(name)
         )
         sample = numbers.numbers(cells) if options.needs_sample(name, dtype) else None
         return options.column(name, dtype, sample)

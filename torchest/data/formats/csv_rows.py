@@ -131,8 +131,8 @@ class CsvBlock:
                 return
         warn(
             "header",
-            f"{self.where_cell(rows[0].as_py())} repeats the header, and is read as a row. If files "
-            "were joined here, remove the line, or pass the files as a list.",
+            f"{self.where_cell(rows[0].as_py())} repeats the header, and is read as a row. If "
+            "files were joined here, remove the line, or pass the files as a list.",
         )
 
     def _check_stray_quotes(self, warn: Warn) -> None:

@@ -97,7 +97,7 @@ class CsvDialect:
         return int(ends[quotes.searchsorted(ends) % 2 == 0].max(initial=-1)) + 1
 
     def regular_columns(self, text: bytes, width: int) -> list[pa.Array] | None:
-        """The columns of complete, valid records, or None if anything in them is unusual or blank."""
+        """The columns of complete, valid records, or None if one is unusual or blank."""
         quotes, delimiter = self._regular_quotes(text, len(text)), self.delimiter
         if quotes is None or len(quotes) % 2 or text.startswith(b"\xef\xbb\xbf"):
             return None
@@ -123,7 +123,8 @@ class CsvDialect:
                     ignore_empty_lines=width > 1,
                 ),
                 pyarrow.csv.ConvertOptions(
- column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
+                    column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+                ),
             ).read_all()
         except pa.ArrowInvalid:
             return None

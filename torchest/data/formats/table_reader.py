@@ -1,4 +1,4 @@
-"""What all files of named columns share: deciding the columns once, and finding them in each file."""
+"""Files of named columns: deciding the columns once, and finding them in each file."""
 
 import abc
 import dataclasses
@@ -123,7 +123,7 @@ class TableReader(FormatReader):
         self._options = options
         samples = filter(None, map(self._sample, files))
         if (first := next(samples, None)) is None:
-            raise InputError(f"{files[0].path} is empty: it has neither a header nor rows.")
+            raise self._empty()
         named, folders = options.named(), files[0].partition()
         keys = [*files[0].partition(found_only=True), *(name for name in named if name in folders)]
         keys = [key for key in dict.fromkeys(keys) if key not in first.header]
@@ -150,6 +150,10 @@ class TableReader(FormatReader):
     @abc.abstractmethod
     def _rows(self, file: File, mark: FilePosition, names: Sequence[str]) -> Iterator[StoredRows]:
         """The columns `names` in the rest of `file`, from `mark` or from some earlier row."""
+
+    def _empty(self) -> InputError:
+        """The error for files of which none has a sample."""
+        return InputError(f"{self.files[0].path} is empty: it has neither a header nor rows.")
 
     @property
     def schema(self) -> Mapping[str, Hashable]:
