@@ -1,11 +1,19 @@
 """Random chains of stages, and a model of them made of plain lists."""
 
+import functools
 import itertools
 from collections import Counter
 
+import torch
 from hypothesis import strategies as st
 
+from torchest.data import Dataset
+from torchest.data.blocks import Stacked
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
+from torchest.data.formats.storage import File
+from torchest.data.ops.scan import Scan
 from torchest.data.source import Partition, ReadRequest
+from torchest.data.streaming import StreamingPipeline
 
 HORIZON = 25  # the elements that are compared of an endless dataset
 _ENDLESS = 1500  # enough of one to leave the model that many after any chain
@@ -22,6 +30,29 @@ _orderly = st.one_of(
 )
 _shuffle = st.tuples(st.just("shuffle"), st.integers(1, 9), st.none() | st.just(5), st.booleans())
 _batch = st.tuples(st.just("batch"), st.integers(1, 4), st.booleans())
+
+
+class Numbers(FormatReader):
+    """Files of consecutive ids, in chunks of three. It notes those that it passes and loads."""
+
+    def __init__(self, sizes):
+        super().__init__([File(str(at), size, "") for at, size in enumerate(sizes)], None)
+        self.passed, self.loaded = [], []
+
+    def chunks(self, file, mark):
+        first = sum(other.size for other in self.files[: int(file.path)])
+        for row in range(mark.row, file.size, 3):
+            ids = range(first + row, first + min(row + 3, file.size))
+            self.passed.append(ids[0])
+            yield Chunk(FilePosition(row), len(ids), functools.partial(self.load, ids))
+
+    def load(self, ids, start, stop):
+        self.loaded.append(ids[0])
+        return Stacked({"id": torch.tensor(ids[start:stop])})
+
+
+def stream(reader, cycle_length=1):
+    return Dataset(StreamingPipeline(Scan(reader, range(len(reader.files)), cycle_length)))
 
 
 def chains(*, shuffled: bool):

@@ -1,4 +1,3 @@
-import functools
 import gc
 import gzip
 import itertools
@@ -17,40 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data import chains
-from tests.data.chains import build, model, read
+from tests.data.chains import Numbers, build, model, read, stream
 from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data import Dataset, FixedLenFeature, TFRecordWriter, serialize_example
 from torchest.data.formats import storage
-from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, block_of
-from torchest.data.formats.storage import File
 from torchest.data.source import Partition
-from torchest.data.streaming import StreamingPipeline
 
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 file_sizes = st.lists(st.integers(0, 7), min_size=1, max_size=3)
-
-
-class Numbers(FormatReader):
-    """Files of consecutive ids, in chunks of three. It notes those that it passes and loads."""
-
-    def __init__(self, sizes):
-        super().__init__([File(str(at), size, "") for at, size in enumerate(sizes)], None)
-        self.passed, self.loaded = [], []
-
-    def chunks(self, file, mark):
-        first = sum(other.size for other in self.files[: int(file.path)])
-        for row in range(mark.row, file.size, 3):
-            ids = range(first + row, first + min(row + 3, file.size))
-            self.passed.append(ids[0])
-            yield Chunk(FilePosition(row), len(ids), functools.partial(self.load, ids))
-
-    def load(self, ids):
-        self.loaded.append(ids[0])
-        return block_of({"id": torch.tensor(ids).numpy()})
-
-
-def stream(reader):
-    return Dataset(StreamingPipeline.of(reader))
 
 
 @settings(quick, max_examples=200)
@@ -213,7 +186,7 @@ def full_free_lists():
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, write, open_files):
     monkeypatch.setattr(storage, "BLOCK_BYTES", 2048)
     monkeypatch.setattr("torchest.data.formats.csv_reader._SAMPLE_BYTES", 2048)
-    monkeypatch.setattr("torchest.data.streaming._KEPT_MARKS", 4)
+    monkeypatch.setattr("torchest.data.streaming._KEPT_STATES", 4)
     peaks = []
     small = 20_000 if write is write_parquet else 500  # enough to fill the format's own buffers
     for rows in (500, small, 10 * small):  # the first only warms up
