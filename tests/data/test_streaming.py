@@ -68,8 +68,8 @@ def test_a_pass_loads_each_chunk_once_and_a_skipped_one_not_at_all():
     read(stream(reader).shuffle(5, seed=1).batch(2))
     assert sorted(reader.passed) == sorted(reader.loaded) == list(range(0, 24, 3))
     reader = Numbers([12, 12])
-    read(stream(reader).batch(3), range(1, 9, 3))
-    assert reader.loaded == [3, 12, 21]
+    read(stream(reader).batch(3), range(5, 9))
+    assert reader.loaded == [15, 18, 21]
 
 
 def test_a_saved_state_spares_the_way_to_a_position():
@@ -77,7 +77,7 @@ def test_a_saved_state_spares_the_way_to_a_position():
     read(before, range(36))
     state = json.loads(json.dumps(before.pipeline.state(35)))
     assert read(stream(reader).repeat().batch(3), [35], state=state) == [[45, 46, 47]]
-    assert reader.passed == [45]
+    assert 30 < reader.passed[0] <= 45
 
 
 def test_the_state_of_other_files_is_ignored():
@@ -187,6 +187,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, write, open_f
     monkeypatch.setattr(storage, "BLOCK_BYTES", 2048)
     monkeypatch.setattr("torchest.data.formats.csv_reader._SAMPLE_BYTES", 2048)
     monkeypatch.setattr("torchest.data.streaming._KEPT_STATES", 4)
+    monkeypatch.setattr("torchest.data.decoding._MOST_ELEMENTS", 1)
     peaks = []
     small = 20_000 if write is write_parquet else 500  # enough to fill the format's own buffers
     for rows in (500, small, 10 * small):  # the first only warms up

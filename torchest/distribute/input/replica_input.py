@@ -72,6 +72,11 @@ class ReplicaInput:
                 whole_rows = None if self.sharded else rows
             yield LocalBatch(position, value, rows, whole_rows, layout, checksum)
 
+    @property
+    def is_global_stream(self) -> bool:
+        """Whether one reader's state serves every reader, and every later position."""
+        return not self.sharded and isinstance(self.source, StreamingPipeline)
+
     @functools.cached_property
     def identity(self) -> str | None:
         """See `Source.identity`."""

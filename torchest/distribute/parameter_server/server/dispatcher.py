@@ -204,7 +204,11 @@ class Dispatcher:
         self._detector.heard(rank)
         if (rank and not self._opened) or (self._sharded and self.in_doubt()):
             return None
-        return self._cursors[rank] if self._sharded else ShardCursor()
+        return self._cursors[rank] if self._sharded else ShardCursor(state=self._cursors[0].state)
+
+    def keep_stream_state(self, state: Any) -> None:
+        """Takes a state of the global stream. It spares a worker that joins the way up to there."""
+        self._cursors[0].state = state
 
     def beat(self, rank: int, token: str) -> bool:
         """Notes that a worker lives. False if it has been evicted."""
@@ -395,7 +399,6 @@ class Dispatcher:
             return
         used = self._cursors[0]
         used.done.append(own.batch.position)
-        used.state = None
         while used.batch in used.done:
             used.done.remove(used.batch)
             used.batch += 1

@@ -162,6 +162,9 @@ class AsynchronousEngine(Engine):
         for variable in self._variables.values():
             variable.read_value()
         state.input = self._member.ask(Dispatcher.position)
+        if (place := self._reader.stream_state(state.input.cursors[0].batch)) is not None:
+            state.input.cursors[0].state = place
+            self._member.ask(Dispatcher.keep_stream_state, place)
         snapshot = state.state_dict(self._worker.group)
         local = {k: v for k, v in snapshot.sections[MODEL].items() if k not in self._placed_keys}
         snapshot.sections, snapshot.written = {MODEL: local}, written

@@ -89,6 +89,7 @@ def _checked_position(worker: Worker, setup: EngineSetup) -> InputState:
     inputs, position, shards = setup.inputs, setup.state.input, worker.task.world_size
     own = inputs.cursor_in(position, worker.task.rank, shards)
     if not inputs.sharded:
-        return InputState(position.epoch, False, [inputs.stamped(ShardCursor(own.batch, own.done))])
+        own = ShardCursor(own.batch, own.done, own.state if inputs.is_global_stream else None)
+        return InputState(position.epoch, False, [inputs.stamped(own)])
     cursors = position.cursors if position.is_mid_pass else [ShardCursor() for _ in range(shards)]
     return InputState(position.epoch, True, cursors)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torchest.data.source import Partition
 from torchest.distribute.input.replica_input import ReplicaInput
@@ -50,7 +51,7 @@ class LeasedReader:
         if self.batch is not None or not may_have_more:
             return
         if self._batches is None:
-            state = self._cursor.state if self._inputs.sharded else None
+            state = self._cursor.state
             request = self._inputs.request(self.epoch, self._positions(), Partition(), state)
             self._batches = self._inputs.read(request)
         self.batch = next(self._batches, None)
@@ -72,6 +73,10 @@ class LeasedReader:
         state = self._inputs.source.state(after)
         cursor = dataclasses.replace(self._start_of_input, batch=after, state=state)
         return HeldBatch(self.batch.position, cursor)
+
+    def stream_state(self, position: int) -> Any:
+        """A state from which any worker reaches `position` of a global stream, or None."""
+        return self._inputs.source.state(position) if self._inputs.is_global_stream else None
 
     def take(self) -> LocalBatch:
         """Hands the batch over."""
