@@ -65,7 +65,8 @@ def mean_over_rows(w):
 
 def assert_events(folder, expected):
     found = toy.curves(folder) if folder.exists() else {}
-    found.pop("learning_rate", None)
+    for own in ("learning_rate", "input_wait"):
+        found.pop(own, None)
     assert found.keys() == expected.keys()
     for tag, points in expected.items():
         assert [step for step, _ in found[tag]] == [step for step, _ in points]

@@ -16,7 +16,16 @@ from torch.optim import Optimizer
 from torchest import distribute
 from torchest.cli.document import Document, KeyPath, escaped
 from torchest.cli.job_canned import ESTIMATORS, CannedBuilder
-from torchest.cli.schema import Call, ExporterSection, Section, StrategySection, validate
+from torchest.cli.job_input import build_input
+from torchest.cli.schema import (
+    Call,
+    EvalSection,
+    ExporterSection,
+    Section,
+    StrategySection,
+    TrainSection,
+    validate,
+)
 from torchest.core.errors import ConfigError, suggest
 from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.estimator import Estimator
@@ -36,6 +45,7 @@ _EXPORTERS: dict[str, tuple[Callable[..., Any], str]] = {  # with their default 
     "FinalExporter": (FinalExporter, "final"),
     "BestExporter": (BestExporter, "best_exporter"),
 }
+_INPUT_KEYS = ("input", "input_fn")
 
 
 class Job:
@@ -80,7 +90,8 @@ class Job:
     @functools.cached_property
     def train_spec(self) -> TrainSpec:
         """The `train` section."""
-        arguments = self._arguments(self.file.train, "train")
+        arguments = self._arguments(self.file.train, "train", but=_INPUT_KEYS)
+        arguments["input_fn"] = self._input_fn(self.file.train, "train")
         with self._document.with_location("train"):
             return TrainSpec(**arguments)
 
@@ -89,7 +100,8 @@ class Job:
         """The `eval` section, if there is one."""
         if self.file.eval is None:
             return None
-        arguments = self._arguments(self.file.eval, "eval")
+        arguments = self._arguments(self.file.eval, "eval", but=_INPUT_KEYS)
+        arguments["input_fn"] = self._input_fn(self.file.eval, "eval")
         given = enumerate(self.file.eval.exporters)
         arguments["exporters"] = [self._exporter(e, ("eval", "exporters", i)) for i, e in given]
         with self._document.with_location("eval"):
@@ -101,8 +113,7 @@ class Job:
         if isinstance(self.file.estimator, dict):
             return None
         name, mode = ("eval", ModeKeys.EVAL) if self.file.eval else ("train", ModeKeys.TRAIN)
-        section = self.file.eval or self.file.train
-        input_fn = self.import_ref(section.input_fn, (name, "input_fn"))
+        input_fn = self._input_fn(self.file.eval or self.file.train, name)
         return functools.partial(_receiver_like_input, self.estimator, input_fn, mode)
 
     def resolved(self) -> str:
@@ -113,9 +124,18 @@ class Job:
         yaml.dump({"version": self.file.version, **escaped(self._document.data)}, text)
         return text.getvalue()
 
-    def _arguments(self, section: Section, *path: str | int) -> dict[str, Any]:
+    def _input_fn(self, section: TrainSection | EvalSection, name: str) -> Any:
+        if section.input is None:
+            assert section.input_fn is not None  # `validate` asks for one of the two
+            return self.import_ref(section.input_fn, (name, "input_fn"))
+        encoder = getattr(self.estimator, "feature_encoder", None)
+        return build_input(self._document, section.input, (name, "input"), self.import_ref, encoder)
+
+    def _arguments(
+        self, section: Section, *path: str | int, but: Sequence[str] = ()
+    ) -> dict[str, Any]:
         """The keys that `section` sets, with the code that they name imported."""
-        arguments = section.given()
+        arguments = section.given(*but)
         for key, value in arguments.items():
             if isinstance(value, Call):
                 arguments[key] = self.import_ref(value, (*path, key))

@@ -60,7 +60,7 @@ class CannedBuilder:
         self._check_names(kind, names, path)
         for name in names:
             if _holds_text(name, data):
-                self._keep_as_text(data[name], (*path, name))
+                self.keep_as_text(data[name], (*path, name))
         arguments = {name: self.value(name, data[name], (*path, name)) for name in names}
         with self._document.with_location(*path, label=kind.__name__):
             return kind(**arguments, **fixed)
@@ -78,7 +78,7 @@ class CannedBuilder:
             if parameter.default is parameter.empty and name not in names:
                 raise self._document.error((*path, name), "this key is required. Add it.")
 
-    def _keep_as_text(self, value: Any, path: KeyPath) -> None:
+    def keep_as_text(self, value: Any, path: KeyPath) -> None:
         """Keeps an id such as `007` as text, although YAML reads it as the number 7."""
         for place in range(len(value)) if isinstance(value, list) else ():
             self._document.read_as_text((*path, place))

@@ -49,6 +49,8 @@ def job_schema() -> Schema:
     }
     for name, forms in other_forms.items():
         parts[name] = {"anyOf": [parts[name], *forms]}
+    for name in ("TrainSection", "EvalSection"):
+        parts[name]["oneOf"] = [{"required": ["input_fn"]}, {"required": ["input"]}]
     sections["estimator"] = {"anyOf": [sections["estimator"], _CANNED]}
     return {"$schema": _WithVariables.schema_dialect, **whole}
 

@@ -128,10 +128,29 @@ class RunSection(Section):
     max_restarts_without_progress: Int | None = None
 
 
+class InputSection(Section):
+    """Files to read, in place of an `input_fn`. Any other key is an option of their reader."""
+
+    model_config = ConfigDict(extra="allow")
+
+    files: Any  # `cli.job_input` checks it
+    format: Literal["csv", "jsonl", "parquet", "text_lines", "tfrecord"] | None = None
+    shuffle_buffer: Int | None = None
+    ignore_errors: bool = False
+    max_errors: Int | None = None
+    filter: Call | None = None
+    batch_size: Int
+    drop_remainder: bool = False
+    map: Call | None = None
+    num_parallel_calls: Int | None = None
+    prefetch: Int = 0
+
+
 class TrainSection(Section):
     """The arguments of `TrainSpec`. Each hook and listener is made by calling what is named."""
 
-    input_fn: Call
+    input_fn: Call | None = None
+    input: InputSection | None = None
     max_steps: Int | None = None
     epochs: Int | None = 1
     resume_input: bool | None = None
@@ -163,7 +182,8 @@ def _unless_call(value: Any, validate: Any) -> Any:
 class EvalSection(Section):
     """The arguments of `EvalSpec`."""
 
-    input_fn: Call
+    input_fn: Call | None = None
+    input: InputSection | None = None
     steps: Int | None = None
     name: str | None = None
     hooks: list[Call] = Field(default_factory=list)
@@ -197,13 +217,23 @@ def validate(document: Document) -> JobFile:
         raise document.error(("version",), f"this torchest reads up to {JOB_VERSION}. Upgrade it.")
     while True:
         try:
-            return JobFile.model_validate(document.data)
+            return _with_one_input(JobFile.model_validate(document.data), document)
         except ValidationError as error:
             problems: list[Any] = error.errors()
         # A mistyped key also makes the right one missing: report the cause.
         problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
         if not (problem["type"] == "string_type" and document.read_as_text(problem["loc"])):
             raise document.error(problem["loc"], _explain(problem))
+
+
+def _with_one_input(job: JobFile, document: Document) -> JobFile:
+    for name, section in (("train", job.train), ("eval", job.eval)):
+        if section is not None and section.input_fn is None and section.input is None:
+            message = "this key is required. Add it, or name files under `input`."
+            raise document.error((name, "input_fn"), message)
+        if section is not None and section.input_fn is not None and section.input is not None:
+            raise document.error((name, "input"), "takes the place of input_fn. Remove one.")
+    return job
 
 
 def _explain(problem: dict[str, Any]) -> str:

@@ -171,8 +171,8 @@ class Dataset(FileSources):
         """Shuffles the elements, in another order for each epoch and each repetition.
 
         A finite in-memory dataset is shuffled whole, whatever `buffer_size` is. Any other is
-        shuffled within consecutive blocks of `buffer_size` elements. If this is the first stage,
-        the files are shuffled too. Without a `seed`, the job's `random_seed` decides the order.
+        shuffled within consecutive blocks of `buffer_size` elements. If only maps and filters
+        follow a reader, its files are shuffled too. Without a `seed`, the job's `random_seed` decides the order.
         """
         check_int("buffer_size", buffer_size, optional=True)
         check_int("seed", seed, None, optional=True)

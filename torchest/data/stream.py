@@ -121,7 +121,7 @@ class Stream(abc.ABC):
         return position, None
 
     def with_files_in(self, order: Callable[[int], np.ndarray]) -> "Stream":
-        """A reader's stream with its files in `order(count)`. Any other stays as it is."""
+        """A reader's stream with its files in `order(count)`, if that keeps the same elements."""
         return self
 
     def describe(self) -> str:
@@ -148,9 +148,15 @@ class Stream(abc.ABC):
 
 @dataclass(frozen=True, eq=False)
 class Transformed(Stream):
-    """A stream that is made of one other. Unless it says otherwise, it keeps the elements' kind."""
+    """A stream that is made of one other. Unless it says otherwise, it keeps the elements' kind.
+
+    Attributes:
+        is_elementwise: Whether it treats each element alone, so that their order does not matter.
+    """
 
     before: Stream
+
+    is_elementwise = False
 
     @property
     def batched(self) -> bool | None:
@@ -166,6 +172,11 @@ class Transformed(Stream):
 
     def cardinality(self, count_files: bool = False) -> Cardinality:
         return math.inf if self.before.cardinality() == math.inf else None
+
+    def with_files_in(self, order: Callable[[int], np.ndarray]) -> Stream:
+        if not self.is_elementwise:
+            return self
+        return dataclasses.replace(self, before=self.before.with_files_in(order))
 
 
 class Cursor:

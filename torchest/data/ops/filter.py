@@ -19,7 +19,7 @@ class Filtered(Transformed):
 
     predicate: Callable[[Any], Any] = field(repr=False)
 
-    runs_user_code = True
+    runs_user_code = is_elementwise = True
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         count, state = mark or (0, None)

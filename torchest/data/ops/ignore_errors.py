@@ -31,6 +31,8 @@ class WithoutErrors(Transformed):
 
     max_errors: int | None = field(repr=False)  # a job that has hit it may go on with a higher one
 
+    is_elementwise = True
+
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         seen, skipped, streak, state = mark or (0, 0, 0, None)
         error, last_failed = None, seen - 1

@@ -125,7 +125,7 @@ class Mapped(Transformed):
 
     maps: Maps = field(repr=False)
 
-    runs_user_code = True
+    runs_user_code = is_elementwise = True
 
     @property
     def schema(self) -> Mapping[str, Hashable]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +34,9 @@ class ReplicaInput:
         once: Whether `make` can only ever return the same object.
         allow_rows: Whether elements without a batch axis will do.
         trains: Whether the input is for training.
+
+    Attributes:
+        waited_secs: The time that `read` has taken to deliver its batches.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class ReplicaInput:
         trains: bool = False,
     ) -> None:
         self.seed, self.device, self.sharded = seed, device, sharded
+        self.waited_secs = 0.0
         self._allow_rows, self._trains = sharded or allow_rows, trains
         seeds.seed_all(seeds.derive(seed, "input_fn"))
         self.source = open_source(
@@ -62,7 +67,7 @@ class ReplicaInput:
 
     def read(self, request: ReadRequest) -> Iterator[LocalBatch]:
         """Yields this replica's share of each batch of `request`."""
-        is_whole = request.part.total == 1
+        is_whole, asked = request.part.total == 1, time.perf_counter()
         for position, value, whole_rows, loaded, checksum in self.source.read(request):
             rows, layout = nest.rows_if_ready(value, self.device), None
             if rows is None or loaded not in (None, rows):
@@ -70,7 +75,9 @@ class ReplicaInput:
                 rows, value = layout.rows, nest.to_tensors(value, self.device)
             if is_whole:
                 whole_rows = None if self.sharded else rows
+            self.waited_secs += time.perf_counter() - asked
             yield LocalBatch(position, value, rows, whole_rows, layout, checksum)
+            asked = time.perf_counter()
 
     @property
     def is_global_stream(self) -> bool:

@@ -18,6 +18,7 @@ from torchest.estimator.hooks import Hooks, Run
 from torchest.estimator.run_config import as_task, saves_checkpoints
 from torchest.estimator.train.announcements import announce_end, announce_start
 from torchest.estimator.train.checkpoint_manager import CheckpointManager
+from torchest.estimator.train.input_wait import InputWait
 from torchest.estimator.train.preemption import Preemption
 from torchest.estimator.train.reporting import Reporter
 from torchest.estimator.train.restart_limit import forget_starts
@@ -73,9 +74,9 @@ class TrainLoop:
         run.epoch, run.first_step = state.input.epoch, state.call.history_from
         run.last_step = planned_last_step(plan, setup.inputs)
         self._run, self._hooks = run, Hooks(job.hooks, run, config.is_chief)
-        self._reporter = Reporter(
-            config, job.model_dir, state.step, bool(resume.saved or state.step)
-        )
+        self._input_wait = InputWait(lambda: setup.inputs.waited_secs)
+        resumes = bool(resume.saved or state.step)
+        self._reporter = Reporter(config, job.model_dir, state.step, resumes, self._input_wait)
         self._checkpoints = CheckpointManager(job, run, resume, self._snapshot)
         self._preemption = Preemption()
         self._stack = stack = contextlib.ExitStack()
@@ -146,6 +147,7 @@ class TrainLoop:
         self._state.hooks.after_begin(is_interrupted_call, warns=self._replica.group.rank == 0)
 
     def _train_to_next_decision(self) -> StepDecision:
+        self._input_wait.resume()
         with using_threads(1) if self._one_thread else contextlib.nullcontext():
             while not (any(decision := self._round()) or self._is_early()):
                 pass

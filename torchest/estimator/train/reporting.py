@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from torchest.estimator.run_config import RunConfig
+from torchest.estimator.train.input_wait import InputWait
 from torchest.step.train_step import StepResult
 from torchest.summary import values
 from torchest.summary.writer import get_writer
@@ -17,7 +18,10 @@ logger = logging.getLogger("torchest.estimator.reporting")  # users set its leve
 class Reporter:
     """Reports the first step of a call, and then one step in each of the config's intervals."""
 
-    def __init__(self, config: RunConfig, model_dir: str, step: int, resumes: bool) -> None:
+    def __init__(
+        self, config: RunConfig, model_dir: str, step: int, resumes: bool, input_wait: InputWait
+    ) -> None:
+        self._input_wait = input_wait if config.is_chief else None
         self._summary_steps = config.save_summary_steps if config.is_chief else None
         self._log_steps = config.log_step_count_steps if config.is_chief else None
         self._writer = get_writer(model_dir)
@@ -41,8 +45,12 @@ class Reporter:
 
     def end_step(self, step: int, result: StepResult, summaries: dict[str, Any] | None) -> None:
         """Writes what is due, now that step number `step` is complete."""
+        if self._input_wait is None:
+            return
+        self._input_wait.end_step()
         if summaries is not None and self._summary_steps:
             curves = {"loss": result.loss, **result.curves}
+            curves["input_wait"] = self._input_wait.take_share()
             summaries.update({tag: values.scalar(tag, value) for tag, value in curves.items()})
             self._writer.add_values(step, summaries.values())
             self._next_summary = step + self._summary_steps
