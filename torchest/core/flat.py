@@ -56,10 +56,15 @@ class FlatText:
         )
 
     def trimmed(self) -> "FlatText":
-        """The same strings, without the bytes before the first and after the last."""
+        """The same strings, in a buffer that holds little else."""
         filled = self.starts < self.stops
         stop = int(self.stops.max(initial=0, where=filled))
         start = int(self.starts.min(initial=stop, where=filled))
+        if stop - start > 2 * (self.stops - self.starts).sum() > 0:  # as in one column of a table
+            from torchest.core.spans import gathered
+
+            own = gathered([self]).reshape(*self.shape)
+            return FlatText(own.data, own.starts, own.stops, self.dtype)
         starts, stops = (self.starts - start) * filled, (self.stops - start) * filled
         return FlatText(self.data[start:stop], starts, stops, self.dtype)
 

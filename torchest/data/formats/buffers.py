@@ -29,3 +29,10 @@ def with_nulls(text: pa.Array, present: np.ndarray | None) -> pa.Array:
     offsets, data = map(pa.py_buffer, text_buffers(text))
     valid = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
     return pa.Array.from_buffers(text.type, len(text), [valid, offsets, data])
+
+
+def nulls_as_empty(text: pa.Array) -> pa.Array | None:
+    """The same cells without a copy and with "" for a null, or None if a null hides some bytes."""
+    offsets, _ = text_buffers(text)
+    sizes = offsets[1:] - offsets[:-1]
+    return None if (sizes * np.asarray(text.is_null())).any() else with_nulls(text, None)

@@ -19,10 +19,6 @@ from torchest.data.formats.labels import encode_labels
 from torchest.data.formats.reader import RowLocator
 
 
-class RoundedIdError(RecordError):
-    """A column's float type would change a number that seems to be an id."""
-
-
 def first_true(mask: pa.Array) -> int | None:
     """The index of the first true value, if there is one."""
     return pc.index(mask, True).as_py() if mask.true_count else None
@@ -112,10 +108,13 @@ class Column:
                 f"{where(first_true(values.is_null()) or 0)}: column {self.name!r} has no value. "
                 f"Fill it in, or pass defaults={{{self.name!r}: ...}}."
             )
-        return pc.coalesce(values, self._filler)
+        if self.default in ("", b"") and (empty := buffers.nulls_as_empty(values)) is not None:
+            return empty
+        return pc.coalesce(values, self.filler)
 
     @functools.cached_property
-    def _filler(self) -> pa.Scalar:
+    def filler(self) -> pa.Scalar:
+        """`default` in the type of the values."""
         return pa.scalar(self.default).cast(self.arrow_type, safe=False)
 
     def cast(self, values: pa.Array, where: RowLocator) -> pa.Array:
@@ -140,7 +139,7 @@ class Column:
             raise self.bad_cell(where(at), values[at].as_py(), "It is too large. Correct it")
         at = _first_rounded(values, rounded) if self.may_hold_ids else None
         if at is not None and all_whole(values):
-            raise RoundedIdError(
+            raise RecordError(
                 f"{where(at)}: column {self.name!r} is read as {dtype_name(self.dtype)}, which "
                 f"would turn {values[at].as_py()} into {rounded[at]:.0f}. If it holds ids, pass "
                 f"dtypes={{{self.name!r}: 'int64'}} or 'str'. If rounding does no harm, pass "

@@ -17,7 +17,8 @@ from torchest.data.formats.csv_text import NO_QUOTES, count_lines
 from torchest.data.formats.once import warn_once
 from torchest.data.formats.reader import FilePosition, RowLocator
 from torchest.data.formats.storage import File
-from torchest.data.formats.table_reader import Sample, StoredRows, TableReader, chunk_bytes
+from torchest.data.formats.table_chunk import StoredRows
+from torchest.data.formats.table_reader import Sample, TableReader, chunk_bytes
 from torchest.data.formats.text_file import TextFile, is_utf8
 
 MAX_RECORD_BYTES = 16 << 20
@@ -206,4 +207,5 @@ class CsvReader(TableReader):
             if blank and not self.blank_row and block.size and block.line(block.size - 1) > blank:
                 self.blank_row = f"{file.path}, line {blank}"
             load = functools.partial(block.select, places)
-            yield StoredRows(block.mark, block.size, load, block.where, parse)
+            finished = functools.partial(block.finished, places)
+            yield StoredRows(block.mark, block.size, load, block.where, parse, finished)

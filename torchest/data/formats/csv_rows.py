@@ -2,17 +2,21 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchest.core.errors import InputError
+from torchest.data.formats import buffers
+from torchest.data.formats.csv_grid import Grid
 from torchest.data.formats.csv_layout import NUMBER, CsvOptions, Layout, Warn
 from torchest.data.formats.csv_text import NO_QUOTES, CsvRecord, count_lines, trimmed
 from torchest.data.formats.faults import Faults
 from torchest.data.formats.reader import FilePosition
+from torchest.data.formats.table_chunk import Stored
+from torchest.data.formats.table_part import Finished, TableLayout
 from torchest.data.formats.text_file import TextFile, is_utf8
 
 
@@ -49,18 +53,22 @@ class CsvBlock:
     @functools.cached_property
     def lines(self) -> int:
         """The number of lines in the text."""
-        return count_lines(self.text)
+        return self.size if isinstance(self._columns, Grid) else count_lines(self.text)
 
     def cells(self, column: int) -> pa.Array:
         """The text of one column's cells, in the rows that could be split."""
         cells = self._columns[column]
         return trimmed(cells) if self._options.trim else cells
 
-    def select(self, places: dict[str, int], start: int, stop: int) -> dict[str, pa.Array]:
-        """The cells of the columns at `places`, by name, in the rows from `start` to `stop`."""
-        span = self._faults.span(start, stop)
-        cells = {name: self._columns[at][span] for name, at in places.items()}
-        return {name: trimmed(own) for name, own in cells.items()} if self._options.trim else cells
+    def select(self, places: dict[str, int], names: Sequence[str]) -> Stored:
+        """See `StoredRows.load`. `places` says where the columns are."""
+        return {name: self.cells(places[name]) for name in names if name in places}, self._faults
+
+    def finished(self, places: dict[str, int], layout: TableLayout) -> Finished:
+        """See `StoredRows.finished`."""
+        if not isinstance(self._columns, Grid):
+            return Finished()
+        return self._columns.finished(layout, places, self._options.na_values, self._options.trim)
 
     def check_named(self) -> None:
         """Refuses a column with values but no name, except the first: pandas' index."""
@@ -125,10 +133,13 @@ class CsvBlock:
     def _check_repeated_header(self, warn: Warn) -> None:
         """Looks for a row that repeats the names, as in files that were joined end to end."""
         rows = pa.array(np.arange(len(self._columns[0])))
-        for cells, name in zip(self._columns[::-1], self._header.names[::-1], strict=True):
-            bare = pc.utf8_trim(cells.take(rows), " \ufeff")
-            if not len(rows := rows.filter(pc.equal(bare, name))):
+        for at, name in enumerate(self._header.names):
+            cells = self._columns[at].take(rows) if at else self._columns[at]
+            if buffers.least_byte(cells) <= ord(" "):
+                cells = pc.utf8_trim(cells, " \ufeff")
+            if not (repeats := pc.equal(cells, pa.scalar(name, cells.type))).true_count:
                 return
+            rows = rows.filter(repeats)
         warn(
             "header",
             f"{self.where_cell(rows[0].as_py())} repeats the header, and is read as a row. If "

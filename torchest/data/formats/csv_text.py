@@ -1,12 +1,12 @@
 """The syntax of CSV: cutting text into records and cells.
 
-Arrow splits regular text. `CsvDialect.records` is for what Arrow cannot do: numbering lines, and
-reading comments, lines of unequal width and quotes with spaces around them.
+`Grid` or Arrow splits regular text. `CsvDialect.records` is for what they cannot do: numbering
+lines, and reading comments, lines of unequal width and quotes with spaces around them.
 """
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchest.data.formats import buffers
+from torchest.data.formats.csv_grid import Grid
 
 NO_QUOTES = "If quotes are ordinary characters in this file, pass quote=None."
 
@@ -96,7 +97,7 @@ class CsvDialect:
         ends = np.flatnonzero(np.isin(np.frombuffer(text, np.uint8), list(b"\r\n")))
         return int(ends[quotes.searchsorted(ends) % 2 == 0].max(initial=-1)) + 1
 
-    def regular_columns(self, text: bytes, width: int) -> list[pa.Array] | None:
+    def regular_columns(self, text: bytes, width: int) -> Sequence[pa.Array] | None:
         """The columns of complete, valid records, or None if one is unusual or blank."""
         quotes, delimiter = self._regular_quotes(text, len(text)), self.delimiter
         if quotes is None or len(quotes) % 2 or text.startswith(b"\xef\xbb\xbf"):
@@ -108,6 +109,19 @@ class CsvDialect:
             delimiter = _SPARE_DELIMITER
         if b"\r" in text:  # normalize the line ends inside cells too
             text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        grid = None if len(quotes) else Grid.of(text, delimiter, width)
+        if not (columns := grid or self._arrow_columns(text, delimiter, width, bool(len(quotes)))):
+            return None
+        filled = np.zeros(len(columns[0]), bool)
+        for column in columns:
+            filled |= np.diff(buffers.text_buffers(trimmed(column))[0]) > 0
+            if filled.all():
+                return columns
+        return None
+
+    def _arrow_columns(
+        self, text: bytes, delimiter: str, width: int, has_quotes: bool
+    ) -> list[pa.Array] | None:
         names = [str(number) for number in range(width)]
         try:
             # `read_csv` installs its own SIGTERM handler, and would fail on a preemption.
@@ -119,7 +133,7 @@ class CsvDialect:
                 pyarrow.csv.ParseOptions(
                     delimiter=delimiter,
                     quote_char=self.quote or False,
-                    newlines_in_values=bool(len(quotes)),
+                    newlines_in_values=has_quotes,
                     ignore_empty_lines=width > 1,
                 ),
                 pyarrow.csv.ConvertOptions(
@@ -128,13 +142,7 @@ class CsvDialect:
             ).read_all()
         except pa.ArrowInvalid:
             return None
-        columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-        filled = np.zeros(len(table), bool)
-        for column in columns:
-            filled |= np.diff(buffers.text_buffers(trimmed(column))[0]) > 0
-            if filled.all():
-                return columns
-        return None
+        return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
 
     def _regular_quotes(self, text: bytes, end: int) -> np.ndarray | None:
         """The offsets of the quotes before `end`, or None unless they all enclose whole cells."""

@@ -19,12 +19,11 @@ from torchest.data.formats.lines import read_lines
 from torchest.data.formats.once import warn_once
 from torchest.data.formats.reader import FilePosition
 from torchest.data.formats.storage import File
-from torchest.data.formats.table_reader import Sample, StoredRows, TableReader
+from torchest.data.formats.table_chunk import Stored, StoredRows
+from torchest.data.formats.table_reader import Sample, TableReader
 from torchest.data.formats.text_file import TextFile, check_encoding
 
 _SAMPLE_BYTES = 1 << 19  # the blocks that hold this much of a file decide its columns
-
-Parsed = tuple[dict[str, pa.Array], Faults]
 
 
 class JsonLinesReader(TableReader):
@@ -86,14 +85,13 @@ class JsonLinesReader(TableReader):
 
     def _rows(self, file: File, mark: FilePosition, names: Sequence[str]) -> Iterator[StoredRows]:
         for own, block in self._blocks(file, mark):
-            parse = functools.partial(self._parse, file, block, not own.row)
-            if names is not self._names:
-                parse = functools.partial(self._as_written, file, block, names)
-            load = functools.partial(_select, functools.cache(parse))
+            load = functools.partial(self._as_written, file, block)
+            if names is self._names:
+                load = functools.partial(self._parse, file, block, not own.row)
             yield StoredRows(own, block.size, load, block.where)
 
-    def _parse(self, file: File, block: JsonBlock, is_first: bool) -> Parsed:
-        fields = {name: self._fields[name] for name in self._names if name in self._fields}
+    def _parse(self, file: File, block: JsonBlock, is_first: bool, names: Sequence[str]) -> Stored:
+        fields = {name: self._fields[name] for name in names if name in self._fields}
         regular = block.regular_columns(fields, other_keys=False) if self._reads_all_keys else None
         if regular is None:
             self._report_other_key(block, {field.key for field in fields.values()})
@@ -124,7 +122,7 @@ class JsonLinesReader(TableReader):
                 )
                 return
 
-    def _as_written(self, file: File, block: JsonBlock, names: Sequence[str]) -> Parsed:
+    def _as_written(self, file: File, block: JsonBlock, names: Sequence[str]) -> Stored:
         """The columns `names`, each in the type that its values in this block need."""
         rows, header = [], self._header or Header([], file.path)
         for row in block.objects():
@@ -137,13 +135,7 @@ class JsonLinesReader(TableReader):
         }, Faults()
 
 
-def _select(parse: Callable[[], Parsed], start: int, stop: int) -> dict[str, pa.Array]:
-    columns, faults = parse()
-    span = faults.span(start, stop)
-    return {name: values[span] for name, values in columns.items()}
-
-
-def _parse_each(block: JsonBlock, fields: dict[str, Field]) -> Parsed:
+def _parse_each(block: JsonBlock, fields: dict[str, Field]) -> Stored:
     rows, faults = [], Faults()
     for at, row in enumerate(block.objects()):
         try:

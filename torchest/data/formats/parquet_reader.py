@@ -15,13 +15,14 @@ from torchest.core.errors import InputError, RecordError
 from torchest.data.formats import storage
 from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
+from torchest.data.formats.faults import Faults
 from torchest.data.formats.header import Header
 from torchest.data.formats.reader import FilePosition
 from torchest.data.formats.storage import File
+from torchest.data.formats.table_chunk import Stored, StoredRows
 from torchest.data.formats.table_reader import (
     RowCursor,
     Sample,
-    StoredRows,
     TableReader,
     chunk_bytes,
     flattened,
@@ -70,7 +71,7 @@ class ParquetReader(TableReader):
         first = {}
         for rows in self._rows(file, FilePosition(), numbers) if numbers else ():
             with contextlib.suppress(RecordError):
-                first = rows.load(0, rows.size)
+                first, _ = rows.load(numbers)
                 break
         self._types.update((name, (field.type, file.path)) for name, field in fields.items())
         return [
@@ -84,7 +85,6 @@ class ParquetReader(TableReader):
             parquet = source.parquet()
             header = Header(parquet.schema_arrow.names, file.path)
             found = {n: header.names[at] for n, at in self._locate(file, header, names).items()}
-            # Whole chunks are conformed, so that no value depends on the range that is loaded.
             conform = functools.partial(self._conform, file) if names is self._names else None
             for number in range(parquet.num_row_groups):
                 group = parquet.metadata.row_group(number)
@@ -194,8 +194,8 @@ class _RowGroup:
         self._columns: dict[str, pa.Array] = {}
         self._damage = ""
 
-    def load(self, first: int, count: int, start: int, stop: int) -> dict[str, pa.Array]:
-        """A range within the chunk of `count` rows that starts at row `first` of the file."""
+    def load(self, first: int, count: int, names: Sequence[str]) -> Stored:
+        """The chunk of `count` rows that starts at row `first` of the file."""
         if self._damage:
             raise RecordError(self._damage)
         if self._first != first and self._stored_names:
@@ -204,7 +204,7 @@ class _RowGroup:
             except RecordError as error:
                 self._damage = str(error)
                 raise
-        return {name: values[start:stop] for name, values in self._columns.items()}
+        return {name: self._columns[name] for name in names if name in self._columns}, Faults()
 
     def _decode(self, first: int, count: int) -> dict[str, pa.Array]:
         with self._source.decoding(_place(self._source.file, first, 0)):

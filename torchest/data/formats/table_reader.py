@@ -1,8 +1,6 @@
 """Files of named columns: deciding the columns once, and finding them in each file."""
 
 import abc
-import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -11,14 +9,15 @@ from typing import NamedTuple
 import pyarrow as pa
 import torch
 
-from torchest.core.errors import InputError, RecordError
+from torchest.core.errors import InputError
 from torchest.data.formats import storage
-from torchest.data.formats.column import Column, RoundedIdError, all_whole
+from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
 from torchest.data.formats.header import Header
-from torchest.data.formats.reader import Chunk, FilePosition, FormatReader, RowLocator
+from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.formats.storage import File
-from torchest.data.formats.table_part import TablePart
+from torchest.data.formats.table_chunk import StoredRows, TableChunk
+from torchest.data.formats.table_part import TableLayout
 
 
 class Sample(NamedTuple):
@@ -27,63 +26,6 @@ class Sample(NamedTuple):
     header: Header
     has_rows: bool
     columns: Callable[[list[str]], list[Column]]
-
-
-class StoredRows(NamedTuple):
-    """Consecutive rows of a file.
-
-    Attributes:
-        load: Returns the values from a start to a stop as they are stored, for the wanted columns
-            that the file has.
-        parse: Prepares one column's stored values for `Column.finish`.
-    """
-
-    mark: FilePosition
-    size: int
-    load: Callable[[int, int], dict[str, pa.Array]]
-    where: RowLocator
-    parse: Callable[[Column, pa.Array, RowLocator], pa.Array] = lambda _, values, __: values
-
-
-class _Finisher:
-    """Finishes any range of `rows`. Whether a row is bad does not depend on the range."""
-
-    def __init__(self, file: File, rows: StoredRows) -> None:
-        self._file, self._rows = file, rows
-        self._fractions: dict[str, bool] = {}
-
-    def finish(self, columns: Sequence[Column], start: int, stop: int) -> pa.RecordBatch:
-        stored, arrays = self._rows.load(start, stop), []
-        for column in columns:
-            if column.name in stored:
-                arrays.append(self._column(column, stored[column.name], start))
-            else:
-                text = self._file.partition().get(column.name)
-                arrays.append(column.constant(text, stop - start, lambda _: self._file.path))
-        return pa.RecordBatch.from_arrays(arrays, [column.name for column in columns])
-
-    def _column(self, column: Column, values: pa.Array, start: int) -> pa.Array:
-        def where(row: int) -> str:
-            return self._rows.where(start + row)
-
-        try:
-            return column.finish(self._rows.parse(column, values, where), where)
-        except RoundedIdError:  # unless a fraction elsewhere in the chunk shows a measurement
-            lenient = dataclasses.replace(column, may_hold_ids=False)
-            if column.name not in self._fractions:
-                wide = dataclasses.replace(lenient, dtype=torch.float64, classes=None, default=0)
-                self._fractions[column.name] = self._has_fraction(wide, 0, self._rows.size)
-            if not self._fractions[column.name]:
-                raise
-            return self._column(lenient, values, start)
-
-    def _has_fraction(self, column: Column, start: int, stop: int) -> bool:
-        try:
-            return not all_whole(flattened(self.finish([column], start, stop)[0]))
-        except RecordError:
-            middle = (start + stop) // 2
-            halves = ((start, middle), (middle, stop)) if start < middle else ()
-            return any(self._has_fraction(column, *half) for half in halves)
 
 
 def flattened(values: pa.Array) -> pa.Array:
@@ -141,7 +83,7 @@ class TableReader(FormatReader):
         if absent := [name for name in pending if name not in columns]:
             raise first.header.missing(absent[0])
         self._columns = [columns[name] for name in self._names]
-        self._kind = repr((self.label, self.schema))
+        self.layout = TableLayout(self._columns, self.label)
 
     @abc.abstractmethod
     def _sample(self, file: File) -> Sample | None:
@@ -161,11 +103,7 @@ class TableReader(FormatReader):
 
     def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
         for rows in self._rows(file, mark, self._names):
-            yield Chunk(rows.mark, rows.size, functools.partial(self._load, _Finisher(file, rows)))
-
-    def part(self, rows: pa.RecordBatch) -> TablePart:
-        """Rows that this reader, or one like it, has finished."""
-        return TablePart(rows, self.label, self._kind, max(rows.nbytes // max(len(rows), 1), 1))
+            yield Chunk(rows.mark, rows.size, TableChunk(file, rows, self.layout).load)
 
     def stored(self, names: Sequence[str]) -> RowCursor:
         """The columns `names` as the files hold them, with no type or default applied."""
@@ -174,7 +112,9 @@ class TableReader(FormatReader):
             folders = file.partition()
             for rows in self._rows(file, FilePosition(), names):
                 constants = {name: pa.repeat(folders.get(name), rows.size) for name in names}
-                yield pa.table(constants | rows.load(0, rows.size))
+                columns, faults = rows.load(names)
+                faults.span(0, rows.size)
+                yield pa.table(constants | columns)
 
         return RowCursor(itertools.chain.from_iterable(map(tables, self.files)))
 
@@ -186,9 +126,6 @@ class TableReader(FormatReader):
                 fix = f"If only some files have it, pass defaults={{{name!r}: ...}}."
                 raise InputError(f"{header.missing(name)} {fix if self.files[1:] else ''}".strip())
         return found
-
-    def _load(self, finisher: _Finisher, start: int, stop: int) -> TablePart:
-        return self.part(finisher.finish(self._columns, start, stop))
 
     def _partition_column(self, key: str) -> Column:
         """int64 if every folder's value is an integer without leading zeros, otherwise text."""
