@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow chaos differential soak bench docs wheel install
+.PHONY: demo test lint quick slow chaos differential fuzz soak bench docs wheel install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -31,11 +31,15 @@ chaos: install  ## Random kills, freezes and partitions of every role
 differential: install  ## Many more generated jobs and inputs than `make test` tries
 	TORCHEST_EXAMPLES=$${TORCHEST_EXAMPLES:-500} $(BIN)/pytest --timeout 0 tests/differential tests/data/test_differential.py
 
+fuzz: install  ## Generated input for the C extension, under AddressSanitizer
+	$(BIN)/python -m tests.fuzz
+
 soak: install  ## 100,000 steps and 500 checkpoints, watching every role for leaks
 	$(BIN)/python -m tests.soak
 
 bench: install .venv-peers .venv-tensorflow  ## Against hand-written loops and other trainers
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.input
 	$(BIN)/python -m benchmarks.table
 	$(BIN)/python -m benchmarks.traffic
 
@@ -56,7 +60,7 @@ wheel: install  ## Build the sdist and the wheel, and try them outside the check
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg
+$(INSTALLED): setup.cfg setup.py $(wildcard torchest/core/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[data,serve,s3,zmq,examples,dev]"

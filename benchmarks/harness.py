@@ -9,7 +9,12 @@ import sys
 import tempfile
 import time
 
-ENVIRONMENTS = {"peers": ".venv-peers/bin/python", "tf_estimator": ".venv-tensorflow/bin/python"}
+TENSORFLOW = ".venv-tensorflow/bin/python"
+ENVIRONMENTS = {
+    "peers": ".venv-peers/bin/python",
+    "tf_estimator": TENSORFLOW,
+    "tf_data": TENSORFLOW,
+}
 
 
 class Side:
@@ -81,10 +86,8 @@ def compare(title, figure, sides, target, rounds, tolerance=0.02):
         met = ratio <= target[1] if target[0] == "<=" else ratio >= target[1]
         verdict = f"target {target[0]} {target[1]}: {'met' if met else 'MISSED'}" * (number == 1)
         spread = f"{medians[number]:.6g} ({min(values):.6g} to {max(values):.6g})"
-        print(
-            f"  {label:22}{spread:34}x {ratio:<6.2f}learned {learned[number]:<7.3f}{verdict}",
-            flush=True,
-        )
+        accuracy = f"learned {learned[number]:<7.3f}" * ("learned" in own[0])
+        print(f"  {label:22}{spread:34}x {ratio:<6.2f}{accuracy}{verdict}", flush=True)
     if max(learned) - min(learned) > tolerance:
         raise SystemExit(
             "The sides did not learn the same thing, so their times cannot be compared."

@@ -1,11 +1,13 @@
-"""Moving strings between Python objects and flat buffers."""
+"""Building, copying and cutting flat columns."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from torchest.core import native
-from torchest.core.flat import FlatText
+from torchest.core.flat import FlatText, Ragged
 
 
 def flat_bytes(items: Sequence[bytes]) -> FlatText:
@@ -29,6 +31,19 @@ def _views(text: FlatText) -> list[memoryview]:
 def _consecutive(data: bytes, sizes: np.ndarray) -> FlatText:
     stops = sizes.cumsum()
     return FlatText(np.frombuffer(data, np.uint8), stops - sizes, stops, bytes)
+
+
+def split(column: np.ndarray | FlatText | Ragged, bounds: Sequence[int]) -> list[Any]:
+    """The rows between consecutive `bounds`. It is faster than slicing for each pair."""
+    spans = itertools.pairwise(bounds)
+    if isinstance(column, np.ndarray):
+        return [column[a:b] for a, b in spans]
+    if isinstance(column, FlatText):
+        data, starts, stops = column.data, column.starts, column.stops
+        return [FlatText(data, starts[a:b], stops[a:b], column.dtype) for a, b in spans]
+    offsets = column.offsets
+    own_offsets = [offsets[a : b + 1] - offsets[a] for a, b in spans]
+    return list(map(Ragged, split(column.values, offsets.take(bounds).tolist()), own_offsets))
 
 
 def is_utf8(text: FlatText) -> bool:

@@ -22,6 +22,7 @@ from torchest.feature_column.columns import (
 )
 from torchest.feature_column.feature_types import TYPE_CODES
 from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.text_buckets import TextBuckets
 
 EncodedTensors = dict[str, torch.Tensor]
 
@@ -45,8 +46,17 @@ class NumericBlock:
 
     def encode(self, raw: RawBatch) -> EncodedTensors:
         """The normalized `values`, as float32."""
+        given = raw.equal_tensors(self._raw_scalars) if raw.has_flat else None
+        if given and given[0].numel() == raw.rows:
+            return {"values": torch.stack(given, 1).reshape(raw.rows, len(given))}
         values = [column.values(raw) for column in self.columns]
         return {"values": torch.cat([part.to(values[0].device) for part in values], 1)}
+
+    @functools.cached_property
+    def _raw_scalars(self) -> list[str]:
+        """The columns' keys, if each column is one number that is taken as it is."""
+        plain = all(own.width == 1 and own.normalizer_fn is None for own in self.columns)
+        return [own.key for own in self.columns] if plain else []
 
     def check_finite(self, values: torch.Tensor, *, refuse: bool) -> None:
         """Names the columns whose `values` hold NaN or infinity, in an error or in a warning."""
@@ -98,7 +108,7 @@ class CategoricalBlock:
     apart: bool = False
     strict: bool = True
 
-    @property
+    @functools.cached_property
     def columns(self) -> tuple[CategoricalColumn, ...]:
         """The column of each bag."""
         return tuple(bag.column for bag in self.bags)
@@ -114,7 +124,7 @@ class CategoricalBlock:
         """The raw features that `crosses` hash directly. No column declares their type."""
         return tuple(sorted({k for c in self.crosses for k in c.keys if isinstance(k, str)}))
 
-    @property
+    @functools.cached_property
     def leaves(self) -> tuple[str, ...]:
         """The names of the tensors that a layer computes on."""
         weighted = any(bag.weighted for bag in self.bags)
@@ -125,12 +135,12 @@ class CategoricalBlock:
 
         If there are plain keys, the leaf `TYPES` comes with them.
         """
-        found = [bag.column.ids(raw) for bag in self.bags]
-        widths = [own.ids.shape[1] for own in found]
+        groups = list(self._buckets.groups(raw))
+        widths = [width for _, own in groups for width in own]
         starts = [0, *itertools.accumulate(widths)]
         # All columns go through each operation together, since a call costs more than its values.
-        ids = np.concatenate([own.ids for own in found], axis=1)
-        given = np.concatenate([own.present for own in found], axis=1) & (ids >= 0)
+        ids = np.concatenate([own.ids for own, _ in groups], axis=1)
+        given = np.concatenate([own.present for own, _ in groups], axis=1) & (ids >= 0)
         sizes, first_rows = self._ranges.repeat(widths, axis=1)
         kept = given & (ids < sizes)
         if self.strict and np.count_nonzero(kept) != np.count_nonzero(given):
@@ -139,10 +149,11 @@ class CategoricalBlock:
         arrays = {}
         if "weights" in self.leaves:
             weights = kept.astype(np.float32)
-            for bag, own, span in zip(self.bags, found, itertools.pairwise(starts), strict=True):
-                if own.weights is not None or (bag.weighted and own.ids.shape[1] > 1):
-                    place_of = np.s_[:, slice(*span)]
-                    weights[place_of] = _weights(bag.combiner, own.weights, kept[place_of])
+            by_bag = (own.weights for own, its_widths in groups for _ in its_widths)
+            for bag, own, start, width in zip(self.bags, by_bag, starts, widths, strict=False):
+                if own is not None or (width > 1 and bag.weighted):
+                    span = np.s_[:, start : start + width]
+                    weights[span] = _weights(bag.combiner, own, kept[span])
             arrays["weights"] = _widened(weights, 0)
         ids += first_rows
         arrays = {"ids": _widened(np.where(kept, ids, self.padding), self.padding), **arrays}
@@ -152,6 +163,10 @@ class CategoricalBlock:
             codes = [TYPE_CODES.index(raw.types.get(key)) for key in self.plain_keys]
             arrays[TYPES] = np.full((len(ids), len(codes)), codes, np.int8)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    @functools.cached_property
+    def _buckets(self) -> TextBuckets:
+        return TextBuckets(self.columns)
 
     @functools.cached_property
     def _ranges(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -53,6 +53,8 @@ class RawBatch:
         types: The type in which each plain key of a cross is hashed. A key that the given types
             lack is added as it is read.
         training: Whether a key of another type is refused, and not converted.
+        features: The features as they are stored, which `column` checks.
+        has_flat: Whether any feature may be a flat column.
     """
 
     def __init__(
@@ -67,7 +69,8 @@ class RawBatch:
                 'Give batches such as ({"age": ages, "city": cities}, labels).'
             )
         self.types, self.training = dict(types or {}), training
-        self._features = flat.stored(features) if isinstance(features, flat.LazyDict) else features
+        self.has_flat = isinstance(features, flat.LazyDict)
+        self.features = flat.stored(features) if self.has_flat else features
         self._results: dict[object, Any] = {}
         self._first: tuple[str, int] | None = None
 
@@ -82,17 +85,26 @@ class RawBatch:
 
         A gap in a pandas or an Arrow column reads as NaN.
         """
-        value = self._get(key)
+        value = self.column(key)
         if isinstance(value, torch.Tensor):
             return value.to_dense()
         value = flat.to_objects(value)
-        if hasattr(self._features[key], "to_numpy") and _holds_objects(value):
+        if hasattr(self.features[key], "to_numpy") and _holds_objects(value):
             value = [np.nan if _is_missing(row) else row for row in value]
         return read_numbers(value, f"Feature {key!r}")
 
+    def equal_tensors(self, keys: Sequence[str]) -> list[torch.Tensor] | None:
+        """Some features, if they are all ordinary float32 tensors on the CPU, and of one shape."""
+        found: list[Any] = list(map(self.features.get, keys))
+        if set(map(type, found)) != {torch.Tensor}:
+            return None
+        first = self.column(keys[0])
+        kinds = {(own.shape, own.dtype, own.is_cpu, own.layout) for own in found}
+        return found if kinds == {(first.shape, torch.float32, True, torch.strided)} else None
+
     def cells(self, key: str) -> PaddedValues:
         """A feature that has any number of values in each row."""
-        return self.cached(key, lambda _: read_cells(self._get(key), f"Feature {key!r}"))
+        return self.cached(key, lambda _: read_cells(self.column(key), f"Feature {key!r}"))
 
     def categories(self, key: str, kind: str) -> PaddedValues:
         """A feature of text or of integers. Outside a list, `""` and -1 are missing values."""
@@ -118,15 +130,21 @@ class RawBatch:
         """The fingerprint of each of the `cells` of text or integers that is present."""
         return self.cached(("hashes", key), lambda _: _hashes(self.cells(key)))
 
-    def _get(self, key: str) -> Any:
-        if key not in self._features:
-            names = [str(name) for name in self._features]
+    @property
+    def rows(self) -> int:
+        """The number of rows of the features that have been read."""
+        return self._first[1] if self._first else 0
+
+    def column(self, key: str) -> Any:
+        """A feature that has as many rows as the others. It may be flat."""
+        if key not in self.features:
+            names = [str(name) for name in self.features]
             if any(name.startswith("encoded/") for name in names):
                 hint = "They were encoded for other columns: give the encoder the model's own."
             else:
                 hint = suggest(key, names)
             raise InputError(f"A column needs the feature {key!r}, which the batch lacks. {hint}")
-        if isinstance(value := self._features[key], flat.FLAT):
+        if isinstance(value := self.features[key], flat.FLAT):
             rows: int | None = len(value)
         else:
             rows = nest.leaf_rows(value := as_column(value))

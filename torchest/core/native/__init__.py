@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 SpanArrays = tuple[np.ndarray, np.ndarray, np.ndarray]
 
+INT64 = np.dtype(np.int64)
+
 
 @functools.cache
 def loops() -> "Loops | None":
@@ -38,4 +40,4 @@ def loops() -> "Loops | None":
 def spans_of(text: FlatText) -> SpanArrays:
     """`text` in the form that the extension reads."""
     contiguous = np.ascontiguousarray
-    return contiguous(text.data), contiguous(text.starts, "i8"), contiguous(text.stops, "i8")
+    return contiguous(text.data), contiguous(text.starts, INT64), contiguous(text.stops, INT64)

@@ -1,10 +1,15 @@
 from typing import Protocol, type_check_only
 
+import numpy as np
+
 from torchest.core.native import SpanArrays
 
 # See `Column` in examples.c: name, kind, in feature_lists, size, fixed, default.
 _Wanted = tuple[bytes, int, bool, int, bool, bytes | None]
 _Found = tuple[bytearray, bytearray, bytearray, bytearray]
+# See buckets.c: the strings and the offsets of their rows; and the keys, buckets and hash key.
+TextKey = tuple[SpanArrays, np.ndarray | None]
+TextBag = tuple[tuple[TextKey, ...], int, int]
 
 @type_check_only
 class Loops(Protocol):
@@ -18,3 +23,6 @@ class Loops(Protocol):
     ) -> list[_Found] | None: ...
     def fingerprint_text(self, text: SpanArrays, /) -> bytearray: ...
     def fingerprint_integers(self, numbers: object, /) -> bytearray: ...
+    def bucket_text(
+        self, columns: tuple[TextBag, ...], rows: int, /
+    ) -> tuple[bytearray, bytearray]: ...

@@ -34,10 +34,12 @@ int to_spans(PyObject *arrays, void *spans) {
     return 1;
 }
 
-PyObject *span_error(void) {
-    PyErr_SetString(PyExc_ValueError, "A span lies outside its buffer.");
+PyObject *value_error(const char *message) {
+    PyErr_SetString(PyExc_ValueError, message);
     return NULL;
 }
+
+PyObject *span_error(void) { return value_error("A span lies outside its buffer."); }
 
 // Adds the size of the strings to `*size`, up to `room`. Unless `out` is NULL, copies them there.
 static bool copy(const Spans *pieces, size_t count, char *out, size_t room, size_t *size) {

@@ -8,6 +8,7 @@ enum { BYTES = 1, FLOATS = 2, INTEGERS = 3 };  // the fields of a Feature
 
 typedef struct {
     View name;
+    uint64_t key;     // see key_of
     int kind;
     int listed;       // whether it is one of the feature_lists, with a cell for each step
     Py_ssize_t size;  // a cell has this many values, or, unless `fixed`, any multiple of that
@@ -66,30 +67,35 @@ static inline bool open_feature(View feature, int *kind, View *list) {
     return known && take_field(&feature, *kind, list) && !size_of(feature);
 }
 
-static inline bool add_cell(Column *column, View list) {
-    size_t count = 0, size = (size_t)column->size;
-    for (View item; size_of(list);) {
-        if (!take_field(&list, 1, &item)) return false;  // numbers that are not packed end here
-        if (column->kind == BYTES) {
-            append(&column->values, item.at, size_of(item));
-            append64(&column->ends, column->values.size);
-            count++;
-        } else if (column->kind == FLOATS) {
-            if (size_of(item) % 4) return false;
-            append(&column->values, item.at, size_of(item));
-            count += size_of(item) / 4;
-        } else {
-            for (uint64_t number; size_of(item); count++) {
-                if (!take_varint(&item, &number)) return false;
-                append64(&column->values, number);
-            }
+// Adds one string, or some packed numbers. The bytes up to `end` may be read.
+HOT bool add_item(Column *column, View item, const uint8_t *end, size_t *count) {
+    if (column->kind == INTEGERS) {
+        for (uint64_t number; size_of(item); ++*count) {
+            if (!take_varint(&item, &number)) return false;
+            append64(&column->values, number);
         }
+        return true;
     }
+    append_view(&column->values, item, end);
+    if (column->kind == BYTES) append64(&column->ends, column->values.size);
+    *count += column->kind == BYTES ? 1 : size_of(item) / 4;
+    return column->kind == BYTES || size_of(item) % 4 == 0;
+}
+
+HOT bool end_cell(Column *column, size_t count) {
+    size_t size = (size_t)column->size;
     column->cells++;
     column->count += count;
     if (column->fixed) return count == size;
     append64(&column->cell_ends, column->count);
-    return size == 1 || count % size == 0;
+    return size < 2 || count % size == 0;
+}
+
+HOT bool add_cell(Column *column, View list) {
+    size_t count = 0;
+    for (View item; size_of(list);)  // numbers that are not packed are declined here
+        if (!take_field(&list, 1, &item) || !add_item(column, item, list.end, &count)) return false;
+    return end_cell(column, count);
 }
 
 // Adds a record's value list or, to a `listed` column, its feature list.
@@ -105,29 +111,72 @@ static inline bool add_row(Column *column, View content) {
     return true;
 }
 
+// A name of under eight bytes as a number, or a longer one's hash. The bytes up to `end` may be read.
+HOT uint64_t key_of(View name, const uint8_t *end) {
+    uint64_t word = 0;
+    if (size_of(name) >= 8) return fingerprint(name);
+    if (end - name.at >= 8) return load64(name.at) & ~(UINT64_MAX << 8 * size_of(name));
+    memcpy(&word, name.at, size_of(name));
+    return word;
+}
+
 // The slot that holds a column, or the empty one where it belongs.
-static inline Column **slot_of(const Table *table, View name, int listed) {
+HOT Column **slot_of(const Table *table, View name, uint64_t key, int listed) {
     size_t size = size_of(name);
-    for (size_t at = fingerprint(name);; at++) {
+    for (size_t at = key * 0x9E3779B97F4A7C15 >> 40;; at++) {
         Column **slot = table->slots + (at & table->mask), *held = *slot;
         if (!held) return slot;
-        bool alike = held->listed == listed && size_of(held->name) == size;
-        if (alike && !memcmp(held->name.at, name.at, size)) return slot;
+        bool alike = held->key == key && held->listed == listed && size_of(held->name) == size;
+        if (alike && (size < 8 || !memcmp(held->name.at, name.at, size))) return slot;
     }
+}
+
+// Takes the commonest entry of a map of features at one look: under 128 bytes, with one item.
+HOT bool take_small_entry(View *map, View *name, int *kind, View *item) {
+    if (size_of(*map) < 12) return false;
+    const uint8_t *at = map->at;
+    uint64_t size = at[1], name_size = at[3];
+    if ((load32(at) & 0x80FF80FF) != 0x000A000A || size < name_size + 8 || size + 2 > size_of(*map))
+        return false;
+    // Three nested fields follow the name, each with a tag and a size. Only the second tag varies.
+    uint64_t heads = load64(at + name_size + 2) >> 16, item_size = size - name_size - 8;
+    *kind = heads >> 19 & 3;
+    uint64_t expected = 0x000A02020412 + item_size * 0x010001000100 + ((uint64_t)*kind << 19);
+    if (heads != expected || !*kind) return false;
+    *name = (View){at + 4, at + 4 + name_size};
+    *item = (View){at + name_size + 10, at + size + 2};
+    map->at = item->end;
+    return true;
+}
+
+// Notes that record `row` has a column's feature. Returns false if it must not.
+HOT bool claim(Column *column, int kind, size_t row) {
+    if (column->named > row || (kind && kind != column->kind)) return false;
+    column->named = row + 1;
+    return true;
 }
 
 // Adds the map of features, or of feature lists, of record `row`.
 static bool add_map(const Table *table, View map, int listed, size_t row) {
     for (View entry, name, content; size_of(map);) {
-        if (!take_field(&map, 1, &entry) || !take_field(&entry, 1, &name)) return false;
-        if (!take_field(&entry, 2, &content) || size_of(entry)) return false;
-        int kind = 0;
-        if (!listed && !open_feature(content, &kind, &content)) return false;
-        Column *column = *slot_of(table, name, listed);
+        int kind;
+        bool is_small = !listed && take_small_entry(&map, &name, &kind, &content);
+        if (!is_small) {
+            if (!take_field(&map, 1, &entry) || !take_field(&entry, 1, &name)) return false;
+            if (!take_field(&entry, 2, &content) || size_of(entry)) return false;
+            kind = 0;
+            if (!listed && !open_feature(content, &kind, &content)) return false;
+        }
+        Column *column = *slot_of(table, name, key_of(name, map.end), listed);
         if (!column) continue;
-        if (column->named > row || (kind && kind != column->kind)) return false;
-        column->named = row + 1;
-        if ((listed || kind) && !add_row(column, content)) return false;
+        if (!claim(column, kind, row)) return false;
+        if (is_small) {
+            size_t count = 0;
+            column->rows++;
+            if (!add_item(column, content, map.end, &count) || !end_cell(column, count)) return false;
+        } else if ((listed || kind) && !add_row(column, content)) {
+            return false;
+        }
     }
     return true;
 }
@@ -150,13 +199,11 @@ static bool read_column(PyObject *given, Column *column, size_t rows) {
     if (!PyArg_ParseTuple(given, "y#ipnpz#", &name, &name_size, &column->kind, &column->listed,
                           &column->size, &column->fixed, &fallback, &fallback_size))
         return false;
-    if (column->size < 1) {
-        PyErr_SetString(PyExc_ValueError, "A column's size must be at least 1.");
-        return false;
-    }
+    if (column->size < 1) return value_error("A column's size must be at least 1.");
     column->name = view_of(name, name_size);
+    column->key = key_of(column->name, column->name.end);
     if (fallback) column->fallback = view_of(fallback, fallback_size);
-    grow(&column->values, 4 * rows);
+    grow(&column->values, 4 * rows + 16);
     Vector *offsets[] = {&column->ends, &column->cell_ends, &column->row_ends};
     bool used[] = {column->kind == BYTES, !column->fixed, column->listed};
     for (int i = 0; i < 3; i++)
@@ -180,7 +227,7 @@ static PyObject *parse(const Table *table, PyObject *wanted, const Spans *record
     for (size_t i = 0; i < table->count; i++) {
         Column *column = table->columns + i;
         if (!read_column(PyTuple_GetItem(wanted, (Py_ssize_t)i), column, records->count)) return NULL;
-        *slot_of(table, column->name, column->listed) = column;
+        *slot_of(table, column->name, column->key, column->listed) = column;
     }
     size_t row = 0;
     // For one record, taking the GIL back could cost far more than the parsing.

@@ -6,7 +6,6 @@ static const uint64_t K0 = 0xC3A5C85C97CB3127, K1 = 0xB492B66FBE98F273, K2 = 0x9
 typedef struct { uint64_t low, high; } Pair;
 
 static inline uint64_t rotate(uint64_t value, int by) { return value >> by | value << (64 - by); }
-static inline uint64_t fold(uint64_t value) { return value ^ value >> 47; }
 
 static inline uint64_t combine(uint64_t first, uint64_t second, uint64_t factor) {
     return fold((second ^ fold((first ^ second) * factor)) * factor) * factor;
@@ -91,9 +90,6 @@ static uint64_t fingerprint_decimal(uint64_t bits) {
     if (negative) *--at = '-';
     return fingerprint((View){at, end});
 }
-
-// Taking the GIL back from a busy thread costs far more than hashing a batch's column.
-static PyThreadState *release_for(size_t count) { return count > 16384 ? PyEval_SaveThread() : NULL; }
 
 PyObject *fingerprint_text(PyObject *Py_UNUSED(module), PyObject *args) {
     Spans spans;

@@ -13,6 +13,12 @@
 #error "The loops read little-endian numbers. The NumPy code serves on this machine."
 #endif
 
+#ifdef __GNUC__
+#define HOT static inline __attribute__((always_inline))
+#else
+#define HOT static inline
+#endif
+
 // The bytes from `at` up to `end`.
 typedef struct { const uint8_t *at, *end; } View;
 
@@ -25,6 +31,13 @@ typedef struct { uint8_t *data; size_t size, capacity; bool failed; } Vector;
 static inline size_t size_of(View view) { return (size_t)(view.end - view.at); }
 static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
 static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
+
+static inline uint64_t fold(uint64_t value) { return value ^ value >> 47; }
+
+// Releases the GIL for many strings. Taking it back from a busy thread costs more than a few do.
+static inline PyThreadState *release_for(size_t count) {
+    return count > 65536 ? PyEval_SaveThread() : NULL;
+}
 
 static inline View view_of(const char *data, Py_ssize_t size) {
     return (View){(const uint8_t *)data, (const uint8_t *)data + size};
@@ -48,9 +61,20 @@ static inline void append(Vector *vector, const void *data, size_t size) {
 
 static inline void append64(Vector *vector, uint64_t value) { append(vector, &value, 8); }
 
+// The bytes up to `end` may be read. A copy of a fixed size is one instruction, and not a call.
+HOT void append_view(Vector *vector, View view, const uint8_t *end) {
+    if (size_of(view) <= 16 && end - view.at >= 16 && vector->capacity - vector->size >= 16) {
+        memcpy(vector->data + vector->size, view.at, 16);
+        vector->size += size_of(view);
+    } else {
+        append(vector, view.at, size_of(view));
+    }
+}
+
 // arrays.c
 PyObject *to_bytearray(const Vector *vector);
 int to_spans(PyObject *arrays, void *spans);
+PyObject *value_error(const char *message);
 PyObject *span_error(void);
 PyObject *gather(PyObject *module, PyObject *args);
 
@@ -61,6 +85,9 @@ PyObject *count_intact(PyObject *module, PyObject *args);
 
 // examples.c
 PyObject *parse_examples(PyObject *module, PyObject *args);
+
+// buckets.c
+PyObject *bucket_text(PyObject *module, PyObject *args);
 
 // fingerprints.c
 uint64_t fingerprint(View text);

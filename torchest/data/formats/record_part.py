@@ -1,6 +1,5 @@
 """Records that have been read from a file, and are verified and parsed only when they are used."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torchest.core import native
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import RecordError
 from torchest.core.flat import FlatText
-from torchest.core.spans import gathered
+from torchest.core.spans import gathered, split
 from torchest.data.blocks import Part, Piece
 from torchest.data.formats import example
 from torchest.data.formats.labels import encode_labels
@@ -60,11 +59,11 @@ class Records(Part):
         return Records(self.decoding, framed[index], paths[index], offsets[index])
 
     def batches(self, bounds: Sequence[int]) -> list[Any]:
-        spans = list(itertools.starmap(slice, itertools.pairwise(bounds)))
         if (features := self.decoding.features) is None:
-            return list(map(self._verified().to_objects().__getitem__, spans))
-        columns = self._columns(features).items()
-        batches = [{name: column[span] for name, column in columns} for span in spans]
+            return split(self._verified().to_objects(), bounds)
+        columns = self._columns(features)
+        by_batch = zip(*(split(column, bounds) for column in columns.values()), strict=True)
+        batches = [dict(zip(columns, own, strict=True)) for own in by_batch]
         if self.pads:
             batches = [example.pad_columns(batch, features) for batch in batches]
         return [batch_of(batch, self.decoding.label) for batch in batches]
