@@ -5,11 +5,13 @@ This is the common case of large files, and it takes a third of the time that Ar
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from torchest.core.flat import FlatText
 from torchest.data.features import numpy_dtype
 from torchest.data.formats.column import Column
 from torchest.data.formats.packed_text import PackedText
@@ -23,12 +25,13 @@ _u64 = np.uint64
 
 
 class Grid(Sequence[pa.Array]):
-    """The columns of `text`. Cell `[column, row]` starts after `edges` there, up to the next."""
+    """The columns of `text`. `marks` are -1, and then the offset of what ends each cell."""
 
-    def __init__(self, text: bytes, edges: np.ndarray) -> None:
-        self._data, self._edges = np.frombuffer(text, np.uint8), edges
+    def __init__(self, text: bytes, marks: np.ndarray, width: int) -> None:
+        self._data = np.frombuffer(text, np.uint8)
+        self._before, self._after = marks[:-1].reshape(-1, width), marks[1:].reshape(-1, width)
         self._columns: dict[int, pa.Array] = {}
-        self.rows = edges.shape[1]
+        self.rows = len(self._after)
 
     @classmethod
     def of(cls, text: bytes, delimiter: str, width: int) -> "Grid | None":
@@ -42,17 +45,15 @@ class Grid(Sequence[pa.Array]):
         marks = np.concatenate(found)
         if len(marks) != lines * width + 1 or (data[marks[width::width]] != ord("\n")).any():
             return None
-        edges = np.empty((width + 1, lines), np.int32)
-        edges[0], edges[1:] = marks[:-1:width], marks[1:].reshape(lines, width).T
-        return cls(text, edges)
+        return cls(text, marks, width)
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return self._after.shape[1]
 
     def __getitem__(self, column: int) -> pa.Array:  # type: ignore[override]
         if column not in self._columns:
             offsets = np.empty((self.rows, 2), np.int64)
-            offsets[:, 0], offsets[:, 1] = self._edges[column] + 1, self._edges[column + 1]
+            offsets[:, 0], offsets[:, 1] = self._before[:, column] + 1, self._after[:, column]
             # Every second string of this array is what lies between two of the cells.
             buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self._data)]
             both = pa.Array.from_buffers(pa.large_string(), max(2 * self.rows - 1, 0), buffers)
@@ -78,27 +79,30 @@ class Grid(Sequence[pa.Array]):
     def _spans(
         self, columns: Sequence[Column], places: Mapping[str, int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        chosen = np.array([places[column.name] for column in columns])
-        starts = self._edges[chosen]
-        starts += 1
-        return starts, self._edges[chosen + 1]
+        """Where the cells start and stop, in the shape `[rows, columns]`."""
+        chosen: Any = [places[column.name] for column in columns]
+        if chosen == list(range(chosen[0], chosen[-1] + 1)):
+            chosen = slice(chosen[0], chosen[-1] + 1)
+        return self._before[:, chosen] + 1, self._after[:, chosen]
 
     def _text(
         self, columns: Sequence[Column], starts: np.ndarray, stops: np.ndarray, trim: bool
     ) -> PackedText | None:
-        for column, own_starts, own_stops in zip(columns, starts, stops, strict=True):
-            if column.default not in ("", b"") and (own_starts == own_stops).any():
-                return None
+        # A shuffle would keep whole lines in memory, however little of them is used.
+        if 4 * (stops[::16] - starts[::16]).sum() < len(self._data) // 16:
+            return None
+        checked = [at for at, column in enumerate(columns) if column.default not in ("", b"")]
+        if (starts[:, checked] == stops[:, checked]).any():
+            return None
         if trim and self._may_have_spaces(starts, stops):
             return None
-        text = PackedText.at(self._data, starts, stops)
-        # A shuffle would keep all of the block in memory, however little of it is used.
-        return text if 4 * (int(stops.sum()) - int(starts.sum())) > len(self._data) else None
+        lines = FlatText.of(self._data, np.append(0, self._after[:, -1] + 1), bytes)
+        return PackedText.at(lines, starts, stops)
 
     def _may_have_spaces(self, starts: np.ndarray, stops: np.ndarray) -> bool:
         """Whether a cell starts or ends with a space, a control or a character beyond ASCII."""
-        signed, marks = self._data.view(np.int8), self._edges[1:].size
-        if self.rows and signed[self._edges[1, 0]] > ord(" "):
+        signed, marks = self._data.view(np.int8), self._after.size
+        if self.rows and signed[self._after[0, 0]] > ord(" "):
             marks = self.rows
         if np.count_nonzero(signed <= ord(" ")) == marks:
             return False
@@ -110,16 +114,17 @@ class Grid(Sequence[pa.Array]):
     ) -> dict[str, np.ndarray]:
         padded = np.append(self._data, np.zeros(8, np.uint8))
         words = np.ndarray(len(self._data), "<u8", padded, strides=(1,))  # one at every byte
+        sizes = np.subtract(stops.T, starts.T, order="C")
+        # A first cell that is too long or has a point saves the work on its column.
+        hopeful = np.flatnonzero(_integers(words[starts[:1].T], sizes[:, :1])[1])
         step, found = max(_PIECE_BYTES // 4 // max(self.rows, 1), 1), {}
-        for first in range(0, len(columns), step):
-            some = slice(first, first + step)
-            sizes = stops[some] - starts[some]
-            values, are_plain = _integers(words[starts[some]], sizes)
-            for column, own, size, is_plain in zip(
-                columns[some], values, sizes, are_plain, strict=True
+        for some in np.split(hopeful, range(step, len(hopeful), step)):
+            first_bytes = words[starts.T[some].astype(np.intp, order="C")]
+            for at, values, is_plain in zip(
+                some, *_integers(first_bytes, sizes[some]), strict=True
             ):
-                if is_plain and (numbers := _filled(column, own, size)) is not None:
-                    found[column.name] = numbers
+                if is_plain and (numbers := _filled(columns[at], values, sizes[at])) is not None:
+                    found[columns[at].name] = numbers
         return found
 
 
@@ -151,7 +156,7 @@ def _filled(column: Column, values: np.ndarray, sizes: np.ndarray) -> np.ndarray
     if column.may_hold_ids and np.abs(values).max(initial=0) >= FLOAT32_EXACT:
         return None
     numbers = values.astype(numpy_dtype(column.dtype))
-    if sizes.all():
+    if repr(column.default) in ("0", "0.0") or sizes.all():
         return numbers
     if column.default is None:
         return None

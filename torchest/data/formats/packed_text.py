@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchest.core.flat import FlatText
 from torchest.core.spans import gathered
 from torchest.data.formats.buffers import text_buffers
+
+_PIECE_CELLS = 1 << 14  # the temporary arrays for this many stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,30 +29,34 @@ class PackedText:
     bounds: np.ndarray
 
     @classmethod
-    def at(cls, data: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "PackedText":
-        """The cells at spans of `data`, which have the shape `[cells, rows]`."""
-        rows = FlatText(data, starts.min(0).astype(np.int64), stops.max(0).astype(np.int64), bytes)
+    def at(cls, rows: FlatText, starts: np.ndarray, stops: np.ndarray) -> "PackedText":
+        """The cells at spans of `rows.data`, which have the shape `[rows, cells]`."""
         is_short = (rows.stops - rows.starts).max(initial=0) < 2**16
-        bounds = np.empty((len(rows), 2, len(starts)), np.uint16 if is_short else np.int64)
-        first = rows.starts.astype(starts.dtype)
-        bounds[:, 0], bounds[:, 1] = (starts - first).T, (stops - first).T
+        bounds = np.empty((len(rows), 2, starts.shape[1]), np.uint16 if is_short else np.int64)
+        first = rows.starts.astype(starts.dtype)[:, None]
+        np.subtract(starts, first, out=bounds[:, 0], casting="unsafe")
+        np.subtract(stops, first, out=bounds[:, 1], casting="unsafe")
         return cls(rows, bounds)
 
     @classmethod
     def of(cls, columns: Sequence[pa.Array]) -> "PackedText":
-        """The cells of large string or large binary arrays that have no nulls."""
+        """The cells of Arrow's string or binary arrays. Nulls count as the bytes that they hide."""
         if len(columns) == 1:
             offsets, data = text_buffers(columns[0])
-            return cls.at(data, offsets[None, :-1], offsets[None, 1:])
-        binary = [column.view(pa.large_binary()) for column in columns]
-        nothing = pa.scalar(b"", pa.large_binary())
-        offsets, data = text_buffers(pc.binary_join_element_wise(*binary, nothing))
-        edges = np.empty((len(columns) + 1, len(offsets) - 1), np.int64)
-        edges[0] = offsets[:-1]
-        for at, column in enumerate(columns):
-            own = text_buffers(column)[0]
-            np.add(edges[at], own[1:] - own[:-1], out=edges[at + 1])
-        return cls.at(data, edges[:-1], edges[1:])
+            rows = FlatText.of(data, offsets, bytes)
+            return cls.at(rows, rows.starts[:, None], rows.stops[:, None])
+        edges, buffers, size = np.empty((len(columns), len(columns[0]) + 1), np.int64), [], 0
+        for own, (offsets, data) in zip(edges, map(text_buffers, columns), strict=True):
+            np.add(offsets, size - int(offsets[0]), out=own, dtype=np.int64)
+            buffers.append(data[offsets[0] : offsets[-1]])
+            size += len(buffers[-1])
+        data, step, pieces = np.concatenate(buffers), _PIECE_CELLS // len(columns) + 1, []
+        for start in range(0, max(len(columns[0]), 1), step):
+            own = np.ascontiguousarray(edges[:, start : start + step + 1].T)
+            cells = gathered([FlatText(data, own[:-1], own[1:], bytes)]).reshape(-1, len(columns))
+            rows = FlatText(cells.data, cells.starts[:, 0], cells.stops[:, -1], bytes)
+            pieces.append(cls.at(rows, cells.starts, cells.stops))
+        return cls.concatenate(pieces)
 
     @classmethod
     def concatenate(cls, pieces: Sequence["PackedText"]) -> "PackedText":
@@ -70,4 +75,6 @@ class PackedText:
 
     def spans(self) -> np.ndarray:
         """Where each cell starts and stops in `rows.data`, in the shape `[2, cells, rows]`."""
-        return np.ascontiguousarray(self.bounds.transpose(1, 2, 0)) + self.rows.starts
+        spans = self.bounds.transpose(1, 2, 0).astype(np.int64, order="C")
+        spans += self.rows.starts
+        return spans

@@ -12,14 +12,16 @@ import pyarrow.parquet as pq
 import torch
 
 from torchest.core.errors import InputError, RecordError
-from torchest.data.formats import storage
+from torchest.data.formats import buffers, storage
 from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
 from torchest.data.formats.faults import Faults
 from torchest.data.formats.header import Header
+from torchest.data.formats.packed_text import PackedText
 from torchest.data.formats.reader import FilePosition
 from torchest.data.formats.storage import File
 from torchest.data.formats.table_chunk import Stored, StoredRows
+from torchest.data.formats.table_part import Finished, TableLayout
 from torchest.data.formats.table_reader import (
     RowCursor,
     Sample,
@@ -30,6 +32,7 @@ from torchest.data.formats.table_reader import (
 from torchest.data.formats.typed_tables import kind_of, typed_column
 
 _MOST_ROWS = 16_384  # per chunk: a well-compressed file may hold many rows in few bytes
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _is = pa.types
 
 
@@ -99,7 +102,8 @@ class ParquetReader(TableReader):
                     count = min(size, stop - first)
                     load = functools.partial(rows.load, first, count)
                     where = functools.partial(_place, file, first)
-                    yield StoredRows(FilePosition(first), count, load, where)
+                    finished = functools.partial(_finished, load)
+                    yield StoredRows(FilePosition(first), count, load, where, finished=finished)
 
     def _conform(self, file: File, name: str, values: pa.Array) -> pa.Array:
         """Refuses values that are of another kind than those that decided the column's type."""
@@ -216,6 +220,20 @@ class _RowGroup:
             values = pieces.chunk(0) if pieces.num_chunks == 1 else pieces.combine_chunks()
             columns[name] = self._conform(name, values) if self._conform else values
         return columns
+
+
+def _finished(load: Callable[[Sequence[str]], Stored], layout: TableLayout) -> Finished:
+    """The text, if it is stored as it is delivered. Parquet's nulls hide no bytes."""
+    stored, _ = load([column.name for column in layout.texts])
+    for column in layout.texts:
+        values = stored.get(column.name)
+        if values is None or values.type not in _TEXT_TYPES:
+            return Finished()
+        if values.null_count and column.default not in ("", b""):
+            return Finished()
+        if column.dtype is str and not buffers.is_utf8(values):
+            return Finished()
+    return Finished(text=PackedText.of(list(stored.values())) if stored else None)
 
 
 def _same_times(values: pa.Array, target: pa.DataType) -> pa.Array | None:

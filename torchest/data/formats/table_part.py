@@ -1,8 +1,9 @@
 """Rows of a table. They are stored a row at a time, which makes any of them cheap to pick."""
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from torchest.data.features import numpy_dtype
 from torchest.data.formats.buffers import text_buffers
 from torchest.data.formats.column import Column
 from torchest.data.formats.packed_text import PackedText
-from torchest.data.formats.reader import FlatColumn, Label, batches_of
+from torchest.data.formats.reader import FlatColumn, Label, batch_of
 
 
 class Finished(NamedTuple):
@@ -37,6 +38,7 @@ class TableLayout:
     def __init__(self, columns: Sequence[Column], label: Label) -> None:
         self.columns, self.label = columns, label
         self.kind = repr((label, [(column.name, column.delivered) for column in columns]))
+        self.names = [column.name for column in columns]
         self.lists = [column.name for column in columns if column.shape is None]
         self.texts: list[Column] = []
         self.fields: dict[str, str] = {}  # a column's name may not be a valid one for NumPy
@@ -62,6 +64,21 @@ class TableLayout:
             text = PackedText.of(cells) if cells else None
         lists = pa.record_batch({name: arrays[name] for name in self.lists}) if self.lists else None
         return TablePart(self, numbers, text, lists)
+
+    def text_columns(self, text: PackedText | None, rows: int) -> Iterator[tuple[str, FlatText]]:
+        """Each of `texts`, by name. All of them point into one buffer."""
+        data = text.rows.data if text else np.zeros(0, np.uint8)
+        starts, stops = text.spans() if text else np.zeros((2, 0, rows), np.int64)
+        at = 0
+        for column in self.texts:
+            dtype = str if column.dtype is str else bytes
+            if not column.shape:
+                yield column.name, FlatText(data, starts[at], stops[at], dtype)
+                at += 1
+                continue
+            cells = slice(at, at := at + math.prod(column.shape))
+            flat = FlatText(data, starts[cells].T, stops[cells].T, dtype)
+            yield column.name, flat.reshape(rows, *column.shape)
 
 
 class TablePart(Part):
@@ -111,25 +128,17 @@ class TablePart(Part):
         return joined if order is None else joined[order]
 
     def batches(self, bounds: Sequence[int]) -> list[object]:
-        columns = self[bounds[0] : bounds[-1]].columns()
-        return batches_of(columns, self.layout.label, [bound - bounds[0] for bound in bounds])
-
-    def columns(self) -> dict[str, FlatColumn]:
-        """Each column. Numbers are copied, so that they can be written to."""
-        layout, records = self.layout, self.numbers.view(self.layout.record)[:, 0]
-        found: dict[str, FlatColumn] = {n: records[f].copy() for n, f in layout.fields.items()}
-        data, spans = np.zeros(0, np.uint8), np.zeros((2, 0, len(self)), np.int64)
-        if self.text is not None:
-            data, spans = self.text.rows.data, self.text.spans()
-        stop = 0
-        for column in layout.texts:
-            shape, dtype = column.shape or (), str if column.dtype is str else bytes
-            start, stop = stop, stop + math.prod(shape)
-            own = spans[:, start:stop].transpose(0, 2, 1).reshape(2, len(self), *shape)
-            found[column.name] = FlatText(data, own[0], own[1], dtype)
-        if self.lists is not None:
-            found.update((name, flat_column(self.lists[name])) for name in layout.lists)
-        return {column.name: found[column.name] for column in layout.columns}
+        layout, own = self.layout, self[bounds[0] : bounds[-1]]
+        records = own.numbers.view(layout.record)[:, 0]
+        columns: dict[str, FlatColumn] = {n: records[f].copy() for n, f in layout.fields.items()}
+        if own.lists is not None:
+            columns.update((name, flat_column(own.lists[name])) for name in layout.lists)
+        batches = []
+        for start, stop in itertools.pairwise(bound - bounds[0] for bound in bounds):
+            found = {name: column[start:stop] for name, column in columns.items()}
+            found.update(layout.text_columns(own.text and own.text[start:stop], stop - start))
+            batches.append(batch_of({name: found[name] for name in layout.names}, layout.label))
+        return batches
 
 
 def _cells(values: pa.Array) -> list[pa.Array]:
