@@ -91,6 +91,14 @@ def test_a_resumed_reader_saves_states_that_resume_too(program):
         state = through_a_checkpoint(source.state(position + 1))
 
 
+def test_stored_states_of_version_2_still_resume():
+    cases = json.loads((ANSWERS.parents[2] / "compatibility/v0.2/streams.json").read_text())
+    for program, position, state, rest in cases:
+        source = opened(program)
+        assert list(read(source, range(position, HORIZON), state=codec.decode(state))) == rest
+        assert source.state(position) == codec.decode(state), "It was found by a replay."
+
+
 @quick
 @given(any_program, st.integers(2, 4))
 def test_replicas_and_asynchronous_workers_share_the_same_batches(program, total):
