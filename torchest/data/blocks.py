@@ -94,6 +94,8 @@ class Block:
     @classmethod
     def concatenate(cls, blocks: Sequence["Block"]) -> "Block":
         """The elements of `blocks`, one block after another."""
+        # The parts of an empty block may be of another kind, which would make the rest look mixed.
+        blocks = [block for block in blocks if len(block)] or blocks[:1]
         if len(blocks) < 2:
             return blocks[0] if blocks else EMPTY
         parts: dict[int, Part] = {}
