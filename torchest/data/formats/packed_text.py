@@ -5,6 +5,7 @@ A shuffle then moves one span of bytes for each row, and not one for each cell.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -63,6 +64,20 @@ class PackedText:
         """The rows of `pieces`, in a buffer of their own."""
         rows = gathered([piece.rows for piece in pieces])
         return cls(rows, np.concatenate([piece.bounds for piece in pieces]))
+
+    @classmethod
+    def from_buffers(cls, buffers: Sequence[Any]) -> "PackedText":
+        """The reverse of `to_buffers`. Nothing is copied."""
+        data, spans, width, bounds = buffers
+        starts, stops = np.frombuffer(spans, np.int64).reshape(2, -1)
+        rows = FlatText(np.frombuffer(data, np.uint8), starts, stops, bytes)
+        dtype = np.uint16 if bytes(width) == b"2" else np.int64
+        return cls(rows, np.frombuffer(bounds, dtype).reshape(len(rows), 2, -1))
+
+    def to_buffers(self) -> list[Any]:
+        """One or more rows, as contiguous buffers."""
+        spans = np.stack([self.rows.starts, self.rows.stops])
+        return [self.rows.data, spans, b"%d" % self.bounds.itemsize, self.bounds]
 
     def __getitem__(self, rows: slice | np.ndarray) -> "PackedText":
         bounds = self.bounds[rows] if isinstance(rows, slice) else self.bounds.take(rows, 0)

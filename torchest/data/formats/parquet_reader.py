@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -21,7 +20,7 @@ from torchest.data.formats.packed_text import PackedText
 from torchest.data.formats.reader import FilePosition
 from torchest.data.formats.storage import File
 from torchest.data.formats.table_chunk import Stored, StoredRows
-from torchest.data.formats.table_part import Finished, TableLayout
+from torchest.data.formats.table_part import Finished, TableLayout, TablePart
 from torchest.data.formats.table_reader import (
     RowCursor,
     Sample,
@@ -43,12 +42,18 @@ class ParquetReader(TableReader):
         self._types: dict[str, tuple[pa.DataType, str]] = {}  # in the file that decided
         super().__init__(files, options)
 
-    @functools.cached_property
-    def recipe(self) -> bytes:
-        """A checksum that is equal for readers that make the same rows of a file."""
+    def recipe(self) -> str:
+        """See `SharingReader`."""
         types = {name: str(stored) for name, (stored, _) in self._types.items()}
-        facts = self._columns, types, sorted(self._options.dtypes), storage.BLOCK_BYTES
-        return hashlib.blake2b(ascii(facts).encode()).digest()
+        return ascii((self._columns, types, sorted(self._options.dtypes), pa.__version__))
+
+    def to_buffers(self, part: TablePart) -> Sequence[Any]:
+        """See `SharingReader`."""
+        return part.to_buffers()
+
+    def from_buffers(self, buffers: Sequence[Any]) -> TablePart:
+        """See `SharingReader`."""
+        return TablePart.from_buffers(self.layout, buffers)
 
     def _sample(self, file: File) -> Sample:
         with file.open() as stream:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -100,6 +100,22 @@ class TablePart(Part):
     ) -> None:
         self.layout, self.numbers, self.text, self.lists = layout, numbers, text, lists
         self.kind = layout.kind
+
+    @classmethod
+    def from_buffers(cls, layout: TableLayout, buffers: Sequence[Any]) -> "TablePart":
+        """The reverse of `to_buffers`. Nothing is copied."""
+        numbers = np.frombuffer(buffers[0], np.uint8).reshape(-1, layout.record.itemsize)
+        lists = pa.ipc.open_stream(buffers[1]).read_next_batch() if layout.lists else None
+        text = PackedText.from_buffers(buffers[2:]) if buffers[2:] else None
+        return cls(layout, numbers, text, lists)
+
+    def to_buffers(self) -> list[Any]:
+        """The rows of a part that `TableLayout.pack` has made, as contiguous buffers."""
+        lists = pa.BufferOutputStream()
+        if self.lists is not None:
+            with pa.ipc.new_stream(lists, self.lists.schema) as writer:
+                writer.write_batch(self.lists)
+        return [self.numbers, lists.getvalue(), *(self.text.to_buffers() if self.text else ())]
 
     def __len__(self) -> int:
         return len(self.numbers)
