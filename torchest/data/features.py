@@ -1,5 +1,6 @@
 """What to parse out of a `tf.Example`: the values of a feature spec."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,10 +25,20 @@ _NAMED: dict[str, DType] = {
         for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
     },
 }
+_DTYPES = frozenset(_NAMED.values())
+_ALWAYS_FIT = {
+    (float, torch.float32),
+    (int, torch.float32),
+    (str, str),
+    (str, bytes),
+    (bytes, bytes),
+}
 
 
 def as_dtype(dtype: Any) -> DType:
     """A torch dtype, `str` or `bytes`, from one of those, a Python or NumPy type, or a name."""
+    if isinstance(dtype, (torch.dtype, type)) and dtype in _DTYPES:
+        return dtype
     if isinstance(dtype, torch.dtype):
         name = dtype_name(dtype)
     elif isinstance(dtype, np.dtype):
@@ -59,8 +70,17 @@ def _in_range(value: Any, dtype: DType) -> bool:
     return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
+class _Signed:
+    """A feature that is cheap to look up. A parser is often given its spec anew for each record."""
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """Tells features apart exactly: to `==`, the defaults 0.0 and -0.0 are one."""
+        return f"{type(self).__name__}{vars(self)}"
+
+
 @dataclass(frozen=True, init=False)
-class FixedLenFeature:
+class FixedLenFeature(_Signed):
     """A feature with the same number of values in every example.
 
     It is parsed into a tensor of shape `[rows, *shape]`, or for text into such an array of objects.
@@ -85,8 +105,8 @@ class FixedLenFeature:
         object.__setattr__(self, "default_value", self._checked(default_value))
 
     def _checked(self, default: Any) -> Any:
-        if default is None:
-            return None
+        if default is None or (type(default), self.dtype) in _ALWAYS_FIT:
+            return default
         array = np.array(default.tolist() if hasattr(default, "tolist") else default, dtype=object)
         values = tuple(array.flat)
         kinds: tuple[type, ...] = (str, bytes)
@@ -102,7 +122,7 @@ class FixedLenFeature:
 
 
 @dataclass(frozen=True, init=False)
-class VarLenFeature:
+class VarLenFeature(_Signed):
     """A feature with any number of values. It is parsed into one list for each example.
 
     Attributes:
@@ -116,7 +136,7 @@ class VarLenFeature:
 
 
 @dataclass(frozen=True, init=False)
-class FixedLenSequenceFeature:
+class FixedLenSequenceFeature(_Signed):
     """A feature with any number of items of one shape, padded to the most in its batch.
 
     It is parsed into the shape `[rows, items, *shape]`.

@@ -241,8 +241,8 @@ class VocabularyColumn(_KeyedColumn):
     def _ids_of(self, cells: PaddedValues, raw: RawBatch) -> np.ndarray:
         values, pending, *_ = cells
         if isinstance(values, FlatText):
-            ids = self._flat_index.find(values, raw.hashes(self.key))
-            pending = pending & (ids < 0)
+            ids, unsure = self._flat_index.find(values, hashes := raw.hashes(self.key))
+            ids, pending = np.where(ids < 0, self._unknown_ids(hashes), ids), pending & unsure
         else:
             ids = np.zeros(pending.shape, np.int64)
         if pending.any():
@@ -257,11 +257,15 @@ class VocabularyColumn(_KeyedColumn):
         if values.dtype == object:
             self._warn_if_spaces_differ(values[unknown].tolist())
         if self.num_oov_buckets:
-            hashes = hashing.fingerprints(values[unknown])
-            ids[unknown] = len(self.vocabulary) + hashing.bucket(hashes, self.num_oov_buckets)
+            ids[unknown] = self._unknown_ids(hashing.fingerprints(values[unknown]))
         else:
             ids[unknown] = self.default_value
         return ids
+
+    def _unknown_ids(self, hashes: np.ndarray) -> np.ndarray | int:
+        if not self.num_oov_buckets:
+            return self.default_value
+        return len(self.vocabulary) + hashing.bucket(hashes, self.num_oov_buckets)
 
     def _warn_if_spaces_differ(self, unknown: list[str]) -> None:
         trimmed = set(map(str.strip, unknown))

@@ -1,6 +1,8 @@
+import itertools
 import json
 import re
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.extension import with_and_without  # noqa: F401
 from torchest.core import protobuf
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import (
@@ -23,10 +26,12 @@ from torchest.data import (
     serialize_example,
 )
 from torchest.data.formats import storage
+from torchest.data.source import ReadRequest
 
 RECORDS = Path(__file__).parents[2] / "reference" / "records"
 CASES = json.loads((RECORDS / "records.json").read_text())["cases"]
 quick = settings(derandomize=True, deadline=None, max_examples=60)
+pytestmark = pytest.mark.usefixtures("with_and_without")
 
 
 def cases(kind):
@@ -156,6 +161,51 @@ def test_a_record_above_the_limit_is_refused_with_its_offset(tmp_path):
     records, error = read_until_error(write(tmp_path / "a", [b"ok", bytes(9)]), max_record_bytes=8)
     assert records == [b"ok"]
     assert re.search("a, offset 18: .* 9 bytes.* max_record_bytes", error)
+
+
+def test_a_record_above_the_limit_is_passed_over_without_being_held(tmp_path):
+    path = write(tmp_path / "a", [b"before", bytes(40 << 20), b"after"], "GZIP")
+    dataset = Dataset.from_tfrecord(path, max_record_bytes=1000).ignore_errors()
+    tracemalloc.start()
+    try:
+        assert list(dataset) == [b"before", b"after"]
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@quick
+@given(
+    st.lists(st.sampled_from(["good", "good", "data", "checksum", "long", "other"]), max_size=9),
+    st.integers(1, 300),
+)
+def test_ignore_errors_skips_only_the_damaged_records(fates, block):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(storage, "BLOCK_BYTES", block)
+        path, content, fates = Path(folder) / "a", b"", [*fates, "good"]
+        for row, fate in enumerate(fates):
+            example = {"other" if fate == "other" else "x": row, "pad": "p" * 99 * (fate == "long")}
+            framed = bytearray(write(path, [serialize_example(example)]).read_bytes())
+            framed[14] ^= fate == "data"
+            framed[-1] ^= fate == "checksum"
+            content += framed
+        path.write_bytes(content)
+        rows = Dataset.from_tfrecord(path, {"x": FixedLenFeature((), int)}, max_record_bytes=90)
+        expected = [row for row, fate in enumerate(fates) if fate == "good"]
+        source = rows.ignore_errors().batch(1).pipeline.opened()
+        assert [batch.value["x"].item() for batch in source.read(ReadRequest())] == expected
+        for start in range(len(expected)):
+            request = ReadRequest(positions=itertools.count(start), state=source.state(start))
+            resumed = source.opened().read(request)
+            assert [batch.value["x"].item() for batch in resumed] == expected[start:]
+
+
+def test_a_damaged_length_loses_the_rest_of_its_file_and_says_so(tmp_path, caplog):
+    path = write(tmp_path / "a", [b"one", b"two", b"three"])
+    path.write_bytes(path.read_bytes()[:19] + b"\x04" + path.read_bytes()[20:])
+    write(tmp_path / "b", [b"four"])
+    assert list(Dataset.from_tfrecord(tmp_path).ignore_errors()) == [b"one", b"four"]
+    assert re.search("a, offset 19: .*length.* The rest of this file is skipped", caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -300,11 +350,6 @@ def test_arrays_and_tensors_are_written_flat():
         (lambda: TFRecordWriter("memory://a", "zip"), ConfigError, "compression_type"),
         (lambda: TFRecordWriter("memory://a").write({}), ConfigTypeError, "serialize_example"),
         (lambda: Dataset.from_tfrecord(__file__, SPEC, label="y"), ConfigError, "one of features"),
-        (
-            lambda: Dataset.from_tfrecord(__file__, {"a": FixedLenSequenceFeature((), int)}),
-            ConfigError,
-            "after batching",
-        ),
     ],
 )
 def test_a_mistake_is_explained(mistake, error, message):

@@ -10,35 +10,51 @@ from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.flat import FlatText, Ragged
 from torchest.core.spans import flat_bytes
+from torchest.data import whole_batch
 from torchest.data.features import Feature, FixedLenSequenceFeature, VarLenFeature
 from torchest.data.formats import example_native, example_numpy
 from torchest.data.formats.example_schema import ParsedColumns, Spec, check_spec, filler
 from torchest.data.formats.ragged_padding import padded
 from torchest.data.formats.reader import FlatColumn, RowLocator, batch_of
 
-_IN_BATCH = "Example {} of the batch".format
 
+def parse_example(
+    serialized: Iterable[bytes],
+    features: Spec,
+    example_names: Iterable[str] | None = None,
+    name: str | None = None,
+) -> dict[str, Any]:
+    """Parses a batch of serialized `tf.Example`s into a dict with the keys of `features`.
 
-def parse_example(serialized: Iterable[bytes], features: Spec) -> dict[str, Any]:
-    """Parses a batch of serialized `tf.Example`s into a dict with the keys of `features`."""
+    Args:
+        serialized: The records.
+        features: What to read from each.
+        example_names: What an error calls each record.
+        name: Has no effect. In TensorFlow it names the operation.
+    """
     check_spec(features)
     records = _batch(serialized, "parse_example", features)
-    return batch_of(pad_columns(parse(records, features, None, _IN_BATCH).features, features), None)
+    parsed = parse(records, features, None, _locator(example_names, len(records)))
+    return batch_of(pad_columns(parsed.features, features), None)
 
 
-def parse_single_example(serialized: bytes, features: Spec) -> dict[str, Any]:
+def parse_single_example(
+    serialized: bytes, features: Spec, example_names: str | None = None, name: str | None = None
+) -> dict[str, Any]:
     """Parses one serialized `tf.Example` into values that have no batch axis.
 
     Parsing after `batch`, or in `Dataset.from_tfrecord`, is many times faster.
     """
     check_spec(features)
-    return _single(serialized, "parse_single_example", features, None)[0]
+    return _single(serialized, "parse_single_example", example_names, features, None)[0]
 
 
 def parse_sequence_example(
     serialized: Iterable[bytes],
     context_features: Spec | None = None,
     sequence_features: Spec | None = None,
+    example_names: Iterable[str] | None = None,
+    name: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, torch.Tensor]]:
     """Parses a batch of serialized `tf.SequenceExample`s.
 
@@ -48,16 +64,18 @@ def parse_sequence_example(
         sequence_features: What to read from the feature lists. A `FixedLenSequenceFeature` gives
             the shape `[rows, steps, *shape]`, padded to the most steps in the batch. A
             `VarLenFeature` gives, for each row, a list of values for each step.
+        example_names: What an error calls each record.
+        name: Has no effect.
 
     Returns:
         The context, the feature lists, and the steps in each row of each padded feature list.
     """
     context, lists = _sequence_specs(context_features, sequence_features)
     records = _batch(serialized, "parse_sequence_example", context, lists)
-    parsed = parse(records, context, lists, _IN_BATCH)
+    parsed = parse(records, context, lists, _locator(example_names, len(records)))
     lengths = {
-        name: torch.from_numpy(rows.lengths // math.prod(feature.shape))
-        for name, feature, rows in _sequences(parsed.feature_lists, lists)
+        key: torch.from_numpy(rows.lengths // math.prod(feature.shape))
+        for key, feature, rows in _sequences(parsed.feature_lists, lists)
     }
     return (
         batch_of(pad_columns(parsed.features, context), None),
@@ -67,14 +85,18 @@ def parse_sequence_example(
 
 
 def parse_single_sequence_example(
-    serialized: bytes, context_features: Spec | None = None, sequence_features: Spec | None = None
+    serialized: bytes,
+    context_features: Spec | None = None,
+    sequence_features: Spec | None = None,
+    example_name: str | None = None,
+    name: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Parses one serialized `tf.SequenceExample` into its context and its feature lists.
 
     The values are those of `parse_sequence_example`, with no batch axis and no padding.
     """
     specs = _sequence_specs(context_features, sequence_features)
-    return _single(serialized, "parse_single_sequence_example", *specs)
+    return _single(serialized, "parse_single_sequence_example", example_name, *specs)
 
 
 def parse(
@@ -141,14 +163,22 @@ def _batch(serialized: Any, function: str, *specs: Spec) -> FlatText:
             f"one example, use {function.replace('parse', 'parse_single')}."
         )
     if any(map(pads, specs)):
-        from torchest.data import whole_batch
-
         whole_batch.require()
     return flat_bytes(records)
 
 
+def _locator(names: Iterable[str] | None, rows: int) -> RowLocator:
+    if names is None:
+        return "Example {} of the batch".format
+    if len(listed := list(names)) != rows:
+        raise ConfigError(
+            f"example_names has {len(listed)} names for {rows} examples. Give one each."
+        )
+    return lambda row: f"Example {listed[row]!r}"
+
+
 def _single(
-    record: Any, function: str, features: Spec, lists: Spec | None
+    record: Any, function: str, name: str | None, features: Spec, lists: Spec | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(record, (bytes, bytearray)):
         raise ConfigTypeError(
@@ -157,7 +187,8 @@ def _single(
         )
     if regular := example_native.parse_single(bytes(record), features, lists):
         return regular
-    parsed = example_numpy.parse(flat_bytes([record]), features, lists, lambda _: "The example")
+    where = "The example" if name is None else f"Example {name!r}"
+    parsed = example_numpy.parse(flat_bytes([record]), features, lists, lambda _: where)
     return _only_row(parsed.features, features), _only_row(parsed.feature_lists, lists or {})
 
 

@@ -1,8 +1,8 @@
 """The parser of examples in C. It declines what is unusual or wrong, by returning None."""
 
-import functools
 import itertools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +25,10 @@ from torchest.data.formats.example_schema import (
 )
 from torchest.data.formats.reader import FlatColumn
 
-_Entries = tuple[tuple[str, AnyFeature], ...]
 _Arrays = tuple[bytearray, bytearray, bytearray, bytearray]  # the vectors of a column in C
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_SIGNATURE = operator.attrgetter("signature")
+_KEPT_PLANS = 64
 
 
 class _DeclinedError(ValueError):
@@ -61,6 +62,7 @@ class _NativeColumn:
         elif not isinstance(feature, VarLenFeature):
             self._shape, size, fixed = (-1, *feature.shape), math.prod(feature.shape), listed
             fallback = b"" if feature.allow_missing else None
+        self._is_as_stored = self._wanted is self._stored and isinstance(feature, FixedLenFeature)
         self.request = _Request(name.encode(), kind, listed, size, fixed, fallback)
 
     def batch(self, arrays: _Arrays) -> FlatColumn:
@@ -78,13 +80,15 @@ class _NativeColumn:
         data, ends, cell_ends, _ = arrays
         if self._stored is not None:
             if self._shape is not None:
+                if self._is_as_stored:
+                    return torch.from_numpy(np.ndarray(self._shape, self._stored, data))
                 return torch.from_numpy(self._numbers(data).reshape(self._shape))
             items = self._numbers(data).tolist()
         else:
             convert: Any = bytearray.decode if self._dtype is str else bytes
             if self._shape == ():
                 return convert(data)
-            items = list(map(convert, _split(data, ends)))
+            items = [convert(data)] if len(ends) == 16 else list(map(convert, _split(data, ends)))
             if self._shape is not None:
                 return object_array(items).reshape(self._shape)
         return _split(items, cell_ends) if self.listed else items
@@ -125,17 +129,27 @@ def _default_list(feature: FixedLenFeature) -> bytes | None:
     return protobuf.bytes_field(1, stored.tobytes()) if exact else None
 
 
-@functools.lru_cache(64)
-def _plan(features: _Entries, lists: _Entries) -> tuple[list[_NativeColumn], tuple[_Request, ...]]:
-    columns = [_NativeColumn(*entry, False) for entry in features]
-    columns += [_NativeColumn(*entry, True) for entry in lists]
-    return columns, tuple(column.request for column in columns)
+_Plan = tuple[list[_NativeColumn], tuple[_Request, ...]]
+_plans: dict[tuple[Any, ...], _Plan] = {}
+
+
+def _plan(features: Spec, lists: Spec) -> _Plan:
+    """The columns of a spec. They are kept, since the same spec comes with every record."""
+    signatures = map(_SIGNATURE, (*features.values(), *lists.values()))
+    key = (len(features), *features, *lists, *signatures)
+    if (plan := _plans.get(key)) is None:
+        columns = [_NativeColumn(*entry, False) for entry in features.items()]
+        columns += [_NativeColumn(*entry, True) for entry in lists.items()]
+        if len(_plans) >= _KEPT_PLANS:
+            _plans.clear()
+        plan = _plans[key] = columns, tuple(column.request for column in columns)
+    return plan
 
 
 def _parse(spans: Any, features: Spec, feature_lists: Spec | None, read: Any) -> Any:
     if not (loops := native.loops()):
         return None
-    columns, requests = _plan(tuple(features.items()), tuple((feature_lists or {}).items()))
+    columns, requests = _plan(features, feature_lists or {})
     if (found := loops.parse_examples(spans, requests, feature_lists is not None)) is None:
         return None
     parsed: tuple[dict[str, Any], dict[str, Any]] = {}, {}

@@ -7,6 +7,7 @@ SequenceExample has a second such map (field 2), of feature lists: a Feature (1)
 
 import math
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +41,9 @@ class ParsedColumns(NamedTuple):
 
 def check_spec(features: Spec, name: str = "features", kinds: Any = AnyFeature) -> None:
     """Refuses anything but a dict from names to features."""
-    entries = features.items() if isinstance(features, Mapping) else ()
-    if not entries or not all(isinstance(k, str) and isinstance(v, kinds) for k, v in entries):
+    given = features if isinstance(features, Mapping) else {}
+    named = all(map(isinstance, given, repeat(str)))
+    if not given or not named or not all(map(isinstance, given.values(), repeat(kinds))):
         *others, last = (kind.__name__ for kind in kinds.__args__)
         raise ConfigTypeError(
             f"{name} must be a dict from names to te.data.{', '.join(others)} or {last}, but is "

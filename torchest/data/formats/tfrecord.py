@@ -5,7 +5,7 @@ import functools
 import struct
 import zlib
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -97,20 +97,26 @@ class RecordReader(FormatReader):
     def chunks(self, file: File, mark: FilePosition) -> Iterator[Chunk]:
         row, offset = mark.row, mark.offset
         pending: list[bytes] = []
-        held, needed = 0, _HEAD.size
+        held, needed, is_refused = 0, _HEAD.size, False  # of the record at `offset`
         for block in file.blocks(self._compression_of(file), offset):
-            pending.append(block)
+            pending = [block] if is_refused else [*pending, block]
             held += len(block)
-            if held < needed:
-                continue
-            data = b"".join(pending)
-            bounds = record_bounds(data, self._limit)
-            if count := len(bounds) - 1:
-                load = functools.partial(self._load, file, offset, data, bounds)
-                yield Chunk(FilePosition(row, offset), count, load)
-            used = int(bounds[-1])
-            pending, held, row, offset = [data[used:]], held - used, row + count, offset + used
-            needed = self._needed(pending[0], f"{file.path}, offset {offset}")
+            while held >= needed:
+                data = b"".join(pending)
+                if is_refused:
+                    data = data[len(data) - (held - needed) :]
+                    row, offset = row + 1, offset + needed
+                bounds = record_bounds(data, self._limit)
+                if count := len(bounds) - 1:
+                    load = functools.partial(self._load, file, offset, data, bounds)
+                    yield Chunk(FilePosition(row, offset), count, load)
+                rest = data[(used := int(bounds[-1])) :]
+                pending, held, row, offset = [rest], len(rest), row + count, offset + used
+                needed = self._needed(rest, where := f"{file.path}, offset {offset}")
+                size = needed - _HEAD.size - _TAIL.size
+                if is_refused := size > self._limit:  # its length is intact, so it can be passed
+                    refuse = functools.partial(self._refuse, where, size)
+                    yield Chunk(FilePosition(row, offset), 1, refuse)
         if held:
             raise RecordError(
                 f"{file.path}, offset {offset}: the file ends {held} bytes into a record. It is "
@@ -125,6 +131,12 @@ class RecordReader(FormatReader):
         paths = np.array([file.path], object).repeat(len(heads))
         return Records(self._decoding, framed, paths, heads + offset)
 
+    def _refuse(self, where: str, size: int, start: int, stop: int) -> NoReturn:
+        raise RecordError(
+            f"{where}: a record has {size} bytes, and the limit is {self._limit}. Raise "
+            "max_record_bytes."
+        )
+
     def _needed(self, start: bytes, where: str) -> int:
         """The stored size of the record that begins with `start`, as far as that tells it."""
         if len(start) < _HEAD.size:
@@ -134,11 +146,6 @@ class RecordReader(FormatReader):
             raise RecordError(
                 f"{where}: a record's length does not match its checksum. The file is corrupt, is "
                 "not a TFRecord file, or has another compression_type."
-            )
-        if size > self._limit:
-            raise RecordError(
-                f"{where}: a record has {size} bytes, and the limit is {self._limit}. Raise "
-                "max_record_bytes."
             )
         return _HEAD.size + size + _TAIL.size
 

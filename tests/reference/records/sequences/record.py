@@ -61,9 +61,12 @@ CASES = {
 
 def serialized(context, lists):
     def feature(name, values):
-        return {} if values is None else LISTS[TYPES[name]](values)
+        return tf.train.Feature(**({} if values is None else LISTS[TYPES[name]](values)))
 
-    lists = {name: {"feature": [feature(name, v) for v in own]} for name, own in lists.items()}
+    lists = {
+        name: tf.train.FeatureList(feature=[feature(name, values) for values in own])
+        for name, own in lists.items()
+    }
     return tf.train.SequenceExample(
         context={"feature": {name: feature(name, values) for name, values in context.items()}},
         feature_lists={"feature_list": lists},
