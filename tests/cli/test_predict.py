@@ -221,3 +221,25 @@ def test_a_failure_leaves_the_old_output_and_nothing_else(job, source, tmp_path)
 def test_the_output_may_be_a_url(job, source, tmp_path):
     torchest("predict", job, source, "-o", url := f"memory://{tmp_path}/out.csv.gz")
     assert len(pd.read_csv(url)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.jsonl", []), ("a.ndjson", []), ("a.txt", ["--input-format", "jsonl"])]
+)
+@pytest.mark.parametrize("ids", [[2**62 + 1, None], [2**70 + 1, 1], ["007", "x"], [[1], []]])
+def test_json_lines_are_scored_and_keep_their_ids(job, scores, tmp_path, name, options, ids):
+    rows = [{"amount": 1.5, "code": "10", "zip": 75001}, {"code": "20", "zip": 10115}]
+    lines = (json.dumps(row | {"id": own}) for row, own in zip(rows, ids, strict=True))
+    (source := tmp_path / name).write_text("\n".join(lines))
+    found = json_rows(job, source, "--keep", "id", "--keep", "amount", *options)
+    assert [float(row["logistic"][0]) for row in found] == scores
+    assert [(row["id"], row["amount"]) for row in found] == [(ids[0], 1.5), (ids[1], None)]
+
+
+def test_a_kept_key_that_json_lines_lack_is_refused(job, tmp_path):
+    (source := tmp_path / "a.jsonl").write_text('{"code": "10", "zip": 1, "ident": 1}\n')
+    assert "Did you mean 'ident'" in refusal("predict", job, source, "--keep", "iden")
+
+
+def test_predict_does_not_mix_the_rows_of_its_files(job, source):
+    assert "--read takes" in refusal("predict", job, source, "--read", "cycle_length=2")

@@ -84,7 +84,8 @@ class NumberFormat:
             )
         if _matching(numbers, _INTEGER).false_count:
             return torch.float32
-        largest = max(abs(int(number)) for number in numbers.to_pylist())
+        longest = numbers.filter(pc.greater(pc.binary_length(numbers), 7))
+        largest = max((abs(int(number)) for number in longest.to_pylist()), default=0)
         if largest >= 2**63:
             return str
         if cells.null_count and not filled:  # missing values need NaN
@@ -164,6 +165,15 @@ class NumberFormat:
         if self.decimal == ",":  # a point is then invalid, so make it unparsable
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
         return cells
+
+
+def odd_boolean(cells: pa.Array) -> int | None:
+    """The first cell that is not true or false, if nine in ten of the filled ones are."""
+    sizes = np.diff(buffers.text_buffers(cells)[0])
+    if 10 * ((sizes == 4) | (sizes == 5)).sum() < 9 * np.count_nonzero(sizes):
+        return None
+    odd = pc.invert(_matching(cells, f"{_BOOLEAN}|^$"))
+    return first_true(odd) if 10 * odd.true_count <= np.count_nonzero(sizes) else None
 
 
 def _fix(cell: str) -> str:

@@ -1,6 +1,8 @@
 """Streaming CSV files. Each file may have its own layout, but all share the column types."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,7 +12,7 @@ from torchest.core.errors import InputError, RecordError
 from torchest.data.formats import storage
 from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
-from torchest.data.formats.csv_cells import NumberFormat, StrayCellsError, find_decimal
+from torchest.data.formats.csv_cells import NumberFormat, StrayCellsError, find_decimal, odd_boolean
 from torchest.data.formats.csv_layout import CsvOptions, Layout, Warn, find_layout, unclosed_quote
 from torchest.data.formats.csv_rows import CsvBlock
 from torchest.data.formats.csv_text import NO_QUOTES, count_lines
@@ -60,8 +62,11 @@ class _CsvFile:
             if not is_utf8(line):
                 raise InputError(self._text.invalid(number))
         text = text[start.offset :]
-        self.sample = self._block(start, text[: layout.dialect.complete(text, start.line)])
-        return self.sample
+        self.sample = sample = self._block(start, text[: layout.dialect.complete(text, start.line)])
+        if not sample.size and len(text) > MAX_RECORD_BYTES - start.offset:
+            with contextlib.suppress(RecordError):  # the rows after one that is too long decide
+                return next((own for own in self.blocks(start) if len(own.cells(0))), sample)
+        return sample
 
     def blocks(self, mark: FilePosition) -> Iterator[CsvBlock]:
         """The rest of the file, from `mark`."""
@@ -76,13 +81,32 @@ class _CsvFile:
                 mark, wanted = FilePosition(row, mark.offset + size, line), least
             elif len(text) > MAX_RECORD_BYTES:
                 self.file.check_unchanged()
-                raise self._too_long(mark.line)
+                size, text = self._past_line(text, source, mark.line)
+                fault = str(self._too_long(mark.line))
+                yield CsvBlock(
+                    self._text, self.layout, self._options, mark, b"\n", self._warn, fault
+                )
+                mark, wanted = FilePosition(mark.row + 1, mark.offset + size, mark.line + 1), least
+                # A resume reads the rest of this block alone, and must cut the same chunks.
+                source, text = itertools.chain([text] if text else [], source), b""
             else:  # doubling keeps the cost of a long record linear
                 wanted = min(2 * len(text), MAX_RECORD_BYTES)
             if damage or (ended and text):
                 raise damage or unclosed_quote(self.file.path, mark.line)
             if ended:
                 return
+
+    def _past_line(self, text: bytes, source: Iterator[bytes], line: int) -> tuple[int, bytes]:
+        """The size of the line that starts with `text`, and the rest of its last block."""
+        size, quote = 0, (self._options.quote_char or "\n").encode()
+        for data in itertools.chain([text], source):
+            own, end, rest = data.partition(b"\n")
+            if quote in own or b"\r" in own[:-1]:  # then there is no telling where the record ends
+                raise self._too_long(line)
+            size += len(own) + len(end)
+            if end:
+                break
+        return size, rest
 
     def _has_row(self, text: bytes) -> bool:
         """Whether two lines end outside quotes, as a header and a row would."""
@@ -178,6 +202,13 @@ class CsvReader(TableReader):
             or numbers.infer(name, cells, where, not options.gaps_are_nan(name))
             or options.dtype_of_default(name)
         )
+        if name not in options.dtypes and dtype is str and (row := odd_boolean(cells)) is not None:
+            self._warn(
+                f"dtypes[{name!r}]",
+                f"{where(row)}: column {name!r} is read as text because of "
+                f"{cells[row].as_py()!r:.60}, although most of its cells are true or false. Pass "
+                f"dtypes={{{name!r}: str}} if that is right, or bool if this row is bad.",
+            )
         sample = numbers.numbers(cells) if options.needs_sample(name, dtype) else None
         return options.column(name, dtype, sample)
 

@@ -23,6 +23,8 @@ from torchest.data.formats.text_file import TextFile, is_utf8
 class CsvBlock:
     """Some complete records of a file, which start at `mark`.
 
+    With a `fault`, it is one line that could not be held, and `text` is only its end.
+
     Attributes:
         size: The number of rows, with those that could not be split.
         first_blank: The line of the first row that was left out because its cells are empty.
@@ -36,14 +38,19 @@ class CsvBlock:
         mark: FilePosition,
         text: bytes,
         warn: Warn,
+        fault: str = "",
     ) -> None:
         self.mark, self.text, self._file, self._options = mark, text, file, options
         self._dialect, self._header = layout.dialect, layout.header
         self._width = len(layout.header.names)
         self.first_blank: int | None = None
         self._faults, self._valid = Faults(), is_utf8(text)
-        regular = self._dialect.regular_columns(text, self._width) if self._valid else None
-        self._columns = regular or self._split()
+        self._columns: Sequence[pa.Array] = [pa.nulls(0, pa.large_string())] * self._width
+        if fault:
+            self._faults.add(0, fault)
+        else:
+            regular = self._dialect.regular_columns(text, self._width) if self._valid else None
+            self._columns = regular or self._split()
         self.size = len(self._columns[0]) + len(self._faults)
         if self._width > 1:
             self._check_repeated_header(warn)
