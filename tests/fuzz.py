@@ -58,7 +58,8 @@ def wrong_arguments(loops, rng):
         return (words(offsets[-1]), numbers(offsets)) if rng.random() < 0.5 else (words(rows), None)
 
     def bag():
-        return tuple(key() for _ in range(rng.choice([0, 1, 1, 1, 2, 2, 3]))), number(7), number(9)
+        keys = tuple(key() for _ in range(rng.choice([0, 1, 1, 1, 2, 2, 3])))
+        return keys, number(7), number(9), number(0)
 
     def column(name, kind, listed, size, fixed, fallback):
         fallback = exact(draw.mangled(rng, fallback)) if fallback else fallback
@@ -66,12 +67,12 @@ def wrong_arguments(loops, rng):
         return exact(name), kind, listed, number(size), fixed ^ (rng.random() < 0.2), fallback
 
     records, features, lists = draw.parsing_job(rng, 0.3)
-    rows, (_, columns) = rng.randint(1, 3), example_native._plan(features, lists or {})
+    rows, (_, columns) = rng.choice([1, 2, 3, 33]), example_native._plan(features, lists or {})
     columns = tuple(itertools.starmap(column, rng.choices(columns, k=len(columns) + 1)))
     length = twins.checksummed((number(4) % 2**64).to_bytes(8, "little"))
     calls = [
         (loops.parse_examples, spans(records), columns, rng.random() < 0.5),
-        (loops.bucket_text, tuple(bag() for _ in range(rng.randrange(3))), number(rows)),
+        (loops.bucket_text, tuple(bag() for _ in range(rng.randrange(3))), number(rows), 7),
         (loops.gather, (words(rows), words(2))),
         (loops.fingerprint_text, words(rows)),
         (loops.fingerprint_integers, exact(rng.randbytes(rng.randrange(30)))),

@@ -113,7 +113,7 @@ def _columns(rng, names):
 
 def encoding(loops, rng):
     """Flat columns must encode as their Python objects do, with the extension and without."""
-    rows, names = rng.randrange(5), ["a", "b", "c"]
+    rows, names = rng.choice([0, 1, 2, 3, 4, 32, 33]), ["a", "b", "c"]
     flat = {name: draw.text_column(rng, rows + (rng.random() < 0.02)) for name in names}
     flat |= {key: _numbers(rng, rows) for key in ("x", "y")} | {"number": np.arange(rows)}
     columns, combiner = _columns(rng, names), rng.choice(["sum", "mean", "sqrtn"])

@@ -12,6 +12,7 @@ from torchest.core import flat, nest
 
 _SAMPLED_VALUES = 512
 _SAMPLED_OBJECTS = 8
+_COMMON = frozenset([torch.float32, torch.int64, torch.int8])
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -33,7 +34,7 @@ def _leaf_bytes(leaf: Any, sampled: bool) -> bytes:
     if isinstance(leaf, PackedSequence):
         leaf = leaf.data
     if isinstance(leaf, torch.Tensor):
-        leaf = _bits(leaf).numpy(force=True)
+        leaf = (leaf if _numpy_reads(leaf) else _bits(leaf)).numpy(force=True)
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind != "O":
         stride = (leaf.size // _SAMPLED_VALUES) | 1 if sampled else 1  # odd, to vary the column
         return leaf.reshape(-1)[::stride].tobytes()
@@ -42,6 +43,10 @@ def _leaf_bytes(leaf: Any, sampled: bool) -> bytes:
         return repr([batch_checksum(row, sampled=sampled) for row in rows]).encode()
     # Any other object's repr may hold its address.
     return repr(leaf if np.isscalar(leaf) else type(leaf).__name__).encode()
+
+
+def _numpy_reads(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _COMMON and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _flat_bytes(leaf: flat.FlatText | flat.Ragged) -> bytes:

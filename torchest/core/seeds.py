@@ -63,7 +63,10 @@ def set_state(state: tuple[Any, ...]) -> None:
 def preserved() -> Iterator[None]:
     """Restores the global generators on exit, so that our seeding does not affect the caller."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if (key := numpy_state["state"].get("key")) is not None:
+        numpy_state["state"]["key"] = key.tolist()  # NumPy reads a list five times as fast
+    python_state = random.getstate()
     try:
         with torch.random.fork_rng(devices):
             yield

@@ -3,7 +3,6 @@
 Each extra tensor costs a step about as much as a thousand values, so columns are packed together.
 """
 
-import bisect
 import functools
 import itertools
 import math
@@ -22,7 +21,7 @@ from torchest.feature_column.columns import (
 )
 from torchest.feature_column.feature_types import TYPE_CODES
 from torchest.feature_column.raw import RawBatch
-from torchest.feature_column.text_buckets import TextBuckets
+from torchest.feature_column.text_buckets import TextBuckets, table_rows
 
 EncodedTensors = dict[str, torch.Tensor]
 
@@ -48,7 +47,7 @@ class NumericBlock:
         """The normalized `values`, as float32."""
         given = raw.equal_tensors(self._raw_scalars) if raw.has_flat else None
         if given and given[0].numel() == raw.rows:
-            return {"values": torch.stack(given, 1).reshape(raw.rows, len(given))}
+            return {"values": torch.stack(given, 1).view(raw.rows, len(given))}
         values = [column.values(raw) for column in self.columns]
         return {"values": torch.cat([part.to(values[0].device) for part in values], 1)}
 
@@ -135,28 +134,20 @@ class CategoricalBlock:
 
         If there are plain keys, the leaf `TYPES` comes with them.
         """
-        groups = list(self._buckets.groups(raw))
-        widths = [width for _, own in groups for width in own]
-        starts = [0, *itertools.accumulate(widths)]
-        # All columns go through each operation together, since a call costs more than its values.
-        ids = np.concatenate([own.ids for own, _ in groups], axis=1)
-        given = np.concatenate([own.present for own, _ in groups], axis=1) & (ids >= 0)
-        sizes, first_rows = self._ranges.repeat(widths, axis=1)
-        kept = given & (ids < sizes)
-        if self.strict and np.count_nonzero(kept) != np.count_nonzero(given):
-            place = int((given != kept).any(0).argmax())
-            raise _beyond(self.columns[bisect.bisect(starts, place) - 1], raw)
-        arrays = {}
+        ids, widths = self._table_rows(raw)
+        starts, arrays = [0, *itertools.accumulate(widths)], {}
         if "weights" in self.leaves:
-            weights = kept.astype(np.float32)
-            by_bag = (own.weights for own, its_widths in groups for _ in its_widths)
-            for bag, own, start, width in zip(self.bags, by_bag, starts, widths, strict=False):
-                if own is not None or (width > 1 and bag.weighted):
+            weights = (kept := ids != self.padding).astype(np.float32)
+            for bag, start, width in zip(self.bags, starts, widths, strict=False):
+                has_own = isinstance(bag.column, WeightedColumn)
+                if has_own or (width > 1 and bag.weighted):
                     span = np.s_[:, start : start + width]
+                    own = bag.column.ids(raw).weights if has_own else None
                     weights[span] = _weights(bag.combiner, own, kept[span])
+                    if has_own:
+                        ids[span][~kept[span]] = self.padding
             arrays["weights"] = _widened(weights, 0)
-        ids += first_rows
-        arrays = {"ids": _widened(np.where(kept, ids, self.padding), self.padding), **arrays}
+        arrays = {"ids": _widened(ids, self.padding), **arrays}
         if self.apart:
             arrays["starts"] = np.full((len(ids), len(widths)), starts[:-1])
         if self.plain_keys:
@@ -164,9 +155,36 @@ class CategoricalBlock:
             arrays[TYPES] = np.full((len(ids), len(codes)), codes, np.int8)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
+    def _table_rows(self, raw: RawBatch) -> tuple[np.ndarray, list[int]]:
+        """The row of the table for each id, or the padding, and the width of each column."""
+        requests, parts, widths = self._buckets.requests(raw), [], list[int]()
+        for in_c, run in itertools.groupby(requests, bool):
+            bags = slice(len(widths), len(widths) + len(list(run)))
+            if in_c:
+                part, own = table_rows(requests[bags], raw.rows, self.padding)
+            else:
+                part, own = self._look_up(bags, raw)
+            parts.append(part)
+            widths += own
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1), widths
+
+    def _look_up(self, bags: slice, raw: RawBatch) -> tuple[np.ndarray, list[int]]:
+        found = [column.ids(raw) for column in self.columns[bags]]
+        widths = [own.ids.shape[1] for own in found]
+        # All columns go through each operation together, since a call costs more than its values.
+        ids = np.concatenate([own.ids for own in found], axis=1)
+        given = np.concatenate([own.present for own in found], axis=1) & (ids >= 0)
+        sizes, first_rows = self._ranges[:, bags].repeat(widths, axis=1)
+        kept = given & (ids < sizes)
+        if self.strict and np.count_nonzero(kept) != np.count_nonzero(given):
+            place = np.cumsum(widths).searchsorted((given != kept).any(0).argmax(), "right")
+            raise _beyond(self.columns[bags][place], raw)
+        ids += first_rows
+        return np.where(kept, ids, self.padding), widths
+
     @functools.cached_property
     def _buckets(self) -> TextBuckets:
-        return TextBuckets(self.columns)
+        return TextBuckets(self.columns, [bag.first_row for bag in self.bags])
 
     @functools.cached_property
     def _ranges(self) -> np.ndarray:

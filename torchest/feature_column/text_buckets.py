@@ -1,19 +1,18 @@
-"""Hashing and crossing many columns of flat text in one call of the C extension.
+"""What the C extension needs to hash and cross many columns of flat text in one call.
 
 A batch's column is so short that NumPy's calls cost more than its hashes. `columns` has the same
 rules for every other input, and is the reference for these.
 """
 
 import itertools
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchest.core import native
 from torchest.core.flat import FlatText, Ragged
-from torchest.feature_column.columns import CategoricalColumn, CrossedColumn, HashedColumn, Ids
+from torchest.feature_column.columns import CategoricalColumn, CrossedColumn, HashedColumn
 from torchest.feature_column.feature_types import FeatureType, kind_of
 from torchest.feature_column.raw import RawBatch
 
@@ -25,41 +24,37 @@ _DENSE, _RAGGED = FeatureType("text", False), FeatureType("text", True)
 
 
 class TextBuckets:
-    """Finds the ids of `columns`."""
+    """Some columns, and the row of a table at which the ids of each begin."""
 
-    def __init__(self, columns: Sequence[CategoricalColumn]) -> None:
-        self._columns = columns
-        self._names = list(map(_hashed_names, columns))
-        self._all_names = list(dict.fromkeys(itertools.chain(*self._names)))
+    def __init__(self, columns: Sequence[CategoricalColumn], first_rows: Sequence[int]) -> None:
+        names = list(map(_hashed_names, columns))
+        self._columns = list(zip(columns, names, first_rows, strict=True))
+        self._names = list(dict.fromkeys(itertools.chain(*names)))
 
-    def groups(self, raw: RawBatch) -> Iterator[tuple[Ids, list[int]]]:
-        """Ids, and the width of each column in them. Neighbours that hash flat text share theirs."""
-        loops = native.loops() if raw.has_flat and self._all_names else None
-        bags = self._bags(raw) if loops else [None] * len(self._columns)
-        in_c = map(operator.truth, bags)
-        triples = zip(in_c, bags, self._columns, strict=True)
-        for together, group in itertools.groupby(triples, operator.itemgetter(0)):
-            if loops and together:
-                data, sizes = loops.bucket_text(tuple(map(operator.itemgetter(1), group)), raw.rows)
-                widths = memoryview(sizes).cast("q").tolist()
-                ids: np.ndarray = np.ndarray((raw.rows, sum(widths)), np.int64, data)
-                yield Ids(ids, ids >= 0), widths
-            else:
-                found = (column.ids(raw) for _, _, column in group)
-                yield from ((own, [own.ids.shape[1]]) for own in found)
-
-    def _bags(self, raw: RawBatch) -> "list[TextBag | None]":
-        """For each column, what the extension needs to find its ids, if it can."""
-        raw.column(self._all_names[0])
-        values, rows = map(raw.features.get, self._all_names), raw.rows
-        keys = dict(zip(self._all_names, map(_key, values, itertools.repeat(rows)), strict=True))
-        bags: list[TextBag | None] = []
-        for column, names in zip(self._columns, self._names, strict=True):
+    def requests(self, raw: RawBatch) -> "list[TextBag | None]":
+        """For each column, its argument to `bucket_text`, or None if that cannot find its ids."""
+        if not (raw.has_flat and self._names and native.loops()):
+            return [None] * len(self._columns)
+        raw.column(self._names[0])
+        found = map(_key, map(raw.features.get, self._names), itertools.repeat(raw.rows))
+        keys = dict(zip(self._names, found, strict=True))
+        requests: list[TextBag | None] = []
+        for column, names, first_row in self._columns:
             if len(names) == 1:
-                bags.append((key := keys[names[0]]) and ((key,), column.num_buckets, 0))
+                key = keys[names[0]]
+                requests.append(key and ((key,), column.num_buckets, 0, first_row))
             else:
-                bags.append(_crossed(column, keys, raw) if names else None)
-        return bags
+                requests.append(_crossed(column, keys, raw, first_row) if names else None)
+        return requests
+
+
+def table_rows(requests: Sequence[Any], rows: int, padding: int) -> tuple[np.ndarray, list[int]]:
+    """The rows of the table that some `requests` find, side by side, and the width of each."""
+    loops = native.loops()
+    assert loops
+    data, sizes = loops.bucket_text(tuple(requests), rows, padding)
+    widths = memoryview(sizes).cast("q").tolist()
+    return np.ndarray((rows, sum(widths)), native.INT64, data), widths
 
 
 def _hashed_names(column: CategoricalColumn) -> Sequence[str]:
@@ -81,7 +76,9 @@ def _key(value: Any, rows: int) -> "TextKey | None":
     return None
 
 
-def _crossed(column: Any, keys: "Mapping[str, TextKey | None]", raw: RawBatch) -> "TextBag | None":
+def _crossed(
+    column: Any, keys: "Mapping[str, TextKey | None]", raw: RawBatch, first_row: int
+) -> "TextBag | None":
     found = []
     for name in column.keys:
         if (key := keys[name]) is None:
@@ -93,4 +90,4 @@ def _crossed(column: Any, keys: "Mapping[str, TextKey | None]", raw: RawBatch) -
             return None
         found.append(key)
     ordered = tuple(map(found.__getitem__, column.order(raw.types)))
-    return ordered, column.num_buckets, column.hash_key
+    return ordered, column.num_buckets, column.hash_key, first_row

@@ -48,8 +48,8 @@ def test_a_span_outside_its_buffer_is_refused(loops, wrong):
     for call in (
         lambda: loops.gather((wrong,)),
         lambda: loops.fingerprint_text(wrong),
-        lambda: loops.bucket_text(((((wrong, None),), 7, 0),), 1),
-        lambda: loops.bucket_text(((((wrong, None),) * 2, 7, 0),), 1),
+        lambda: loops.bucket_text(((((wrong, None),), 7, 0, 0),), 1, 7),
+        lambda: loops.bucket_text(((((wrong, None),) * 2, 7, 0, 0),), 1, 7),
     ):
         with pytest.raises(ValueError, match="outside its buffer"):
             call()
@@ -60,7 +60,7 @@ def test_a_span_outside_its_buffer_is_refused(loops, wrong):
 def test_a_cross_too_large_for_any_array_is_refused(loops):
     key = (b"", np.zeros(16, np.int64), np.zeros(16, np.int64)), None
     with pytest.raises(MemoryError):
-        loops.bucket_text((((key,) * 16, 7, 0),), 1)  # 2**64 ids, which would wrap to none
+        loops.bucket_text((((key,) * 16, 7, 0, 0),), 1, 7)  # 2**64 ids, which would wrap to none
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from torchest.core.native import SpanArrays
 # See `Column` in examples.c: name, kind, in feature_lists, size, fixed, default.
 _Wanted = tuple[bytes, int, bool, int, bool, bytes | None]
 _Found = tuple[bytearray, bytearray, bytearray, bytearray]
-# See buckets.c: the strings and the offsets of their rows; and the keys, buckets and hash key.
+# See buckets.c: the strings and the offsets of their rows; keys, buckets, seed, first row.
 TextKey = tuple[SpanArrays, np.ndarray | None]
-TextBag = tuple[tuple[TextKey, ...], int, int]
+TextBag = tuple[tuple[TextKey, ...], int, int, int]
 
 @type_check_only
 class Loops(Protocol):
@@ -24,5 +24,5 @@ class Loops(Protocol):
     def fingerprint_text(self, text: SpanArrays, /) -> bytearray: ...
     def fingerprint_integers(self, numbers: object, /) -> bytearray: ...
     def bucket_text(
-        self, columns: tuple[TextBag, ...], rows: int, /
+        self, columns: tuple[TextBag, ...], rows: int, padding: int, /
     ) -> tuple[bytearray, bytearray]: ...

@@ -1,7 +1,7 @@
-// The ids of many hashed and crossed columns of text, side by side in one array.
-#include "loops.h"
+// The ids of many hashed and crossed columns of text, as rows of one table, side by side.
+#include "fingerprints.h"
 
-enum { MOST_KEYS = 64 };
+enum { MOST_KEYS = 64, TILE = 32 };  // the text and the ids of a tile of rows stay in the cache
 
 // A feature. Without `offsets`, each row has `width` strings. With them, it has at most so many.
 typedef struct { Spans text; const uint8_t *offsets; size_t width; } Key;
@@ -9,7 +9,7 @@ typedef struct { Spans text; const uint8_t *offsets; size_t width; } Key;
 typedef struct {
     Key *keys;
     size_t key_count, width;
-    unsigned long long buckets, inverse, seed;
+    unsigned long long buckets, inverse, seed, first_row;
     int crossed;
 } Bag;
 
@@ -17,9 +17,9 @@ static inline uint64_t bucket_of(const Bag *bag, uint64_t hash) {
 #ifdef __SIZEOF_INT128__
     // A division costs more than the hash. This quotient is at most 1 too small.
     uint64_t rest = hash - (uint64_t)((unsigned __int128)hash * bag->inverse >> 64) * bag->buckets;
-    return rest < bag->buckets ? rest : rest - bag->buckets;
+    return bag->first_row + (rest < bag->buckets ? rest : rest - bag->buckets);
 #else
-    return hash % bag->buckets;
+    return bag->first_row + hash % bag->buckets;
 #endif
 }
 
@@ -36,15 +36,15 @@ static inline bool strings_of(const Key *key, size_t row, uint64_t *first, uint6
     return *first <= key->text.count && *count <= key->text.count - *first && *count <= key->width;
 }
 
-static bool hash_rows(const Bag *bag, size_t rows, uint64_t *out, size_t stride) {
-    const Key key = *bag->keys;
-    for (size_t row = 0; row < rows; row++, out += stride) {
+static bool hash_rows(const Bag bag, size_t row, size_t stop, uint64_t *out, size_t stride) {
+    const Key key = *bag.keys;
+    for (out += row * stride; row < stop; row++, out += stride) {
         uint64_t first, count;
         View text;
         if (!strings_of(&key, row, &first, &count)) return false;
         for (size_t i = 0; i < count; i++) {
             if (!span_at(&key.text, first + i, &text)) return false;
-            if (size_of(text) || key.offsets) out[i] = bucket_of(bag, fingerprint(text));
+            if (size_of(text) || key.offsets) out[i] = bucket_of(&bag, fingerprint(text));
         }
     }
     return true;
@@ -67,11 +67,11 @@ static bool cross_row(const Bag *bag, size_t next, size_t row, uint64_t hash, si
     return true;
 }
 
-static bool fill(const Bag *bags, size_t count, size_t rows, uint64_t *out, size_t stride) {
-    memset(out, 0xFF, rows * stride * 8);
+static bool fill(const Bag *bags, size_t count, size_t start, size_t stop, uint64_t *out,
+                 size_t stride) {
     for (const Bag *bag = bags; bag < bags + count; out += bag++->width) {
-        if (!bag->crossed && !hash_rows(bag, rows, out, stride)) return false;
-        for (size_t row = 0; bag->crossed && bag->width && row < rows; row++)
+        if (!bag->crossed && !hash_rows(*bag, start, stop, out, stride)) return false;
+        for (size_t row = start; bag->crossed && bag->width && row < stop; row++)
             if (!cross_row(bag, 0, row, bag->seed, 0, out + row * stride)) return false;
     }
     return true;
@@ -93,7 +93,9 @@ static bool read_key(PyObject *given, Key *key, size_t rows) {
 // Widths stop growing at `most`, which no array could have.
 static bool read_bag(PyObject *given, Bag *bag, size_t rows, size_t most) {
     PyObject *keys;
-    if (!PyArg_ParseTuple(given, "O!KK", &PyTuple_Type, &keys, &bag->buckets, &bag->seed)) return false;
+    if (!PyArg_ParseTuple(given, "O!KKK", &PyTuple_Type, &keys, &bag->buckets, &bag->seed,
+                          &bag->first_row))
+        return false;
     bag->key_count = (size_t)PyTuple_Size(keys);
     if (!bag->buckets || !bag->key_count || bag->key_count > MOST_KEYS)
         return value_error("A column needs buckets, and 1 to 64 keys.");
@@ -109,7 +111,8 @@ static bool read_bag(PyObject *given, Bag *bag, size_t rows, size_t most) {
     return true;
 }
 
-static PyObject *ids_of(PyObject *given, Bag *bags, size_t count, size_t rows, Vector *widths) {
+static PyObject *ids_of(PyObject *given, Bag *bags, size_t count, size_t rows, uint64_t padding,
+                        Vector *widths) {
     size_t stride = 0, most = PY_SSIZE_T_MAX / 16 / rows;
     for (size_t i = 0; i < count; i++) {
         if (!read_bag(PyTuple_GetItem(given, (Py_ssize_t)i), bags + i, rows, most)) return NULL;
@@ -120,7 +123,12 @@ static PyObject *ids_of(PyObject *given, Bag *bags, size_t count, size_t rows, V
     if (!ids || !stride) return ids;
     uint64_t *out = (uint64_t *)PyByteArray_AsString(ids);
     PyThreadState *thread = release_for(rows * stride);
-    bool filled = fill(bags, count, rows, out, stride);
+    bool filled = true;
+    for (size_t start = 0; filled && start < rows; start += TILE) {
+        size_t stop = rows - start < TILE ? rows : start + TILE;
+        for (size_t at = start * stride; at < stop * stride; at++) out[at] = padding;
+        filled = fill(bags, count, start, stop, out, stride);
+    }
     if (thread) PyEval_RestoreThread(thread);
     if (filled) return ids;
     Py_DECREF(ids);
@@ -130,13 +138,14 @@ static PyObject *ids_of(PyObject *given, Bag *bags, size_t count, size_t rows, V
 PyObject *bucket_text(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *given;
     Py_ssize_t rows;
-    if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &given, &rows)) return NULL;
+    unsigned long long padding;
+    if (!PyArg_ParseTuple(args, "O!nK", &PyTuple_Type, &given, &rows, &padding)) return NULL;
     if (rows < 1) return value_error("There must be a row.");
     size_t count = (size_t)PyTuple_Size(given);
     Bag *bags = calloc(count + 1, sizeof(Bag));
     if (!bags) return PyErr_NoMemory();
     Vector widths = {0};
-    PyObject *ids = ids_of(given, bags, count, (size_t)rows, &widths);
+    PyObject *ids = ids_of(given, bags, count, (size_t)rows, padding, &widths);
     PyObject *result = ids ? Py_BuildValue("NO&", ids, to_bytearray, &widths) : NULL;
     for (size_t i = 0; i < count; i++) free(bags[i].keys);
     free(bags);

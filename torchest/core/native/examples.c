@@ -2,7 +2,7 @@
 //
 // A function that returns false declines the whole batch: a record is unusual or wrong, or does not
 // fit its columns. The NumPy parser then gives the answer or the error.
-#include "loops.h"
+#include "fingerprints.h"
 
 enum { BYTES = 1, FLOATS = 2, INTEGERS = 3 };  // the fields of a Feature
 

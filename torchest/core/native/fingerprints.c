@@ -1,27 +1,7 @@
-// FarmHash's Fingerprint64, with which TensorFlow hashes strings into buckets.
-#include "loops.h"
-
-static const uint64_t K0 = 0xC3A5C85C97CB3127, K1 = 0xB492B66FBE98F273, K2 = 0x9AE16A3B2F90404F;
+// The fingerprints of longer strings, and of whole arrays.
+#include "fingerprints.h"
 
 typedef struct { uint64_t low, high; } Pair;
-
-static inline uint64_t rotate(uint64_t value, int by) { return value >> by | value << (64 - by); }
-
-static inline uint64_t combine(uint64_t first, uint64_t second, uint64_t factor) {
-    return fold((second ^ fold((first ^ second) * factor)) * factor) * factor;
-}
-
-static inline uint64_t up_to_16(const uint8_t *text, uint64_t size) {
-    uint64_t factor = K2 + 2 * size;
-    if (size >= 8) {
-        uint64_t first = load64(text) + K2, last = load64(text + size - 8);
-        return combine(rotate(last, 37) * factor + first, (rotate(first, 25) + last) * factor, factor);
-    }
-    if (size >= 4) return combine(size + ((uint64_t)load32(text) << 3), load32(text + size - 4), factor);
-    if (size == 0) return K2;
-    uint64_t front = text[0] + 256u * text[size / 2], back = size + 4u * text[size - 1];
-    return fold(front * K2 ^ back * K0) * K2;
-}
 
 // Both rounds for texts of 17 to 64 bytes mix four words in this way.
 static Pair mix_words(const uint64_t word[4], uint64_t salt, uint64_t factor) {
@@ -75,10 +55,8 @@ static uint64_t above_64(const uint8_t *text, uint64_t size) {
     return combine(low, combine(s.v.high, s.w.high, factor) + s.x, factor);
 }
 
-uint64_t fingerprint(View text) {
-    size_t size = size_of(text);
-    if (size <= 16) return up_to_16(text.at, size);
-    return size <= 64 ? up_to_64(text.at, size) : above_64(text.at, size);
+uint64_t above_16(const uint8_t *text, uint64_t size) {
+    return size <= 64 ? up_to_64(text, size) : above_64(text, size);
 }
 
 static uint64_t fingerprint_decimal(uint64_t bits) {

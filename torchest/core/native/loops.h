@@ -32,8 +32,6 @@ static inline size_t size_of(View view) { return (size_t)(view.end - view.at); }
 static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
 static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
 
-static inline uint64_t fold(uint64_t value) { return value ^ value >> 47; }
-
 // Releases the GIL for many strings. Taking it back from a busy thread costs more than a few do.
 static inline PyThreadState *release_for(size_t count) {
     return count > 65536 ? PyEval_SaveThread() : NULL;
@@ -90,6 +88,5 @@ PyObject *parse_examples(PyObject *module, PyObject *args);
 PyObject *bucket_text(PyObject *module, PyObject *args);
 
 // fingerprints.c
-uint64_t fingerprint(View text);
 PyObject *fingerprint_text(PyObject *module, PyObject *args);
 PyObject *fingerprint_integers(PyObject *module, PyObject *args);

@@ -10,7 +10,7 @@ static PyMethodDef functions[] = {
     FUNCTION(parse_examples, "The columns of some examples, or None if one is not regular."),
     FUNCTION(fingerprint_text, "FarmHash's Fingerprint64 of each string."),
     FUNCTION(fingerprint_integers, "FarmHash's Fingerprint64 of each int64, as decimal text."),
-    FUNCTION(bucket_text, "The ids of hashed and crossed columns, or -1, and each one's width."),
+    FUNCTION(bucket_text, "The table rows of hashed and crossed columns, and each one's width."),
     {0},
 };
 

@@ -1,5 +1,6 @@
 """Parsing `tf.Example` and `tf.SequenceExample`, by the batch or one at a time."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -132,7 +133,7 @@ def unpadded_columns(columns: Mapping[str, FlatColumn], features: Spec) -> dict[
     for name, feature, rows in _sequences(columns, features):
         values, offsets = rows.values, rows.offsets.tolist()
         items = values.to_objects() if isinstance(values, FlatText) else torch.from_numpy(values)
-        spans = zip(offsets, offsets[1:], strict=False)
+        spans = itertools.pairwise(offsets)
         result[name] = nest.object_array([items[a:b].reshape(-1, *feature.shape) for a, b in spans])
     return result
 
