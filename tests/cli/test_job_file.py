@@ -285,7 +285,8 @@ _NOT_IN_RUN = {"train_distribute", "experimental_distribute", "master", "others"
 )
 def test_a_section_has_a_key_for_each_argument(section, classes, elsewhere):
     arguments = {name for own in classes for name in inspect.signature(own).parameters}
-    assert section.model_fields.keys() - {"type", "tf_random_seed", "input"} == arguments - elsewhere
+    own = {"type", "tf_random_seed", "input"}
+    assert section.model_fields.keys() - own == arguments - elsewhere
 
 
 def test_eval_distribute_is_a_strategy():

@@ -24,7 +24,9 @@ def lists(dataset):
 def read(dataset, start=0, stop=None, **request):
     """Some batches, and the source that gave them."""
     source, positions = open_source(dataset), itertools.islice(itertools.count(), start, stop)
-    return [batch.value for batch in source.read(ReadRequest(positions=positions, **request))], source
+    return [
+        batch.value for batch in source.read(ReadRequest(positions=positions, **request))
+    ], source
 
 
 def test_list_files_is_sorted_or_shuffled_anew_in_each_pass(save, tmp_path):
@@ -126,7 +128,9 @@ def fails_at_seven(n):
         lambda rows: rows.map(fails_at_seven, 3).padded_batch(2),
         lambda rows: rows.flat_map(lambda n: Dataset.from_tensors(fails_at_seven(n))).batch(2),
         lambda rows: Dataset.from_generator(lambda: map(fails_at_seven, rows)).batch(2),
-        pytest.param(lambda rows: rows.map(fails_at_seven, 2).batch(2), marks=pytest.mark.processes),
+        pytest.param(
+            lambda rows: rows.map(fails_at_seven, 2).batch(2), marks=pytest.mark.processes
+        ),
         pytest.param(
             lambda rows: rows.filter(lambda n: fails_at_seven(n) >= 0).batch(2).prefetch(),
             marks=pytest.mark.processes,
@@ -143,7 +147,9 @@ def test_an_error_comes_with_its_traceback_after_the_batches_before_it(make):
 
 def test_ignore_errors_counts_on_after_a_resume_and_stops_at_its_limit(caplog):
     def batches(limit):
-        return Dataset.range(400).map(lambda n: n + 0 // int(n % 100)).ignore_errors(limit).batch(50)
+        return (
+            Dataset.range(400).map(lambda n: n + 0 // int(n % 100)).ignore_errors(limit).batch(50)
+        )
 
     whole, source = read(batches(4))
     assert torch.cat(whole).tolist() == [n for n in range(400) if n % 100]
@@ -157,7 +163,7 @@ def test_ignore_errors_counts_on_after_a_resume_and_stops_at_its_limit(caplog):
 
 def test_ignore_errors_does_not_hide_code_that_always_fails():
     with pytest.raises(InputError, match="All 9 elements failed") as caught:
-        list(Dataset.range(9).map(lambda row: row["typo"]).ignore_errors())
+        list(Dataset.range(9).map(lambda row: row.typo).ignore_errors())
     assert caught.value.__cause__ is not None
 
 

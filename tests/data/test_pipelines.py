@@ -87,7 +87,8 @@ def test_a_resume_from_every_position_gives_the_remaining_batches(program):
 def test_a_resumed_reader_saves_states_that_resume_too(program):
     whole, state = list(read(opened(program))), None
     for position, batch in enumerate(whole):
-        assert next(read(source := opened(program), [position], state=state)) == batch
+        source = opened(program)
+        assert next(read(source, [position], state=state)) == batch
         state = through_a_checkpoint(source.state(position + 1))
 
 

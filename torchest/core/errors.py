@@ -87,7 +87,8 @@ class MismatchError(ClusterError):
         """Raises unless the task `name` describes its job as the `running` one is described."""
         if own != running:
             raise cls(
-                f"{name} does not match the job that {by} are running: {_difference(own, running)}. "
+                f"{name} does not match the job that {by} are running: "
+                f"{_difference(own, running)}. "
                 "Give every task the same code, params, model_dir and cluster."
             )
 

@@ -4,6 +4,7 @@ A Python object for each cell costs more than parsing and hashing it. So a batch
 flat until someone looks one up, and feature columns read the buffers directly.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -112,7 +113,7 @@ class Ragged:
         """A list of Python values for each row."""
         values = self.values.to_objects() if isinstance(self.values, FlatText) else self.values
         items, offsets = values.tolist(), self.offsets.tolist()
-        return [items[start:stop] for start, stop in zip(offsets, offsets[1:], strict=False)]
+        return [items[start:stop] for start, stop in itertools.pairwise(offsets)]
 
 
 FLAT = (FlatText, Ragged)

@@ -158,7 +158,7 @@ class Block:
 
     def failures(self) -> dict[int, Exception]:
         """See `Part.failures`."""
-        found = {}
+        found: dict[int, Exception] = {}
         for serial, part in self.parts.items():
             if errors := part.failures():
                 failed = (self.owners == serial) & np.isin(self.rows, list(errors))

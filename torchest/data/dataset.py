@@ -14,12 +14,12 @@ from torchest.core import nest, seeds
 from torchest.core.checks import check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import memory, tensor_spec
+from torchest.data.caching import cached
 from torchest.data.file_sources import FileSources
 from torchest.data.formats import storage
 from torchest.data.formats.once import warn_once
 from torchest.data.indexed import IndexedPipeline
 from torchest.data.ops.bucket import Bucketed, check_buckets
-from torchest.data.ops.cache import Cached, cached
 from torchest.data.ops.concatenate import Concatenated
 from torchest.data.ops.filter import Filtered
 from torchest.data.ops.generator import Generated
@@ -31,6 +31,7 @@ from torchest.data.ops.repeat import Repeat
 from torchest.data.ops.sample import Sampled
 from torchest.data.ops.select import Select
 from torchest.data.ops.shuffle import Shuffle
+from torchest.data.ops.stored import Stored
 from torchest.data.ops.unbatch import Unbatched
 from torchest.data.ops.zip import Zipped
 from torchest.data.pipeline import Pipeline
@@ -54,9 +55,9 @@ class Dataset(FileSources):
     `from_jsonl`, `from_text_lines`), or from your own code (`from_generator`).
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, _reshuffle: str | None = None) -> None:
         super().__init__(pipeline)
-        self._reshuffle: str | None = None  # identifies an earlier reshuffle, which skip() warns of
+        self._reshuffle = _reshuffle  # identifies an earlier reshuffle, which skip() warns of
         self._passes = 0
 
     @staticmethod
@@ -76,7 +77,7 @@ class Dataset(FileSources):
     @staticmethod
     def from_tensors(tensors: Any) -> "Dataset":
         """One element, which may be a row or a whole batch."""
-        return _streaming(Cached([nest.to_tensors(nest.map_leaves(memory.as_column, tensors))]))
+        return _streaming(Stored([nest.to_tensors(nest.map_leaves(memory.as_column, tensors))]))
 
     @staticmethod
     def from_generator(
@@ -110,7 +111,7 @@ class Dataset(FileSources):
     def list_files(
         file_pattern: storage.Patterns, shuffle: bool | None = None, seed: int | None = None
     ) -> "Dataset":
-        """The paths that match one or more patterns. They are shuffled unless `shuffle` is False."""
+        """The paths that match one or more patterns, shuffled unless `shuffle` is False."""
         files = storage.find(file_pattern)
         paths = IndexedPipeline.of([file.path for file in files])
         dataset = Dataset(dataclasses.replace(paths, files=files))
@@ -153,8 +154,8 @@ class Dataset(FileSources):
             check_number("Each of weights", share, zero=True)
         if len(shares) != len(datasets) or not 0 < sum(shares) < math.inf:
             raise ConfigError(
-                f"weights must hold a number for each of the {len(datasets)} datasets, and not only "
-                f"zeros, but is {shares}."
+                f"weights must hold a number for each of the {len(datasets)} datasets, and not "
+                f"only zeros, but is {shares}."
             )
         streams = [own.pipeline.as_stream() for own in itertools.compress(datasets, shares)]
         check_alike(streams, "sample_from_datasets")
@@ -171,16 +172,17 @@ class Dataset(FileSources):
         """Shuffles the elements, in another order for each epoch and each repetition.
 
         A finite in-memory dataset is shuffled whole, whatever `buffer_size` is. Any other is
-        shuffled within consecutive blocks of `buffer_size` elements. If only maps and filters
-        follow a reader, its files are shuffled too. Without a `seed`, the job's `random_seed` decides the order.
+        shuffled within consecutive blocks of `buffer_size` elements. A reader's files are shuffled
+        too, if nothing but maps and filters stands between. Without a `seed`, the job's
+        `random_seed` decides the order.
         """
         check_int("buffer_size", buffer_size, optional=True)
         check_int("seed", seed, None, optional=True)
         shuffle = Shuffle(buffer_size, seed, reshuffle_each_iteration)
-        dataset = self._with(self.pipeline.arranged(shuffle))
         if reshuffle_each_iteration and not self.pipeline.endless:
-            dataset._reshuffle = repr((shuffle, self.pipeline.fingerprint()))
-        return dataset
+            name = repr((shuffle, self.pipeline.fingerprint()))
+            return Dataset(self.pipeline.arranged(shuffle), name)
+        return self._with(self.pipeline.arranged(shuffle))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Repeats the elements `count` times; forever if that is None or -1."""
@@ -341,10 +343,10 @@ class Dataset(FileSources):
             drop_remainder: Whether to drop the last, smaller batch of each bucket.
         """
         length_of = Unpacking(element_length_func, "bucket_by_sequence_length")
-        buckets = check_buckets(bucket_boundaries, bucket_batch_sizes)
+        boundaries, sizes = check_buckets(bucket_boundaries, bucket_batch_sizes)
         padding = None if no_padding else Padding(padded_shapes, padding_values)
-        options = padding, pad_to_bucket_boundary, drop_remainder
-        return self._then(Bucketed(self._rows().as_stream(), length_of, *buckets, *options))
+        rows, options = self._rows().as_stream(), (pad_to_bucket_boundary, drop_remainder)
+        return self._then(Bucketed(rows, length_of, boundaries, sizes, padding, *options))
 
     def unbatch(self) -> "Dataset":
         """Splits each element along its first axis."""
@@ -385,9 +387,7 @@ class Dataset(FileSources):
         return self.pipeline
 
     def _with(self, pipeline: Pipeline) -> "Dataset":
-        dataset = Dataset(pipeline)
-        dataset._reshuffle = self._reshuffle
-        return dataset
+        return Dataset(pipeline, self._reshuffle)
 
     def _then(self, stream: Stream) -> "Dataset":
         return self._with(_streaming(stream, self).pipeline)

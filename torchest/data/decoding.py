@@ -53,7 +53,7 @@ class Decoder:
     is_eager: bool = True
 
     def groups(self, cursor: Cursor, position: int) -> Iterator[Group]:
-        """The rest of `cursor`, which is at `position`. The first groups are small, to start soon."""
+        """The rest of `cursor`, which is at `position`. Groups start small, to start soon."""
         most = 1
         while True:
             state = cursor.state()

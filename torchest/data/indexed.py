@@ -196,7 +196,10 @@ class _Streamed(Stream):
 
     @property
     def schema(self) -> Mapping[str, Hashable]:
-        leaves = nest.named_leaves(getattr(self.pipeline, "columns", None), "element")
+        columns = getattr(self.pipeline, "columns", None)
+        if isinstance(columns, range):
+            return {"element": torch.int64}
+        leaves = nest.named_leaves(columns, "element")
         return {path: leaf.dtype for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:

@@ -14,6 +14,7 @@ from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 
 _ROW_STRIDE = 0x1E3779B97F4A7C15  # odd, and with bits set throughout
+_FEW_ROWS = 4  # seeding for each of these costs less than watching the generators
 SAMPLED_ROWS = 64
 
 
@@ -50,6 +51,8 @@ class RowLoader:
             self._draws = self._draws or _rng_states() != before
             return row
 
+        if len(keys) <= _FEW_ROWS:
+            return load_all(fn, seeds.seed_all)
         if self._draws is None:
             self._draws = False
             return load_all(watched, seeds.seed_all)

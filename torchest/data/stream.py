@@ -185,7 +185,8 @@ class Cursor:
     def __init__(self, stream: Stream, pass_: Pass, state: State | None = None) -> None:
         if pass_.wants_batches and stream.batched is not None:
             pass_ = dataclasses.replace(pass_, wants_batches=False)
-        self._owed, self._mark = state or (0, None)  # the elements that are still to be skipped
+        self._owed: int = state[0] if state else 0  # the elements that are still to be skipped
+        self._mark: Mark = state[1] if state else None
         self._blocks = stream.blocks(pass_, self._mark)
         self._block, self._used = EMPTY, 0
         self._passed = 0  # the elements between the mark and the current block

@@ -115,11 +115,11 @@ class StreamingPipeline(Pipeline):
         return False
 
     @functools.cached_property
-    def batched(self) -> bool | None:  # type: ignore[override]
+    def batched(self) -> bool | None:
         return self.stream.batched
 
     @functools.cached_property
-    def runs_user_code(self) -> bool:  # type: ignore[override]
+    def runs_user_code(self) -> bool:
         return bool(self.maps) or any(op.runs_user_code for op in self.stream.walk())
 
     def state(self, position: int) -> Any:
@@ -141,15 +141,14 @@ class StreamingPipeline(Pipeline):
         return dataclasses.replace(self, stream=Batched(self.stream, size, drop_remainder))
 
     def read(self, request: ReadRequest) -> Iterator[Batch]:
-        own = self
         if self.batched is None and self.maps:  # they must see whole elements, whatever those are
-            own = self._with(stream=self.as_stream(), maps=Maps())
-        ops = list(own.stream.walk())
+            return self._with(stream=self.as_stream(), maps=Maps()).read(request)
+        ops = list(self.stream.walk())
         # A generator often carries state from pass to pass, which a forked copy would lose.
         may_move = can_fork() and not any(isinstance(op, Generated) for op in ops)
-        if own.prefetch and may_move and any(op.runs_user_code for op in ops):
-            return own._with(prefetch=0)._read_in_worker(request, own.prefetch)
-        return Pipeline.read(own, request)
+        if self.prefetch and may_move and any(op.runs_user_code for op in ops):
+            return self._read_in_worker(request)
+        return super().read(request)
 
     def _with(self, **changes: Any) -> "StreamingPipeline":
         """A changed pipeline that saves its states in this one."""
@@ -157,12 +156,12 @@ class StreamingPipeline(Pipeline):
         object.__setattr__(other, "_saved", self._saved)
         return other
 
-    def _read_in_worker(self, request: ReadRequest, ahead: int) -> Iterator[Batch]:
+    def _read_in_worker(self, request: ReadRequest) -> Iterator[Batch]:
         """Runs all of the pipeline in a forked process, which sends its states along."""
         self._saved.begin(self.stream, request)
         asked = collections.deque[int]()
         own = dataclasses.replace(request, positions=iter(asked.popleft, None))
-        batches = self.read(own)
+        batches = self._with(prefetch=0).read(own)
 
         def load(position: int) -> Any:
             asked.append(position)
@@ -170,7 +169,7 @@ class StreamingPipeline(Pipeline):
             probe = batch_checksum(own.first_batch_probe) if is_first else None
             return batch, self._saved.nearest(position), probe
 
-        for batch, state, probe in load_ahead(load, request.positions, ahead):
+        for batch, state, probe in load_ahead(load, request.positions, self.prefetch):
             if batch is None:
                 return
             self._saved.states.append(state)

@@ -12,6 +12,7 @@ import os
 import pickle
 import signal
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -146,7 +147,13 @@ def load_ahead(
     with warnings.catch_warnings():  # a map that waits may well have more calls than cores
         warnings.filterwarnings("ignore", "This DataLoader will create")
         results = Workers(lambda job: load(pickle.loads(job)), **options).start(pickled())
-    yield from results
+    try:
+        yield from results
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they would keep the workers alive
+        raise
+    finally:
+        del results
     if errors:
         raise errors.pop()
 

@@ -116,7 +116,7 @@ class Bucketed(Transformed):
 
 
 def _places(buckets: Sequence[Sequence[_Waiting]]) -> list[Any]:
-    """For each block with waiting rows: its first number, its state, and their offsets and buckets."""
+    """For each block with waiting rows: its first number, its state, their offsets and buckets."""
     waiting = sorted(itertools.chain(*buckets), key=lambda row: row.number)
     places = []
     for first, group in itertools.groupby(waiting, lambda row: row.number - row.offset):

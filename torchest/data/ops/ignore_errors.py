@@ -68,8 +68,8 @@ class WithoutErrors(Transformed):
             return error
         if self.max_errors is not None and skipped > self.max_errors:
             return InputError(
-                f"{self._counted(skipped)} have failed, but max_errors is {self.max_errors}. Correct "
-                f"the data, or raise max_errors. The latest was {type(error).__name__}: {error}"
+                f"{self._counted(skipped)} have failed, but max_errors is {self.max_errors}. "
+                f"Correct the data, or raise it. The latest was {type(error).__name__}: {error}"
             )
         if self.max_errors is None and streak >= MAX_FAILURES_IN_A_ROW:
             return InputError(f"{self._counted(streak)} in a row have failed. {_NOT_DAMAGE}")

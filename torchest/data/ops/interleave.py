@@ -10,26 +10,13 @@ import numpy as np
 from torchest.core.errors import InputError
 from torchest.data.blocks import EMPTY, Block, Failure
 from torchest.data.ops.map import ElementFn
+from torchest.data.ops.stored import Stored
 from torchest.data.schema import check_alike
 from torchest.data.stream import Blocks, Cursor, Mark, Pass, State, Stream, Transformed
 
 NOT_BATCHED = "This Dataset yields single rows. Add .batch(batch_size) to it."
 
 OpenInput = Callable[[Block, int], tuple[Stream, Pass]]  # given an element and its number
-
-
-@dataclass(frozen=True, eq=False)
-class Listed(Stream):
-    """A few given elements."""
-
-    items: Sequence[Any] = field(repr=False)
-
-    @property
-    def batched(self) -> None:
-        return None
-
-    def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
-        yield None, Block.holding(self.items)
 
 
 class _Slot(NamedTuple):
@@ -112,7 +99,7 @@ class Interleaved(Transformed):
         def open_input(element: Block, number: int) -> tuple[Stream, Pass]:
             (stream,) = fn(element, number)
             if isinstance(stream, Failure):
-                return Listed([stream]), pass_
+                return Stored([stream]), pass_
             if pass_.wants_batches and stream.batched is False:
                 raise InputError(NOT_BATCHED)
             first[:] = first or [stream]

@@ -102,7 +102,7 @@ class ElementFn:
         self._loader, self._decode = RowLoader(threads), decode
 
     def __call__(self, block: Block, first: int) -> list[Any]:
-        """The result or the `Failure` of each element of `block`, which starts at number `first`."""
+        """The result or the `Failure` of each element of `block`, numbered from `first`."""
         items = [self._decoded(item) if isinstance(item, Block) else item for item in block.items()]
         return self._call(lambda: self._loader.load(self._apply, items, self._seed, first))
 
@@ -134,7 +134,7 @@ class Mapped(Transformed):
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         count, state = mark or (0, None)
         maps, decode = self.maps, Block.batch
-        apply = maps.map_batch if self.batched else maps.map_row
+        apply: Callable[[Any], Any] = maps.map_batch if self.batched else maps.map_row
         if self.batched and maps.of_rows:
             apply, decode = self._map_rows_and_batch, Block.elements
         fn = ElementFn(apply, pass_, self.depth, maps.parallel, decode)

@@ -105,35 +105,38 @@ def _pad(column: Any, shape: Any, value: Any, length: int | None, path: str) -> 
 
 def _flattened(rows: Sequence[Any], value: Any, path: str) -> tuple[Any, np.ndarray]:
     """The values of all rows in one axis, and the shape of each row."""
+    if all(type(row) is list for row in rows):
+        items = list(itertools.chain.from_iterable(rows))
+        if set(map(type, items)) <= {int, float, bool, str, bytes}:
+            return _typed(items, value), np.array(list(map(len, rows)))[:, None]
     arrays = [row if isinstance(row, (torch.Tensor, np.ndarray)) else _array(row) for row in rows]
     ranks = {array.ndim for array in arrays if array.shape != (0,)} or {1}
     if len(ranks) > 1:
         raise InputError(f"{path} has {min(ranks)} axes in one row and {max(ranks)} in another.")
     rank = ranks.pop()
     shapes = np.array([own.shape if own.ndim == rank else [0] * rank for own in arrays], np.int64)
-    parts = [nest.to_tensors(own.reshape(-1)) for own in arrays if 0 not in own.shape] or [
-        nest.to_tensors(arrays[0].reshape(-1))
-    ]
+    filled = [own for own in arrays if 0 not in own.shape] or arrays[:1]
+    parts = [nest.to_tensors(own.reshape(-1)) for own in filled]
     if all(isinstance(part, torch.Tensor) for part in parts):
         if len(dtypes := {str(part.dtype) for part in parts}) > 1:
-            raise InputError(
-                f"{path} holds {' and '.join(sorted(dtypes))}. Convert it to one type."
-            )
+            raise InputError(f"{path} holds {' and '.join(sorted(dtypes))}. Give it one type.")
         return torch.cat(parts), shapes
     items = list(itertools.chain.from_iterable(part.tolist() for part in parts))
     if any(isinstance(item, (list, tuple)) for item in items):
         raise InputError(f"{path} holds lists of unequal lengths within one row. Pad those first.")
+    return _typed(items, value), shapes
+
+
+def _typed(items: list[Any], value: Any) -> Any:
+    """Python values as a tensor or an array. If there are none, the padding tells their type."""
     column = as_column(items or [0 if value is None else value])[: len(items)]
-    return nest.object_array(column) if isinstance(column, list) else column, shapes
+    return nest.object_array(column) if isinstance(column, list) else column
 
 
 def _array(row: Any) -> np.ndarray:
-    return np.array(
-        [item.tolist() if hasattr(item, "tolist") else item for item in row]
-        if isinstance(row, (list, tuple))
-        else row,
-        object,
-    )
+    if isinstance(row, (list, tuple)):
+        row = [item.tolist() if hasattr(item, "tolist") else item for item in row]
+    return np.array(row, object)
 
 
 def _sizes(shapes: np.ndarray, shape: Any, length: int | None, path: str) -> list[int]:

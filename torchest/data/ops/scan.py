@@ -11,7 +11,8 @@ from torchest.core import seeds
 from torchest.core.errors import RecordError
 from torchest.data.blocks import Block, Failure
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
-from torchest.data.ops.interleave import Listed, interleaved
+from torchest.data.ops.interleave import interleaved
+from torchest.data.ops.stored import Stored
 from torchest.data.stream import Blocks, Cardinality, Deferred, Mark, Pass, Stream
 
 
@@ -40,7 +41,7 @@ class Scan(Stream):
         def open_file(number: Block, _: int) -> tuple[Stream, Pass]:
             return Scan(self.reader, number.items()), pass_
 
-        return interleaved(Listed(self.order), open_file, self.cycle_length, 1, pass_, mark)
+        return interleaved(Stored(self.order), open_file, self.cycle_length, 1, pass_, mark)
 
     def cardinality(self, count_files: bool = False) -> Cardinality:
         if not count_files:

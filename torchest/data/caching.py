@@ -1,48 +1,18 @@
-"""`Dataset.cache` and `from_tensors`."""
+"""`Dataset.cache`: reading a pipeline into memory, in the form that is quickest to read again."""
 
 import contextlib
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
-from torchest.data.blocks import Block
 from torchest.data.indexed import IndexedPipeline, StoredBatches
 from torchest.data.ops.map import Unpacking
 from torchest.data.ops.shuffle import ALL
+from torchest.data.ops.stored import Stored
 from torchest.data.pipeline import Pipeline
-from torchest.data.rows import collate, identity_of, spaced_rows
+from torchest.data.rows import collate
 from torchest.data.source import ReadRequest
-from torchest.data.stream import Blocks, Cardinality, Mark, Pass, Stream
 from torchest.data.streaming import StreamingPipeline
-
-
-@dataclass(frozen=True, eq=False)
-class Cached(Stream):
-    """Elements in memory that cannot be stacked: they differ in shape, or may be batches."""
-
-    elements: Sequence[Any] = field(repr=False)
-    are_batches: bool | None = None
-
-    @property
-    def batched(self) -> bool | None:
-        return self.are_batches
-
-    def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
-        yield None, self._block
-
-    def cardinality(self, count_files: bool = False) -> Cardinality:
-        return len(self.elements)
-
-    def identity(self) -> str:
-        count = len(self.elements)
-        return identity_of(count, [self.elements[number] for number in spaced_rows(count)[::8]])
-
-    @functools.cached_property
-    def _block(self) -> Block:
-        return Block.holding(self.elements)
 
 
 class _Whole:
@@ -64,7 +34,7 @@ def cached(pipeline: Pipeline, fn: Unpacking | None) -> Pipeline:
     if pipeline.batched is False:
         with contextlib.suppress(InputError):
             return IndexedPipeline.of(_plain(collate(rows)) if rows else range(0))
-    return StreamingPipeline(Cached(rows, pipeline.batched))
+    return StreamingPipeline(Stored(rows, pipeline.batched))
 
 
 def _read(pipeline: Pipeline) -> list[Any]:

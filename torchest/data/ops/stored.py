@@ -1,0 +1,36 @@
+"""The stream of `Dataset.from_tensors`, and of some results of `cache`."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchest.data.blocks import Block
+from torchest.data.rows import identity_of, spaced_rows
+from torchest.data.stream import Blocks, Cardinality, Mark, Pass, Stream
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Stream):
+    """Elements in memory that are not stacked: they may differ in shape, or be batches."""
+
+    elements: Sequence[Any] = field(repr=False)
+    are_batches: bool | None = None
+
+    @property
+    def batched(self) -> bool | None:
+        return self.are_batches
+
+    def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
+        yield None, self._block
+
+    def cardinality(self, count_files: bool = False) -> Cardinality:
+        return len(self.elements)
+
+    def identity(self) -> str:
+        count = len(self.elements)
+        return identity_of(count, [self.elements[number] for number in spaced_rows(count)[::8]])
+
+    @functools.cached_property
+    def _block(self) -> Block:
+        return Block.holding(self.elements)
