@@ -84,6 +84,10 @@ PyObject *count_intact(PyObject *module, PyObject *args);
 // examples.c
 PyObject *parse_examples(PyObject *module, PyObject *args);
 
+// cells.c
+PyObject *cell_marks(PyObject *module, PyObject *args);
+PyObject *cell_integers(PyObject *module, PyObject *args);
+
 // buckets.c
 PyObject *bucket_text(PyObject *module, PyObject *args);
 

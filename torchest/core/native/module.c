@@ -11,6 +11,8 @@ static PyMethodDef functions[] = {
     FUNCTION(fingerprint_text, "FarmHash's Fingerprint64 of each string."),
     FUNCTION(fingerprint_integers, "FarmHash's Fingerprint64 of each int64, as decimal text."),
     FUNCTION(bucket_text, "The table rows of hashed and crossed columns, and each one's width."),
+    FUNCTION(cell_marks, "-1 and the offsets of delimiters and line feeds, and the number of lines."),
+    FUNCTION(cell_integers, "The integers in some cells, and which columns have nothing else."),
     {0},
 };
 

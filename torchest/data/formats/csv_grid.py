@@ -39,7 +39,7 @@ class Grid(Sequence[pa.Array]):
         data, found, lines = np.frombuffer(text, np.uint8), [np.array([-1], np.int32)], 0
         for start in range(0, len(data), _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
-            lines += np.count_nonzero(ends := piece == ord("\n"))
+            lines += int(np.count_nonzero(ends := piece == ord("\n")))
             ends |= piece == ord(delimiter)
             found.append(np.add(ends.nonzero()[0], start, dtype=np.int32, casting="unsafe"))
         marks = np.concatenate(found)
@@ -133,15 +133,15 @@ def _integers(words: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndar
 
     Such a cell is empty, or is up to eight characters of an integer with no leading zero.
     """
-    negative = ((words & _u64(0xFF)) == ord("-")) & (sizes > 1)
-    has_signs, digits = negative.any(), sizes
-    if has_signs:
-        words, digits = np.where(negative, words >> _u64(8), words), sizes - negative
+    are_plain, digits = sizes.max(axis=1, initial=0) <= 8, sizes.astype(np.uint8)
+    are_several, first = digits > 1, words.astype(np.uint8)
+    if has_signs := (negative := (first == ord("-")) & are_several).any():
+        words >>= negative * np.uint8(8)
+        digits, first = digits - negative, words.astype(np.uint8)
+    are_plain &= ~((first == ord("0")) & are_several).any(axis=1)
     words ^= _u64(ord("0") * _EACH_BYTE)
-    unusual = (sizes > 8) | (((words & _u64(0xFF)) == 0) & (sizes > 1))
-    words <<= (64 - 8 * digits).astype(np.uint64)  # which leaves zeros before the digits
-    above_nine = np.bitwise_or.reduce((words + _u64(0x76 * _EACH_BYTE)) | words, axis=1)
-    are_plain = ((above_nine & _u64(0x80 * _EACH_BYTE)) == 0) & ~unusual.any(axis=1)
+    words <<= 64 - 8 * digits  # which drops what follows the digits, and leaves zeros before them
+    are_plain &= words.view(np.uint8).max(axis=1, initial=0) <= 9
     # Each step adds up neighbours, which gives numbers of two, four and then eight digits.
     for bits, mask in ((8, 0x00FF00FF00FF00FF), (16, 0x0000FFFF0000FFFF), (32, 0xFFFFFFFF)):
         words *= _u64((10 ** (bits // 8) << bits) + 1)

@@ -168,7 +168,7 @@ def _sample(dialect: CsvDialect, text: bytes, line: int, options: CsvOptions) ->
 def _delimiter(path: str, text: bytes, line: int, options: CsvOptions) -> str:
     """The delimiter that gives the most records one width."""
     agreeing = {}
-    for delimiter in _DELIMITERS:
+    for delimiter in (own for own in _DELIMITERS if own.encode() in text):
         records = _sample(options.dialect(path, delimiter), text, line, options)
         widths = collections.Counter(len(record.cells) for record in records)
         if options.column_names:
@@ -214,7 +214,8 @@ def _could_be_lists(records: list[CsvRecord], delimiter: str) -> bool:
 
 def _trimmed(record: CsvRecord) -> Sequence[str]:
     """The cells, up to the last that is filled."""
-    return record.cells[: max(at for at, cell in enumerate(record.cells, 1) if cell)]
+    cells = record.cells
+    return cells[: next(at for at in range(len(cells), 0, -1) if cells[at - 1])]
 
 
 def _first_number(record: CsvRecord) -> str | None:

@@ -176,14 +176,16 @@ class CsvReader(TableReader):
         self._find_numbers(csv, block)
         if csv.file != self.files[0]:
             csv.sample = None
-        cells = {name: block.cells(csv.layout.header.find(name)) for name in names}
+        declared = [options.column(name, str) for name in names if name in options.dtypes]
+        open_names = [name for name in names if name not in options.dtypes]
+        cells = {name: block.cells(csv.layout.header.find(name)) for name in open_names}
         good = np.arange(len(block.cells(0)))
 
         def where(index: int) -> str:
             return block.where_cell(int(good[index]))
 
         while True:  # without the bad rows, until there are none
-            columns, stray = [], np.zeros(len(good), bool)
+            columns, stray = [*declared], np.zeros(len(good), bool)
             for name, own in cells.items():
                 try:
                     columns.append(self._infer_column(name, own, csv.numbers, where))
@@ -197,12 +199,9 @@ class CsvReader(TableReader):
         self, name: str, cells: pa.Array, numbers: NumberFormat, where: RowLocator
     ) -> Column:
         options = self._options
-        dtype = (
-            options.dtypes.get(name)
-            or numbers.infer(name, cells, where, not options.gaps_are_nan(name))
-            or options.dtype_of_default(name)
-        )
-        if name not in options.dtypes and dtype is str and (row := odd_boolean(cells)) is not None:
+        dtype = numbers.infer(name, cells, where, not options.gaps_are_nan(name))
+        dtype = dtype or options.dtype_of_default(name)
+        if dtype is str and (row := odd_boolean(cells)) is not None:
             self._warn(
                 f"dtypes[{name!r}]",
                 f"{where(row)}: column {name!r} is read as text because of "

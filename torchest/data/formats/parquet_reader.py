@@ -76,7 +76,7 @@ class ParquetReader(TableReader):
             for name, field in fields.items()
             if self._options.needs_sample(name, kind_of(field, file.path)[0] or str)
         ]
-        first = {}
+        first: dict[str, pa.Array] = {}
         for rows in self._rows(file, FilePosition(), numbers) if numbers else ():
             with contextlib.suppress(RecordError):
                 first, _ = rows.load(numbers)

@@ -126,10 +126,11 @@ class TablePart(Part):
         return sum(own.nbytes for own in stores if own is not None) // max(len(self), 1) + 1
 
     def __getitem__(self, rows: slice | np.ndarray) -> "TablePart":
-        is_run, lists = isinstance(rows, slice), self.lists
-        if lists is not None:
-            lists = lists[rows] if is_run else lists.take(rows)
-        numbers = self.numbers[rows] if is_run else self.numbers.take(rows, 0)
+        if isinstance(rows, slice):
+            numbers, lists = self.numbers[rows], None if self.lists is None else self.lists[rows]
+        else:
+            numbers = self.numbers.take(rows, 0)
+            lists = None if self.lists is None else self.lists.take(rows)
         return TablePart(self.layout, numbers, self.text and self.text[rows], lists)
 
     def join(self, pieces: Sequence[Piece], order: np.ndarray | None) -> "TablePart":

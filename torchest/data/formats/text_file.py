@@ -22,7 +22,7 @@ _OTHER_FORMATS = {
 
 # Bytes that are invalid in another encoding become invalid UTF-8, and so spoil only their own row.
 _KEEP_INVALID = "torchest.keep_invalid"
-codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))
 
 
 def check_encoding(encoding: str | None) -> None:
