@@ -10,7 +10,7 @@ from torchest import feature_column as fc
 from torchest.core import native
 from torchest.core.errors import InputError
 from torchest.core.flat import FlatText, LazyDict
-from torchest.core.spans import flat_bytes
+from torchest.core.flat import flat_bytes
 from torchest.feature_column import flat_vocabulary, raw
 
 pytestmark = pytest.mark.usefixtures("with_and_without")

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from torchest.core import native
+
 _SHARED_FROM = 4096  # in a longer column, which may be kept for long, equal cells share an object
 
 
@@ -56,14 +58,17 @@ class FlatText:
             self.data, self.starts.reshape(shape), self.stops.reshape(shape), self.dtype
         )
 
+    def arrays(self) -> native.SpanArrays:
+        """The form that the C extension reads."""
+        own, int64 = np.ascontiguousarray, native.INT64
+        return own(self.data), own(self.starts, int64), own(self.stops, int64)
+
     def trimmed(self) -> "FlatText":
         """The same strings, in a buffer that holds little else."""
         filled = self.starts < self.stops
         stop = int(self.stops.max(initial=0, where=filled))
         start = int(self.starts.min(initial=stop, where=filled))
         if stop - start > 2 * (self.stops - self.starts).sum() > 0:  # as in one column of a table
-            from torchest.core.spans import gathered
-
             own = gathered([self]).reshape(*self.shape)
             return FlatText(own.data, own.starts, own.stops, self.dtype)
         starts, stops = (self.starts - start) * filled, (self.stops - start) * filled
@@ -82,6 +87,29 @@ class FlatText:
         if len(cells) >= _SHARED_FROM:
             cells = list(map(dict[Any, Any]().setdefault, cells, cells))
         return np.fromiter(cells, object, len(cells)).reshape(self.shape)
+
+
+def flat_bytes(items: Sequence[bytes]) -> FlatText:
+    """`items` in one buffer."""
+    return _consecutive(b"".join(items), np.fromiter(map(len, items), np.int64, len(items)))
+
+
+def gathered(pieces: Sequence[FlatText]) -> FlatText:
+    """The strings of `pieces`, as bytes that follow one another in a buffer of their own."""
+    sizes = np.concatenate([(piece.stops - piece.starts).ravel() for piece in pieces])
+    if loops := native.loops():
+        return _consecutive(loops.gather(tuple(piece.arrays() for piece in pieces)), sizes)
+    return _consecutive(b"".join([view for piece in pieces for view in _views(piece)]), sizes)
+
+
+def _views(text: FlatText) -> list[memoryview]:
+    data, starts, stops = text.data.data, text.starts.ravel().tolist(), text.stops.ravel().tolist()
+    return [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+
+def _consecutive(data: bytes, sizes: np.ndarray) -> FlatText:
+    stops = sizes.cumsum()
+    return FlatText(np.frombuffer(data, np.uint8), stops - sizes, stops, bytes)
 
 
 @dataclass(frozen=True, eq=False)

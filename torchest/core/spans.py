@@ -1,4 +1,4 @@
-"""Building, copying and cutting flat columns."""
+"""Cutting and checking flat columns."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,31 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchest.core import native
 from torchest.core.flat import FlatText, Ragged
-
-
-def flat_bytes(items: Sequence[bytes]) -> FlatText:
-    """`items` in one buffer."""
-    return _consecutive(b"".join(items), np.fromiter(map(len, items), np.int64, len(items)))
-
-
-def gathered(pieces: Sequence[FlatText]) -> FlatText:
-    """The strings of `pieces`, as bytes that follow one another in a buffer of their own."""
-    sizes = np.concatenate([(piece.stops - piece.starts).ravel() for piece in pieces])
-    if loops := native.loops():
-        return _consecutive(loops.gather(tuple(map(native.spans_of, pieces))), sizes)
-    return _consecutive(b"".join([view for piece in pieces for view in _views(piece)]), sizes)
-
-
-def _views(text: FlatText) -> list[memoryview]:
-    data, starts, stops = text.data.data, text.starts.ravel().tolist(), text.stops.ravel().tolist()
-    return [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
-
-
-def _consecutive(data: bytes, sizes: np.ndarray) -> FlatText:
-    stops = sizes.cumsum()
-    return FlatText(np.frombuffer(data, np.uint8), stops - sizes, stops, bytes)
 
 
 def split(column: np.ndarray | FlatText | Ragged, bounds: Sequence[int]) -> list[Any]:

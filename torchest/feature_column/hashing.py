@@ -18,7 +18,7 @@ def fingerprints(values: np.ndarray | FlatText) -> np.ndarray:
     loops = native.loops()
     if isinstance(values, FlatText):
         if loops:
-            return _shaped(loops.fingerprint_text(native.spans_of(values)), values.shape)
+            return _shaped(loops.fingerprint_text(values.arrays()), values.shape)
         values = values.to_objects()
     if loops and values.dtype == np.int64:
         return _shaped(loops.fingerprint_integers(np.ascontiguousarray(values)), values.shape)

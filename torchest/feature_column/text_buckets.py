@@ -68,11 +68,11 @@ def _hashed_names(column: CategoricalColumn) -> Sequence[str]:
 
 def _key(value: Any, rows: int) -> "TextKey | None":
     if type(value) is FlatText:
-        return (native.spans_of(value), None) if len(value.starts) == rows > 0 else None
+        return (value.arrays(), None) if len(value.starts) == rows > 0 else None
     if type(value) is not Ragged or type(text := value.values) is not FlatText:
         return None
     if text.starts.ndim == 1 and len(value.offsets) - 1 == rows > 0:
-        return native.spans_of(text), np.ascontiguousarray(value.offsets, native.INT64)
+        return text.arrays(), np.ascontiguousarray(value.offsets, native.INT64)
     return None
 
 

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchest.core.flat import FlatText
-
 if TYPE_CHECKING:
     from torchest.core.native._loops import Loops
 
@@ -35,9 +33,3 @@ def loops() -> "Loops | None":
             error,
         )
         return None
-
-
-def spans_of(text: FlatText) -> SpanArrays:
-    """`text` in the form that the extension reads."""
-    contiguous = np.ascontiguousarray
-    return contiguous(text.data), contiguous(text.starts, INT64), contiguous(text.stops, INT64)

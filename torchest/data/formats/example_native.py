@@ -163,7 +163,7 @@ def _parse(spans: Any, features: Spec, feature_lists: Spec | None, read: Any) ->
 
 def parse(records: FlatText, features: Spec, feature_lists: Spec | None) -> ParsedColumns | None:
     """The columns of `records`, which are SequenceExamples unless `feature_lists` is None."""
-    parsed = _parse(native.spans_of(records), features, feature_lists, _NativeColumn.batch)
+    parsed = _parse(records.arrays(), features, feature_lists, _NativeColumn.batch)
     return parsed and ParsedColumns(*parsed)
 
 

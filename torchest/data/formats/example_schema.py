@@ -16,7 +16,7 @@ import torch
 from torchest.core.errors import ConfigTypeError
 from torchest.core.flat import FlatText, Ragged
 from torchest.core.nest import object_array
-from torchest.core.spans import flat_bytes
+from torchest.core.flat import flat_bytes
 from torchest.data.features import (
     DType,
     FixedLenFeature,

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from torchest.core.flat import FlatText
-from torchest.core.spans import gathered
+from torchest.core.flat import gathered
 from torchest.data.formats.buffers import text_buffers
 
 _PIECE_CELLS = 1 << 14  # the temporary arrays for this many stay in the cache

@@ -9,7 +9,8 @@ from torchest.core import native
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import RecordError
 from torchest.core.flat import FlatText
-from torchest.core.spans import gathered, split
+from torchest.core.flat import gathered
+from torchest.core.spans import split
 from torchest.data.blocks import Part, Piece
 from torchest.data.formats import example
 from torchest.data.formats.labels import encode_labels
@@ -105,7 +106,7 @@ class Records(Part):
 def count_intact(framed: FlatText) -> int:
     """How many records come before the first that does not match its checksum."""
     if loops := native.loops():
-        return loops.count_intact(native.spans_of(framed))
+        return loops.count_intact(framed.arrays())
     checksum = masked_crc32c()
     for row, record in enumerate(framed.to_objects()):
         if checksum(record[:-CHECKSUM_BYTES]) != int.from_bytes(record[-CHECKSUM_BYTES:], "little"):
