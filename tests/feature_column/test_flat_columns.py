@@ -9,8 +9,7 @@ from tests.support.extension import with_and_without  # noqa: F401
 from torchest import feature_column as fc
 from torchest.core import native
 from torchest.core.errors import InputError
-from torchest.core.flat import FlatText, LazyDict
-from torchest.core.flat import flat_bytes
+from torchest.core.flat import FlatText, LazyDict, flat_bytes
 from torchest.feature_column import flat_vocabulary, raw
 
 pytestmark = pytest.mark.usefixtures("with_and_without")

@@ -13,8 +13,7 @@ from tests.support.extension import using
 from torchest import feature_column as fc
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import InputError
-from torchest.core.flat import LazyDict, to_objects
-from torchest.core.flat import gathered
+from torchest.core.flat import LazyDict, gathered, to_objects
 from torchest.data import parse_single_example, parse_single_sequence_example
 from torchest.data.formats import example_native, example_numpy
 from torchest.data.formats.record_part import count_intact

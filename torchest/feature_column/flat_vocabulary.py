@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from torchest.core.flat import FlatText
-from torchest.core.flat import flat_bytes, gathered
+from torchest.core.flat import FlatText, flat_bytes, gathered
 from torchest.feature_column.hashing import as_bytes, as_text, fingerprints
 
 _SPACES = [char.encode() for char in map(chr, range(0x3001)) if char.isspace()]

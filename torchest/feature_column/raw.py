@@ -10,8 +10,7 @@ import torch
 
 from torchest.core import flat, nest
 from torchest.core.errors import InputError, suggest
-from torchest.core.flat import FlatText, Ragged
-from torchest.core.flat import flat_bytes
+from torchest.core.flat import FlatText, Ragged, flat_bytes
 from torchest.data.formats.ragged_padding import padded
 from torchest.feature_column.feature_types import FeatureType
 from torchest.feature_column.hashing import as_text, fingerprints

@@ -9,8 +9,7 @@ import torch
 
 from torchest.core import nest
 from torchest.core.errors import ConfigError, ConfigTypeError
-from torchest.core.flat import FlatText, Ragged
-from torchest.core.flat import flat_bytes
+from torchest.core.flat import FlatText, Ragged, flat_bytes
 from torchest.data import whole_batch
 from torchest.data.features import Feature, FixedLenSequenceFeature, VarLenFeature
 from torchest.data.formats import example_native, example_numpy

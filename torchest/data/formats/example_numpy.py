@@ -10,8 +10,7 @@ import torch
 
 from torchest.core import protobuf
 from torchest.core.errors import RecordError
-from torchest.core.flat import FlatText, Ragged
-from torchest.core.flat import gathered
+from torchest.core.flat import FlatText, Ragged, gathered
 from torchest.core.spans import is_utf8
 from torchest.data.features import (
     DType,

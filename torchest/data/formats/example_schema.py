@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from torchest.core.errors import ConfigTypeError
-from torchest.core.flat import FlatText, Ragged
+from torchest.core.flat import FlatText, Ragged, flat_bytes
 from torchest.core.nest import object_array
-from torchest.core.flat import flat_bytes
 from torchest.data.features import (
     DType,
     FixedLenFeature,

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from torchest.core.flat import FlatText
-from torchest.core.flat import gathered
+from torchest.core.flat import FlatText, gathered
 from torchest.data.formats.buffers import text_buffers
 
 _PIECE_CELLS = 1 << 14  # the temporary arrays for this many stay in the cache

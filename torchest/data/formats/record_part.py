@@ -8,8 +8,7 @@ import numpy as np
 from torchest.core import native
 from torchest.core.crc import masked_crc32c
 from torchest.core.errors import RecordError
-from torchest.core.flat import FlatText
-from torchest.core.flat import gathered
+from torchest.core.flat import FlatText, gathered
 from torchest.core.spans import split
 from torchest.data.blocks import Part, Piece
 from torchest.data.formats import example

@@ -10,8 +10,7 @@ import numpy as np
 
 from torchest.core.checks import check_choice
 from torchest.core.errors import RecordError
-from torchest.core.flat import FlatText
-from torchest.core.flat import gathered
+from torchest.core.flat import FlatText, gathered
 from torchest.data.blocks import Part, Piece
 from torchest.data.formats.faults import Faults
 from torchest.data.formats.lines import Lines, read_lines, split_lines
