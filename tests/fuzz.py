@@ -70,9 +70,12 @@ def wrong_arguments(loops, rng):
     rows, (_, columns) = rng.choice([1, 2, 3, 33]), example_native._plan(features, lists or {})
     columns = tuple(itertools.starmap(column, rng.choices(columns, k=len(columns) + 1)))
     length = twins.checksummed((number(4) % 2**64).to_bytes(8, "little"))
+    text, starts, stops = words(2 * rows)
     calls = [
         (loops.parse_examples, spans(records), columns, rng.random() < 0.5),
         (loops.bucket_text, tuple(bag() for _ in range(rng.randrange(3))), number(rows), 7),
+        (loops.cell_marks, exact(bytes(rng.choices(b"a,\n", k=rng.randrange(200)))), ord(",")),
+        (loops.cell_integers, text, starts.astype(np.int32), stops.astype(np.int32), number(2)),
         (loops.gather, (words(rows), words(2))),
         (loops.fingerprint_text, words(rows)),
         (loops.fingerprint_integers, exact(rng.randbytes(rng.randrange(30)))),

@@ -16,6 +16,7 @@ from torchest.core.errors import InputError
 from torchest.core.flat import LazyDict, gathered, to_objects
 from torchest.data import parse_single_example, parse_single_sequence_example
 from torchest.data.formats import example_native, example_numpy
+from torchest.data.formats.csv_bytes import cell_marks, plain_integers
 from torchest.data.formats.record_part import count_intact
 from torchest.data.formats.tfrecord import record_bounds
 from torchest.feature_column.hashing import fingerprints
@@ -88,6 +89,24 @@ def gathering(loops, rng):
     return agreed(loops, lambda: vars(gathered(pieces)))
 
 
+def splitting(loops, rng):
+    text = bytes(rng.choices(b"ab,,\t\n\xff\0", k=rng.randrange(rng.choice([5, 300]))))
+    delimiter = rng.choice(b",\t\xff")
+    return agreed(loops, lambda: cell_marks(text, delimiter))
+
+
+def integers(loops, rng):
+    def cell():
+        if rng.random() < 0.15:
+            return bytes(rng.choices(b"0019--+./: \xb9", k=rng.randrange(10)))
+        return b"%d" % (rng.randrange(10 ** rng.randint(1, 8)) * rng.choice([1, 1, -1]))
+
+    rows, width = rng.randrange(4), rng.randint(1, 4)
+    text = draw.flat_text(rng, [cell() for _ in range(rows * width)])
+    spans = [own.astype(np.int32).reshape(rows, width) for own in (text.starts, text.stops)]
+    return agreed(loops, lambda: list(plain_integers(text.data, *spans)))
+
+
 def _columns(rng, names):
     def buckets():
         return rng.choice([1, 7, 1024, 10**6, 2**40 + 1, 2**59 - 1])
@@ -133,4 +152,14 @@ def _numbers(rng, rows):
     return values.long() if rng.random() < 0.2 else values
 
 
-CHECKS = [parsing, single_parsing, framing, checksums, hashing, gathering, encoding]
+CHECKS = [
+    parsing,
+    single_parsing,
+    framing,
+    checksums,
+    hashing,
+    gathering,
+    splitting,
+    integers,
+    encoding,
+]

@@ -194,7 +194,7 @@ def test_keys_that_are_not_chosen_may_hold_anything(save, parser, caplog):
     text = '{"a": 1, "b": {"a": [[2]]}, "b": 3}\n{"c": 1e999, "a": 4}\n'
     assert columns_in(save(text), columns=["a"]) == {"a": [1, 4]}
     assert not caplog.text
-    with pytest.raises(InputError, match="no column 'aa'. Did you mean 'a'"):
+    with pytest.raises(InputError, match=r"no column 'aa'\. Did you mean 'a'"):
         Dataset.from_jsonl(save(text), columns=["aa"])
 
 

@@ -14,14 +14,12 @@ import torch
 from torchest.core.flat import FlatText
 from torchest.data.features import numpy_dtype
 from torchest.data.formats.column import Column
+from torchest.data.formats.csv_bytes import cell_marks, plain_integers
 from torchest.data.formats.packed_text import PackedText
 from torchest.data.formats.rounding import FLOAT32_EXACT
 from torchest.data.formats.table_part import Finished, TableLayout
 
-_PIECE_BYTES = 1 << 16  # NumPy's temporary arrays for this much text stay in the cache
 _WIDE_ENOUGH = (torch.int32, torch.int64, torch.float32, torch.float64)  # for eight digits
-_EACH_BYTE = 0x0101010101010101
-_u64 = np.uint64
 
 
 class Grid(Sequence[pa.Array]):
@@ -36,13 +34,7 @@ class Grid(Sequence[pa.Array]):
     @classmethod
     def of(cls, text: bytes, delimiter: str, width: int) -> "Grid | None":
         """The lines of `text`, which end in line feeds, or None unless each has `width` cells."""
-        data, found, lines = np.frombuffer(text, np.uint8), [np.array([-1], np.int32)], 0
-        for start in range(0, len(data), _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            lines += int(np.count_nonzero(ends := piece == ord("\n")))
-            ends |= piece == ord(delimiter)
-            found.append(np.add(ends.nonzero()[0], start, dtype=np.int32, casting="unsafe"))
-        marks = np.concatenate(found)
+        data, (marks, lines) = np.frombuffer(text, np.uint8), cell_marks(text, ord(delimiter))
         if len(marks) != lines * width + 1 or (data[marks[width::width]] != ord("\n")).any():
             return None
         return cls(text, marks, width)
@@ -112,53 +104,23 @@ class Grid(Sequence[pa.Array]):
     def _numbers(
         self, columns: Sequence[Column], starts: np.ndarray, stops: np.ndarray
     ) -> dict[str, np.ndarray]:
-        padded = np.append(self._data, np.zeros(8, np.uint8))
-        words = np.ndarray(len(self._data), "<u8", padded, strides=(1,))  # one at every byte
-        sizes = np.subtract(stops.T, starts.T, order="C")
-        # A first cell that is too long or has a point saves the work on its column.
-        hopeful = np.flatnonzero(_integers(words[starts[:1].T], sizes[:, :1])[1])
-        step, found = max(_PIECE_BYTES // 4 // max(self.rows, 1), 1), {}
-        for some in np.split(hopeful, range(step, len(hopeful), step)):
-            first_bytes = words[starts.T[some].astype(np.intp, order="C")]
-            for at, values, is_plain in zip(
-                some, *_integers(first_bytes, sizes[some]), strict=True
-            ):
-                if is_plain and (numbers := _filled(columns[at], values, sizes[at])) is not None:
-                    found[columns[at].name] = numbers
+        found = {}
+        for at, values in plain_integers(self._data, starts, stops):
+            if (numbers := _filled(columns[at], values, starts[:, at], stops[:, at])) is not None:
+                found[columns[at].name] = numbers
         return found
 
 
-def _integers(words: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The value of each cell, given its first eight bytes, and which columns have only such cells.
-
-    Such a cell is empty, or is up to eight characters of an integer with no leading zero.
-    """
-    are_plain, digits = sizes.max(axis=1, initial=0) <= 8, sizes.astype(np.uint8)
-    are_several, first = digits > 1, words.astype(np.uint8)
-    if has_signs := (negative := (first == ord("-")) & are_several).any():
-        words >>= negative * np.uint8(8)
-        digits, first = digits - negative, words.astype(np.uint8)
-    are_plain &= ~((first == ord("0")) & are_several).any(axis=1)
-    words ^= _u64(ord("0") * _EACH_BYTE)
-    words <<= 64 - 8 * digits  # which drops what follows the digits, and leaves zeros before them
-    are_plain &= words.view(np.uint8).max(axis=1, initial=0) <= 9
-    # Each step adds up neighbours, which gives numbers of two, four and then eight digits.
-    for bits, mask in ((8, 0x00FF00FF00FF00FF), (16, 0x0000FFFF0000FFFF), (32, 0xFFFFFFFF)):
-        words *= _u64((10 ** (bits // 8) << bits) + 1)
-        words >>= _u64(bits)
-        words &= _u64(mask)
-    values = words.astype(np.int32)
-    return np.where(negative, -values, values) if has_signs else values, are_plain
-
-
-def _filled(column: Column, values: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+def _filled(
+    column: Column, values: np.ndarray, starts: np.ndarray, stops: np.ndarray
+) -> np.ndarray | None:
     """`values` with the default where a cell is empty, or None if a check is needed."""
     if column.may_hold_ids and np.abs(values).max(initial=0) >= FLOAT32_EXACT:
         return None
     numbers = values.astype(numpy_dtype(column.dtype))
-    if repr(column.default) in ("0", "0.0") or sizes.all():
+    if repr(column.default) in ("0", "0.0") or not (empty := starts == stops).any():
         return numbers
     if column.default is None:
         return None
-    np.putmask(numbers, sizes == 0, column.filler.as_py())
+    np.putmask(numbers, empty, column.filler.as_py())
     return numbers

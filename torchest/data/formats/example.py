@@ -188,7 +188,7 @@ def _single(
     if regular := example_native.parse_single(bytes(record), features, lists):
         return regular
     where = "The example" if name is None else f"Example {name!r}"
-    parsed = example_numpy.parse(flat_bytes([record]), features, lists, lambda _: where)
+    parsed = example_numpy.parse(flat_bytes([bytes(record)]), features, lists, lambda _: where)
     return _only_row(parsed.features, features), _only_row(parsed.feature_lists, lists or {})
 
 

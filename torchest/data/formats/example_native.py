@@ -55,7 +55,8 @@ class _NativeColumn:
         self._stored = None if kind == BYTES else _FLOAT32 if kind == FLOATS else _INT64
         self._wanted = numpy_dtype(feature.dtype)
         self._shape: tuple[int, ...] | None = None  # of a record's values
-        size, fixed, fallback = 1, False, b""
+        size, fixed = 1, False
+        fallback: bytes | None = b""
         if isinstance(feature, FixedLenFeature):
             self._shape, size, fixed = feature.shape, math.prod(feature.shape), True
             fallback = _default_list(feature)

@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
     Attributes:
         load: Returns the chunk's rows from a start to a stop. If one of those rows is bad, it or
-            the part's `check` raises a `RecordError`. It is not called after the next chunk is read.
+            the part's `check` raises a `RecordError`. It is not called once the next chunk is read.
     """
 
     mark: FilePosition
