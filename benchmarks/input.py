@@ -14,6 +14,7 @@ from benchmarks.harness import Side, cold, compare, warm
 
 ROWS = 50_000
 CPU = "µs of CPU per row"
+WORK = "parsing", "all input"
 
 
 def speed(files, rounds):
@@ -39,7 +40,8 @@ def replicas(files, rounds):
         for number, process in enumerate(processes):
             process.start(kind, pattern, batch, number, len(processes), seed)
         results = [process.result() for process in processes]
-        return {CPU: 1e6 * sum(r["seconds"] for r in results) / sum(r["rows"] for r in results)}
+        rows = sum(result["rows"] for result in results)
+        return {f"{CPU} for {work}": 1e6 * sum(r[work] for r in results) / rows for work in WORK}
 
     with contextlib.ExitStack() as stack:
         made = (contextlib.closing(Side("our_input.replica", 1)) for _ in range(4))
@@ -53,7 +55,9 @@ def replicas(files, rounds):
                     "one process": lambda job=job: run(processes[:1], *job),
                     f"{count} replicas": lambda job=job, n=count: run(processes[:n], *job),
                 }
-                compare(f"Parsing {kind}, at batch {batch}", CPU, sides, ("<=", 1.3), rounds)
+                for work in WORK:
+                    title, figure = f"Click log as {kind}, at batch {batch}", f"{CPU} for {work}"
+                    compare(title, figure, sides, ("<=", 1.3), rounds)
 
 
 def memory(files, rounds):

@@ -3,11 +3,15 @@
 import re
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import torchest as te
 from benchmarks.sides.click_log import BUCKETS, NAMES, NUMBERS, SHUFFLE_BUFFER, columns_of
+from torchest.data.formats.record_part import Records
+from torchest.data.formats.shared_chunks import SharedChunks
+from torchest.data.formats.table_chunk import TableChunk
 from torchest.data.open_source import open_source
 from torchest.data.source import Partition, ReadRequest
 
@@ -47,9 +51,26 @@ def sums(kind, pattern, batch_size):
     return {"sums": totals}
 
 
+def _timed(owner, name, spent):
+    function = getattr(owner, name)
+
+    def timed(*arguments):
+        began = time.thread_time()
+        result = function(*arguments)
+        spent.append(time.thread_time() - began)
+        return result
+
+    return mock.patch.object(owner, name, timed)
+
+
 def replica(kind, pattern, batch_size, number, total, seed):
-    """Reads and parses one replica's part of each batch, as a synchronous job does."""
-    source, began = open_source(_batches(kind, pattern, batch_size)), time.process_time()
-    request = ReadRequest(seed, part=Partition(number, total))
-    rows = sum(len(batch.value[1]) for batch in source.read(request))
-    return {"seconds": time.process_time() - began, "rows": rows}
+    """Reads and parses one replica's part of each batch, as a synchronous job does.
+
+    Parsing is verifying and decoding records, or decoding Parquet and handing it to the others.
+    """
+    parquet = (SharedChunks, "_load") if total > 1 else (TableChunk, "load")
+    with _timed(*(parquet if kind == "parquet" else (Records, "_columns")), parsing := []):
+        source, began = open_source(_batches(kind, pattern, batch_size)), time.process_time()
+        request = ReadRequest(seed, part=Partition(number, total))
+        rows = sum(len(batch.value[1]) for batch in source.read(request))
+    return {"all input": time.process_time() - began, "parsing": sum(parsing), "rows": rows}
