@@ -188,7 +188,7 @@ def test_what_cannot_run_builds_and_says_why_when_training_starts(
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(socket, "socket", None)  # so that no made-up host is ever dialled
-    monkeypatch.setattr("torchest.cluster.launch.launchers._hold_port", lambda task: None)
+    monkeypatch.setattr("torchest.cluster.launch.launchers._Operator.hold_port", lambda *_: None)
     estimator = te.Estimator(lambda features: None, tmp_path)
     with pytest.raises(te.ConfigError, match=message):
         estimator.train(list)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchest as te
 from tests.support import toy
 from tests.support.cluster import wait_for
-from torchest.cluster.collectives import connection
+from torchest.cluster.collectives import default_group
 
 pytestmark = pytest.mark.processes
 
@@ -289,7 +289,9 @@ def test_a_task_that_dies_while_the_group_forms_leaves_the_others_able_to_form_i
     tmp_path, cluster, call
 ):
     def dying():
-        setattr(connection._CancellableStore, call, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        setattr(
+            default_group.CancellableStore, call, lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        )
         train(tmp_path / "a")
 
     cluster = cluster(chief=1, worker=2)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import pytest
 import torch
@@ -143,6 +144,27 @@ def test_a_replica_that_waits_for_one_that_has_finished_is_told_so(cluster):
     task = cluster(worker=2).start_all(script)["worker:1"]
     assert task.wait() == 1
     assert "worker:0 (rank 0) has finished, but worker:1" in task.stderr
+
+
+def test_a_custom_loop_on_a_cluster_waits_for_a_replica_that_finishes_later(cluster):
+    def script():
+        total = te.distribute.MirroredStrategy().reduce("SUM", 1.0)
+        time.sleep(te.RunConfig().task_id)
+        return total
+
+    for task in cluster(worker=2).start_all(script).values():
+        assert (task.result(), task.stderr) == (2, "")
+
+
+def test_a_hook_may_wait_some_seconds_for_what_another_replica_sends(tmp_path, cluster):
+    def run():
+        value = torch.tensor(7.0 * te.RunConfig().is_chief)
+        send = toy.At(2, lambda run: (time.sleep(2), torch.distributed.send(value, 1)), rank=0)
+        receive = toy.At(2, lambda run: torch.distributed.recv(value, 0), rank=1)
+        toy.estimator(tmp_path).train(toy.endless, [send, receive], max_steps=3)
+        return value.item()
+
+    assert cluster(chief=1, worker=1).run(run) == {"chief:0": 7, "worker:0": 7}
 
 
 def test_what_cannot_be_copied_to_the_children_is_explained(tmp_path):

@@ -1,7 +1,6 @@
 """Forming a group of replicas, and taking it down again when any of them fails."""
 
 import contextlib
-import functools
 import os
 import traceback
 from collections.abc import Iterator
@@ -11,6 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchest.cluster.collectives.default_group import (
+    CONNECT_TIMEOUT,
+    CancellableStore,
+    init_default_group,
+)
 from torchest.cluster.collectives.group import Group, ProcessGroup
 from torchest.cluster.collectives.rendezvous import Admission, Meeting, rendezvous
 from torchest.cluster.collectives.shared_memory import SharedMemory
@@ -20,10 +24,9 @@ from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.cluster.transport import addresses, sockets
 from torchest.core.errors import PeerLostError
-from torchest.core.polling import CancelCheck, poll
+from torchest.core.polling import CancelCheck
 from torchest.core.tracebacks import is_raised_by_torch_distributed
 
-_CONNECT_SECS = 60
 _NO_TIMEOUT = timedelta(days=20)  # the watchdog tells a slow peer from a lost one; a timer cannot
 # By default torch ends the process when a peer is lost. With these it lets us abort the group.
 _SURVIVABLE_NCCL = {
@@ -51,6 +54,7 @@ def join_group(
     if task.world_size == 1:
         yield Group()
         return
+    task.launcher.hold_port(task)
     meeting = rendezvous(task, timeouts, admission, check)
     connection = _Connection(task, meeting, backend)
     watchdog, is_ending = connection.watchdog, True
@@ -94,22 +98,21 @@ class _Connection:
 
     def open(self, share_memory: bool) -> ProcessGroup:
         task, members = self._task, self._meeting.members
-        store = _CancellableStore(self._meeting, self._check_members)
+        # torch does not keep the Python side of a store alive.
+        self._store = store = CancellableStore(self._meeting, self._check_members)
         before = sockets.connections()
-        # gloo cannot be interrupted while it waits for a member that has just died, and it waits
-        # five times this long. Where a failure is retried, that must be short.
-        is_retried = task.launcher.restarts_one_task
-        timeout = timedelta(seconds=1 + len(members) / 4 if is_retried else _CONNECT_SECS)
         if "nccl" in self._backend:
             os.environ.update({k: v for k, v in _SURVIVABLE_NCCL.items() if k not in os.environ})
         with addresses.binding_to(addresses.interface_towards(task.launcher.peer_hosts(task))):
             if dist.is_initialized():  # the user's own default group stays as it is
-                self._handle = dist.new_group(backend=self._backend, timeout=timeout)
+                self._handle = dist.new_group(backend=self._backend, timeout=CONNECT_TIMEOUT)
             else:
                 rank, size = members.index(task.rank), len(members)
-                self._handle = _init_default_group(self._backend, store, rank, size, timeout)
-            self._handle.set_timeout(10 * timeout)
-            self._store = store  # torch does not keep the Python side of it alive
+                self._handle = init_default_group(self._backend, store, rank, size)
+            # Until its sockets are known, only a timeout ends a collective with a frozen member.
+            is_retried = task.launcher.restarts_one_task
+            brief = timedelta(seconds=10 + 2.5 * len(members))
+            self._handle.set_timeout(brief if is_retried else 10 * CONNECT_TIMEOUT)
             group = ProcessGroup(members, task.rank, self._handle, self.watchdog)
             self._find_sockets(group, sockets.connections() - before)
             if "nccl" in self._backend:  # it connects, and so reads the interface, on first use
@@ -180,48 +183,3 @@ class _Connection:
         group, size = self._group, self._task.world_size
         if group is not None and self._task.is_chief and group.size < size:
             group.has_applicants = self._meeting.has_applicants(size)
-
-
-def _init_default_group(
-    backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta
-) -> Any:
-    try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    except RuntimeError:
-        # torch names a group's keys by a counter, which only destroying a group resets. After this
-        # failure it would be ahead of the other members' counters.
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        dist.destroy_process_group()
-        raise
-    return dist.group.WORLD
-
-
-class _CancellableStore(dist.Store):
-    """The store through which gloo and NCCL connect. A wait in it ends if a member fails."""
-
-    def __init__(self, meeting: Meeting, check: CancelCheck) -> None:
-        super().__init__()
-        self._link, self._check = meeting.link.branch("group"), check
-        self._store = dist.PrefixStore(self._link.prefix, self._link.raw)
-
-    def set(self, key: str, value: Any) -> None:
-        with self._link.deadline():
-            self._store.set(key, value)
-
-    def add(self, key: str, value: int) -> int:
-        with self._link.deadline():
-            return self._store.add(key, value)
-
-    def check(self, keys: list[str]) -> bool:
-        with self._link.deadline():
-            return self._store.check(keys)
-
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
-        is_there = functools.partial(self.check, keys)
-        if not (poll(is_there, 0.05) or poll(is_there, _CONNECT_SECS, self._check)):
-            raise dist.DistStoreError(f"No member has set {keys} in {_CONNECT_SECS} s.")
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        with self._link.deadline():
-            return self._store.get(key)

@@ -60,10 +60,16 @@ class _Operator(Launcher):
     def peer_hosts(self, task: Task) -> list[str]:
         return [task.address_of(*other).host for other in task.listed]
 
+    def hold_port(self, task: Task, with_store: bool = True) -> None:
+        if task.local_rank == 0:
+            with contextlib.suppress(ClusterError, ConfigError):  # raised where the port is used
+                hold = store.serve if with_store else ports.hold
+                hold(task.address_of(task.type, task.index), task.name)
+
     @contextlib.contextmanager
     def running(self, task: Task, with_store: bool = True) -> Iterator[None]:
         """Has the chief exit last, because an operator ends the whole job when the chief exits."""
-        _hold_port(task, with_store)
+        self.hold_port(task, with_store)
         yield
         if task.is_chief:
             atexit.unregister(_wait_for_exits)
@@ -72,14 +78,6 @@ class _Operator(Launcher):
 
 TORCHRUN = _Torchrun("torchrun", has_launched=True, is_external=True)
 TF_CONFIG = _Operator("TF_CONFIG", has_launched=True, is_external=True, restarts_one_task=True)
-
-
-def _hold_port(task: Task, with_store: bool) -> None:
-    """Listens on the task's port until the process ends, so that the chief can see it exit."""
-    if task.local_rank == 0:
-        with contextlib.suppress(ClusterError, ConfigError):  # it is raised where the port is used
-            hold = store.serve if with_store else ports.hold
-            hold(task.address_of(task.type, task.index), task.name)
 
 
 def _wait_for_exits(chief: Task) -> None:

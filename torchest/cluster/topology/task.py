@@ -56,6 +56,9 @@ class Launcher:
         """The other machines that must be able to reach `task`, as far as it knows."""
         return []
 
+    def hold_port(self, task: "Task", with_store: bool = True) -> None:
+        """Listens on the task's own port, if it has one, so that others can see when it exits."""
+
     def running(
         self, task: "Task", with_store: bool = True
     ) -> contextlib.AbstractContextManager[None]:
