@@ -38,8 +38,9 @@ PUBLIC = {
     """,
     "torchest.cluster": "ClusterSpec",
     "torchest.data": """
-        Dataset FixedLenFeature FixedLenSequenceFeature TFRecordWriter VarLenFeature parse_example
-        serialize_example
+        AUTOTUNE Dataset FixedLenFeature FixedLenSequenceFeature TFRecordWriter TensorSpec
+        VarLenFeature parse_example parse_sequence_example parse_single_example
+        parse_single_sequence_example serialize_example serialize_sequence_example
     """,
     "torchest.distribute": """
         ClusterCoordinator DistributedDataset DistributedIterator DistributionStrategy Embedding

@@ -8,11 +8,11 @@ import torch
 from hypothesis import strategies as st
 
 from torchest.data import Dataset
-from torchest.data.blocks import Stacked
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.formats.storage import File
 from torchest.data.ops.scan import Scan
 from torchest.data.source import Partition, ReadRequest
+from torchest.data.stream_blocks import Stacked
 from torchest.data.streaming import StreamingPipeline
 
 HORIZON = 25  # the elements that are compared of an endless dataset

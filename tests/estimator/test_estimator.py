@@ -293,10 +293,15 @@ def test_bad_input_is_refused_with_the_fix(tmp_path, input_fn, message):
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_left_intact(tmp_path, change, message):
     toy.estimator(tmp_path).train(toy.batches)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def contents():  # the lock names whoever has taken it last
+        paths = set(tmp_path.rglob("*")) - {tmp_path / "state" / "lock"}
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+
+    before = contents()
     with pytest.raises(te.CheckpointError, match=message):
         toy.estimator(tmp_path, **change).train(toy.batches)
-    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert contents() == before
 
 
 def test_a_partial_model_fn_keeps_its_own_arguments(tmp_path):

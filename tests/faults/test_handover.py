@@ -132,6 +132,15 @@ def undisturbed(cluster, folder, **arguments):
     return cluster.run(lambda: train(folder, **arguments))[cluster.names[0]]
 
 
+def awaiting_checkpoint(folder, step):
+    """A hook that keeps a later kill from catching the checkpoint on its way to disk."""
+
+    def wait(run):
+        wait_for(lambda: step in toy.saved_steps(folder / "run"), "the checkpoint")
+
+    return toy.At(step + 1, wait, rank=0)
+
+
 def calls(folder, rank):
     return toy.Notes(folder / f"calls{rank}").read()
 
@@ -154,7 +163,8 @@ def test_no_step_is_lost_or_repeated_wherever_a_task_dies(tmp_path, cluster, fas
     ]
     for number, (victims, place, step) in enumerate(faults):
         folder = tmp_path / str(number)
-        weights, log = disturbed(cluster, folder, victims, place, step, fast_paths=fast_paths)
+        job = {"fast_paths": fast_paths, "hooks": [awaiting_checkpoint(folder, 5)]}
+        weights, log = disturbed(cluster, folder, victims, place, step, **job)
         toy.assert_same_bits(weights, whole)
         assert any(victim in log for victim in victims)
         assert toy.saved_steps(folder / "run") == [0, 5, 10, 13]

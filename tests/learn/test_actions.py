@@ -1,3 +1,5 @@
+from unittest.mock import ANY
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,7 +137,7 @@ def test_train_returns_the_last_loss_and_writes_summaries_a_graph_and_a_checkpoi
         te.summary.scalar("own", 7)
 
     assert learn.train(Sum(), tmp_path, step_fn, total, steps=2) == 4
-    assert toy.curves(tmp_path) == {"own": [(1, 7)], "loss": [(1, 5)]}
+    assert toy.curves(tmp_path) == {"own": [(1, 7)], "loss": [(1, 5)], "input_wait": [(1, ANY)]}
     assert {"add", "output"} <= {
         node.op for node in EventAccumulator(str(tmp_path)).Reload().Graph().node
     }

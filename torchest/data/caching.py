@@ -6,9 +6,9 @@ from typing import Any
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
 from torchest.data.indexed import IndexedPipeline, StoredBatches
+from torchest.data.ops.held_elements import HeldElements
 from torchest.data.ops.map import Unpacking
 from torchest.data.ops.shuffle import ALL
-from torchest.data.ops.stored import Stored
 from torchest.data.pipeline import Pipeline
 from torchest.data.rows import collate
 from torchest.data.source import ReadRequest
@@ -34,7 +34,7 @@ def cached(pipeline: Pipeline, fn: Unpacking | None) -> Pipeline:
     if pipeline.batched is False:
         with contextlib.suppress(InputError):
             return IndexedPipeline.of(_plain(collate(rows)) if rows else range(0))
-    return StreamingPipeline(Stored(rows, pipeline.batched))
+    return StreamingPipeline(HeldElements(rows, pipeline.batched))
 
 
 def _read(pipeline: Pipeline) -> list[Any]:

@@ -15,6 +15,7 @@ from torchest.core.checks import check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
 from torchest.data import memory, tensor_spec
 from torchest.data.caching import cached
+from torchest.data.element_kinds import check_alike
 from torchest.data.file_sources import FileSources
 from torchest.data.formats import storage
 from torchest.data.formats.once import warn_once
@@ -23,6 +24,7 @@ from torchest.data.ops.bucket import Bucketed, check_buckets
 from torchest.data.ops.concatenate import Concatenated
 from torchest.data.ops.filter import Filtered
 from torchest.data.ops.generator import Generated
+from torchest.data.ops.held_elements import HeldElements
 from torchest.data.ops.ignore_errors import WithoutErrors
 from torchest.data.ops.interleave import Interleaved
 from torchest.data.ops.map import Unpacking
@@ -31,11 +33,9 @@ from torchest.data.ops.repeat import Repeat
 from torchest.data.ops.sample import Sampled
 from torchest.data.ops.select import Select
 from torchest.data.ops.shuffle import Shuffle
-from torchest.data.ops.stored import Stored
 from torchest.data.ops.unbatch import Unbatched
 from torchest.data.ops.zip import Zipped
 from torchest.data.pipeline import Pipeline
-from torchest.data.schema import check_alike
 from torchest.data.source import Batch, ReadRequest
 from torchest.data.stream import Stream
 from torchest.data.streaming import StreamingPipeline
@@ -77,7 +77,9 @@ class Dataset(FileSources):
     @staticmethod
     def from_tensors(tensors: Any) -> "Dataset":
         """One element, which may be a row or a whole batch."""
-        return _streaming(Stored([nest.to_tensors(nest.map_leaves(memory.as_column, tensors))]))
+        return _streaming(
+            HeldElements([nest.to_tensors(nest.map_leaves(memory.as_column, tensors))])
+        )
 
     @staticmethod
     def from_generator(

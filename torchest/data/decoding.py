@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torchest.core import nest
 from torchest.core.errors import RecordError
 from torchest.data.batches import share_of
-from torchest.data.blocks import Block, Failure, element_of
 from torchest.data.pipeline import MapTask
 from torchest.data.rows import spaced_rows
 from torchest.data.source import Partition
 from torchest.data.stream import Cursor, State
+from torchest.data.stream_blocks import Block, FailedElement, element_of
 
 # Decoding costs a few calls for each column of each part, however many rows it is given.
 _GROUP_BYTES = 2 << 20
@@ -21,7 +21,7 @@ _GROUP_BYTES_PER_PART = 128 << 10
 _MOST_ELEMENTS = 128
 
 
-class Group(NamedTuple):
+class ElementGroup(NamedTuple):
     """Consecutive elements of a stream.
 
     Attributes:
@@ -52,7 +52,7 @@ class Decoder:
     as_rows: bool
     is_eager: bool = True
 
-    def groups(self, cursor: Cursor, position: int) -> Iterator[Group]:
+    def groups(self, cursor: Cursor, position: int) -> Iterator[ElementGroup]:
         """The rest of `cursor`, which is at `position`. Groups start small, to start soon."""
         most = 1
         while True:
@@ -63,7 +63,7 @@ class Decoder:
             if self.is_eager:
                 with contextlib.suppress(Exception):  # it is raised again when its batch is due
                     tasks = self.decode(position, items)
-            yield Group(position, state, items, tasks)
+            yield ElementGroup(position, state, items, tasks)
             position, most = position + len(items), min(2 * most, _MOST_ELEMENTS)
 
     def decode(self, position: int, items: Sequence[Any]) -> list[MapTask]:
@@ -131,5 +131,5 @@ def _items(block: Block) -> Sequence[Any]:
         return block.items() if len(block) else []
     except RecordError as error:
         if len(block) == 1:
-            return [Failure(error)]
+            return [FailedElement(error)]
         return [item for at in range(len(block)) for item in _items(block[at : at + 1])]

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from torchest.core import nest, seeds
-from torchest.data.blocks import Block, Part, Stacked
 from torchest.data.formats import storage
 from torchest.data.ops.batch import Batches
 from torchest.data.order import Arrangement, Order
@@ -21,6 +20,7 @@ from torchest.data.pipeline import MapTask, Pipeline
 from torchest.data.rows import SAMPLED_ROWS, identity_of, spaced_rows
 from torchest.data.source import Partition, ReadRequest
 from torchest.data.stream import Blocks, Cardinality, Mark, Pass, State, Stream
+from torchest.data.stream_blocks import Block, Part, Stacked
 
 _PLANNED_ROWS = 16_384  # indices are worked out this many at a time, to share NumPy's overhead
 _STREAMED_ROWS = 1024

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchest.core import progress, seeds
-from torchest.data.blocks import EMPTY, Block
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.formats.storage import File
+from torchest.data.stream_blocks import EMPTY, Block
 
 Mark = Any  # None stands for the start of a stream
 State = Sequence[Any]  # the elements since a mark, and the mark
@@ -43,7 +43,7 @@ class Pass:
         seed: Decides the pass's randomness.
         epoch: The number of the pass, for operations that have a seed of their own.
         lap: Tells the repetitions under a later `repeat` apart. It is 0 if there is none.
-        tolerant: Whether a bad record becomes a `Failure`, for a later `ignore_errors`.
+        tolerant: Whether a bad record becomes a `FailedElement`, for a later `ignore_errors`.
         wants_batches: Whether single rows are an error here.
         logs: Whether this replica speaks for all of them.
         call: Runs the user's code on the thread that asked for the batches.

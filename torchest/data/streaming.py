@@ -12,7 +12,7 @@ from typing import Any
 from torchest.core import seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
-from torchest.data.decoding import Decoder, Group
+from torchest.data.decoding import Decoder, ElementGroup
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.formats.shared_chunks import SharedChunks
 from torchest.data.formats.storage import File
@@ -210,7 +210,7 @@ class StreamingPipeline(Pipeline):
 
     def _groups(
         self, request: ReadRequest, position: int, decoder: Decoder
-    ) -> Generator[Group, None, None]:
+    ) -> Generator[ElementGroup, None, None]:
         """The elements from `position` on. Files are read on another thread."""
         start = self._saved.nearest(position)
         pass_ = Pass(
@@ -220,12 +220,12 @@ class StreamingPipeline(Pipeline):
             logs=request.part.number == 0,
         )
 
-        def produce(pass_: Pass) -> Iterator[Group]:
+        def produce(pass_: Pass) -> Iterator[ElementGroup]:
             at, state = start or (position, self.stream.state_at(pass_, position))
             (cursor := Cursor(self.stream, pass_, state)).skip(position - at)
             yield from decoder.groups(cursor, position)
 
-        def produce_ahead(thread: ReadAhead[Group]) -> Generator[Group, None, None]:
+        def produce_ahead(thread: ReadAhead[ElementGroup]) -> Generator[ElementGroup, None, None]:
             with contextlib.ExitStack() as stack:
                 read = pass_.chunks
                 if request.part.total > 1:

@@ -1,5 +1,6 @@
 """Strategies: how one program runs on many replicas. One process is one replica."""
 
+from torchest.data.tensor_spec import TensorSpec
 from torchest.distribute.context import InputContext, ReplicaContext
 from torchest.distribute.input.distributed_dataset import (
     DistributedDataset,
@@ -10,7 +11,6 @@ from torchest.distribute.input.input_options import (
     InputOptions,
     InputReplicationMode,
     InputWorkers,
-    TensorSpec,
 )
 from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.parameter_server.coordinator import ClusterCoordinator, RemoteValue

@@ -97,7 +97,7 @@ def _commonest(values: Sequence[Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Field:
+class JsonField:
     """A key of the objects, and the column that it is read into.
 
     Attributes:
@@ -111,7 +111,7 @@ class Field:
     @classmethod
     def infer(
         cls, name: str, key: str, kind: Kind, values: Sequence[Any], options: ColumnOptions
-    ) -> "Field":
+    ) -> "JsonField":
         """The column `name`, which starts with `values` of one `kind`."""
         if kind.is_list:
             values = [item for own in values for item in own or ()]

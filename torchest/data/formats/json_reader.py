@@ -13,7 +13,7 @@ from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
 from torchest.data.formats.faults import Faults
 from torchest.data.formats.header import Header
-from torchest.data.formats.json_fields import Field, Kind, Literal, UnfitError
+from torchest.data.formats.json_fields import JsonField, Kind, Literal, UnfitError
 from torchest.data.formats.json_rows import JsonBlock, Repeating
 from torchest.data.formats.lines import read_lines
 from torchest.data.formats.once import warn_once
@@ -32,7 +32,7 @@ class JsonLinesReader(TableReader):
     def __init__(self, files: list[File], options: ColumnOptions, encoding: str | None) -> None:
         check_encoding(encoding)
         self._encoding = encoding
-        self._fields: dict[str, Field] = {}
+        self._fields: dict[str, JsonField] = {}
         self._header: Header | None = None  # the keys in the first rows
         self._first_fault: RecordError | None = None
         self._reads_all_keys = options.columns is None  # until one that is left out is reported
@@ -80,7 +80,7 @@ class JsonLinesReader(TableReader):
         for name, kind in kinds.items():
             left_out = bad | kind.strays(values[name])
             good = [own for at, own in enumerate(values[name]) if at not in left_out]
-            self._fields[name] = Field.infer(name, keys[name], kind, good, self._options)
+            self._fields[name] = JsonField.infer(name, keys[name], kind, good, self._options)
         return [self._fields[name].column for name in names]
 
     def _rows(self, file: File, mark: FilePosition, names: Sequence[str]) -> Iterator[StoredRows]:
@@ -135,7 +135,7 @@ class JsonLinesReader(TableReader):
         }, Faults()
 
 
-def _parse_each(block: JsonBlock, fields: dict[str, Field]) -> Stored:
+def _parse_each(block: JsonBlock, fields: dict[str, JsonField]) -> Stored:
     rows, faults = [], Faults()
     for at, row in enumerate(block.objects()):
         try:
@@ -148,7 +148,7 @@ def _parse_each(block: JsonBlock, fields: dict[str, Field]) -> Stored:
 
 
 def _converted(
-    row: dict[str, Any] | RecordError, fields: dict[str, Field], where: Callable[[], str]
+    row: dict[str, Any] | RecordError, fields: dict[str, JsonField], where: Callable[[], str]
 ) -> list[Any]:
     if isinstance(row, RecordError):
         raise row

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from torchest.core.errors import RecordError
-from torchest.data.formats.json_fields import Field, Literal, kind_name
+from torchest.data.formats.json_fields import JsonField, Literal, kind_name
 from torchest.data.formats.lines import Lines
 from torchest.data.formats.rounding import FLOAT64_EXACT
 from torchest.data.formats.text_file import TextFile, is_utf8
@@ -65,7 +65,7 @@ class JsonBlock:
                 yield error.with_traceback(None)
 
     def regular_columns(
-        self, fields: Mapping[str, Field], other_keys: bool
+        self, fields: Mapping[str, JsonField], other_keys: bool
     ) -> dict[str, pa.Array] | None:
         """The columns, or None if anything is unusual. `other_keys` says if those are expected."""
         if not self._is_regular:

@@ -11,8 +11,8 @@ import torch
 
 from torchest.core import flat
 from torchest.core.flat import FlatText, Ragged
-from torchest.data.blocks import Part
 from torchest.data.formats.storage import File, checksum
+from torchest.data.stream_blocks import Part
 
 RowLocator = Callable[[int], str]  # names the location of a row, for an error message
 Label = str | tuple[str, ...] | None  # several labels are delivered as a dict

@@ -10,11 +10,11 @@ from torchest.core.crc import masked_crc32c
 from torchest.core.errors import RecordError
 from torchest.core.flat import FlatText, gathered
 from torchest.core.spans import split
-from torchest.data.blocks import Part, Piece
 from torchest.data.formats import example
 from torchest.data.formats.labels import encode_labels
 from torchest.data.formats.reader import FlatColumn, Label, batch_of
 from torchest.data.rows import split_rows
+from torchest.data.stream_blocks import Part, Piece
 
 CHECKSUM_BYTES = 4
 

@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from torchest.data.blocks import Part
-from torchest.data.formats import shared_memory
+from torchest.data.formats import parcels
+from torchest.data.formats.parcels import Follower, Leader, Parcel
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
-from torchest.data.formats.shared_memory import Follower, Leader, Parcel
 from torchest.data.formats.storage import File
+from torchest.data.stream_blocks import Part
 from torchest.version import __version__
 
 # With each parcel a follower earns the right to wait a few times as long as that took to make. So a
@@ -52,7 +52,7 @@ class SharedChunks:
 
     def chunks(self, reader: FormatReader, file: File, mark: FilePosition) -> Iterator[Chunk]:
         """What `reader.chunks(file, mark)` gives."""
-        if not shared_memory.IS_AVAILABLE or not isinstance(reader, SharingReader):
+        if not parcels.IS_AVAILABLE or not isinstance(reader, SharingReader):
             return reader.chunks(file, mark)
         source = ascii((reader.recipe(), file, file.inner))
         return (
@@ -73,8 +73,8 @@ class SharedChunks:
         if stop - start < chunk.size:
             return chunk.load(start, stop)
         facts = f"{source} {chunk.mark} {chunk.size}".encode()
-        key = hashlib.blake2b(facts, digest_size=shared_memory.KEY_BYTES).digest()
-        self._role = self._role or shared_memory.join(self._name)
+        key = hashlib.blake2b(facts, digest_size=parcels.KEY_BYTES).digest()
+        self._role = self._role or parcels.join(self._name)
         if not isinstance(self._role, Leader):
             buffers = self._fetch(key)
             return chunk.load(start, stop) if buffers is None else reader.from_buffers(buffers)

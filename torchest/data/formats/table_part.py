@@ -11,12 +11,12 @@ import pyarrow as pa
 import torch
 
 from torchest.core.flat import FlatText, Ragged
-from torchest.data.blocks import Part, Piece
 from torchest.data.features import numpy_dtype
 from torchest.data.formats.buffers import text_buffers
 from torchest.data.formats.column import Column
 from torchest.data.formats.packed_text import PackedText
 from torchest.data.formats.reader import FlatColumn, Label, batch_of
+from torchest.data.stream_blocks import Part, Piece
 
 
 class Finished(NamedTuple):

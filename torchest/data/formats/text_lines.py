@@ -11,13 +11,13 @@ import numpy as np
 from torchest.core.checks import check_choice
 from torchest.core.errors import RecordError
 from torchest.core.flat import FlatText, gathered
-from torchest.data.blocks import Part, Piece
 from torchest.data.formats.faults import Faults
 from torchest.data.formats.lines import Lines, read_lines, split_lines
 from torchest.data.formats.once import warn_once
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
 from torchest.data.formats.storage import File
 from torchest.data.formats.text_file import TextFile, check_encoding, is_utf8
+from torchest.data.stream_blocks import Part, Piece
 
 
 class TextPart(Part):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from torchest.data.blocks import Block
 from torchest.data.order import Order
 from torchest.data.source import ReadRequest
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, State, Transformed
+from torchest.data.stream_blocks import Block
 
 
 def count_batches(rows: int, size: int, drop_remainder: bool) -> int:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, InputError
-from torchest.data.blocks import EMPTY, Block, Failure
 from torchest.data.ops.map import ElementFn
 from torchest.data.ops.padded_batch import Padding
 from torchest.data.stream import Blocks, Cursor, Mark, Pass, State, Transformed
+from torchest.data.stream_blocks import EMPTY, Block, FailedElement
 
 _NEAR = 4096  # a resume reads on to a waiting row this far away, and seeks to one that is further
 
@@ -70,7 +70,7 @@ class Bucketed(Transformed):
             yield (count, start, _places(buckets)), EMPTY
             block = block.compacted()
             for offset, bucket in enumerate(choose(block, count)):
-                if isinstance(bucket, Failure):
+                if isinstance(bucket, FailedElement):
                     yield None, Block.holding([bucket])
                     continue
                 rows = buckets[bucket]

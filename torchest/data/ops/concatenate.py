@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchest.data.schema import batched_alike
+from torchest.data.element_kinds import batched_alike
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, Stream
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from torchest.core import seeds
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import ConfigTypeError
-from torchest.data.blocks import Block
 from torchest.data.rows import copied
 from torchest.data.source import has_state
 from torchest.data.stream import Blocks, Mark, Pass, Stream
+from torchest.data.stream_blocks import Block
 from torchest.data.tensor_spec import conform
 
 _BETWEEN_STATES = 16  # elements between two calls of the user's `state_dict`

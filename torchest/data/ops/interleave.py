@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchest.core.errors import InputError
-from torchest.data.blocks import EMPTY, Block, Failure
+from torchest.data.element_kinds import check_alike
+from torchest.data.ops.held_elements import HeldElements
 from torchest.data.ops.map import ElementFn
-from torchest.data.ops.stored import Stored
-from torchest.data.schema import check_alike
 from torchest.data.stream import Blocks, Cursor, Mark, Pass, State, Stream, Transformed
+from torchest.data.stream_blocks import EMPTY, Block, FailedElement
 
 NOT_BATCHED = "This Dataset yields single rows. Add .batch(batch_size) to it."
 
@@ -98,8 +98,8 @@ class Interleaved(Transformed):
 
         def open_input(element: Block, number: int) -> tuple[Stream, Pass]:
             (stream,) = fn(element, number)
-            if isinstance(stream, Failure):
-                return Stored([stream]), pass_
+            if isinstance(stream, FailedElement):
+                return HeldElements([stream]), pass_
             if pass_.wants_batches and stream.batched is False:
                 raise InputError(NOT_BATCHED)
             first[:] = first or [stream]

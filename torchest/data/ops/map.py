@@ -12,9 +12,9 @@ from typing import Any
 
 from torchest.core import nest
 from torchest.core.errors import ConfigTypeError
-from torchest.data.blocks import Block, Failure
 from torchest.data.rows import RowLoader, collate, copied
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, State, Transformed
+from torchest.data.stream_blocks import Block, FailedElement
 
 
 class Unpacking:
@@ -102,21 +102,21 @@ class ElementFn:
         self._loader, self._decode = RowLoader(threads), decode
 
     def __call__(self, block: Block, first: int) -> list[Any]:
-        """The result or the `Failure` of each element of `block`, numbered from `first`."""
+        """The result or the `FailedElement` of each element of `block`, numbered from `first`."""
         items = [self._decoded(item) if isinstance(item, Block) else item for item in block.items()]
         return self._call(lambda: self._loader.load(self._apply, items, self._seed, first))
 
     def _decoded(self, rows: Block) -> Any:
         errors = rows.failures()
-        return Failure(next(iter(errors.values()))) if errors else self._decode(rows)
+        return FailedElement(next(iter(errors.values()))) if errors else self._decode(rows)
 
     def _apply(self, item: Any) -> Any:
-        if isinstance(item, Failure):
+        if isinstance(item, FailedElement):
             return item
         try:
             return self._fn(copied(item))
         except Exception as error:
-            return Failure(error)
+            return FailedElement(error)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ import torch
 
 from torchest.core import flat, nest
 from torchest.core.errors import ConfigError, InputError
-from torchest.data.blocks import Block, Failure, Values
 from torchest.data.memory import as_column
 from torchest.data.ops.batch import Batched
 from torchest.data.rows import collate
 from torchest.data.stream import Blocks, Mark, Pass
+from torchest.data.stream_blocks import Block, FailedElement, Values
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Padding:
     values: Any
 
     def __call__(self, rows: Block, length: int | None = None) -> Any:
-        """The padded batch, or a `Failure`. Axes of no given size get `length`, or the longest."""
+        """The padded batch, or its failure. Axes of no given size get `length`, or the longest."""
         if errors := rows.failures():
-            return Failure(next(iter(errors.values())))
+            return FailedElement(next(iter(errors.values())))
         part = rows.joined()
         if isinstance(part, Values) or part.pads:
             columns = collate(part.elements(), stack=list)
@@ -36,7 +36,7 @@ class Padding:
         try:
             return _pad_nest(columns, self.shapes, self.values, length, "element")
         except InputError as error:
-            return Failure(error)
+            return FailedElement(error)
 
 
 @dataclass(frozen=True, eq=False)

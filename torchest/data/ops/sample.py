@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from torchest.data.blocks import Block
+from torchest.data.element_kinds import batched_alike
 from torchest.data.ops.shuffle import Shuffle, generator
-from torchest.data.schema import batched_alike
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, Stream
+from torchest.data.stream_blocks import Block
 
 
 @dataclass(frozen=True, eq=False)

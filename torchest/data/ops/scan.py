@@ -9,11 +9,11 @@ import numpy as np
 
 from torchest.core import seeds
 from torchest.core.errors import RecordError
-from torchest.data.blocks import Block, Failure
 from torchest.data.formats.reader import Chunk, FilePosition, FormatReader
+from torchest.data.ops.held_elements import HeldElements
 from torchest.data.ops.interleave import interleaved
-from torchest.data.ops.stored import Stored
 from torchest.data.stream import Blocks, Cardinality, Deferred, Mark, Pass, Stream
+from torchest.data.stream_blocks import Block, FailedElement
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Scan(Stream):
         def open_file(number: Block, _: int) -> tuple[Stream, Pass]:
             return Scan(self.reader, number.items()), pass_
 
-        return interleaved(Stored(self.order), open_file, self.cycle_length, 1, pass_, mark)
+        return interleaved(HeldElements(self.order), open_file, self.cycle_length, 1, pass_, mark)
 
     def cardinality(self, count_files: bool = False) -> Cardinality:
         if not count_files:
@@ -81,7 +81,7 @@ class Scan(Stream):
                 if not pass_.tolerant:
                     raise
                 lost = RecordError(f"{error} The rest of this file is skipped.")
-                yield None, Block.holding([Failure(lost)])
+                yield None, Block.holding([FailedElement(lost)])
 
 
 def _blocks(chunk: Chunk, start: int, tolerant: bool) -> Iterator[Block | Deferred]:
@@ -95,7 +95,7 @@ def _salvaged(chunk: Chunk, start: int, stop: int) -> Iterator[Block]:
     try:
         (part := chunk.load(start, stop)).check()
     except RecordError as error:
-        failure = Failure(error.with_traceback(None))
+        failure = FailedElement(error.with_traceback(None))
     else:
         yield Block.of(part)
         return

@@ -11,10 +11,10 @@ import numpy as np
 
 from torchest.core import seeds
 from torchest.core.errors import InputError
-from torchest.data.blocks import Block
 from torchest.data.order import Order
 from torchest.data.source import ReadRequest
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, State, Stream, Transformed
+from torchest.data.stream_blocks import Block
 
 ALL = 2**48  # a size that no dataset reaches, and that leaves room for arithmetic
 

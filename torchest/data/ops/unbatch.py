@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchest.core import nest
-from torchest.data.blocks import Block, Failure, Stacked
 from torchest.data.stream import Blocks, Cursor, Mark, Pass, Transformed
+from torchest.data.stream_blocks import Block, FailedElement, Stacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,6 @@ class Unbatched(Transformed):
 def _rows(item: Any) -> Block:
     if isinstance(item, Block):
         return item
-    if isinstance(item, Failure):
+    if isinstance(item, FailedElement):
         return Block.holding([item])
     return Block.of(Stacked(nest.to_tensors(item)))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchest.core import nest
-from torchest.data.blocks import Block, Part, Piece
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, State, Stream
+from torchest.data.stream_blocks import Block, Part, Piece
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,12 @@ import torch
 from torchest.core import nest, seeds
 from torchest.core.errors import InputError
 from torchest.data.source import Partition
+from torchest.data.tensor_spec import TensorSpec
 from torchest.distribute.context import InputContext
 from torchest.distribute.input.input_options import (
     InputOptions,
     InputReplicationMode,
     InputWorkers,
-    TensorSpec,
 )
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator

@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
 
 from torchest.core.errors import ConfigError
 from torchest.distribute.reduction import read_member
@@ -71,10 +70,3 @@ class InputWorkers:
 
     def __repr__(self) -> str:
         return f"InputWorkers({self._pairs})"
-
-
-class TensorSpec(NamedTuple):
-    """A leaf's shape, with None for the rows, and its dtype: a torch one, `str` or `list`."""
-
-    shape: tuple[int | None, ...]
-    dtype: Any

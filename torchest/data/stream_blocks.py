@@ -61,12 +61,12 @@ class Part(abc.ABC):
         """Raises the `RecordError` that decoding the rows would raise."""
 
     def failures(self) -> dict[int, Exception]:
-        """The error of each row that is, or holds, a `Failure`."""
+        """The error of each row that is, or holds, a `FailedElement`."""
         return {}
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedElement:
     """Stands in for an element that could not be made. Using it raises the error."""
 
     error: Exception
@@ -122,8 +122,8 @@ class Block:
         return all(part.kind == first.kind for part in others)
 
     def with_failures(self, results: Sequence[Any]) -> "Block":
-        """The same elements, except that a `Failure` among `results` replaces its own."""
-        failed = [at for at, result in enumerate(results) if isinstance(result, Failure)]
+        """The same elements, except that a `FailedElement` among `results` replaces its own."""
+        failed = [at for at, result in enumerate(results) if isinstance(result, FailedElement)]
         if not failed:
             return self
         places = np.arange(len(self))
@@ -185,12 +185,12 @@ def _items(part: Part, rows: np.ndarray) -> list[Any]:
     if not (errors := part.failures()):
         return part.join([Piece(part, rows)], None).elements()
     good = iter(part.join([Piece(part, rows[~np.isin(rows, list(errors))])], None).elements())
-    return [Failure(errors[row]) if row in errors else next(good) for row in rows.tolist()]
+    return [FailedElement(errors[row]) if row in errors else next(good) for row in rows.tolist()]
 
 
 def element_of(item: Any) -> Any:
     """The value that an item of a block stands for."""
-    if isinstance(item, Failure):
+    if isinstance(item, FailedElement):
         raise item.error
     return item.batch() if isinstance(item, Block) else copied(item)
 
@@ -224,7 +224,7 @@ class Values(Part):
     def _failures(self) -> dict[int, Exception]:
         found = {}
         for row, item in enumerate(self.items):
-            if isinstance(item, Failure):
+            if isinstance(item, FailedElement):
                 found[row] = item.error
             elif isinstance(item, Block) and (errors := item.failures()):
                 found[row] = next(iter(errors.values()))

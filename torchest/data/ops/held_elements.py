@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchest.data.blocks import Block
 from torchest.data.rows import identity_of, spaced_rows
 from torchest.data.stream import Blocks, Cardinality, Mark, Pass, Stream
+from torchest.data.stream_blocks import Block
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Stream):
+class HeldElements(Stream):
     """Elements in memory that are not stacked: they may differ in shape, or be batches."""
 
     elements: Sequence[Any] = field(repr=False)
