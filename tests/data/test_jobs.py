@@ -108,16 +108,18 @@ def hugging_face(streaming):
         lambda: hugging_face(streaming=True).batch(5),
         lambda: Dataset.from_generator(hugging_face, args=[False]).shuffle(9).batch(5),
         lambda: Dataset.from_generator(hugging_face, args=[True]).shuffle(9).batch(5),
+        lambda: Dataset.from_generator(lambda rows: rows, args=[hugging_face(True)]).batch(5),
     ],
 )
-def test_hugging_face_datasets_resume_exactly(tmp_path, input_fn):
+@pytest.mark.parametrize("step", [13, 33])
+def test_hugging_face_datasets_resume_exactly(tmp_path, input_fn, step):
     def model_fn(features, mode, model):
         return toy.model_fn(features, features["y"], mode, model)
 
     def make(name):
         return toy.estimator(tmp_path / name, model_fn=model_fn, save_checkpoints_steps=4)
 
-    resumed = interrupted(lambda: make("resumed"), input_fn, step=33, epochs=2)
+    resumed = interrupted(lambda: make("resumed"), input_fn, step=step, epochs=2)
     whole = make("whole").train(input_fn, epochs=2)
     assert toy.saved_steps(whole.model_dir)[-1] == 38
     toy.assert_same_bits(toy.weights(resumed), toy.weights(whole))

@@ -224,3 +224,67 @@ ROWS = Dataset.range(4)
 def test_a_mistake_is_explained(make, kind, message):
     with pytest.raises(kind, match=message):
         list(make())
+
+
+def stop_at_30(value):
+    return next(iter([])) if (value == 30).any() else value
+
+
+class Stopping(torch.utils.data.Dataset):
+    def __len__(self):
+        return 99
+
+    def __getitem__(self, index):
+        return stop_at_30(torch.tensor(index))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: rows.map(stop_at_30).batch(10),
+        lambda rows: rows.batch(10).map(stop_at_30),
+        lambda rows: rows.map(stop_at_30).filter(lambda _: True).batch(10),
+        lambda rows: rows.map(stop_at_30, num_parallel_calls=2).batch(10),
+        lambda _: torch.utils.data.DataLoader(Stopping(), 10),
+        lambda _: torch.utils.data.DataLoader(Stopping(), 10, num_workers=1),
+    ],
+)
+def test_a_stop_iteration_in_the_users_code_does_not_end_the_input(make):
+    with pytest.raises(RuntimeError, match="raised StopIteration") as caught:
+        read(make(Dataset.range(99)))
+    assert "in stop_at_30" in "".join(traceback.format_exception(caught.value))
+    traceback.clear_frames(caught.tb)
+
+
+@pytest.mark.parametrize("operation", [Dataset.batch, Dataset.padded_batch])
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"a": 1}, {"a": 2, "w": 3}],
+        [{"a": 1}, {"b": 2}],
+        [(1, 2), (1, 2, 3)],
+        [({"a": 1}, 0), ({"a": (1, 2)}, 0)],
+    ],
+)
+def test_rows_of_different_structures_are_refused(operation, step, rows):
+    with pytest.raises(InputError, match="the same structure"):
+        list(operation(Dataset.from_generator(lambda: rows[::step]), 2))
+
+
+@pytest.mark.parametrize("verdict", [None, (False,), "text"])
+def test_a_predicate_must_give_a_truth_value(verdict):
+    with pytest.raises(ConfigTypeError, match="must return True or False"):
+        list(Dataset.range(3).filter(lambda _: verdict))
+
+
+def test_a_generator_that_is_used_up_is_refused():
+    once = (n for n in range(3))
+    with pytest.raises(InputError, match="used up"):
+        list(Dataset.from_generator(lambda: once).repeat(2))
+
+
+def test_an_error_of_the_input_leaves_a_worker_process_as_it_is():
+    rows = Dataset.from_generator(lambda: [[1], [1, 2]]).map(torch.tensor).batch(2).prefetch()
+    with pytest.raises(InputError, match=r"^Rows of shapes"):
+        read(rows)

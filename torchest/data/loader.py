@@ -14,7 +14,7 @@ from torchest.core.checksums import batch_checksum
 from torchest.core.errors import InputError
 from torchest.data.batches import measure
 from torchest.data.epochs import samplers, set_dataset_epoch, start_epoch
-from torchest.data.rows import RowLoader, collate, identity_of, spaced_rows
+from torchest.data.rows import RowLoader, call_user, collate, identity_of, spaced_rows
 from torchest.data.source import Batch, Partition, ReadRequest, Source
 from torchest.data.workers import Workers
 
@@ -71,7 +71,9 @@ class LoaderSource(Source):
 
     def read(self, request: ReadRequest) -> Iterator[Batch]:
         jobs = self._plan(request)
-        return self._workers.run(jobs) if self._workers else map(self._load, jobs)
+        if self._workers:
+            return self._workers.run(jobs)
+        return (call_user(self._load, job) for job in jobs)
 
     def close(self) -> None:
         if self._workers is not None:

@@ -18,6 +18,14 @@ _FEW_ROWS = 4  # seeding for each of these costs less than watching the generato
 SAMPLED_ROWS = 64
 
 
+def call_user(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls code of the user's, whose `StopIteration` must not pass for the end of the input."""
+    try:
+        return fn(*arguments)
+    except StopIteration as error:
+        raise RuntimeError("A function that loads or maps input raised StopIteration.") from error
+
+
 class RowLoader:
     """Runs a user's code for each row, with randomness that depends only on the row's place.
 
@@ -145,9 +153,38 @@ def collate(rows: Sequence[Any], stack: Callable[[Sequence[Any]], Any] = _stack)
 
 def _collate(rows: Sequence[Any], stack: Callable[[Sequence[Any]], Any]) -> Any:
     first = rows[0]
+    is_nested = isinstance(first, Mapping | tuple)
+    if len(set(map(type, rows))) > 1 or (is_nested and len(set(map(len, rows))) > 1):
+        _check_alike(rows)
     if isinstance(first, Mapping):
-        return {key: _collate([row[key] for row in rows], stack) for key in first}
+        try:
+            return {key: _collate([row[key] for row in rows], stack) for key in first}
+        except KeyError:
+            _check_alike(rows)
+            raise
     if isinstance(first, tuple):
         columns = zip(*rows, strict=True)
         return nest.rebuild_tuple(first, [_collate(column, stack) for column in columns])
     return None if first is None else stack(rows)
+
+
+def _check_alike(rows: Sequence[Any]) -> None:
+    """Refuses rows that differ at their outermost level of structure."""
+
+    def outline(row: Any) -> Any:
+        if isinstance(row, Mapping):
+            return row.keys()
+        return len(row) if isinstance(row, tuple) else "a value"
+
+    def described(row: Any) -> str:
+        if isinstance(row, Mapping):
+            return f"the keys {list(row)!r:.200}"
+        return f"a tuple of {len(row)}" if isinstance(row, tuple) else f"{row!r:.60}"
+
+    expected = outline(first := rows[0])
+    for row in rows:
+        if outline(row) != expected or (first is None and row is not None):
+            raise InputError(
+                f"One row of a batch has {described(first)} where another has {described(row)}. "
+                "Give every row the same structure, with a default for what is missing."
+            )

@@ -20,7 +20,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from torchest.core.errors import InputError
 from torchest.core.torch_internals import drop_persistent_workers, in_forked_workers
+from torchest.data.rows import call_user
 from torchest.data.source import Batch
 
 
@@ -31,7 +33,7 @@ class _Jobs(torch.utils.data.Dataset[Batch]):
         self.load = load
 
     def __getitem__(self, job: Any) -> Batch:
-        return self.load(job)
+        return call_user(self.load, job)
 
 
 class _JobSampler:
@@ -143,12 +145,21 @@ def load_ahead(
         except Exception as error:
             errors.append(error)
 
+    def load_pickled(job: bytes) -> Any:
+        try:
+            return load(pickle.loads(job))
+        except InputError as error:  # torch would bury its message in a traceback
+            return error
+
     options = {"num_workers": workers, "prefetch_factor": ahead, "multiprocessing_context": "fork"}
     with warnings.catch_warnings():  # a map that waits may well have more calls than cores
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        results = Workers(lambda job: load(pickle.loads(job)), **options).start(pickled())
+        results = Workers(load_pickled, **options).start(pickled())
     try:
-        yield from results
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+            yield result
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # they would keep the workers alive
         raise

@@ -75,13 +75,11 @@ def test_each_form_of_a_file_gives_the_same_columns(save, parser, form):
     [
         ([1, 2**63 - 1], {}, torch.int64, [1, 2**63 - 1]),
         ([1, 2.5, "NaN", "-Infinity"], {}, torch.float32, [1, 2.5, math.nan, -math.inf]),
-        ([1, "null"], {}, torch.float32, [1, math.nan]),
+        ([1.0, "null"], {}, torch.float32, [1, math.nan]),
         ([1, "null"], {"defaults": {"a": -1}}, torch.int64, [1, -1]),
         ([1, "null"], {"defaults": {"a": 0.5}}, torch.float32, [1, 0.5]),
-        ([123456781, "null"], {}, torch.float64, [123456781, math.nan]),
         ([123456781.0, 2.0], {}, torch.float64, [123456781, 2]),
         ([1e300, 0.5], {}, torch.float64, [1e300, 0.5]),
-        ([2**53 + 1, "null"], {}, "object", [str(2**53 + 1), ""]),
         ([2**53 + 1, "null"], {"defaults": {"a": 0}}, torch.int64, [2**53 + 1, 0]),
         ([2**64 + 1, 1], {}, "object", [str(2**64 + 1), "1"]),
         (['"007"', '"NaN"', "null"], {}, "object", ["007", "NaN", ""]),
@@ -98,6 +96,12 @@ def test_a_column_gets_a_type_that_keeps_its_values(save, parser, values, option
     (batch,) = Dataset.from_jsonl(save(column_of(*values)), **options).batch(9)
     assert str(batch["a"].dtype) == str(dtype)
     np.testing.assert_equal(batch["a"].tolist(), expected)
+
+
+@pytest.mark.parametrize("values", [[1, "null"], [2**53 + 1, "null"], ["[1]", "[2, null]"]])
+def test_a_missing_integer_is_an_error_and_does_not_change_the_type(save, parser, values):
+    with pytest.raises(InputError, match=r"line 2: column 'a' .*defaults="):
+        columns_in(save(column_of(*values)))
 
 
 def test_lists_are_ragged_and_a_missing_one_is_empty(save, parser):

@@ -265,4 +265,5 @@ def test_agreeing_on_stop_save_and_the_end_of_data_adds_no_collective(tmp_path):
 
     count = Count()
     toy.estimator(tmp_path, 2, fast_paths=False).train(input_fn, [count])  # all through gloo
-    assert [b - a for a, b in itertools.pairwise(count.totals)] == [1] * 19
+    # After the first two steps, the replicas also compare their weights.
+    assert [b - a for a, b in itertools.pairwise(count.totals)] == [2, 2] + [1] * 17

@@ -17,7 +17,7 @@ from torchest.core.errors import InputError
 from torchest.data.features import DType
 from torchest.data.formats.column import Column
 from torchest.data.formats.column_options import ColumnOptions
-from torchest.data.formats.rounding import FLOAT32_EXACT, FLOAT64_EXACT
+from torchest.data.formats.rounding import FLOAT64_EXACT
 
 
 class Literal(str):
@@ -121,7 +121,7 @@ class JsonField:
         sample = None
         if kind.items == "a number" and name not in options.dtypes:
             distinct = set(values)
-            dtype = _number_type(distinct, options.gaps_are_nan(name))
+            dtype = _number_type(distinct)
             if options.needs_sample(name, dtype):
                 sample = pa.array(list(map(str, distinct - {None})), pa.string())
         column = options.column(name, dtype, sample, None if kind.is_list else ())
@@ -195,12 +195,8 @@ class JsonField:
         return number
 
 
-def _number_type(distinct: set[Any], gaps_are_nan: bool) -> DType:
+def _number_type(distinct: set[Any]) -> DType:
     if Literal in set(map(type, distinct)):
         return torch.float32
     numbers = distinct - {None} or {0}
-    if not -(2**63) <= min(numbers) <= max(numbers) < 2**63:
-        return str
-    if None in distinct and gaps_are_nan:
-        return torch.float32 if max(map(abs, numbers)) <= FLOAT32_EXACT else torch.float64
-    return torch.int64
+    return torch.int64 if -(2**63) <= min(numbers) <= max(numbers) < 2**63 else str

@@ -37,4 +37,9 @@ class Filtered(Transformed):
                 f"filter's predicate must return one truth value, but returned one of shape "
                 f"{list(verdict.shape)}. To filter rows, call filter() before batch()."
             )
+        if not isinstance(verdict, (int, np.bool_, np.integer, torch.Tensor, np.ndarray)):
+            raise ConfigTypeError(
+                f"filter's predicate must return True or False, but returned {verdict!r:.60}. If "
+                "its truth is what you mean, wrap it in bool()."
+            )
         return bool(verdict)

@@ -1,6 +1,7 @@
 """`Dataset.from_generator`."""
 
 import copy
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 from torchest.core import seeds
 from torchest.core.checksums import batch_checksum
-from torchest.core.errors import ConfigTypeError
+from torchest.core.errors import ConfigTypeError, InputError
 from torchest.data.rows import copied
 from torchest.data.source import has_state
 from torchest.data.stream import Blocks, Mark, Pass, Stream
@@ -80,8 +81,13 @@ class Generated(Stream):
                 f"from_generator's function must yield or return an iterable, but returned "
                 f"{iterable!r:.60}."
             )
+        if inspect.isgenerator(iterable) and iterable.gi_frame is None:
+            raise InputError(
+                "from_generator's function returned a generator that is used up. Pass the "
+                "function that makes the generator, so that each pass gets a new one."
+            )
         if has_state(iterable) and not isinstance(iterable, Iterator):
-            iterable = copy.copy(iterable)  # it may be made only once, and would keep the state
+            iterable = _detached(iterable)  # it may be made only once, and would keep the state
         if hasattr(iterable, "set_epoch"):
             epoch = seeds.derive(pass_.epoch, pass_.lap) % 2**31 if pass_.lap else pass_.epoch
             iterable.set_epoch(epoch)
@@ -89,3 +95,10 @@ class Generated(Stream):
         if state is not None and has_state(owner):
             owner.load_state_dict(copy.deepcopy(state))
         return iter(owner), owner if has_state(owner) else None
+
+
+def _detached(original: Any) -> Any:
+    """A shallow copy. `copy.copy` alone gives a Hugging Face dataset the original's `__dict__`."""
+    if hasattr(own := copy.copy(original), "__dict__"):
+        own.__dict__ = dict(vars(own))
+    return own

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchest.core import nest
 from torchest.core.errors import ConfigTypeError
-from torchest.data.rows import RowLoader, collate, copied
+from torchest.data.rows import RowLoader, call_user, collate, copied
 from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, State, Transformed
 from torchest.data.stream_blocks import Block, FailedElement
 
@@ -26,7 +26,8 @@ class Unpacking:
         self._fn, self._unpacks = fn, _takes_several(fn)
 
     def __call__(self, element: Any) -> Any:
-        return self._fn(*element) if self._unpacks and type(element) is tuple else self._fn(element)
+        arguments = element if self._unpacks and type(element) is tuple else (element,)
+        return call_user(self._fn, *arguments)
 
 
 def _takes_several(fn: Callable[..., Any]) -> bool:
