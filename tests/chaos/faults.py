@@ -140,6 +140,8 @@ def check_updates(operator, counts):
 def check_checkpoints(model_dir):
     for step in checkpoints.steps_on_disk(model_dir):
         path = layout.checkpoint_path(model_dir, step)
+        if not layout.is_complete(path):  # it may be committed at any moment
+            continue
         for _ in range(3):  # it may be being pruned, or saved anew
             with contextlib.suppress(te.CheckpointError):
                 Checkpoint(path).verify()

@@ -75,8 +75,13 @@ def test_an_interrupted_job_ends_as_one_process_does(tmp_path, strategy, compare
 def test_workers_resume_a_stream_without_a_replay_and_take_each_row_once(tmp_path):
     looked_at, trained_on = toy.Notes(tmp_path / "looked at"), toy.Notes(tmp_path / "trained on")
 
+    def is_kept(n):
+        if n % 100 == 0:
+            looked_at.add(int(n))
+        return n % 5 > 0
+
     def input_fn():
-        rows = Dataset.range(4000).filter(lambda n: (n % 100 or looked_at.add(int(n))) and n % 5)
+        rows = Dataset.range(4000).filter(is_kept)
         return rows.batch(40).map(lambda n: ({"x": n[:, None] % 10, "id": n}, n % 3))
 
     def model_fn(features, labels, mode, model):
