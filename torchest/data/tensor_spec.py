@@ -29,7 +29,7 @@ class TensorSpec(_ShapeAndType):
     def __new__(
         cls,
         shape: Sequence[int | None] | int | None,
-        dtype: Any = torch.float32,
+        dtype: Any,
         name: str | None = None,
     ) -> "TensorSpec":
         """`name` is ignored."""
