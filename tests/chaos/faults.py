@@ -143,11 +143,13 @@ def check_checkpoints(model_dir):
         if not layout.is_complete(path):  # it may be committed at any moment
             continue
         for _ in range(3):  # it may be being pruned, or saved anew
-            with contextlib.suppress(te.CheckpointError):
+            try:
                 Checkpoint(path).verify()
                 break
+            except te.CheckpointError as error:
+                fault = str(error)
         else:
-            assert not layout.is_complete(path), f"{path} is unreadable"
+            assert not layout.is_complete(path), fault
 
 
 def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):

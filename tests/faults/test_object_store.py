@@ -4,6 +4,8 @@ import time
 
 import fsspec
 import pytest
+import s3fs
+from botocore.exceptions import ClientError
 
 import torchest as te
 from tests.support import toy
@@ -149,3 +151,20 @@ def test_no_partial_object_no_phantom_child_and_one_listing(s3, spawn):
     s3.relay.requests.clear()
     assert spawn(find).result() == 30
     assert len(s3.relay.requests) <= 10, s3.relay.requests
+
+
+def test_a_published_file_carries_a_digest_unless_the_server_refuses_one(s3, spawn):
+    def publish():
+        files.publish(f"{RUN}/a", b"hello")
+
+        def refuse(*_, **__):
+            raise s3fs.errors.translate_boto_error(
+                ClientError({"Error": {"Code": "InvalidRequest", "Message": "no"}}, "PutObject")
+            )
+
+        files.locate(RUN)[0].pipe_file = refuse
+        files.publish(f"{RUN}/b", b"again")
+        return files.read(f"{RUN}/a"), files.read(f"{RUN}/b")
+
+    assert spawn(publish).result() == (b"hello", b"again")
+    assert "Content-MD5: XUFAKrxLKna5cZ2REBfFkg==" in s3.relay.headers[0]

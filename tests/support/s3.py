@@ -37,6 +37,7 @@ class Relay:
 
     def __init__(self, target):
         self.requests, self._target, self._is_cut, self._open = [], target, False, set()
+        self.headers = []  # those of each PUT
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -75,6 +76,8 @@ class Relay:
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(2**16):
                 self.requests += _REQUEST.findall(data)
+                if data.startswith(b"PUT /"):
+                    self.headers.append(data.partition(b"\r\n\r\n")[0].decode())
                 target.sendall(data)
         _shut(source, target)
 

@@ -4,7 +4,10 @@ Only a file system's own answer means that a file is absent. Any other failure i
 retries of `outages`.
 """
 
+import base64
 import contextlib
+import errno
+import hashlib
 import os
 import posixpath
 import shutil
@@ -180,7 +183,7 @@ def publish(path: PathLike, data: bytes) -> None:
     """Writes or replaces a file atomically."""
     (fs, inner), (folder, name) = locate(path), split(path)
     if not _has_folders(fs):
-        write(path, data)  # object stores write atomically, and their rename is a copy
+        _put_object(path, data)  # object stores write atomically, and their rename is a copy
         return
     make_folder(folder)
     draft = join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
@@ -199,6 +202,19 @@ def publish(path: PathLike, data: bytes) -> None:
             remove(draft)
         raise
     sync_folder(folder)
+
+
+def _put_object(path: PathLike, data: bytes) -> None:
+    """Uploads with an MD5 if S3 takes one, or SeaweedFS would keep a broken upload as empty."""
+    fs, inner = locate(path)
+    if "s3" in fs.protocol:
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest())
+        try:
+            return fs.pipe_file(inner, data, ContentMD5=digest.decode())
+        except OSError as error:  # R2 refuses it beside the client's own checksum
+            if error.errno not in (errno.EINVAL, errno.ENOSYS):
+                raise
+    return write(path, data)
 
 
 @retried
