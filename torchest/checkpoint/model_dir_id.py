@@ -18,11 +18,13 @@ def ensure_model_dir_id(model_dir: str) -> str:
     return known
 
 
-def check_shared_model_dir(model_dir: str, identity: str, name: str) -> None:
-    """Raises unless the `model_dir` that task `name` sees has the chief's id, `identity`."""
+def check_shared_model_dir(
+    model_dir: str, identity: str, name: str, kind: type[Exception] = ConfigError
+) -> None:
+    """Raises `kind` unless the `model_dir` that task `name` sees has the chief's id, `identity`."""
     every = files.poll_secs(model_dir)
     if not poll(lambda: read_model_dir_id(model_dir) == identity, _CACHE_SECS, every=every):
-        raise ConfigError(
+        raise kind(
             f"The model_dir {model_dir} that {name} sees is not the chief's. All tasks need "
             "the same one: use a network file system or an object store, and an absolute path."
         )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from torchest.cluster.launch.environment import read_environment
+from torchest.cluster.launch.exit_codes import with_exit_code
 from torchest.cluster.topology.task import Task
 from torchest.core.errors import ConfigError
 from torchest.distribute import context, reduction
@@ -95,16 +96,17 @@ class Strategy:
     ) -> list[T]:
         """Runs `fn` in this strategy's scope on every replica, and returns their results by rank.
 
-        It starts the other replicas if no launcher has. They get copies of `fn` and its arguments,
-        and of the state of torch's random generator.
+        It starts the other replicas if no launcher has, and gives them copies of `fn` and its
+        arguments. Under any launcher, all start from the chief's state of torch's random generator.
         """
         random_state = torch.get_rng_state()
 
         def job(replica: Replica) -> list[T]:
-            torch.set_rng_state(random_state)
+            torch.set_rng_state(replica.group.broadcast(random_state))
             return replica.group.all_gather(fn(*args, **(kwargs or {})))
 
-        return self._runtime.execute(RuntimeSettings(read_environment().task), job)
+        with with_exit_code():
+            return self._runtime.execute(RuntimeSettings(read_environment().task), job)
 
     def distribute_dataset(
         self, dataset: Any, options: InputOptions | None = None

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import sys
 import threading
 import time
 
@@ -154,6 +155,26 @@ def test_a_custom_loop_on_a_cluster_waits_for_a_replica_that_finishes_later(clus
 
     for task in cluster(worker=2).start_all(script).values():
         assert (task.result(), task.stderr) == (2, "")
+
+
+def test_launch_gives_every_task_of_a_cluster_the_chiefs_random_state(cluster):
+    def script():
+        torch.manual_seed(te.RunConfig().task_id)
+        return te.distribute.MirroredStrategy().launch(lambda: torch.rand(()).item())
+
+    first = torch.rand((), generator=torch.Generator().manual_seed(0)).item()
+    assert cluster(worker=2).run(script) == {"worker:0": [first] * 2, "worker:1": [first] * 2}
+
+
+def test_a_script_that_loses_a_replica_in_launch_asks_for_a_restart(cluster):
+    def script():
+        die = te.RunConfig().task_id == 1
+        try:
+            te.distribute.MirroredStrategy().launch(lambda: die and os.kill(os.getpid(), 9))
+        except te.PeerLostError:
+            sys.excepthook(*sys.exc_info())  # as the interpreter does for a plain script
+
+    assert cluster(worker=2).start_all(script)["worker:0"].wait() == 200
 
 
 def test_a_hook_may_wait_some_seconds_for_what_another_replica_sends(tmp_path, cluster):

@@ -436,11 +436,34 @@ def test_an_id_out_of_range_ends_every_task_and_names_the_worker(tmp_path, clust
         assert name == "worker:1" or "worker:1 (rank 1) failed" in task.stderr
 
 
+@each_transport
+def test_a_worker_with_another_model_dir_is_turned_away(tmp_path, cluster, transport):
+    go_on = tmp_path / "go on"
+
+    def run(folder="run"):
+        hold = toy.At(1, lambda run: wait_for(go_on.exists, "the stranger"))
+        strategy = ParameterServerStrategy(transport=transport)
+        estimator = toy.estimator(tmp_path / folder, train_distribute=strategy)
+        return estimator.train(toy.batches, [hold], max_steps=5).get_variable_value("global_step")
+
+    tasks = cluster(chief=1, worker=1, ps=1)
+    chief, server = tasks.start("chief:0", run), tasks.start("ps:0", run)
+    worker = tasks.start("worker:0", lambda: run("other"))
+    assert worker.wait() == 1
+    assert "MismatchError: The model_dir" in worker.stderr
+    go_on.touch()
+    assert chief.result() == server.result() == 5
+
+
 @pytest.mark.parametrize(
     ("stranger", "message"),
     [
         ({"model": lambda: nn.Linear(4, 3)}, "the model differs"),
         ({"params": {"lr": 2}}, "params differs (lr"),
+        (
+            {"optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=100.0)},
+            "the optimizers' settings differs (optimizer differs (lr of group 0",
+        ),
     ],
 )
 @each_transport

@@ -2,13 +2,16 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from torchest.checkpoint.folder import open_latest, steps_on_disk
 from torchest.checkpoint.model_dir_id import check_shared_model_dir, ensure_model_dir_id
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.snapshot import Snapshot
 from torchest.core import progress
-from torchest.core.errors import CorruptCheckpointError
+from torchest.core.errors import ConfigError, CorruptCheckpointError, MismatchError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.engine import EngineSetup, StepPlan
@@ -105,9 +108,23 @@ def _build_state(
         saved=resume.saved,
         model_dir=job.model_dir,
         model_dir_id=resume.model_dir_id,
-        signature={**vars(job.limits), "params": param_checksums(factories.params, by_type=True)},
+        signature={
+            **vars(job.limits),
+            "params": param_checksums(factories.params, by_type=True),
+            "the optimizers' settings": {k: _settings(own) for k, own in state.optimizers.items()},
+        },
         synchronous_hooks=[type(h).__name__ for h in job.hooks if h.needs_synchronous_steps],
     )
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The numbers in the groups of a new optimizer. Flags are left out, as they vary by device."""
+    return {
+        f"{key} of group {number}": value.tolist() if torch.is_tensor(value) else value
+        for number, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if type(value) in (int, float, tuple, torch.Tensor)
+    }
 
 
 def planned_last_step(plan: StepPlan, inputs: ReplicaInput) -> int | None:
@@ -146,7 +163,9 @@ def _agree_on_resume(
 
     resume = replica.from_chief(decide)
     if resume.model_dir_id is not None:
-        check_shared_model_dir(job.model_dir, resume.model_dir_id, replica.task.name)
+        # Without a group, the chief has started alone, and goes on without this worker.
+        kind = MismatchError if replica.group.size < replica.task.world_size else ConfigError
+        check_shared_model_dir(job.model_dir, resume.model_dir_id, replica.task.name, kind)
     job.retry.call_id = resume.call.id
     return resume
 
