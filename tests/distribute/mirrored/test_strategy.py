@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import sys
 import threading
 import time
 
