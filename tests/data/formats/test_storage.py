@@ -105,10 +105,11 @@ def test_a_table_that_is_overwritten_at_the_same_size_is_refused(read, write):
         columns(dataset)
 
 
-def test_records_that_are_overwritten_during_a_pass_are_refused(tmp_path):
+def test_records_that_are_overwritten_during_a_pass_are_refused(tmp_path, small_chunks):
     for name in "ab":
         with TFRecordWriter(tmp_path / name) as writer:
-            writer.write(name.encode())
+            for _ in range(1000):  # far more than is read ahead
+                writer.write(name.encode())
     os.utime(tmp_path / "a", (0, 0))
     records = iter(Dataset.from_tfrecord(tmp_path / "a"))
     assert next(records) == b"a"
