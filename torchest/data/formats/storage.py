@@ -57,6 +57,9 @@ class File:
         self.check_unchanged()
         with files.locate(self.source)[0].open(self.inner, "rb") as stream:
             yield stream
+        self._check_open_file()
+
+    def _check_open_file(self) -> None:
         if files.is_local(self.source) and os.path.exists(self.inner):
             self.check_unchanged()  # a local file can be modified while it is open
 
@@ -82,9 +85,11 @@ class File:
             if not compression:
                 if offset:
                     stream.seek(offset)
-                if first := stream.read(BLOCK_BYTES - offset % BLOCK_BYTES):
-                    yield first
-                yield from _blocks(stream)
+                size = BLOCK_BYTES - offset % BLOCK_BYTES
+                while block := stream.read(size):
+                    self._check_open_file()  # or rows of two versions would be mixed
+                    yield block
+                    size = BLOCK_BYTES
                 return
             inflated = _gunzip(stream) if compression == "GZIP" else _inflate(stream)
             try:
