@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchest as te
 from tests.support import toy
 from tests.support.cluster import wait_for
-from torchest.cluster.collectives import default_group
+from torchest.cluster.collectives import connection, default_group
 
 pytestmark = pytest.mark.processes
 
@@ -294,9 +294,10 @@ def test_an_input_fn_with_a_barrier_is_called_by_all_replicas_together(tmp_path,
     assert "calls torch.distributed" in log
 
 
+@pytest.mark.parametrize("sees_the_port_close", [True, False])
 @pytest.mark.parametrize("call", ["set", "get"])
 def test_a_task_that_dies_while_the_group_forms_leaves_the_others_able_to_form_it_again(
-    tmp_path, cluster, call
+    tmp_path, cluster, call, sees_the_port_close
 ):
     def dying():
         setattr(
@@ -306,7 +307,13 @@ def test_a_task_that_dies_while_the_group_forms_leaves_the_others_able_to_form_i
 
     cluster = cluster(chief=1, worker=2)
     kill = killer(tmp_path, ["worker:1"], "model_fn", 7)
-    tasks = cluster.start_all(lambda: train(tmp_path / "a", kill))
+
+    def surviving():
+        if not sees_the_port_close:  # as when the replacement is there at once
+            connection.has_exited = lambda *_: False
+        train(tmp_path / "a", kill)
+
+    tasks = cluster.start_all(surviving)
     assert tasks["worker:1"].wait() == cluster.start("worker:1", dying).wait() == -signal.SIGKILL
     cluster.start("worker:1", lambda: train(tmp_path / "a"))
     assert tasks["chief:0"].wait(40) == 0

@@ -176,7 +176,10 @@ class _Connection:
 
     def _check_members(self) -> None:
         self.watchdog.check()
-        if any(has_exited(self._task, rank) for rank in self._meeting.members):
+        task, meeting = self._task, self._meeting
+        # A replacement may have opened the dead member's port again already.
+        is_replaced = task.launcher.restarts_one_task and meeting.has_lost_a_member()
+        if is_replaced or any(has_exited(task, rank) for rank in meeting.members):
             raise dist.DistNetworkError("A trainer has exited while the group was forming.")
 
     def _on_beat(self) -> None:

@@ -66,6 +66,10 @@ class Meeting(NamedTuple):
         """Whether a trainer that is no member is waiting to be invited."""
         return bool(_fresh_greetings(self.lobby, {*range(world_size)} - {*self.members}))
 
+    def has_lost_a_member(self) -> bool:
+        """Whether a member, or the task that has replaced it, is waiting for another meeting."""
+        return bool(_fresh_greetings(self.lobby, self.members))
+
     def advertise(self, job: dict[str, Any] | None) -> None:
         """Says which job is running, so that a trainer of another can see that it must not join."""
         self.lobby.set("job", json.dumps(job, default=int) if job else "")
