@@ -29,7 +29,7 @@ chaos: install  ## Random kills, freezes and partitions of every role
 	$(BIN)/python -m tests.chaos
 
 differential: install  ## Many more generated jobs and inputs than `make test` tries
-	TORCHEST_EXAMPLES=$${TORCHEST_EXAMPLES:-500} $(BIN)/pytest --timeout 0 tests/differential tests/data/test_differential.py
+	TORCHEST_EXAMPLES=$${TORCHEST_EXAMPLES:-500} $(BIN)/pytest --timeout 0 tests/differential tests/data/formats/test_differential.py
 
 fuzz: install  ## Generated input for the C extension, under AddressSanitizer
 	$(BIN)/python -m tests.fuzz
