@@ -20,9 +20,14 @@ _CHECK_SECS = 0.25
 
 def init_default_group(backend: str, store: "CancellableStore", rank: int, size: int) -> Any:
     """Returns the new default group. After an error there is none, and another may be made."""
-    init = functools.partial(dist.init_process_group, backend, timeout=CONNECT_TIMEOUT, store=store)
+
+    def connect() -> None:
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=CONNECT_TIMEOUT
+        )
+
     try:
-        _run_cancellably(lambda: init(rank=rank, world_size=size), store.check_members)
+        _run_cancellably(connect, store.check_members)
     except BaseException:
         # torch names a group's keys by a counter, which only destroying a group resets. After this
         # failure it would be ahead of the other members' counters.
