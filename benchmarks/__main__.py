@@ -3,15 +3,14 @@
 import argparse
 import compileall
 import contextlib
-import json
 import os
 import tempfile
 
 import torch
 
-from benchmarks.harness import Side, cold, compare, warm
+from benchmarks.cluster import cluster
+from benchmarks.harness import cold, compare, warm
 from benchmarks.sides.mlp import LARGE, SMALL
-from torchest.cluster.transport.addresses import LOOPBACK, Address, reserve_port
 
 CORES = os.cpu_count()
 
@@ -53,29 +52,6 @@ def census(stack, rounds):
 def process(stack, rounds):
     sides = _census_sides(lambda name: cold(name, _folders(stack), 40, 5, threads=CORES))
     compare("Census, the whole process", "seconds", sides, ("<=", 0.65), rounds)
-
-
-def cluster(stack, rounds):
-    def run(name):
-        roles = "chief", "worker", "ps"
-        with contextlib.ExitStack() as running:
-            ports = [running.enter_context(reserve_port(Address(LOOPBACK, 0))) for _ in roles]
-            spec = {
-                r: [f"{LOOPBACK}:{p.getsockname()[1]}"] for r, p in zip(roles, ports, strict=True)
-            }
-            folder, tasks = _folders(running)(), []
-            for role in roles:
-                tf_config = json.dumps({"cluster": spec, "task": {"type": role, "index": 0}})
-                tasks.append(
-                    running.enter_context(
-                        contextlib.closing(Side(name, 1, {"TF_CONFIG": tf_config}))
-                    )
-                )
-                tasks[-1].start(folder, 40, 4)
-            return tasks[0].result()
-
-    sides = _census_sides(lambda name: lambda: run(name))
-    compare("Census on a chief, a worker and a server", "steps/s", sides, (">=", 3), rounds)
 
 
 def checkpoint(stack, rounds):
