@@ -126,6 +126,7 @@ class RunSection(Section):
     timeout_secs: Float | None = None
     step_timeout_secs: Float | None = None
     max_restarts_without_progress: Int | None = None
+    cuda_graphs: bool = False
 
 
 class InputSection(Section):

@@ -93,6 +93,8 @@ class RunConfig:
             every five minutes.
         max_restarts_without_progress: After this many starts from one checkpoint with no newer
             one, the next start fails on every task.
+        cuda_graphs: Whether to replay forward and backward as a CUDA graph. A step that cannot
+            be replayed unchanged runs as usual, and one log line says why.
     """
 
     def __init__(
@@ -123,6 +125,7 @@ class RunConfig:
         timeout_secs: float = Timeouts.silence,
         step_timeout_secs: float | None = None,
         max_restarts_without_progress: int | None = None,
+        cuda_graphs: bool = False,
         **others: Any,
     ) -> None:
         self._environment = read_environment()
@@ -153,6 +156,7 @@ class RunConfig:
         self.timeout_secs = timeout_secs
         self.step_timeout_secs = step_timeout_secs
         self.max_restarts_without_progress = max_restarts_without_progress
+        self.cuda_graphs = cuda_graphs
         for name in others:
             raise self._unknown(name, ConfigTypeError)
         self._check()
