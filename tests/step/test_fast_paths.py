@@ -159,5 +159,5 @@ def test_only_small_steps_of_a_ready_made_estimator_are_taken_on_one_thread(tmp_
 
     (fast, threads), (plain, always) = trained("a", [8]), trained("b", [8], fast_paths=False)
     assert threads == [1, 1, 2, 1, 1, 2, 1, 2]  # with an evaluation after steps 2, 4 and 5
-    assert set(always) == set(trained("c", [700, 700])[1]) == {2}
+    assert set(always) == set(trained("c", [2000, 2000])[1]) == {2}
     toy.assert_close(fast, plain)

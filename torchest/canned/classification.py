@@ -12,6 +12,7 @@ from torchest import metrics
 from torchest.canned.head import (
     LINK,
     SUM_OVER_BATCH_SIZE,
+    Features,
     LossFn,
     Metrics,
     SingleHead,
@@ -33,6 +34,7 @@ from torchest.nn.descriptions import Description
 
 _USE_VOCABULARY = "Give label_vocabulary, the list of the classes' names."
 _COUNT_FROM_0 = "Count from 0, or raise n_classes."
+_PLAIN_LABELS = (torch.int64, torch.int32, torch.float32, torch.bool)
 
 
 class _Classes:
@@ -156,6 +158,29 @@ class BinaryClassHead(SingleHead):
 
     def describe(self) -> Description:
         return self._classes.describe("logit")
+
+    def _loss_and_gradient(
+        self, labels: Any, logits: torch.Tensor, features: Features
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        scores, targets = logits.numpy(), self._target_array(labels, logits)
+        losses = np.maximum(scores, 0) - scores * targets + np.log1p(np.exp(-abs(scores)))
+        gradient = 1 / (1 + np.exp(-scores)) - targets
+        if (weights := self._weights(features, logits)) is not None:
+            losses, gradient = losses * weights.numpy(), gradient * weights.numpy()
+        count = 1 if self.loss_reduction == "sum" else len(scores)
+        return torch.from_numpy(np.array(losses.sum() / count)), gradient / count
+
+    def _target_array(self, labels: Any, logits: torch.Tensor) -> np.ndarray:
+        """`_targets`, without its calls of torch for the usual labels."""
+        is_usual = type(labels) is torch.Tensor and labels.dtype in _PLAIN_LABELS
+        if is_usual and not (self._classes.named or labels.is_sparse):
+            given = labels.numpy(force=True)
+            if (
+                given.shape in (logits.shape, logits.shape[:1])
+                and 0 <= given.min() <= given.max() <= 1
+            ):
+                return given.astype(np.float32).reshape(-1, 1)
+        return self._targets(labels, logits).numpy()
 
     def _targets(self, labels: Any, logits: torch.Tensor) -> torch.Tensor:
         targets = self._classes.to_class_ids(labels, logits)

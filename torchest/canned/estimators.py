@@ -9,6 +9,7 @@ import torch
 from torchest.canned.classification import BinaryClassHead, MultiClassHead
 from torchest.canned.encoding import encoding_once
 from torchest.canned.head import SUM_OVER_BATCH_SIZE, Head, WeightColumn
+from torchest.canned.manual_backward import ManualBackward
 from torchest.canned.networks import Activation, SumOfLogits
 from torchest.canned.optimizers import OptimizerFactory, OptimizerSpec
 from torchest.canned.parts import Columns, DNNPart, LinearPart, ModelPart
@@ -22,6 +23,8 @@ from torchest.estimator.estimator import Estimator
 from torchest.estimator.run_config import RunConfig
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.table_layout import as_columns
+from torchest.nn.row_access import ReadRows
+from torchest.step.shortcut import HasShortcut, Shortcut
 
 
 class CannedEstimator(Estimator):
@@ -48,7 +51,7 @@ class CannedEstimator(Estimator):
         if not parts:
             raise ConfigError("Give linear_feature_columns, dnn_feature_columns or both.")
         super().__init__(
-            functools.partial(_model_fn, head),
+            _ModelFn(head),
             model_dir,
             config,
             model=functools.partial(_build_model, parts, head),
@@ -360,10 +363,18 @@ def _class_head(
     return MultiClassHead(n_classes, weight_column, label_vocabulary, loss_reduction)
 
 
-def _model_fn(
-    head: Head, features: Any, labels: Any, mode: ModeKeys, model: SumOfLogits
-) -> EstimatorSpec:
-    return head.create_estimator_spec(features, mode, model(features), labels)
+class _ModelFn(HasShortcut):
+    def __init__(self, head: Head) -> None:
+        self._head = head
+
+    def __call__(
+        self, features: Any, labels: Any, mode: ModeKeys, model: SumOfLogits
+    ) -> EstimatorSpec:
+        return self._head.create_estimator_spec(features, mode, model(features), labels)
+
+    def shortcut(self, model: Any, read_rows: ReadRows) -> Shortcut | None:
+        is_covered = ManualBackward.covers(model, self._head)
+        return ManualBackward(model, self._head, read_rows) if is_covered else None
 
 
 def _build_model(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchest import metrics
@@ -62,6 +63,13 @@ class Head(abc.ABC, Described):
     @abc.abstractmethod
     def predictions(self, logits: Any) -> dict[Any, Any]:
         """The predictions for a batch."""
+
+    def _loss_and_gradient(
+        self, labels: Any, logits: torch.Tensor, features: Features
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        """For `ManualBackward`: the loss, and its gradient with respect to float32 `logits`."""
+        loss = self.loss(labels, logits.requires_grad_(), features)
+        return loss.detach(), torch.autograd.grad(loss, logits)[0].numpy()
 
     def create_estimator_spec(
         self,

@@ -41,7 +41,7 @@ class ModelFnModule(nn.Module):
         super().__init__()
         self.model = model
         self.device = device
-        self._model_fn = model_fn
+        self.model_fn, self.precision = model_fn, precision
         self._fixed = {"model": model, "params": params, "config": config}
         self._autocast_dtype = AUTOCAST_DTYPES[precision]
 
@@ -50,10 +50,10 @@ class ModelFnModule(nn.Module):
     ) -> EstimatorSpec:
         given = {"features": features, "labels": labels, "mode": mode, "global_step": global_step}
         if self._autocast_dtype is None:
-            spec = self._model_fn(**given, **self._fixed)
+            spec = self.model_fn(**given, **self._fixed)
         else:
             with torch.autocast(self.device.type, self._autocast_dtype):
-                spec = self._model_fn(**given, **self._fixed)
+                spec = self.model_fn(**given, **self._fixed)
         if not isinstance(spec, EstimatorSpec):
             raise ModelFnError(
                 f"model_fn must return an EstimatorSpec, but in mode {mode.name} it returned "

@@ -12,7 +12,9 @@ import importlib
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter, is_
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,45 @@ def bare_step(optimizer: Optimizer) -> tuple[Callable[[], Any], Callable[[], boo
         return None
     step = functools.partial(wrapped.__wrapped__, optimizer)
     return step, lambda: not (any(hooks) or is_profiled())
+
+
+def watch_parameters(parameters: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    """A quick test that no parameter has a hook, or has been frozen, unfrozen or cast since now."""
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    if not all(probe(torch.Tensor, name) for name in names):
+        return lambda: False
+    hooks, flags = attrgetter(*names), attrgetter("requires_grad", "dtype")
+    then = list(map(flags, parameters))
+    return lambda: (
+        list(map(flags, parameters)) == then
+        and not any(chain.from_iterable(map(hooks, parameters)))
+    )
+
+
+def watch_modules(model: torch.nn.Module) -> Callable[[], bool]:
+    """`watch_parameters`, and that each module trains, with the parts of now and without hooks."""
+    modules, kinds = list(model.modules()), ("forward", "backward")
+    names = [f"_{kind}{when}_hooks" for kind in kinds for when in ("_pre", "")]
+    hooks = [probe(module, name) for module in modules for name in names]
+    hooks += [probe(torch.nn.modules.module, f"_global{name}") for name in names]
+    parts = [probe(module, name) for module in modules for name in ("_modules", "_parameters")]
+    if None in (*hooks, *parts):
+        return lambda: False
+    views, attributes = [own.values() for own in parts], list(map(vars, modules))
+    parts_then = list(chain.from_iterable(views))
+    has_same_parameters = watch_parameters(list(model.parameters()))
+
+    def is_unchanged() -> bool:
+        parts_now = list(chain.from_iterable(views))
+        return (
+            not any(hooks)
+            and len(parts_now) == len(parts_then)
+            and all(map(is_, parts_now, parts_then))
+            and all(own["training"] and "forward" not in own for own in attributes)
+            and has_same_parameters()
+        )
+
+    return is_unchanged
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:

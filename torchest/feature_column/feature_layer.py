@@ -73,7 +73,7 @@ class FeatureLayer(nn.Module, Described):
     def _is_training(self) -> bool:
         return self.training or torch.is_grad_enabled()  # a frozen layer may be in eval mode
 
-    def _encoded(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
+    def encoded(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
         """The leaves of each block, on the layer's device."""
         given = features.keys() if isinstance(features, Mapping) else set()
         naming = None

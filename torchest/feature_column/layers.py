@@ -36,12 +36,13 @@ class DenseFeatures(FeatureLayer):
     Attributes:
         out_features: The width of the output.
         spans: Where each column is in the output, by name.
+        layout: How the columns are packed into blocks and tables.
     """
 
     def __init__(self, feature_columns: Iterable[FeatureColumn], *, sparse: bool = True) -> None:
         layout = DenseLayout(feature_columns)
         super().__init__(layout.columns, layout.blocks)
-        self._layout, self.spans = layout, layout.spans
+        self.layout, self.spans = layout, layout.spans
         self.out_features = sum(sum(source.widths.values()) for source in layout.sources)
         self.tables = nn.ModuleDict()
         for block, _, spec in layout.sources:
@@ -56,7 +57,7 @@ class DenseFeatures(FeatureLayer):
     ) -> torch.Tensor:
         """A `[rows, out_features]` tensor. `cols_to_output_tensors` is given each column's part."""
         tables, pieces = iter(self.tables.values()), []
-        sources = zip(self._layout.sources, self._encoded(features), self._sizes, strict=True)
+        sources = zip(self.layout.sources, self.encoded(features), self._sizes, strict=True)
         for source, leaves, sizes in sources:
             if isinstance(source.block, NumericBlock):
                 values = leaves["values"]
@@ -81,7 +82,7 @@ class DenseFeatures(FeatureLayer):
     def weight_rows(self) -> dict[str, Rows]:
         """Where the vectors of each embedding column are, by the column's name."""
         found: dict[str, Rows] = {}
-        for source in self._layout.sources:
+        for source in self.layout.sources:
             if source.vectors is not None and isinstance(source.block, CategoricalBlock):
                 parameter = f"tables.{_table_name(source.vectors)}.weight"
                 found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
@@ -205,7 +206,7 @@ class LinearModel(FeatureLayer):
         if self.dense is not None:
             output = torch.addmm(output, self.dense(features), self.kernel)
         if self.table is not None:
-            (leaves,) = self._encoded(features)
+            (leaves,) = self.encoded(features)
             output = output + _sum_rows(self.table, None, **leaves)
         return output
 

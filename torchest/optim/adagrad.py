@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
 from torchest.core.torch_internals import foreach, fused_kernel
-from torchest.optim.rowwise import RowwiseOptimizer, Tensors, non_negative
+from torchest.optim.rowwise import Array, RowwiseOptimizer, Tensors, non_negative
 
 _PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
+_STEP = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Adagrad(RowwiseOptimizer):
@@ -35,10 +37,15 @@ class Adagrad(RowwiseOptimizer):
         kernel, tensors = fused_kernel("adagrad"), (*weights, *grads, *accumulators)
         if kernel and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
             # One call in place of four for each parameter. Without decay, the step is not used.
-            steps = [torch.ones((), dtype=torch.float32)] * len(weights)
+            steps = [_STEP] * len(weights)
             kernel(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)
             return
         foreach("addcmul_", accumulators, grads, grads)
         roots = [accumulator.sqrt() for accumulator in accumulators]
         foreach("add_", roots, epsilon)
         foreach("addcdiv_", weights, grads, roots, value=-lr)
+
+    def _update_arrays(self, group: dict[str, Any], grad: Array, *weight_and_slots: Array) -> None:
+        weight, accumulator = weight_and_slots
+        accumulator += grad * grad
+        weight -= float(group["lr"]) * grad / (np.sqrt(accumulator) + group["epsilon"])

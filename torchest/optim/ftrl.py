@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
 from torchest.core.errors import ConfigError
-from torchest.optim.rowwise import RowwiseOptimizer, Tensors, non_negative
+from torchest.optim.rowwise import Array, RowwiseOptimizer, Tensors, non_negative
 
 
 class Ftrl(RowwiseOptimizer):
@@ -25,6 +26,8 @@ class Ftrl(RowwiseOptimizer):
         l2_shrinkage_regularization_strength: A penalty on size, applied through the gradient.
         beta: The paper's beta, which lowers the rate of the first updates.
     """
+
+    _numpy_size = 4096
 
     def __init__(
         self,
@@ -57,10 +60,7 @@ class Ftrl(RowwiseOptimizer):
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
         if not (lr := group["lr"]):
             return
-        power = -group["learning_rate_power"]
-        l1 = group["l1_regularization_strength"]
-        l2 = 2 * group["l2_regularization_strength"] + group["beta"] / lr
-        shrinkage = 2 * group["l2_shrinkage_regularization_strength"]
+        power, l1, l2, shrinkage = _coefficients(group)
         for grad, weight, accumulator, linear in zip(grads, *weights_and_slots, strict=True):
             before = accumulator.pow(power)
             after = accumulator.addcmul_(grad, grad).pow(power)
@@ -73,3 +73,29 @@ class Ftrl(RowwiseOptimizer):
             elif not group["initial_accumulator_value"]:
                 after.masked_fill_(after == 0, torch.inf)  # no gradient yet: 0, and not 0 / 0
             weight.zero_().addcdiv_(evidence, after, value=-lr)
+
+    def _update_arrays(self, group: dict[str, Any], grad: Array, *weight_and_slots: Array) -> None:
+        if not (lr := float(group["lr"])):
+            return
+        power, l1, l2, shrinkage = _coefficients(group)
+        weight, accumulator, linear = weight_and_slots
+        before = accumulator**power
+        accumulator += grad * grad
+        after = accumulator**power
+        linear += grad
+        linear += (before - after) * (weight / lr)
+        if shrinkage:
+            linear += shrinkage * weight
+        evidence = linear - linear.clip(-l1, l1) if l1 else linear
+        if l2:
+            after += l2 * lr
+        elif not group["initial_accumulator_value"]:
+            after = np.where(after == 0, np.inf, after)
+        weight[...] = 0 - lr * evidence / after
+
+
+def _coefficients(group: dict[str, Any]) -> tuple[float, float, float, float]:
+    """The power of the accumulator, and the factors of the L1, L2 and shrinkage terms."""
+    l2 = 2 * group["l2_regularization_strength"] + group["beta"] / float(group["lr"])
+    shrinkage = 2 * group["l2_shrinkage_regularization_strength"]
+    return -group["learning_rate_power"], group["l1_regularization_strength"], l2, shrinkage

@@ -1,12 +1,17 @@
 """Quicker optimizer steps: one kernel for all of Adam's parameters, and less Python around it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Adam, AdamW, Optimizer
 
+from torchest.core.array_views import ArrayViews
 from torchest.core.torch_internals import bare_step, foreach, fused_kernel
+from torchest.optim.adagrad import Adagrad
+from torchest.optim.ftrl import Ftrl
+from torchest.optim.rowwise import RowwiseOptimizer
 
 
 def prefer_fused(optimizer: Optimizer) -> None:
@@ -39,6 +44,8 @@ def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
         return optimizer.step
     unwrapped_step, is_unobserved = found
     is_adam = type(optimizer) in (Adam, AdamW)
+    if isinstance(optimizer, RowwiseOptimizer) and type(optimizer) in (Adagrad, Ftrl):
+        unwrapped_step = functools.partial(optimizer.step_with_numpy, ArrayViews())
 
     def step() -> None:
         if is_adam:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchest.core.estimator_spec import EstimatorSpec
+from torchest.nn.row_access import ReadRows, read_local_rows
 
 Forward = Callable[..., EstimatorSpec]
 
@@ -74,6 +75,10 @@ class Reducer:
     def remote_gradients(self, optimizers: Sequence[str] | None = None) -> list[torch.Tensor]:
         """The gradients that are on no local parameter: all, or those that `optimizers` apply."""
         return []
+
+    def row_reader(self) -> ReadRows | None:
+        """How a `Shortcut` reads the rows of tables, or None if it cannot."""
+        return read_local_rows
 
     def check_replicas(self, step: int) -> None:
         """Raises if the replicas no longer hold the same weights. All call it together."""

@@ -16,6 +16,7 @@ from torchest.step.local_batch import LocalBatch
 from torchest.step.micro_batches import MicroBatch, MicroBatcher
 from torchest.step.nan_guard import CHECK_STEPS, DeviceNanGuard
 from torchest.step.reducer import Forward, LossTotals, Reducer, StepFlags
+from torchest.step.shortcut import HasShortcut, Shortcut
 
 # Stands in for a step's weight when replicas cannot know it beforehand. It is near enough to keep
 # fp16 gradients in range, and dividing by a power of two is exact.
@@ -64,6 +65,7 @@ class TrainStep:
         self._state, self._options, self._device = state, options, module.device
         self._batcher, self._checks, self._reducer = batcher, batcher.checks, reducer
         self._forward: Forward = torch.compile(module) if options.compile else module
+        self._shortcut = _choose_shortcut(module, options, reducer)
         self._parameters = list(state.model.parameters())
         self._optimizer_steps = {
             name: fast_optimizer_step(optimizer) if options.fast_paths else optimizer.step
@@ -82,19 +84,20 @@ class TrainStep:
         """Runs forward and backward on each micro-batch. `template` is a batch of no rows."""
         batcher, reducer, attempt = self._batcher, self._reducer, self._attempts
         micro_batches = batcher.micro_batches(batch, template) or []
-        totals, is_cut = LossTotals(), len(micro_batches) > 1
+        totals, is_whole, is_cut = LossTotals(), len(micro_batches) == 1, len(micro_batches) > 1
         if is_cut or reducer.sums_replicas:
             totals.nominal_weight = (batch.whole_rows if batch else None) or _UNKNOWN_WEIGHT
         # Reducing during backward needs each gradient to be ready only once, and no other
         # collective meanwhile. The first step shows whether the model allows it.
         is_plain = attempt > 0 and not (self._is_reentrant or batcher.has_combined)
-        forward = reducer.wrap_forward(self._forward, is_plain and len(micro_batches) == 1)
         inspect = attempt < _FIRST_INSPECTED or attempt % _INSPECTED_EVERY == 0
         watches = inspect and totals.nominal_weight is not None
         for parameter in self._parameters:
             parameter.grad = None
         with self._watching(batch, micro_batches) if watches else contextlib.nullcontext(), batcher:
-            for micro_batch in batcher.run(micro_batches):
+            is_done = is_whole and self._take_shortcut(micro_batches[0], totals, watches)
+            forward = reducer.wrap_forward(self._forward, is_plain and is_whole and not is_done)
+            for micro_batch in batcher.run([] if is_done else micro_batches):
                 self._accumulate(forward, micro_batch, totals, inspect)
         if reducer.sums_replicas and totals.spec is not None:
             self._checks.check_count(totals.spec, batch)
@@ -155,6 +158,21 @@ class TrainStep:
             self._guard.check()
         self._reducer.check_replicas(self._state.step)
 
+    def _take_shortcut(self, micro_batch: MicroBatch, totals: LossTotals, watches: bool) -> bool:
+        (features, labels, rows), shortcut = micro_batch, self._shortcut
+        if shortcut is None or not rows or (watches and shortcut.yields_to_checks):
+            return False
+        if (spec := shortcut.run(features, labels, self._state.step)) is None:
+            return False
+        weight = self._count(spec, micro_batch, totals)
+        if not weight:
+            for gradient in gradients_of(self._parameters):
+                gradient.zero_()
+        elif totals.nominal_weight is not None and not totals.summed:
+            scale_(gradients_of(self._parameters), weight / totals.nominal_weight)
+        self._add_loss(spec, weight, totals)
+        return True
+
     def _accumulate(
         self, forward: Forward, micro_batch: MicroBatch, totals: LossTotals, inspect: bool
     ) -> None:
@@ -168,16 +186,12 @@ class TrainStep:
             if roots:
                 torch.autograd.backward(roots)
             return
-        if nominal is not None:
-            self._checks.check_batch(spec, features, labels)
         if inspect and loss.requires_grad:
             self._is_reentrant |= any("Checkpoint" in node.name() for node in graph_nodes(loss))
             if nominal is not None:
                 self._checks.check_loss(spec, rows)
-        optimize = self._optimizers_for(spec)
-        weight, summed = loss_weight(spec, rows), spec.loss_reduction == "sum"
-        is_first, totals.spec, totals.summed = totals.spec is None, spec, summed
-        totals.optimize.update(optimize)
+        is_first, optimize = totals.spec is None, self._optimizers_for(spec)
+        weight = self._count(spec, micro_batch, totals)
         if not weight:
             if roots:
                 torch.autograd.backward(roots)
@@ -188,17 +202,26 @@ class TrainStep:
             self._check_loss(loss, rows, is_first)
             self._checked.add(optimize)
         if loss.requires_grad:
-            share, scaler = (
-                1.0 if summed or nominal is None else weight / nominal,
-                self._state.scaler,
-            )
-            scaled = loss if share == 1 else loss * share
+            share = 1.0 if totals.summed or nominal is None else weight / nominal
+            scaled, scaler = loss if share == 1 else loss * share, self._state.scaler
             roots.insert(0, scaler.scale(scaled) if scaler else scaled)
         if roots:
             torch.autograd.backward(roots)
-        value = loss.item() if self._guard is None else loss.detach().float()
-        totals.loss += value * (1 if summed else weight)
-        totals.weight += weight
+        self._add_loss(spec, weight, totals)
+
+    def _count(self, spec: EstimatorSpec, micro_batch: MicroBatch, totals: LossTotals) -> float:
+        """Notes what `spec` asks for, and returns the weight of its loss."""
+        if totals.nominal_weight is not None:
+            self._checks.check_batch(spec, micro_batch.features, micro_batch.labels)
+        totals.spec, totals.summed = spec, spec.loss_reduction == "sum"
+        totals.optimize.update(self._optimizers_for(spec))
+        return loss_weight(spec, micro_batch.rows)
+
+    def _add_loss(self, spec: Any, weight: float, totals: LossTotals) -> None:
+        if weight:
+            value = spec.loss.item() if self._guard is None else spec.loss.detach().float()
+            totals.loss += value * (1 if totals.summed else weight)
+            totals.weight += weight
 
     def _watching(self, batch: LocalBatch | None, micro_batches: list[MicroBatch]) -> Any:
         is_sliced = len(micro_batches) > 1 or (batch is not None and batch.whole_rows is not None)
@@ -236,3 +259,13 @@ class TrainStep:
                 "`model` argument, outside torch.no_grad() and without detach()."
             )
         check_ownership(loss, self._state.model, rows)
+
+
+def _choose_shortcut(
+    module: ModelFnModule, options: StepOptions, reducer: Reducer
+) -> Shortcut | None:
+    model_fn, read_rows = module.model_fn.fn, reducer.row_reader()
+    is_plain = module.device.type == "cpu" and module.precision == "fp32"
+    if options.fast_paths and is_plain and read_rows and isinstance(model_fn, HasShortcut):
+        return model_fn.shortcut(module.model, read_rows)
+    return None

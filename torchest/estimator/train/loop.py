@@ -31,7 +31,7 @@ from torchest.state.call_state import Phase
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.optimizer_state import skipping_known_groups
 from torchest.step.nan_guard import nan_loss_error
-from torchest.step.threads import has_small_steps, using_threads
+from torchest.step.threads import on_one_thread, suits_one_thread
 from torchest.summary.recording import recording
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class TrainLoop:
         self._rank = replica.task.rank
         self._resume, self._setup, self._state = resume, setup, setup.state
         config, state, plan = as_task(job.config, replica.task), setup.state, setup.plan
-        self._one_thread = config.fast_paths and has_small_steps(state.model, setup.inputs.source)
+        self._one_thread = config.fast_paths and suits_one_thread(state.model, setup.inputs.source)
         self._pending: StepDecision | None = None  # what is still to do about the last step
         self._must_rewrite = False  # whether hooks may have changed that step's saved weights
         self._is_whole = False  # False while a fault would leave the state half changed
@@ -148,7 +148,7 @@ class TrainLoop:
 
     def _train_to_next_decision(self) -> StepDecision:
         self._input_wait.resume()
-        with using_threads(1) if self._one_thread else contextlib.nullcontext():
+        with on_one_thread() if self._one_thread else contextlib.nullcontext():
             while not (any(decision := self._round()) or self._is_early()):
                 pass
         return decision
