@@ -1,4 +1,4 @@
-"""Encoding the features of an in-memory `Dataset` once, instead of on every step."""
+"""Encoding features ahead of the model: a `Dataset` in memory once, or a compiled step's batch."""
 
 import dataclasses
 import inspect
@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchest.canned.networks import DNN
 from torchest.core import nest
 from torchest.core.callables import UserFn
 from torchest.core.estimator_spec import ModeKeys
 from torchest.data.dataset import Dataset
 from torchest.data.indexed import IndexedPipeline
 from torchest.feature_column import FeatureEncoder
+from torchest.feature_column.blocks import CategoricalBlock
+from torchest.feature_column.feature_layer import FeatureLayer
 
 
 def encoding_once(
@@ -63,3 +66,31 @@ def _is_one_per_row(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.size == len(leaf) and _is_one_per_row(leaf.ravel().tolist())
     return isinstance(leaf, (list, tuple)) and set(map(type, leaf)) <= {str, bytes}
+
+
+class BatchEncoding:
+    """The `AsTensors` of `model`, whose head reads the raw features `kept`."""
+
+    def __init__(self, model: torch.nn.Module, kept: list[str]) -> None:
+        self._layers = [m for m in model.modules() if isinstance(m, FeatureLayer) and m.blocks]
+        self._kept, self._networks = kept, [m for m in model.modules() if isinstance(m, DNN)]
+        self._built = self._settings()
+
+    def __call__(self, features: Any, labels: Any) -> tuple[dict[str, Any], torch.Tensor] | None:
+        if self._settings() != self._built:  # a hook has changed what a trace takes as fixed
+            return None
+        found = {}
+        for layer in self._layers:
+            for (key, block), leaves in zip(layer.blocks, layer.encoded(features), strict=True):
+                if isinstance(block, CategoricalBlock) and not block.is_one_per_column(leaves):
+                    return None
+                found.update({f"{key}/{name}": leaf for name, leaf in leaves.items()})
+        raw = {key: features.get(key) for key in self._kept}
+        if all(
+            type(leaf) is torch.Tensor and not leaf.is_sparse for leaf in (labels, *raw.values())
+        ):
+            return found | raw, labels
+        return None
+
+    def _settings(self) -> list[Any]:
+        return [(network.activation, network.dropout) for network in self._networks]

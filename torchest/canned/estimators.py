@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchest.canned.classification import BinaryClassHead, MultiClassHead
-from torchest.canned.encoding import encoding_once
+from torchest.canned.encoding import BatchEncoding, encoding_once
 from torchest.canned.head import SUM_OVER_BATCH_SIZE, Head, WeightColumn
 from torchest.canned.manual_backward import ManualBackward
 from torchest.canned.networks import Activation, SumOfLogits
@@ -24,7 +24,7 @@ from torchest.estimator.run_config import RunConfig
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.table_layout import as_columns
 from torchest.nn.row_access import ReadRows
-from torchest.step.shortcut import HasShortcut, Shortcut
+from torchest.step.shortcut import AsTensors, ReadyMadeModelFn, Shortcut
 
 
 class CannedEstimator(Estimator):
@@ -363,7 +363,7 @@ def _class_head(
     return MultiClassHead(n_classes, weight_column, label_vocabulary, loss_reduction)
 
 
-class _ModelFn(HasShortcut):
+class _ModelFn(ReadyMadeModelFn):
     def __init__(self, head: Head) -> None:
         self._head = head
 
@@ -372,9 +372,14 @@ class _ModelFn(HasShortcut):
     ) -> EstimatorSpec:
         return self._head.create_estimator_spec(features, mode, model(features), labels)
 
-    def shortcut(self, model: Any, read_rows: ReadRows) -> Shortcut | None:
+    def by_hand(self, model: Any, read_rows: ReadRows) -> Shortcut | None:
         is_covered = ManualBackward.covers(model, self._head)
         return ManualBackward(model, self._head, read_rows) if is_covered else None
+
+    def as_tensors(self, model: Any) -> AsTensors | None:
+        kept = self._head.features_read()
+        is_known = "dnn" not in model or model["dnn"].has_stock_activation
+        return BatchEncoding(model, kept) if kept is not None and is_known else None
 
 
 def _build_model(

@@ -14,6 +14,7 @@ from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.torch_internals import assert_on_device
+from torchest.core.tracing import is_traced
 from torchest.feature_column.builders import numeric_column
 from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers
@@ -225,7 +226,8 @@ def numeric_labels(labels: Any, logits: torch.Tensor, width: int) -> torch.Tenso
 
 def check_finite(values: torch.Tensor, what: str) -> None:
     """Refuses NaN and infinity. GPU tensors are skipped, to avoid a sync on each step."""
-    checked = values.is_cpu and values.is_floating_point() and not torch.compiler.is_compiling()
+    is_readable = values.is_cpu and not (is_traced() or torch.compiler.is_compiling())
+    checked = is_readable and values.is_floating_point()
     if checked and not math.isfinite(values.detach().sum()) and not values.isfinite().all():
         raise InputError(
             f"{what} hold NaN or infinity, as an empty cell gives. Fill those in, or drop the rows."
@@ -237,7 +239,9 @@ def check_range(labels: torch.Tensor, high: float, fix: str) -> None:
     if labels.dtype == torch.bool or not labels.numel():
         return
     least, most = torch.aminmax(labels)
-    if not labels.is_cpu:  # reading the values would make every step wait for the device
+    if (
+        is_traced() or not labels.is_cpu
+    ):  # reading the values would make every step wait for the device
         assert_on_device((least >= 0) & (most <= high), f"A label is out of range. {fix}")
     elif not 0 <= least.item() <= most.item() <= high:
         allowed = "0 or more" if high == math.inf else f"from 0 to {high}"

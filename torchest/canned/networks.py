@@ -69,6 +69,12 @@ class DNN(nn.Module, Described):
     def describe(self) -> Description:
         return {"": self._settings}
 
+    @property
+    def has_stock_activation(self) -> bool:
+        """Whether the activation is none or a function of torch, and so has no state."""
+        name = getattr(self.activation, "__name__", "")
+        return self.activation in (None, getattr(F, name, None), getattr(torch, name, None))
+
     def forward(self, features: Mapping[str, Any]) -> torch.Tensor:
         values, activation = self.inputs(features), self.activation
         for layer, normalize in itertools.zip_longest(self.hidden, self.batch_norm):

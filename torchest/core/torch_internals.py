@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torchest.core.errors import ClusterError
 
 _LOG_ERRORS_ONLY = 2
+_disabled: list[Callable[..., Any]] = []
 
 
 def probe(owner: Any, name: str) -> Any:
@@ -57,54 +58,49 @@ def fused_kernel(algorithm: str) -> Callable[..., None] | None:
 def bare_step(optimizer: Optimizer) -> tuple[Callable[[], Any], Callable[[], bool]] | None:
     """`optimizer.step` without torch's wrapper, and a function that tells when that may be used.
 
-    The wrapper calls step hooks and the profiler. This returns None if it cannot be skipped.
+    The wrapper calls step hooks. This returns None if it cannot be skipped.
     """
     hooks = [probe(optimizer, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     hooks += [probe(torch_optimizer, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
-    is_profiled = probe(torch.autograd, "_profiler_enabled")
     wrapped: Any = type(optimizer).step
     patched = vars(optimizer).get("step")  # a scheduler's patch only checks the order of calls
     is_known = probe(wrapped, "hooked") and (not patched or probe(patched, "_wrapped_by_lr_sched"))
-    if None in (*hooks, is_profiled) or not is_known:
+    if None in hooks or not is_known:
         return None
     step = functools.partial(wrapped.__wrapped__, optimizer)
-    return step, lambda: not (any(hooks) or is_profiled())
+    return step, lambda: not any(hooks)
 
 
-def watch_parameters(parameters: Sequence[torch.Tensor]) -> Callable[[], bool]:
-    """A quick test that no parameter has a hook, or has been frozen, unfrozen or cast since now."""
-    names = "_backward_hooks", "_post_accumulate_grad_hooks"
-    if not all(probe(torch.Tensor, name) for name in names):
+def watch_hooks(model: torch.nn.Module) -> Callable[[], bool]:
+    """A quick test that no module or parameter of `model` has a hook."""
+    names = [f"_{kind}{when}_hooks" for kind in ("forward", "backward") for when in ("_pre", "")]
+    hooks = [probe(module, name) for module in model.modules() for name in names]
+    hooks += [probe(torch.nn.modules.module, f"_global{name}") for name in names]
+    of_tensors = "_backward_hooks", "_post_accumulate_grad_hooks"
+    if None in (*hooks, *(probe(torch.Tensor, name) for name in of_tensors)):
         return lambda: False
-    hooks, flags = attrgetter(*names), attrgetter("requires_grad", "dtype")
-    then = list(map(flags, parameters))
-    return lambda: (
-        list(map(flags, parameters)) == then
-        and not any(chain.from_iterable(map(hooks, parameters)))
-    )
+    parameters, own = list(model.parameters()), attrgetter(*of_tensors)
+    return lambda: not (any(hooks) or any(chain.from_iterable(map(own, parameters))))
 
 
 def watch_modules(model: torch.nn.Module) -> Callable[[], bool]:
-    """`watch_parameters`, and that each module trains, with the parts of now and without hooks."""
-    modules, kinds = list(model.modules()), ("forward", "backward")
-    names = [f"_{kind}{when}_hooks" for kind in kinds for when in ("_pre", "")]
-    hooks = [probe(module, name) for module in modules for name in names]
-    hooks += [probe(torch.nn.modules.module, f"_global{name}") for name in names]
+    """A quick test that all of `model` trains, without hooks and with the parts that it has now."""
+    modules, parameters = list(model.modules()), list(model.parameters())
     parts = [probe(module, name) for module in modules for name in ("_modules", "_parameters")]
-    if None in (*hooks, *parts):
+    if None in parts:
         return lambda: False
     views, attributes = [own.values() for own in parts], list(map(vars, modules))
-    parts_then = list(chain.from_iterable(views))
-    has_same_parameters = watch_parameters(list(model.parameters()))
+    has_no_hooks, flags = watch_hooks(model), attrgetter("requires_grad", "dtype")
+    parts_then, flags_then = list(chain.from_iterable(views)), list(map(flags, parameters))
 
     def is_unchanged() -> bool:
         parts_now = list(chain.from_iterable(views))
         return (
-            not any(hooks)
-            and len(parts_now) == len(parts_then)
+            len(parts_now) == len(parts_then)
             and all(map(is_, parts_now, parts_then))
             and all(own["training"] and "forward" not in own for own in attributes)
-            and has_same_parameters()
+            and list(map(flags, parameters)) == flags_then
+            and has_no_hooks()
         )
 
     return is_unchanged
@@ -284,6 +280,24 @@ def _without_rpc(missing: str) -> ClusterError:
     )
 
 
+def trace_graph(fn: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """The operations that `fn` would run on `inputs`, those of autograd included, as a graph."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # it takes a second to import
+
+    return make_fx(lambda *tensors: fn(*tensors), tracing_mode="fake")(*inputs)
+
+
+def compile_graph(graph: Any, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """`torch.compile(graph)` for tensors like `inputs`, without the cost of checking that."""
+    if compile_ := probe(importlib.import_module("torch._inductor"), "compile"):
+        return compile_(graph, inputs, {"cpp_wrapper": True, "size_asserts": False})
+    return torch.compile(graph, dynamic=False)
+
+
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable(fn)`, or just `fn` if dynamo is not loaded, to avoid its import."""
-    return torch.compiler.disable(fn) if "torch._dynamo" in sys.modules else fn
+    if "torch._dynamo" not in sys.modules:
+        return fn
+    if not _disabled:  # wrapping costs far more than a call, so one wrapper serves all
+        _disabled.append(torch.compiler.disable(lambda fn, *args, **more: fn(*args, **more)))
+    return functools.partial(_disabled[0], fn)

@@ -32,7 +32,10 @@ class SynchronousEngine(Engine):
         self._reducer, self._is_recoverable = reducer, setup.is_recoverable
         self._backup = (setup.is_recoverable and BufferBackup(state.model)) or None
         batcher = LockstepBatcher(replica, state.model, setup.options.micro_batch_size)
-        self._train_step = TrainStep(state, setup.module, setup.options, batcher, reducer)
+        options = setup.options
+        if setup.is_recoverable:  # it may be told to save while a step is half done
+            options = options._replace(may_update_early=False)
+        self._train_step = TrainStep(state, setup.module, options, batcher, reducer)
         self._flags = StepFlags()
         self._halting, self._is_mid_call = False, True
 

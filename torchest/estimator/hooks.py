@@ -162,6 +162,11 @@ def active_hooks(hooks: Sequence[Hook], is_writer: bool) -> list[Hook]:
     return [hook for hook in hooks if is_writer or hook.run_on_all_workers]
 
 
+def overrides(hooks: Sequence[Hook], method: str) -> bool:
+    """Whether any of `hooks` has a `method` of its own."""
+    return bool(_methods(hooks, method))
+
+
 def planned_stops(hooks: Sequence[Hook], first_step: int) -> list[int | None]:
     """The step at which each hook will end a call that began at `first_step`, if it knows."""
     return [hook._stops_at(first_step) for hook in hooks]  # noqa: SLF001

@@ -155,6 +155,10 @@ class CategoricalBlock:
             arrays[TYPES] = np.full((len(ids), len(codes)), codes, np.int8)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
+    def is_one_per_column(self, encoded: EncodedTensors) -> bool:
+        """Whether `encoded` is as wide as it is when each column has one id in a row."""
+        return encoded["ids"].shape[1] == max(len(self.bags), _MIN_WIDTH)
+
     def _table_rows(self, raw: RawBatch) -> tuple[np.ndarray, list[int]]:
         """The row of the table for each id, or the padding, and the width of each column."""
         requests, parts, widths = self._buckets.requests(raw), [], list[int]()

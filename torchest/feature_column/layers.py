@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
+from torchest.core.tracing import is_traced
 from torchest.feature_column.blocks import CategoricalBlock, NumericBlock
 from torchest.feature_column.columns import EmbeddingColumn, EmbeddingSpec, FeatureColumn
 from torchest.feature_column.feature_layer import FeatureLayer
@@ -75,7 +76,8 @@ class DenseFeatures(FeatureLayer):
     def _count(
         self, block: CategoricalBlock, ids: torch.Tensor, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        counts = self._device_and_dtype.new_zeros(ids.shape[0], block.padding + 1)
+        shape, dtype = (ids.shape[0], block.padding + 1), self._device_and_dtype.dtype
+        counts = ids.new_zeros(shape, dtype=dtype)
         weights = counts.new_ones(ids.shape) if weights is None else weights
         return counts.scatter_add_(1, ids, weights)[:, :-1]
 
@@ -143,6 +145,8 @@ def _sum_rows(
     starts: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Looks up and sums the table rows of an encoded `CategoricalBlock`, for each column."""
+    if is_traced() and starts is None and max_norm is None:
+        return table(ids, None, weights)
     # With 2-D ids, torch's own offsets would make an export fail for a batch of one row.
     rows, width = ids.shape
     offsets = torch.arange(rows, device=ids.device) * width

@@ -54,13 +54,20 @@ class Ftrl(RowwiseOptimizer):
             )
         super().__init__(params, {**defaults, "learning_rate_power": learning_rate_power})
 
+    @staticmethod
+    def coefficients(group: dict[str, Any]) -> tuple[float, float, float, float]:
+        """The power of the accumulator, and the factors of the L1, L2 and shrinkage terms."""
+        l2 = 2 * group["l2_regularization_strength"] + group["beta"] / float(group["lr"])
+        shrinkage = 2 * group["l2_shrinkage_regularization_strength"]
+        return -group["learning_rate_power"], group["l1_regularization_strength"], l2, shrinkage
+
     def _slots(self, group: dict[str, Any]) -> dict[str, float]:
         return {"accumulator": group["initial_accumulator_value"], "linear": 0.0}
 
     def _update(self, group: dict[str, Any], grads: Tensors, *weights_and_slots: Tensors) -> None:
         if not (lr := group["lr"]):
             return
-        power, l1, l2, shrinkage = _coefficients(group)
+        power, l1, l2, shrinkage = self.coefficients(group)
         for grad, weight, accumulator, linear in zip(grads, *weights_and_slots, strict=True):
             before = accumulator.pow(power)
             after = accumulator.addcmul_(grad, grad).pow(power)
@@ -77,7 +84,7 @@ class Ftrl(RowwiseOptimizer):
     def _update_arrays(self, group: dict[str, Any], grad: Array, *weight_and_slots: Array) -> None:
         if not (lr := float(group["lr"])):
             return
-        power, l1, l2, shrinkage = _coefficients(group)
+        power, l1, l2, shrinkage = self.coefficients(group)
         weight, accumulator, linear = weight_and_slots
         before = accumulator**power
         accumulator += grad * grad
@@ -92,10 +99,3 @@ class Ftrl(RowwiseOptimizer):
         elif not group["initial_accumulator_value"]:
             after = np.where(after == 0, np.inf, after)
         weight[...] = 0 - lr * evidence / after
-
-
-def _coefficients(group: dict[str, Any]) -> tuple[float, float, float, float]:
-    """The power of the accumulator, and the factors of the L1, L2 and shrinkage terms."""
-    l2 = 2 * group["l2_regularization_strength"] + group["beta"] / float(group["lr"])
-    shrinkage = 2 * group["l2_shrinkage_regularization_strength"]
-    return -group["learning_rate_power"], group["l1_regularization_strength"], l2, shrinkage

@@ -37,7 +37,7 @@ def _can_fuse(parameter: torch.Tensor) -> bool:
 def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
     """An equivalent of `optimizer.step` that skips torch's wrapper while nothing needs it.
 
-    torch wraps each step for its hooks and its profiler, and on a small model the code around a
+    torch wraps each step for its hooks, and on a small model the code around a
     fused Adam's kernel takes several times as long as the kernel.
     """
     if (found := bare_step(optimizer)) is None:

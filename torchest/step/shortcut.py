@@ -1,9 +1,9 @@
 """`Shortcut`: a quicker way to a step's gradients than calling `model_fn` under autograd."""
 
 import abc
-from typing import Any
+from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchest.core.estimator_spec import EstimatorSpec
 from torchest.nn.row_access import ReadRows
@@ -26,9 +26,19 @@ class Shortcut(abc.ABC):
         """Sets the parameters' `grad`. Returns None, having done nothing, if it cannot."""
 
 
-class HasShortcut(abc.ABC):
-    """A `model_fn` that knows its own gradients."""
+class ReadyMadeModelFn(abc.ABC):
+    """A `model_fn` of torchest's own, of which more is known than tracing could find out."""
 
     @abc.abstractmethod
-    def shortcut(self, model: nn.Module, read_rows: ReadRows) -> Shortcut | None:
-        """The shortcut for `model`, in float32 on the CPU, or None if there is none."""
+    def by_hand(self, model: nn.Module, read_rows: ReadRows) -> Shortcut | None:
+        """A hand-written backward pass for `model`, in float32 on the CPU, if there is one."""
+
+    @abc.abstractmethod
+    def as_tensors(self, model: nn.Module) -> "AsTensors | None":
+        """None, unless the loss of `model` is a function of its parameters and of such tensors."""
+
+
+class AsTensors(Protocol):
+    """Turns a batch into tensors whose widths never vary, or returns None if it cannot."""
+
+    def __call__(self, features: Any, labels: Any) -> tuple[dict[str, Tensor], Tensor] | None: ...

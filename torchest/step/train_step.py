@@ -15,23 +15,15 @@ from torchest.step.gradients import backward_zeros, clip_norm_, gradients_of, sc
 from torchest.step.local_batch import LocalBatch
 from torchest.step.micro_batches import MicroBatch, MicroBatcher
 from torchest.step.nan_guard import CHECK_STEPS, DeviceNanGuard
+from torchest.step.options import StepOptions
 from torchest.step.reducer import Forward, LossTotals, Reducer, StepFlags
-from torchest.step.shortcut import HasShortcut, Shortcut
+from torchest.step.shortcut_choice import choose_shortcuts
 
 # Stands in for a step's weight when replicas cannot know it beforehand. It is near enough to keep
 # fp16 gradients in range, and dividing by a power of two is exact.
 _UNKNOWN_WEIGHT = 1024.0
 # The checks that walk the model or its graph run in the first steps, and then rarely.
 _FIRST_INSPECTED, _INSPECTED_EVERY = 4, 500
-
-
-class StepOptions(NamedTuple):
-    """The settings of `RunConfig` that concern a step."""
-
-    fast_paths: bool = False
-    compile: bool = False
-    clip_grad_norm: float | None = None
-    micro_batch_size: int | None = None
 
 
 class StepResult(NamedTuple):
@@ -65,7 +57,8 @@ class TrainStep:
         self._state, self._options, self._device = state, options, module.device
         self._batcher, self._checks, self._reducer = batcher, batcher.checks, reducer
         self._forward: Forward = torch.compile(module) if options.compile else module
-        self._shortcut = _choose_shortcut(module, options, reducer)
+        self._shortcuts = choose_shortcuts(state, module, options, reducer)
+        self._has_updated = False  # whether a shortcut has made this step's update already
         self._parameters = list(state.model.parameters())
         self._optimizer_steps = {
             name: fast_optimizer_step(optimizer) if options.fast_paths else optimizer.step
@@ -92,6 +85,7 @@ class TrainStep:
         is_plain = attempt > 0 and not (self._is_reentrant or batcher.has_combined)
         inspect = attempt < _FIRST_INSPECTED or attempt % _INSPECTED_EVERY == 0
         watches = inspect and totals.nominal_weight is not None
+        self._has_updated = False
         for parameter in self._parameters:
             parameter.grad = None
         with self._watching(batch, micro_batches) if watches else contextlib.nullcontext(), batcher:
@@ -133,14 +127,14 @@ class TrainStep:
 
     def clip(self, result: StepResult) -> None:
         """Clips the gradients of all optimizers that are to step, by one norm."""
-        if (max_norm := self._options.clip_grad_norm) is not None:
+        if (max_norm := self._options.clip_grad_norm) is not None and not self._has_updated:
             remote = self._reducer.remote_gradients(result.optimize)
             clip_norm_(self._parameters_of(result.optimize), remote, max_norm)
 
     def update(self, result: StepResult) -> None:
         """Steps the optimizers and the schedulers, and counts the step."""
         state, scaler = self._state, self._state.scaler
-        for name in result.optimize:
+        for name in () if self._has_updated else result.optimize:
             if scaler is None:
                 self._optimizer_steps[name]()
             else:
@@ -159,11 +153,14 @@ class TrainStep:
         self._reducer.check_replicas(self._state.step)
 
     def _take_shortcut(self, micro_batch: MicroBatch, totals: LossTotals, watches: bool) -> bool:
-        (features, labels, rows), shortcut = micro_batch, self._shortcut
-        if shortcut is None or not rows or (watches and shortcut.yields_to_checks):
+        features, labels, rows = micro_batch
+        for shortcut in self._shortcuts if rows else ():
+            stands_aside = watches and shortcut.yields_to_checks
+            if not stands_aside and (spec := shortcut.run(features, labels, self._state.step)):
+                break
+        else:
             return False
-        if (spec := shortcut.run(features, labels, self._state.step)) is None:
-            return False
+        self._has_updated = shortcut.has_updated
         weight = self._count(spec, micro_batch, totals)
         if not weight:
             for gradient in gradients_of(self._parameters):
@@ -259,13 +256,3 @@ class TrainStep:
                 "`model` argument, outside torch.no_grad() and without detach()."
             )
         check_ownership(loss, self._state.model, rows)
-
-
-def _choose_shortcut(
-    module: ModelFnModule, options: StepOptions, reducer: Reducer
-) -> Shortcut | None:
-    model_fn, read_rows = module.model_fn.fn, reducer.row_reader()
-    is_plain = module.device.type == "cpu" and module.precision == "fp32"
-    if options.fast_paths and is_plain and read_rows and isinstance(model_fn, HasShortcut):
-        return model_fn.shortcut(module.model, read_rows)
-    return None

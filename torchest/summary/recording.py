@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchest.core.torch_internals import uncompiled
+from torchest.core.tracing import is_traced, postpone
 from torchest.summary import values
 
 
@@ -32,7 +33,7 @@ class recording:
 
 def is_recording() -> bool:
     """Whether a summary made now would be kept. Check it before computing a costly one."""
-    return _state.recorded is not None
+    return is_traced() or _state.recorded is not None  # a trace serves every step
 
 
 def scalar(name: str, value: Any) -> None:
@@ -68,5 +69,7 @@ def text(name: str, value: str) -> None:
 
 
 def _record(make: Callable[[str, Any], Any], name: str, value: Any) -> None:
-    if _state.recorded is not None:
+    if is_traced():
+        postpone(_record, make, name, value)
+    elif _state.recorded is not None:
         _state.recorded[name] = uncompiled(make)(name, value)

@@ -18,7 +18,7 @@ from torchest.distribute.engine import EngineSetup, StepPlan
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.replica import Replica
 from torchest.distribute.runtime import Runtime
-from torchest.estimator.hooks import active_hooks, planned_stops
+from torchest.estimator.hooks import active_hooks, overrides, planned_stops
 from torchest.estimator.run_config import RunConfig, as_task, saves_checkpoints
 from torchest.estimator.train.changed_params import param_checksums, warn_of_changes
 from torchest.estimator.train.restart_limit import count_start
@@ -26,7 +26,7 @@ from torchest.estimator.train.resume import ResumePlan, plan_resume
 from torchest.estimator.train.training_job import TrainingJob
 from torchest.state.call_state import Phase, TrainLimits
 from torchest.state.hook_state import HookState
-from torchest.step.train_step import StepOptions
+from torchest.step.options import StepOptions
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,12 @@ def _build_state(
         state=state,
         module=module,
         options=StepOptions(
-            config.fast_paths, config.compile, config.clip_grad_norm, config.micro_batch_size
+            config.fast_paths,
+            config.compile,
+            config.clip_grad_norm,
+            config.micro_batch_size,
+            config.cuda_graphs,
+            may_update_early=not (job.dry or overrides(job.hooks, "before_update")),
         ),
         inputs=inputs,
         plan=replace(resume.plan, last_step=min((e for e in ends if e is not None), default=None)),

@@ -1,0 +1,18 @@
+"""`StepOptions`: how a step is to be taken."""
+
+from typing import NamedTuple
+
+
+class StepOptions(NamedTuple):
+    """The settings of `RunConfig` that concern a step.
+
+    Attributes:
+        may_update_early: Whether nothing needs the moment between backward and the update.
+    """
+
+    fast_paths: bool = False
+    compile: bool = False
+    clip_grad_norm: float | None = None
+    micro_batch_size: int | None = None
+    cuda_graphs: bool = False
+    may_update_early: bool = False
