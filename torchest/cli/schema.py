@@ -127,6 +127,7 @@ class RunSection(Section):
     step_timeout_secs: Float | None = None
     max_restarts_without_progress: Int | None = None
     cuda_graphs: bool = False
+    deterministic: bool = False
 
 
 class InputSection(Section):

@@ -209,6 +209,17 @@ def release_ddp(ddp: torch.nn.Module) -> None:
     vars(ddp).update(reducer=None, logger=None)  # the reducer's destructor removes them too
 
 
+@contextlib.contextmanager
+def compiler_determinism_preserved() -> Iterator[None]:
+    """Restores the compiler's own flag, which `torch.use_deterministic_algorithms` overwrites."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(ImportError):
+            config = importlib.import_module("torch._inductor.config")
+            if (before := probe(config, "deterministic")) is not None:
+                undo.callback(setattr, config, "deterministic", before)
+        yield
+
+
 def import_compiler() -> None:
     """Imports dynamo ahead of time. Otherwise the first optimizer spends a second or two on it."""
     with contextlib.suppress(ImportError):

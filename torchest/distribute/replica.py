@@ -34,6 +34,7 @@ class RuntimeSettings:
     fast_paths: bool = True
     has_steps: bool = False
     admission: Admission = field(default_factory=Admission)
+    deterministic: bool = False
 
 
 @dataclass

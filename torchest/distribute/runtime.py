@@ -21,6 +21,7 @@ from torchest.cluster.health.stalls import watching_for_stalls
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.local_tasks import start_local_tasks
 from torchest.cluster.topology.task import Task
+from torchest.core.determinism import deterministic_kernels
 from torchest.core.errors import ClusterError, ConfigError, ModelFnError
 from torchest.core.polling import CancelCheck, all_checks
 from torchest.distribute import context
@@ -109,7 +110,7 @@ class Runtime:
     ) -> T:
         """Runs `job` in this process, which is `task`."""
         if (replica := running_replica(self.strategy)) is not None:  # a call inside `launch`
-            with context.entered(self.strategy):
+            with context.entered(self.strategy), deterministic_kernels(settings.deterministic):
                 return job(replica)
         settings = dataclasses.replace(settings, task=task)
         with self.connected(settings, check) as replica, context.entered(self.strategy):
@@ -146,6 +147,7 @@ class Runtime:
             watching_for_stalls(settings.task, settings.timeouts.step, replica.group.watchdog)
             if settings.has_steps
             else contextlib.nullcontext(),
+            deterministic_kernels(settings.deterministic),  # last, so the others hear its error
         ):
             yield replica
 

@@ -15,6 +15,7 @@ from torchest import checkpoint as checkpoints
 from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core import files, seeds
 from torchest.core.checks import instances
+from torchest.core.determinism import deterministic_kernels
 from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.distribute.context import InputContext
@@ -165,9 +166,9 @@ class Estimator:
         The model is loaded once per checkpoint, so many small calls are cheap.
         """
         source, hooks = InputFn(input_fn), instances("hooks", hooks, Hook)
-        checkpoint, module = self._job_context.load_for_prediction(checkpoint_path)
         mode, params, config = ModeKeys.PREDICT, self._job_context.factories.params, self.config
-        with seeds.preserved():
+        with seeds.preserved(), deterministic_kernels(config.deterministic):
+            checkpoint, module = self._job_context.load_for_prediction(checkpoint_path)
             seed = seeds.derive(seed_of(checkpoint), "predict")
             inputs = source.open(mode, params, config, seed, module.device, InputContext())
         run = Run(mode, config, module.model, checkpoint.step)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchest.core import nest, seeds
+from torchest.core.determinism import deterministic_kernels
 from torchest.core.errors import ConfigError, ModelFnError, listing
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
@@ -33,8 +34,8 @@ def predict_batches(
     batches = inputs.read(inputs.request(0, itertools.count(), Partition()))
     hooks.begin()
     while not run.stop_requested:
-        # Grad mode and random state are restored before each yield, where the caller's code runs.
-        with torch.no_grad(), seeds.preserved():
+        # The global settings are restored before each yield, where the caller's code runs.
+        with torch.no_grad(), seeds.preserved(), deterministic_kernels(run.config.deterministic):
             if (batch := next(batches, None)) is None:
                 break
             if not batch.rows:

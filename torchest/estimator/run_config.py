@@ -95,6 +95,8 @@ class RunConfig:
             one, the next start fails on every task.
         cuda_graphs: Whether to replay forward and backward as a CUDA graph. A step that cannot
             be replayed unchanged runs as usual, and one log line says why.
+        deterministic: Whether to allow only deterministic kernels, so that a run on a GPU repeats
+            and resumes bit for bit. An operation that has none raises an error.
     """
 
     def __init__(
@@ -126,6 +128,7 @@ class RunConfig:
         step_timeout_secs: float | None = None,
         max_restarts_without_progress: int | None = None,
         cuda_graphs: bool = False,
+        deterministic: bool = False,
         **others: Any,
     ) -> None:
         self._environment = read_environment()
@@ -157,6 +160,7 @@ class RunConfig:
         self.step_timeout_secs = step_timeout_secs
         self.max_restarts_without_progress = max_restarts_without_progress
         self.cuda_graphs = cuda_graphs
+        self.deterministic = deterministic
         for name in others:
             raise self._unknown(name, ConfigTypeError)
         self._check()
@@ -371,6 +375,7 @@ def runtime_settings(config: RunConfig) -> RuntimeSettings:
         config.gpu_memory_fraction,
         config.fast_paths,
         has_steps=True,
+        deterministic=config.deterministic,
     )
 
 

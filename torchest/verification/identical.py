@@ -15,7 +15,7 @@ _SAVE_IT = (
     "Keep it in a buffer of the model, give the hook state_dict and load_state_dict, or compute "
     "it from global_step."
 )
-_ON_GPU = " On a GPU it can also be a kernel: call torch.use_deterministic_algorithms(True)."
+_ON_GPU = " On a GPU it can also be a kernel: set RunConfig(deterministic=True)."
 
 
 def check_repeat(first: Trace, second: Trace) -> Result:

@@ -18,6 +18,7 @@ from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.choice import transport_named
 from torchest.cluster.transport.rpc import Transport
+from torchest.core.determinism import deterministic_kernels
 from torchest.core.errors import ConfigError
 from torchest.core.polling import CancelCheck
 from torchest.distribute.parameter_server import directory
@@ -113,7 +114,8 @@ class Server:
         cluster_spec: The cluster.
         job_name: This task's job. It may be left out if the cluster has only one.
         task_index: This task's index. It may be left out if the job has only one task.
-        config: A `RunConfig`, for its `num_cores`, `gpu_memory_fraction` and timeouts.
+        config: A `RunConfig`, for its `num_cores`, `gpu_memory_fraction`, `deterministic` and
+            timeouts.
         start: Whether to start listening at once.
         transport: The `transport` of the job's `ParameterServerStrategy`. If it is left out,
             `config.train_distribute` decides this and `encrypt`, or else it is "rpc".
@@ -145,6 +147,7 @@ class Server:
             self._settings = RuntimeSettings(
                 task, "auto", timeouts, config.num_cores, config.gpu_memory_fraction
             )
+        self._deterministic = getattr(config, "deterministic", False)
         self._started = False
         if start:
             self.start()
@@ -161,7 +164,9 @@ class Server:
     def join(self) -> None:
         """Serves until the job ends, and raises if it fails. It waits for a job without limit."""
         self.start()
-        serve_one_job(self._settings.task, self._transport, self._settings.timeouts, float("inf"))
+        settings = self._settings
+        with deterministic_kernels(self._deterministic):
+            serve_one_job(settings.task, self._transport, settings.timeouts, float("inf"))
 
 
 def _only(argument: str, choices: list[Any]) -> Any:

@@ -15,6 +15,7 @@ from torchest.cluster.transport import pickling
 from torchest.cluster.transport.choice import transport_named
 from torchest.cluster.transport.rpc import Transport, call_of
 from torchest.core.checks import check_int
+from torchest.core.determinism import deterministic_kernels
 from torchest.core.errors import ConfigError, MismatchError, PeerLostError
 from torchest.core.polling import CancelCheck
 from torchest.distribute import context
@@ -157,7 +158,10 @@ class _ParameterServerRuntime(Runtime):
     ) -> T:
         settings = dataclasses.replace(settings, task=task)
         if task.type == PS:
-            with using_resources(settings, torch.device("cpu")):
+            with (
+                using_resources(settings, torch.device("cpu")),
+                deterministic_kernels(settings.deterministic),
+            ):
                 timeouts = settings.timeouts
                 return serve_one_job(task, self.transport, timeouts, timeouts.startup, check)
         with self.connected(settings, check) as worker, context.entered(self.strategy):
