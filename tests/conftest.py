@@ -8,6 +8,8 @@ from hypothesis import settings
 
 from tests.support import leaks, transports
 from tests.support.cluster import Cluster
+from tests.support.pretend_gpu import PretendGpu
+from torchest.core.side_streams import side_stream
 from torchest.summary.writer import clear_writers
 
 settings.register_profile("torchest", derandomize=True, deadline=None, database=None)
@@ -68,3 +70,15 @@ def cluster(tmp_path):
     yield make
     for one in made:
         one.close()
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """A `PretendGpu`. The test fails if anything breaks the rules of its streams."""
+    gpu = PretendGpu()
+    gpu.install(monkeypatch)
+    side_stream.cache_clear()
+    with gpu:
+        yield gpu
+    side_stream.cache_clear()
+    assert (gpu.races, gpu.unrecorded()) == ([], [])

@@ -23,13 +23,13 @@ from torchest.canned.head import (
 )
 from torchest.core.checks import check_choice, check_int
 from torchest.core.errors import ConfigError, InputError, suggest
-from torchest.core.logs import warn_once
 from torchest.data.formats.labels import encode_labels
 from torchest.feature_column.description import summarize
 from torchest.feature_column.raw import read_cells
 from torchest.feature_column.vocabulary import check_vocabulary, decode
 from torchest.metrics.curves import BINS
 from torchest.metrics.metric import Sums
+from torchest.metrics.readback import warn_if
 from torchest.nn.descriptions import Description
 
 _USE_VOCABULARY = "Give label_vocabulary, the list of the classes' names."
@@ -107,13 +107,13 @@ def _threshold_metrics(
 
 def _positive_labels(targets: torch.Tensor) -> torch.Tensor:
     true = targets != 0
-    if (true & (targets != 1)).any():
-        warn_once(
-            __name__,
-            "Some labels lie between 0 and 1. The losses and the means take them as they are, but "
-            "accuracy, precision, recall and auc need labels of 0 and 1, and mean nothing here. "
-            "Evaluate on such labels, or use LogisticRegressionHead.",
-        )
+    warn_if(
+        true & (targets != 1),
+        __name__,
+        "Some labels lie between 0 and 1. The losses and the means take them as they are, but "
+        "accuracy, precision, recall and auc need labels of 0 and 1, and mean nothing here. "
+        "Evaluate on such labels, or use LogisticRegressionHead.",
+    )
     return true
 
 

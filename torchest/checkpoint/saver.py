@@ -16,7 +16,7 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.retention import Retention
 from torchest.checkpoint.snapshot import Sections, Snapshot
 from torchest.checkpoint.writing import identity, naming_write_errors, write_section
-from torchest.core import files, outages, progress
+from torchest.core import files, outages, progress, side_streams
 from torchest.core.errors import CheckpointError
 
 COPY_BUDGET_BYTES = 2**30
@@ -27,9 +27,14 @@ class Saver:
 
     Tensors are copied into reusable buffers and written while training continues. Above
     `COPY_BUDGET_BYTES` in total, they are not copied, and training blocks until they are written.
+    With `side_stream`, training does not wait for the copies from a GPU either.
     """
 
-    def __init__(self, model_dir: str, retention: Retention, since: float) -> None:
+    def __init__(
+        self, model_dir: str, retention: Retention, since: float, side_stream: bool = False
+    ) -> None:
+        self._side_stream = side_stream
+        self._downloads: list[torch.cuda.Event] = []  # the buffers are filled when these are done
         self._model_dir = model_dir
         self._retention = retention
         self._since = since
@@ -85,15 +90,23 @@ class Saver:
 
     def _copy(self, sections: Sections) -> Sections:
         copies: dict[Any, torch.Tensor] = {}
+        gpus: set[torch.device] = set()
         for section, tensors in sections.items():
             for name, tensor in tensors.items():
                 if identity(tensor) in copies:
                     continue
+                downloads = self._side_stream and side_streams.has_streams(tensor.device)
                 buffer = self._buffers.get((section, name))
                 if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype)
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=downloads)
                     self._buffers[section, name] = buffer
-                copies[identity(tensor)] = buffer.copy_(tensor.detach())
+                copies[identity(tensor)] = buffer
+                if downloads:
+                    side_streams.download(tensor.detach(), buffer)
+                    gpus.add(tensor.device)
+                else:
+                    buffer.copy_(tensor.detach())
+        self._downloads = [side_streams.end_of_downloads(gpu) for gpu in gpus]
         return {
             section: {name: copies[identity(tensor)] for name, tensor in tensors.items()}
             for section, tensors in sections.items()
@@ -101,6 +114,8 @@ class Saver:
 
     def _commit(self, snapshot: Snapshot, write: Callable[[str, Snapshot], None]) -> None:
         self._writer = progress.current()
+        while self._downloads:
+            self._downloads.pop().synchronize()
         path = layout.checkpoint_path(self._model_dir, snapshot.step)
         with naming_write_errors(path):
             check_owner(self._model_dir)

@@ -128,6 +128,7 @@ class RunSection(Section):
     max_restarts_without_progress: Int | None = None
     cuda_graphs: bool = False
     deterministic: bool = False
+    gpu_fast_paths: bool = False
 
 
 class InputSection(Section):

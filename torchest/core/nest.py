@@ -235,11 +235,7 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = torch.from_numpy(np.require(leaf, requirements=("C", "W")))
         if isinstance(leaf, torch.Tensor):
-            if device is None or leaf.device == device:
-                return leaf
-            if device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
-                leaf = leaf.pin_memory()  # or the copy would wait for the GPU to be idle
-            return leaf.to(device, non_blocking=device.type != "cpu")
+            return leaf if device is None else to_device(leaf, device)
         if isinstance(leaf, list) and leaf and isinstance(leaf[0], (torch.Tensor, Mapping)):
             return [map_leaves(move, row) for row in leaf]
         if device is not None and device.type != "cpu":  # a PackedSequence, or a user's own class
@@ -247,6 +243,20 @@ def to_tensors(batch: Any, device: torch.device | None = None) -> Any:
         return leaf
 
     return map_stored(move, batch)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` on `device`. The host does not wait for a copy to a GPU."""
+    if tensor.device == device:
+        return tensor
+    if device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
+        tensor = pinned(tensor)  # or the copy would wait for the GPU to be idle
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in pinned memory. `pin_memory` keeps the strides, so it fails on an expanded one."""
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def rows_if_ready(batch: Any, device: torch.device | None) -> int | None:

@@ -1,33 +1,32 @@
 """Evaluation: each replica goes through its rows alone, and they merge their statistics once."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from torchest.core import files, progress, seeds
 from torchest.core.checks import check_int
-from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
-from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
+from torchest.core.errors import ConfigError, ConfigTypeError, InputError
+from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.context import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator, different_lengths
 from torchest.distribute.lockstep import LockstepBatcher
 from torchest.distribute.replica import Replica
+from torchest.estimator.eval_totals import EvalTotals, heads_had_no_weight, results_of
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
-from torchest.estimator.run_config import RunConfig
-from torchest.metrics.metric import CollectedRows, Metric, Sums
+from torchest.estimator.run_config import RunConfig, takes_gpu_fast_paths
+from torchest.metrics.readback import Readback
 from torchest.state.input_state import InputState
 from torchest.summary import values
 from torchest.summary.recording import recording
@@ -35,8 +34,8 @@ from torchest.summary.writer import get_writer
 
 logger = logging.getLogger(__name__)
 
-_RESERVED = ("loss", "global_step")
 _SUSPICIOUS_BATCHES = 100_000
+_AT_ONCE = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -142,13 +141,13 @@ class Evaluation:
             batcher = LockstepBatcher(target.replica, run.model, target.config.micro_batch_size)
             own = self._accumulate(inputs, target, batcher, run, hooks, summaries)
             batcher.checks.report()
-            all_totals = group.all_gather(own.compact())
+            all_totals = group.all_gather(own)
             if any(totals.abandoned for totals in all_totals):
                 return None
             ended = {totals.batches for totals in all_totals if not totals.stopped}
             if len(ended) > 1 and not inputs.sharded:
                 raise different_lengths()
-            results = {**_EvalAccumulator.results(all_totals), "global_step": target.step}
+            results = {**results_of(all_totals), "global_step": target.step}
             if target.is_writer and not quiet:
                 _warn_unless_measured(results, all_totals)
                 self._write(results, summaries, target.checkpoint())
@@ -164,9 +163,11 @@ class Evaluation:
         run: Run,
         hooks: Hooks,
         summaries: dict[str, Any],
-    ) -> "_EvalAccumulator":
-        replica, totals = target.replica, _EvalAccumulator()
+    ) -> EvalTotals:
+        replica, totals = target.replica, EvalTotals()
         reader = SyncInputIterator(inputs, replica.group, InputState())
+        defers = replica.device.type != "cpu" and takes_gpu_fast_paths(target.config)
+        readback = Readback(replica.device) if defers else None
         for number in itertools.islice(itertools.count(), self._steps):
             progress.tick()
             batch = None if totals.stopped else reader.next()
@@ -177,7 +178,7 @@ class Evaluation:
             is_split = replica.group.size > 1 or len(micro_batches or ()) > 1
             if batch is not None:
                 run.spec = None
-            with batcher:
+            with batcher, readback or _AT_ONCE:
                 for place, (features, labels, rows) in enumerate(batcher.run(micro_batches or [])):
                     with recording(summaries if target.is_writer and not number else None):
                         spec = target.module(features, labels, ModeKeys.EVAL, target.step)
@@ -193,10 +194,13 @@ class Evaluation:
             if batch is not None:
                 totals.batches += 1
                 hooks.after_step()
+            if readback is not None and readback.is_full:
+                readback.read()
             totals.abandoned = target.abandoned()
             totals.stopped = run.stop_requested or totals.abandoned
             if number == _SUSPICIOUS_BATCHES and not self._steps and inputs.source.length is None:
                 logger.warning("Evaluated %d batches. If the input is endless, give steps.", number)
+        totals.compact(readback)
         return totals
 
     def _write(self, results: dict[str, Any], summaries: dict[str, Any], path: str | None) -> None:
@@ -213,71 +217,12 @@ class Evaluation:
         logger.info("Evaluated step %d: %s", step, shown)
 
 
-@dataclass
-class _EvalAccumulator:
-    """One replica's statistics."""
-
-    loss: float = 0.0
-    weight: float = 0.0
-    batches: int = 0
-    stopped: bool = False
-    abandoned: bool = False
-    metrics: dict[str, list[Metric]] = field(default_factory=dict)
-
-    def add(self, spec: EstimatorSpec, rows: int, place: tuple[int, ...]) -> None:
-        weight, loss = loss_weight(spec, rows), float(spec.loss)  # type: ignore[arg-type]
-        if weight:
-            self.loss += loss if spec.loss_reduction == "sum" else loss * weight
-            self.weight += weight
-        for name, metric in spec.eval_metric_ops.items():
-            if name in _RESERVED:
-                raise ModelFnError(
-                    f"Every evaluation has a {name!r}. Give the metric another name."
-                )
-            if not isinstance(metric, Metric):
-                raise ModelFnError(
-                    f"eval_metric_ops[{name!r}] must come from te.metrics, but is a "
-                    f"{type(metric).__name__}. For a mean over rows, use te.metrics.mean(values)."
-                )
-            parts = self.metrics.setdefault(name, [])
-            parts.append(metric.placed(place) if isinstance(metric, CollectedRows) else metric)
-            if len(parts) > 256:
-                parts[:] = [parts[0].merge(_merged(parts[1:]))]
-
-    def compact(self) -> "_EvalAccumulator":
-        self.metrics = {name: [_merged(parts)] for name, parts in self.metrics.items()}
-        return self
-
-    @staticmethod
-    def results(all_totals: list["_EvalAccumulator"]) -> dict[str, Any]:
-        metrics: dict[str, list[Metric]] = {}
-        for totals in all_totals:
-            for name, parts in totals.metrics.items():
-                metrics.setdefault(name, []).extend(parts)
-        weight = sum(totals.weight for totals in all_totals)
-        loss = sum(totals.loss for totals in all_totals) / weight if weight else math.nan
-        results = {name: _plain(_merged(parts).result()) for name, parts in metrics.items()}
-        return {**results, "loss": math.nan if _heads_had_no_weight(all_totals) else loss}
-
-
-def _heads_had_no_weight(all_totals: list[_EvalAccumulator]) -> bool:
-    """A head divides its loss by the rows, so with weights of 0 it would look perfect."""
-    means = [
-        part
-        for totals in all_totals
-        for name, parts in totals.metrics.items()
-        for part in parts
-        if name.partition("/")[0] == "average_loss" and isinstance(part, Sums)
-    ]
-    return bool(means) and not any(mean.totals[1] for mean in means)
-
-
-def _warn_unless_measured(results: dict[str, Any], all_totals: list[_EvalAccumulator]) -> None:
+def _warn_unless_measured(results: dict[str, Any], all_totals: list[EvalTotals]) -> None:
     if math.isfinite(results["loss"]):
         return
     if not any(totals.batches for totals in all_totals):
         cause = "The evaluation input is empty"
-    elif not any(totals.weight for totals in all_totals) or _heads_had_no_weight(all_totals):
+    elif not any(totals.weight for totals in all_totals) or heads_had_no_weight(all_totals):
         cause = "No row of the evaluation input has any weight"
     else:
         cause = "The evaluation input, or the model's output on it, has values that are not finite"
@@ -287,13 +232,3 @@ def _warn_unless_measured(results: dict[str, Any], all_totals: list[_EvalAccumul
         results["global_step"],
         results["loss"],
     )
-
-
-def _merged(parts: list[Metric]) -> Metric:
-    return functools.reduce(lambda total, part: total.merge(part), parts)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = value.cpu().numpy()
-    return value.item() if isinstance(value, (np.ndarray, np.generic)) and not value.ndim else value

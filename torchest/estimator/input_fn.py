@@ -14,7 +14,7 @@ from torchest.core.estimator_spec import ModeKeys
 from torchest.data.source import Partition
 from torchest.distribute.context import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
-from torchest.estimator.run_config import RunConfig
+from torchest.estimator.run_config import RunConfig, takes_gpu_fast_paths
 
 Input = Callable[..., Iterable[Any]] | Iterable[Any]
 
@@ -61,9 +61,9 @@ class InputFn:
         context: InputContext,
     ) -> ReplicaInput:
         """Calls the function, and wraps its result as this replica's input."""
-        trains = mode is ModeKeys.TRAIN
+        options = {"trains": mode is ModeKeys.TRAIN, "side_stream": takes_gpu_fast_paths(config)}
         if self._fn is None:
-            return ReplicaInput(lambda: self.given, seed, device, once=True, trains=trains)
+            return ReplicaInput(lambda: self.given, seed, device, once=True, **options)
         offered = {"mode": mode, "params": params, "config": config, "input_context": context}
         make = functools.partial(self._fn, **offered)
-        return ReplicaInput(make, seed, device, sharded=self.is_sharded, trains=trains)
+        return ReplicaInput(make, seed, device, sharded=self.is_sharded, **options)

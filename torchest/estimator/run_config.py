@@ -97,6 +97,8 @@ class RunConfig:
             be replayed unchanged runs as usual, and one log line says why.
         deterministic: Whether to allow only deterministic kernels, so that a run on a GPU repeats
             and resumes bit for bit. An operation that has none raises an error.
+        gpu_fast_paths: Whether to copy batches and checkpoints on side streams, and to read an
+            evaluation's statistics only at its end. It needs `fast_paths`. Not yet run on a GPU.
     """
 
     def __init__(
@@ -129,6 +131,7 @@ class RunConfig:
         max_restarts_without_progress: int | None = None,
         cuda_graphs: bool = False,
         deterministic: bool = False,
+        gpu_fast_paths: bool = False,
         **others: Any,
     ) -> None:
         self._environment = read_environment()
@@ -161,6 +164,7 @@ class RunConfig:
         self.max_restarts_without_progress = max_restarts_without_progress
         self.cuda_graphs = cuda_graphs
         self.deterministic = deterministic
+        self.gpu_fast_paths = gpu_fast_paths
         for name in others:
             raise self._unknown(name, ConfigTypeError)
         self._check()
@@ -363,6 +367,11 @@ def as_task(config: RunConfig, task: Task) -> RunConfig:
 def saves_checkpoints(config: RunConfig) -> bool:
     """Whether `config` has a checkpoint interval."""
     return any(getattr(config, name) for name in _SAVE_TRIGGERS)
+
+
+def takes_gpu_fast_paths(config: RunConfig) -> bool:
+    """Whether `gpu_fast_paths` is in effect."""
+    return config.fast_paths and config.gpu_fast_paths
 
 
 def runtime_settings(config: RunConfig) -> RuntimeSettings:

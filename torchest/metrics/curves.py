@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchest.core import nest
 from torchest.core.checks import check_choice, check_int
-from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
 from torchest.metrics.metric import Metric, Sums, collect, paired, weights_like
 from torchest.metrics.ratios import binary_labels
+from torchest.metrics.readback import is_unread, now, readback_for, refuse_if
 
 BINS = ("uniform", "logit", "exact")
 _TOLERATED_ERROR = 0.005
@@ -23,6 +24,7 @@ _SLACK = 2**14
 
 _Area = Callable[[torch.Tensor], float]
 _Chunk = tuple[np.ndarray, np.ndarray]  # twice the bin plus the label, and the weight
+_NO_ENTRIES: _Chunk = np.empty(0, np.int32), np.empty(0)
 
 
 def auc(
@@ -52,23 +54,23 @@ def auc(
     weight = weights_like(scores, weights).flatten()
     true = binary_labels(wanted.flatten(), weight)
     scores = scores.flatten().masked_fill(weight == 0, 0)
-    if scores.isnan().any():
-        raise ModelFnError("auc got predictions that are NaN. Look for NaNs in the input.")
+    refuse_if(scores.isnan(), "auc got predictions that are NaN. Look for NaNs in the input.")
     finest = _roc if curve == "ROC" else _average_precision
     if num_thresholds is None or bins == "exact":
         return collect(functools.partial(_exact_area, finest), true, scores, weight)
-    if not ((scores >= 0) & (scores <= 1)).all():
-        raise ModelFnError(
-            f"auc takes probabilities, but got values from {scores.min():.3g} to "
-            f"{scores.max():.3g}. Apply a sigmoid, or pass bins='exact' for raw scores."
-        )
+    refuse_if(
+        (scores < 0) | (scores > 1),
+        "auc takes probabilities, but got values from {:.3g} to {:.3g}. Apply a sigmoid, or pass "
+        "bins='exact' for raw scores.",
+        scores.aminmax,
+    )
     if bins == "logit":
         return LogitHistogram.of(true, scores, weight, finest)
     count, area = num_thresholds - 1, _roc if curve == "ROC" else _interpolated_pr
-    edges = (torch.arange(1, count, dtype=torch.float64) / count).to(scores.device, torch.float32)
-    cells = torch.bucketize(scores.float(), edges) + count * true
+    edges = (torch.arange(1, count, dtype=torch.float64) / count).float()
+    cells = torch.bucketize(scores.float(), nest.to_device(edges, scores.device)) + count * true
     counts = weight.new_zeros(2 * count).index_add_(0, cells, weight).reshape(2, count)
-    return _CheckedArea(Sums(counts, area), LogitHistogram.of(true, scores, weight, area))
+    return _CheckedArea(counts, area, LogitHistogram.of(true, scores, weight, area))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +82,14 @@ class LogitHistogram(Metric):
         summed: Entries without duplicates.
         pending: Entries that are yet to be added to those.
         pending_size: How many there are.
+        deferred: The entries of batches that a `Readback` has been asked for.
     """
 
     finish: _Area
     summed: _Chunk
     pending: tuple[_Chunk, ...] = ()
     pending_size: int = 0
+    deferred: tuple[Any, ...] = ()
 
     @classmethod
     def of(
@@ -94,22 +98,33 @@ class LogitHistogram(Metric):
         """The histogram of one batch."""
         logits = probabilities.double().logit().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
         cells = 2 * (logits * _BINS_PER_LOGIT).floor().int() + true
-        return cls(finish, _sum([(cells.cpu().numpy(), weight.cpu().numpy())]))
+        if (readback := readback_for(cells)) is None:
+            return cls(finish, _entries(cells, weight))
+        return cls(finish, _NO_ENTRIES, deferred=(readback.later(_entries, cells, weight),))
 
     def merge(self, other: "LogitHistogram") -> "LogitHistogram":
         pending = (*self.pending, other.summed, *other.pending)
         size = self.pending_size + other.pending_size + len(other.summed[0]) + 64
+        deferred = self.deferred + other.deferred
+        if deferred and not is_unread(deferred[0]):
+            arrived = [now(chunk) for chunk in deferred if not is_unread(chunk)]
+            pending, size = (*pending, *arrived), size + sum(len(cells) for cells, _ in arrived)
+            deferred = tuple(filter(is_unread, deferred))
         # Summing only when the entries have doubled keeps the time linear in the rows.
         if size > len(self.summed[0]) + _SLACK:
-            return LogitHistogram(self.finish, _sum([self.summed, *pending]))
-        return LogitHistogram(self.finish, self.summed, pending, size)
+            return LogitHistogram(self.finish, _sum([self.summed, *pending]), deferred=deferred)
+        return LogitHistogram(self.finish, self.summed, pending, size, deferred)
 
     def result(self) -> float:
-        cells, weights = _sum([self.summed, *self.pending])
+        cells, weights = _sum([self.summed, *self.pending, *map(now, self.deferred)])
         bins, places = np.unique(cells >> 1, return_inverse=True)
         counts = np.zeros((2, len(bins)))
         counts[cells & 1, places] = weights
         return self.finish(torch.from_numpy(counts))
+
+
+def _entries(cells: torch.Tensor, weight: torch.Tensor) -> _Chunk:
+    return _sum([(cells.cpu().numpy(), weight.cpu().numpy())])
 
 
 def _sum(chunks: list[_Chunk]) -> _Chunk:
@@ -119,17 +134,16 @@ def _sum(chunks: list[_Chunk]) -> _Chunk:
 
 
 @dataclass(frozen=True, eq=False)
-class _CheckedArea(Metric):
+class _CheckedArea(Sums):
     """The area by uniform bins, and the same area by fine ones to check it against."""
 
-    uniform: Sums
     fine: LogitHistogram
 
-    def merge(self, other: "_CheckedArea") -> "_CheckedArea":
-        return _CheckedArea(self.uniform.merge(other.uniform), self.fine.merge(other.fine))
+    def merge(self, other: Any) -> "_CheckedArea":
+        return _CheckedArea(super().merge(other).totals, self.finish, self.fine.merge(other.fine))
 
     def result(self) -> float:
-        area = self.uniform.result()
+        area = super().result()
         if abs(area - self.fine.result()) > _TOLERATED_ERROR:
             warn_once(
                 __name__,

@@ -10,7 +10,7 @@ import torch
 
 from torchest.core import nest
 from torchest.core.errors import ConfigTypeError, ModelFnError
-from torchest.core.logs import warn_once
+from torchest.metrics.readback import now, readback_for, warn_if
 
 
 class Metric(abc.ABC):
@@ -66,13 +66,20 @@ def collect(fn: Callable[..., Any], *values: Any) -> Metric:
     """
     if not callable(fn) or not values:
         raise ConfigTypeError("collect takes a function and then its values: collect(fn, a, b).")
-    kept = tuple(nest.to_numpy(v) if isinstance(v, torch.Tensor) else v for v in values)
-    if any(nest.leaf_rows(value) is None for value in kept):
+    if any(nest.leaf_rows(value) is None for value in values):
         raise ModelFnError("Each value for collect must be a tensor, an array or a list of rows.")
-    return CollectedRows((((), kept),), fn)
+    return CollectedRows((((), tuple(map(_kept, values))),), fn)
+
+
+def _kept(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    readback = readback_for(value)
+    return readback.later(nest.to_numpy, value) if readback else nest.to_numpy(value)
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:
+    parts = [now(part) for part in parts]
     arrays = all(isinstance(part, np.ndarray) for part in parts)
     if arrays and len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
@@ -90,7 +97,7 @@ def as_values(values: Any) -> torch.Tensor:
 def paired(labels: Any, predictions: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Both as tensors of one shape. Broadcasting [n] against [n, 1] would be silently wrong."""
     predicted = as_values(predictions)
-    wanted = as_values(labels).to(predicted.device)
+    wanted = nest.to_device(as_values(labels), predicted.device)
     if wanted.shape in (predicted.shape[:-1], (*predicted.shape, 1)) and (
         wanted.numel() == predicted.numel()
     ):
@@ -107,13 +114,13 @@ def weights_like(values: torch.Tensor, weights: Any) -> torch.Tensor:
     """One float64 weight for each of `values`."""
     if weights is None:
         return torch.ones_like(values, dtype=torch.float64)
-    given = as_values(weights).to(values.device, torch.float64)
-    if (given < 0).any():
-        warn_once(
-            __name__,
-            "A metric got negative weights, with which a share or an area can lie outside 0 to 1. "
-            "To leave a row out, give it a weight of 0.",
-        )
+    given = nest.to_device(as_values(weights), values.device).double()
+    warn_if(
+        given < 0,
+        __name__,
+        "A metric got negative weights, with which a share or an area can lie outside 0 to 1. "
+        "To leave a row out, give it a weight of 0.",
+    )
     shaped = given.squeeze(-1) if given.ndim == values.ndim + 1 else given
     try:
         rows_first = shaped.reshape((*shaped.shape, *[1] * (values.ndim - shaped.ndim)))

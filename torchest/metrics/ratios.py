@@ -11,6 +11,7 @@ from torchest.core.checks import check_int
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
 from torchest.metrics.metric import Metric, Sums, as_values, paired, weights_like
+from torchest.metrics.readback import readback_for, refuse_if, warn_if
 
 _BOOLEANS = ("True", "False")  # NumPy compares booleans with text as these
 
@@ -30,16 +31,15 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
         labels = ids[:count].reshape(np.shape(labels))
         predictions = ids[count:].reshape(np.shape(predictions))
     wanted, predicted = paired(labels, predictions)
-    if predicted.is_floating_point() and (predicted.frac().abs() > 0).any():
+    if predicted.is_floating_point() and (readback_for(predicted) or _has_fractions(predicted)):
         message = (
             "accuracy compares classes, but got predictions that are not whole numbers. Decide "
             "first: pass probabilities > 0.5, or logits.argmax(-1)."
         )
         if not wanted.is_floating_point():
-            raise ModelFnError(message)
-        # Fractions can be classes, as half stars are, if the labels have them too.
-        if not (wanted.frac().abs() > 0).any() and ((predicted * 4).frac().abs() > 0).any():
-            warn_once(__name__, message)
+            refuse_if(_has_fractions(predicted), message)
+        else:  # Fractions can be classes, as half stars are, if the labels have them too.
+            warn_if(~_has_fractions(wanted) & _has_fractions(predicted * 4), __name__, message)
     if wanted.is_floating_point() != predicted.is_floating_point():
         wanted, predicted = wanted.double(), predicted.double()  # or else the ids would be rounded
     return _mean(_nan_where(wanted.isnan() | predicted.isnan(), wanted == predicted), weights)
@@ -61,13 +61,14 @@ def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = Non
     wanted, _ = paired(labels, scores[..., 0])
     weight = weights_like(wanted, weights)
     classes = wanted.long().masked_fill(weight == 0, 0)
-    odd = (classes < 0) | (classes >= scores.shape[-1]) | (classes != wanted)
-    if len(outside := wanted[odd & (weight != 0)]):
-        raise ModelFnError(
-            f"top_k_accuracy got the label {outside[0]}, but has scores for the classes 0 to "
-            f"{scores.shape[-1] - 1}. Fix the labels, or give padding a weight of 0."
-        )
-    own = scores.gather(-1, classes.unsqueeze(-1))
+    odd = ((classes < 0) | (classes >= scores.shape[-1]) | (classes != wanted)) & (weight != 0)
+    refuse_if(
+        odd,
+        "top_k_accuracy got the label {}, but has scores for the classes 0 to "
+        f"{scores.shape[-1] - 1}. Fix the labels, or give padding a weight of 0.",
+        lambda: [wanted.take(odd.byte().argmax())],
+    )
+    own = scores.gather(-1, classes.masked_fill(odd, 0).unsqueeze(-1))  # the error may come later
     hits = ((k - (scores > own).sum(-1)).double() / (scores == own).sum(-1)).clamp(0, 1)
     return _mean(hits.masked_fill(scores.isnan().any(-1), 0), weight)
 
@@ -101,12 +102,17 @@ def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) 
 
 def binary_labels(labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`labels` as booleans. One whose weight is zero may be anything."""
-    if labels.dtype != torch.bool and ((labels != 0) & (labels != 1) & (weight != 0)).any():
-        raise ModelFnError(
+    if labels.dtype != torch.bool:
+        refuse_if(
+            (labels != 0) & (labels != 1) & (weight != 0),
             "precision, recall and auc take labels of 0 and 1. For one class among several, "
-            "pass `labels == that_class`."
+            "pass `labels == that_class`.",
         )
     return labels.bool()
+
+
+def _has_fractions(values: torch.Tensor) -> torch.Tensor:
+    return (values.frac().abs() > 0).any()
 
 
 def _refuse_ids_for_names(labels: Any, predictions: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchest.core import nest, seeds
+from torchest.core import nest, seeds, side_streams
 from torchest.core.errors import InputError
 from torchest.data.batches import measure
 from torchest.data.open_source import open_source
@@ -34,6 +34,7 @@ class ReplicaInput:
         once: Whether `make` can only ever return the same object.
         allow_rows: Whether elements without a batch axis will do.
         trains: Whether the input is for training.
+        side_stream: Whether batches go to a GPU on a stream of their own.
 
     Attributes:
         waited_secs: The time that `read` has taken to deliver its batches.
@@ -49,10 +50,13 @@ class ReplicaInput:
         once: bool = False,
         allow_rows: bool = False,
         trains: bool = False,
+        side_stream: bool = False,
     ) -> None:
         self.seed, self.device, self.sharded = seed, device, sharded
         self.waited_secs = 0.0
         self._allow_rows, self._trains = sharded or allow_rows, trains
+        uploads = side_stream and side_streams.has_streams(device)
+        self._move: Callable[[Any, Any], Any] = side_streams.upload if uploads else nest.to_tensors
         seeds.seed_all(seeds.derive(seed, "input_fn"))
         self.source = open_source(
             make(), None if once else make, sharded=sharded, allow_rows=allow_rows
@@ -72,7 +76,7 @@ class ReplicaInput:
             rows, layout = nest.rows_if_ready(value, self.device), None
             if rows is None or loaded not in (None, rows):
                 layout = measure(value, loaded, allow_rows=self._allow_rows)
-                rows, value = layout.rows, nest.to_tensors(value, self.device)
+                rows, value = layout.rows, self._move(value, self.device)
             if is_whole:
                 whole_rows = None if self.sharded else rows
             self.waited_secs += time.perf_counter() - asked

@@ -15,6 +15,7 @@ from torchest.core import progress
 from torchest.estimator.hooks import Run
 from torchest.estimator.run_config import (
     saves_checkpoints,
+    takes_gpu_fast_paths,
 )
 from torchest.estimator.train.resume import ResumePlan
 from torchest.estimator.train.training_job import TrainingJob
@@ -38,7 +39,9 @@ class CheckpointManager:
             config.keep_checkpoint_every_n_hours,
             job.evaluator.is_pinned if job.evaluator else None,
         )
-        self._saver = Saver(job.model_dir, retention, resume.call.since)
+        self._saver = Saver(
+            job.model_dir, retention, resume.call.since, takes_gpu_fast_paths(config)
+        )
         self._saved_step = resume.step if resume.before else None
         self._announced_step: int | None = None
         self._saved_at = time.monotonic()
