@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow chaos differential fuzz soak bench docs wheel install
+.PHONY: demo test lint quick slow chaos differential fuzz soak bench gpu docs wheel install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -42,6 +42,9 @@ bench: install .venv-peers .venv-tensorflow  ## Against hand-written loops and o
 	$(BIN)/python -m benchmarks.input
 	$(BIN)/python -m benchmarks.table
 	$(BIN)/python -m benchmarks.traffic
+
+gpu:  ## The GPU tests and benchmark, into build/gpu-report.md. It installs nothing.
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu
 
 .venv-peers:
 	$(PYTHON) -m venv $@

@@ -6,9 +6,8 @@ import contextlib
 import os
 import tempfile
 
-import torch
-
 from benchmarks.cluster import cluster
+from benchmarks.gpu import gpu
 from benchmarks.harness import cold, compare, warm
 from benchmarks.sides.mlp import LARGE, SMALL
 
@@ -74,16 +73,6 @@ def start(stack, rounds):
 def memory(stack, rounds):
     sides = {"hand-written": cold("mlp.usual"), "torchest": cold("ours.without_checkpoints")}
     compare("Small MLP without checkpoints", "peak MB", sides, ("<=", 1.15), min(rounds, 3))
-
-
-def gpu(stack, rounds):
-    if not torch.cuda.is_available():
-        print("\nThere is no GPU, so that comparison is left out.")
-        return
-    for title, size in (("Small MLP", SMALL), ("5M-parameter MLP", {**LARGE, "epochs": 10})):
-        names = {"hand-written": "mlp.usual", "torchest": "ours.on_loader"}
-        sides = {label: warm(stack, name, size, "cuda") for label, name in names.items()}
-        compare(f"{title} on one GPU", "ms per step", sides, ("<=", 1), rounds)
 
 
 COMPARISONS = [loader, dataset, replicas, census, process, cluster, checkpoint, start, memory, gpu]

@@ -10,8 +10,10 @@ import tempfile
 import time
 
 TENSORFLOW = ".venv-tensorflow/bin/python"
+PEERS = ".venv-peers/bin/python"
 ENVIRONMENTS = {
-    "peers": ".venv-peers/bin/python",
+    "peers": PEERS,
+    "gpu_lightning": PEERS,
     "tf_estimator": TENSORFLOW,
     "tf_data": TENSORFLOW,
 }
@@ -74,10 +76,21 @@ def cold(name, *arguments, threads=1):
 
 def compare(title, figure, sides, target, rounds, tolerance=0.02):
     """Runs `sides` in turns. `target` is for the ratio of the second to the first."""
+    report(title, figure, take_turns(sides, rounds), target, tolerance)
+
+
+def take_turns(sides, rounds):
+    """The figures of each run, by side."""
     runs = {label: [] for label in sides}
     for _ in range(rounds):
         for label, run in sides.items():
             runs[label].append(run())
+    return runs
+
+
+def report(title, figure, runs, target, tolerance):
+    """Prints one figure of the `runs` that `take_turns` has returned."""
+    rounds = max(map(len, runs.values()))
     print(f"\n{title}: {figure}, median (least to most) of {rounds}")
     baseline, *_ = medians = [statistics.median(r[figure] for r in own) for own in runs.values()]
     learned = [statistics.median(r.get("learned", 0) for r in own) for own in runs.values()]

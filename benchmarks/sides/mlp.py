@@ -15,7 +15,7 @@ SMALL = {"width": 128, "rows": 64_000, "epochs": 2}
 LARGE = {"width": 2200, "rows": 6_400, "epochs": 1}  # five million parameters
 
 
-def problem(width, rows, epochs, device="cpu"):
+def problem(width, rows, epochs):
     """Rows, the classes that a linear teacher gives them, and a factory for the student."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(rows, 64, generator=generator)
@@ -24,14 +24,14 @@ def problem(width, rows, epochs, device="cpu"):
     def model():
         torch.manual_seed(0)
         layers = nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-        return nn.Sequential(*layers, nn.Linear(width, 10)).to(device)
+        return nn.Sequential(*layers, nn.Linear(width, 10))
 
     return x, y, model
 
 
 def figures(seconds, model, x, y, epochs):
     with torch.no_grad():
-        accuracy = (model.cpu()(x[:4000]).argmax(1) == y[:4000]).float().mean().item()
+        accuracy = (model(x[:4000]).argmax(1) == y[:4000]).float().mean().item()
     return {
         "ms per step": 1000 * seconds / (epochs * len(x) // BATCH),
         "peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
@@ -43,24 +43,21 @@ def loader(x, y, shuffle=True):
     return DataLoader(TensorDataset(x, y), BATCH, shuffle=shuffle)
 
 
-def _loop(model, optimizer, batches, epochs, device="cpu"):
+def _loop(model, optimizer, batches, epochs):
     began = time.perf_counter()
     for _ in range(epochs):
         for features, labels in batches():
             optimizer.zero_grad()
-            loss = F.cross_entropy(model(features.to(device)), labels.to(device))
+            loss = F.cross_entropy(model(features), labels)
             loss.backward()
             optimizer.step()
-    loss.item()  # a GPU may still be at work
     return time.perf_counter() - began
 
 
-def usual(size=SMALL, device="cpu"):
-    x, y, build = problem(**size, device=device)
+def usual(size=SMALL):
+    x, y, build = problem(**size)
     model, batches = build(), loader(x, y)
-    seconds = _loop(
-        model, torch.optim.Adam(model.parameters()), lambda: batches, size["epochs"], device
-    )
+    seconds = _loop(model, torch.optim.Adam(model.parameters()), lambda: batches, size["epochs"])
     return figures(seconds, model, x, y, size["epochs"])
 
 

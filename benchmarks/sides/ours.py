@@ -52,8 +52,8 @@ def _dataset(x, y):
     return te.data.Dataset.from_tensor_slices((x, y)).shuffle().batch(mlp.BATCH)
 
 
-def on_loader(size=mlp.SMALL, device="cpu"):
-    return _train(size, mlp.loader, train_distribute=te.distribute.OneDeviceStrategy(device))
+def on_loader(size=mlp.SMALL):
+    return _train(size, mlp.loader, train_distribute=te.distribute.OneDeviceStrategy("cpu"))
 
 
 def on_dataset():

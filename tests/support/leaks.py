@@ -26,7 +26,9 @@ PROCESS_WIDE = {
     r"^(fsspecIO|asyncio_\d+)$": "fsspec has one event loop, and its pool, for all file systems",
     r"^tqdm_monitor$": "tqdm has one monitor for all bars",
     r"multiprocessing.resource_tracker": "multiprocessing has one for all shared resources",
+    r"^cuda": "the CUDA driver's threads start with the first use of a GPU",
 }
+_GPU_DRIVER = "/dev/nvidia"  # it opens its devices again as it needs them, and keeps them open
 _ANONYMOUS = re.compile(r"socket:|pipe:|anon_inode:|/dev/null$")
 
 
@@ -110,7 +112,8 @@ class Baseline:
         return leaks + [
             f"descriptor {number}: {target}"
             for number, target in opened
-            if number not in dead_links and not (may_hold_sockets and _ANONYMOUS.match(target))
+            if number not in dead_links and not target.startswith(_GPU_DRIVER)
+            if not (may_hold_sockets and _ANONYMOUS.match(target))
         ]
 
     def leaks(self):
