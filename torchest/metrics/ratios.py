@@ -157,6 +157,7 @@ def _mean(
     values: torch.Tensor, weights: Any, finish: Callable[[torch.Tensor], float] = _ratio
 ) -> Metric:
     weight = weights_like(values, weights)
-    # A weight of zero masks a value, even one that is NaN.
-    weighted = torch.where(weight == 0, 0.0, values.double() * weight)
+    weighted = values.double() * weight
+    if weights is not None:  # a weight of zero masks a value, even one that is NaN
+        weighted.masked_fill_(weight == 0, 0)
     return Sums(torch.stack([weighted.sum(), weight.sum()]), finish)
