@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchest.core import nest
 from torchest.core.checks import check_choice, check_int
 from torchest.core.logs import warn_once
 from torchest.metrics.metric import Metric, Sums, collect, paired, weights_like
 from torchest.metrics.ratios import binary_labels
-from torchest.metrics.readback import is_unread, now, readback_for, refuse_if
+from torchest.metrics.readback import beside, is_unread, now, readback_for, refuse_if
 
 BINS = ("uniform", "logit", "exact")
 _TOLERATED_ERROR = 0.005
@@ -68,7 +67,7 @@ def auc(
         return LogitHistogram.of(true, scores, weight, finest)
     count, area = num_thresholds - 1, _roc if curve == "ROC" else _interpolated_pr
     edges = (torch.arange(1, count, dtype=torch.float64) / count).float()
-    cells = torch.bucketize(scores.float(), nest.to_device(edges, scores.device)) + count * true
+    cells = torch.bucketize(scores.float(), beside(edges, scores)) + count * true
     counts = weight.new_zeros(2 * count).index_add_(0, cells, weight).reshape(2, count)
     return _CheckedArea(counts, area, LogitHistogram.of(true, scores, weight, area))
 

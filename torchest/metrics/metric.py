@@ -10,7 +10,7 @@ import torch
 
 from torchest.core import nest
 from torchest.core.errors import ConfigTypeError, ModelFnError
-from torchest.metrics.readback import now, readback_for, warn_if
+from torchest.metrics.readback import beside, now, readback_for, warn_if
 
 
 class Metric(abc.ABC):
@@ -97,7 +97,7 @@ def as_values(values: Any) -> torch.Tensor:
 def paired(labels: Any, predictions: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Both as tensors of one shape. Broadcasting [n] against [n, 1] would be silently wrong."""
     predicted = as_values(predictions)
-    wanted = nest.to_device(as_values(labels), predicted.device)
+    wanted = beside(as_values(labels), predicted)
     if wanted.shape in (predicted.shape[:-1], (*predicted.shape, 1)) and (
         wanted.numel() == predicted.numel()
     ):
@@ -114,7 +114,7 @@ def weights_like(values: torch.Tensor, weights: Any) -> torch.Tensor:
     """One float64 weight for each of `values`."""
     if weights is None:
         return torch.ones_like(values, dtype=torch.float64)
-    given = nest.to_device(as_values(weights), values.device).double()
+    given = beside(as_values(weights), values).double()
     warn_if(
         given < 0,
         __name__,

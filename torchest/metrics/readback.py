@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchest.core import nest
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
 
@@ -104,6 +105,11 @@ def readback_for(tensor: torch.Tensor) -> Readback | None:
     if tensor.is_cpu or (readback := _active.readback) is None:
         return None
     return readback if tensor.device == readback.device else None
+
+
+def beside(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`tensor` on the device of `other`. A plain copy to a GPU makes the host wait, too."""
+    return nest.to_device(tensor, other.device) if readback_for(other) else tensor.to(other.device)
 
 
 def refuse_if(
