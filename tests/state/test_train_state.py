@@ -17,9 +17,9 @@ from torchest.state.call_state import CallState, TrainLimits
 from torchest.state.hook_state import HookState
 from torchest.step.local_batch import LocalBatch
 from torchest.step.micro_batches import MicroBatcher
-from torchest.step.options import StepOptions
 from torchest.step.reducer import Reducer, StepFlags
 from torchest.step.split_checks import SplitChecks
+from torchest.step.step_options import StepOptions
 from torchest.step.train_step import TrainStep
 
 BATCHES, ALONE = toy.plain_batches(), Group()

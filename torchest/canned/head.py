@@ -14,7 +14,7 @@ from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.torch_internals import assert_on_device
-from torchest.core.tracing import is_traced
+from torchest.core.whole_graph import is_traced
 from torchest.feature_column.builders import numeric_column
 from torchest.feature_column.columns import NumericColumn
 from torchest.feature_column.raw import RawBatch, read_numbers

@@ -11,6 +11,7 @@ from torchest.canned.head import Head
 from torchest.canned.manual_layers import ManualDNN, ManualLinearModel
 from torchest.canned.networks import DNN, SumOfLogits
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
+from torchest.core.phases import phase
 from torchest.core.torch_internals import watch_modules
 from torchest.feature_column import DenseFeatures, LinearModel
 from torchest.nn.embedding import EmbeddingBag
@@ -60,11 +61,11 @@ class ManualBackward(Shortcut):
         if any(network.activation not in _RELUS for network in self._networks):
             return None
         with np.errstate(all="ignore"):  # the loop reports a loss that is not finite
-            (first, *others), backwards = zip(
-                *[part(features) for part in self._parts], strict=True
-            )
-            logits = torch.from_numpy(sum(others, first))
-            loss, gradient = self._head._loss_and_gradient(labels, logits, features)  # noqa: SLF001
-            for backward in backwards:
-                backward(gradient)
+            with phase("forward"):
+                passes = [part(features) for part in self._parts]
+                logits = torch.from_numpy(sum([own for own, _ in passes[1:]], passes[0][0]))
+                loss, gradient = self._head._loss_and_gradient(labels, logits, features)  # noqa: SLF001
+            with phase("backward"):
+                for _, backward in passes:
+                    backward(gradient)
         return EstimatorSpec(ModeKeys.TRAIN, loss=loss, loss_reduction=self._reduction)

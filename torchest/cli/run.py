@@ -12,6 +12,7 @@ from torchest.cli.job import Job
 from torchest.cli.local_cluster import parse_cluster, run_local_cluster
 from torchest.cli.output import print_result, reporting_errors, show_log
 from torchest.cli.progress_bar import ProgressBar
+from torchest.cli.step_profile import TRACE_FILE, StepProfile
 from torchest.cluster.launch import processes
 from torchest.cluster.topology.cluster_spec import EVALUATOR
 from torchest.core import files
@@ -19,6 +20,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute.strategy import runtime_of
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.run_config import task_of
+from torchest.estimator.stock_hooks import ProfilerHook
 from torchest.training.train_and_evaluate import train_and_evaluate
 
 RESOLVED_JOB = "job.resolved.yaml"
@@ -48,7 +50,12 @@ class _ResolvedJobWriter(Hook):
     metavar="ROLE=N,...",
     help="Run as a TF_CONFIG cluster on this machine, such as chief=1,worker=2,ps=2,evaluator=1.",
 )
-def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
+@click.option(
+    "--profile",
+    is_flag=True,
+    help=f"Trace a few steps into {TRACE_FILE} in model_dir, and show what takes their time.",
+)
+def run(job_file: str, overrides: tuple[str, ...], cluster: str | None, profile: bool) -> None:
     """Train and evaluate the job in JOB.yaml, or resume it.
 
     Run the same command alone, under torchrun, or on each task of a TF_CONFIG cluster. Progress
@@ -60,7 +67,7 @@ def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
     """
     job = Job(job_file, overrides)
     if cluster is None:
-        _run(job)
+        _run(job, profile)
         return
     counts = parse_cluster(cluster)
     if job.config.model_dir is None:
@@ -69,15 +76,16 @@ def run(job_file: str, overrides: tuple[str, ...], cluster: str | None) -> None:
         )
     processes.warm_up()
     _ = job.estimator, job.train_spec, job.eval_spec  # fail here once, not in every task
-    raise SystemExit(run_local_cluster(counts, functools.partial(_run_task, job_file, overrides)))
+    run_task = functools.partial(_run_task, job_file, overrides, profile)
+    raise SystemExit(run_local_cluster(counts, run_task))
 
 
-def _run_task(job_file: str, overrides: tuple[str, ...]) -> None:
+def _run_task(job_file: str, overrides: tuple[str, ...], profile: bool) -> None:
     with reporting_errors():
-        _run(Job(job_file, overrides))
+        _run(Job(job_file, overrides), profile)
 
 
-def _run(job: Job) -> None:
+def _run(job: Job, profile: bool) -> None:
     config, task = job.config, task_of(job.config)
     show_log(everything=config.is_chief or task.type == EVALUATOR)
     strategy = config.train_distribute
@@ -85,7 +93,9 @@ def _run(job: Job) -> None:
         processes.warm_up()  # it imports torch while we import the job's code
     estimator, spec, eval_spec = job.estimator, job.train_spec, job.eval_spec
     progress, writer = ProgressBar(), _ResolvedJobWriter(job.resolved())
-    spec.hooks = (*spec.hooks, writer, progress)
+    if profile and any(isinstance(hook, ProfilerHook) for hook in spec.hooks):
+        raise ConfigError("torch runs one profiler at a time. Drop --profile, or the ProfilerHook.")
+    spec.hooks = (*spec.hooks, writer, progress, *[StepProfile()] * profile)
     with contextlib.closing(progress):
         if eval_spec is not None:
             result, _ = train_and_evaluate(estimator, spec, eval_spec)

@@ -11,7 +11,7 @@ from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator
 from torchest.state.train_state import TrainState
 from torchest.step.local_batch import LocalBatch
-from torchest.step.options import StepOptions
+from torchest.step.step_options import StepOptions
 from torchest.step.train_step import StepResult
 
 T = TypeVar("T")

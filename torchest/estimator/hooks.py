@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
+from torchest.core.phases import phase
 from torchest.distribute.engine import ControlFlags
 from torchest.estimator.run_config import RunConfig
 
@@ -211,7 +212,8 @@ class Hooks:
 
         def call(*arguments: Any) -> None:
             for method in methods:
-                method(self._run, *arguments)
+                with phase("hooks"):
+                    method(self._run, *arguments)
 
         return call
 

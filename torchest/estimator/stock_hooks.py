@@ -14,6 +14,7 @@ from torchest.core import files, nest
 from torchest.core.checks import check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.estimator_spec import ModeKeys
+from torchest.core.phases import named_in_trace, watch_phases
 from torchest.estimator.hooks import Hook, Run
 from torchest.metrics import Metric
 from torchest.summary import values
@@ -257,6 +258,7 @@ class ProfilerHook(Hook):
                 record_shapes=True, profile_memory=self._show_memory, acc_events=True
             )
             self._profile.start()
+            watch_phases(named_in_trace)
 
     def after_step(self, run: Run) -> None:
         if (profile := self._profile) is None:
@@ -273,5 +275,6 @@ class ProfilerHook(Hook):
 
     def _close(self) -> None:
         if self._profile is not None:
+            watch_phases(None)
             self._profile.stop()
         self._profile = None

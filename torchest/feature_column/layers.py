@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
-from torchest.core.tracing import is_traced
+from torchest.core.whole_graph import is_traced
 from torchest.feature_column.blocks import CategoricalBlock, NumericBlock
 from torchest.feature_column.columns import EmbeddingColumn, EmbeddingSpec, FeatureColumn
 from torchest.feature_column.feature_layer import FeatureLayer

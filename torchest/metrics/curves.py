@@ -11,7 +11,14 @@ import torch
 
 from torchest.core.checks import check_choice, check_int
 from torchest.core.logs import warn_once
-from torchest.metrics.metric import Metric, Sums, collect, paired, weights_like
+from torchest.metrics.metric import (
+    Metric,
+    Sums,
+    collect,
+    deferred_when_traced,
+    paired,
+    weights_like,
+)
 from torchest.metrics.ratios import binary_labels
 from torchest.metrics.readback import beside, is_unread, now, readback_for, refuse_if
 
@@ -26,6 +33,7 @@ _Chunk = tuple[np.ndarray, np.ndarray]  # twice the bin plus the label, and the 
 _NO_ENTRIES: _Chunk = np.empty(0, np.int32), np.empty(0)
 
 
+@deferred_when_traced
 def auc(
     labels: Any,
     predictions: Any,

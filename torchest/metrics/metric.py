@@ -1,16 +1,20 @@
 """The base class of metrics, and the two kinds of state of the stock ones: sums and rows."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 import torch
 
 from torchest.core import nest
 from torchest.core.errors import ConfigTypeError, ModelFnError
+from torchest.core.whole_graph import frozen, is_traced
 from torchest.metrics.readback import beside, now, readback_for, warn_if
+
+P = ParamSpec("P")
 
 
 class Metric(abc.ABC):
@@ -58,6 +62,42 @@ class CollectedRows(Metric):
         return self.finish(*map(_concatenate, zip(*ordered, strict=True)))
 
 
+class Deferred(Metric):
+    """A call of a metric function, which is made when its result is needed."""
+
+    def __init__(
+        self, fn: Callable[..., Metric], args: list[Any], keywords: dict[str, Any]
+    ) -> None:
+        self._fn, self._args, self._keywords = fn, args, keywords
+
+    def merge(self, other: Any) -> Metric:
+        return self._made().merge(other)
+
+    def result(self) -> Any:
+        return self._made().result()
+
+    def __getattr__(self, name: str) -> Any:  # for the `merge` of another metric
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._made(), name)
+
+    def _made(self) -> Metric:
+        return self._fn(*self._args, **self._keywords)
+
+
+def deferred_when_traced(fn: Callable[P, Metric]) -> Callable[P, Metric]:
+    """Decorates a metric function. Its checks read values, which would break the graph."""
+
+    @functools.wraps(fn)
+    def metric(*args: P.args, **keywords: P.kwargs) -> Metric:
+        if not is_traced():
+            return fn(*args, **keywords)
+        return Deferred(fn, [frozen(a) for a in args], {k: frozen(v) for k, v in keywords.items()})
+
+    return metric
+
+
+@deferred_when_traced
 def collect(fn: Callable[..., Any], *values: Any) -> Metric:
     """Keeps the rows of each of `values`, and calls `fn` once on all of them, in input order.
 

@@ -10,17 +10,26 @@ import torch
 from torchest.core.checks import check_int
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
-from torchest.metrics.metric import Metric, Sums, as_values, paired, weights_like
+from torchest.metrics.metric import (
+    Metric,
+    Sums,
+    as_values,
+    deferred_when_traced,
+    paired,
+    weights_like,
+)
 from torchest.metrics.readback import readback_for, refuse_if, warn_if
 
 _BOOLEANS = ("True", "False")  # NumPy compares booleans with text as these
 
 
+@deferred_when_traced
 def mean(values: Any, weights: Any = None) -> Metric:
     """The mean of all of `values`."""
     return _mean(as_values(values), weights)
 
 
+@deferred_when_traced
 def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The share of predicted classes, numbers or strings, that equal their labels."""
     if not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind in "OSU":
@@ -45,6 +54,7 @@ def accuracy(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     return _mean(_nan_where(wanted.isnan() | predicted.isnan(), wanted == predicted), weights)
 
 
+@deferred_when_traced
 def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = None) -> Metric:
     """The share of labels among the `k` classes that score highest.
 
@@ -73,28 +83,33 @@ def top_k_accuracy(labels: Any, predictions: Any, k: int = 5, weights: Any = Non
     return _mean(hits.masked_fill(scores.isnan().any(-1), 0), weight)
 
 
+@deferred_when_traced
 def precision(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
     """The share of predictions above `threshold` whose labels are true."""
     true, positive, weight = _decisions(labels, predictions, weights, threshold)
     return _mean(true, weight * positive)
 
 
+@deferred_when_traced
 def recall(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
     """The share of true labels whose predictions are above `threshold`."""
     true, positive, weight = _decisions(labels, predictions, weights, threshold)
     return _mean(positive, weight * true)
 
 
+@deferred_when_traced
 def mean_absolute_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The mean distance between labels and predictions."""
     return _mean(_errors(labels, predictions).abs(), weights)
 
 
+@deferred_when_traced
 def mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The mean squared distance between labels and predictions."""
     return _mean(_errors(labels, predictions).square(), weights)
 
 
+@deferred_when_traced
 def root_mean_squared_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The root of the mean squared error of all rows."""
     return _mean(_errors(labels, predictions).square(), weights, _root_of_ratio)

@@ -9,9 +9,9 @@ from torchest.state.train_state import TrainState
 from torchest.step.compiled.backends import CudaGraphs, WholeStep
 from torchest.step.compiled.cuda_graph import Cuda
 from torchest.step.compiled.traced_step import GuardedStep, ReadyMadeStep
-from torchest.step.options import StepOptions
 from torchest.step.reducer import Reducer
 from torchest.step.shortcut import ReadyMadeModelFn, Shortcut
+from torchest.step.step_options import StepOptions
 
 _SMALL_MODEL = 2**22  # dense parameters. A larger model's time goes to its kernels.
 

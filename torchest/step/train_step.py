@@ -9,15 +9,16 @@ import torch
 from torchest.core.errors import ModelFnError, suggest
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys, loss_weight
 from torchest.core.model_fn import ModelFnModule, check_ownership, graph_nodes
+from torchest.core.phases import phase
 from torchest.optim.fused import fast_optimizer_step
 from torchest.state.train_state import TrainState
 from torchest.step.gradients import backward_zeros, clip_norm_, gradients_of, scale_
 from torchest.step.local_batch import LocalBatch
 from torchest.step.micro_batches import MicroBatch, MicroBatcher
-from torchest.step.nan_guard import CHECK_STEPS, DeviceNanGuard
-from torchest.step.options import StepOptions
+from torchest.step.nan_guard import CHECK_STEPS, guard_for
 from torchest.step.reducer import Forward, LossTotals, Reducer, StepFlags
 from torchest.step.shortcut_choice import choose_shortcuts
+from torchest.step.step_options import StepOptions
 
 # Stands in for a step's weight when replicas cannot know it beforehand. It is near enough to keep
 # fp16 gradients in range, and dividing by a power of two is exact.
@@ -31,7 +32,7 @@ class StepResult(NamedTuple):
 
     Attributes:
         loss: The loss of all the rows that the gradients come from. It is a float, or a tensor if
-            a `DeviceNanGuard` keeps a NaN from being applied.
+            a `DeviceNanGuard` keeps a NaN from being saved.
         optimize: The optimizers that are to step.
         spec: This replica's last `EstimatorSpec`, or None if it had no rows.
         curves: Further numbers for TensorBoard.
@@ -67,11 +68,7 @@ class TrainStep:
         self._checked: set[tuple[str, ...]] = set()
         self._is_reentrant = False  # whether backward nests, as in reentrant checkpointing
         self._attempts = 0
-        self._guard: DeviceNanGuard | None = None
-        optimizers = state.optimizers.values()
-        can_defer = reducer.is_local and not (state.scaler or state.lr_schedulers.needs_loss)
-        if options.fast_paths and can_defer and DeviceNanGuard.can_guard(optimizers, self._device):
-            self._guard = DeviceNanGuard(optimizers, self._device, state.step)
+        self._guard = guard_for(state, self._device, options) if reducer.is_local else None
 
     def backward(self, batch: LocalBatch | None, template: Any = None) -> LossTotals:
         """Runs forward and backward on each micro-batch. `template` is a batch of no rows."""
@@ -104,7 +101,8 @@ class TrainStep:
         """Sums the gradients, `totals` and `flags` over the replicas."""
         if self._checks.has_news:
             flags = flags._replace(has_findings=True)
-        reduced = self._reducer.reduce(totals, flags)
+        with phase("reduction"):
+            reduced = self._reducer.reduce(totals, flags)
         if reduced.has_findings:
             self._checks.report()
         return reduced
@@ -174,7 +172,8 @@ class TrainStep:
         self, forward: Forward, micro_batch: MicroBatch, totals: LossTotals, inspect: bool
     ) -> None:
         (features, labels, rows), nominal = micro_batch, totals.nominal_weight
-        spec = forward(features, labels, ModeKeys.TRAIN, self._state.step)
+        with phase("forward"):
+            spec = forward(features, labels, ModeKeys.TRAIN, self._state.step)
         loss: Any = spec.loss
         # The other replicas' gradients for our rows arrive in the collectives' backward pass.
         roots = self._batcher.take_collectives()
@@ -203,7 +202,8 @@ class TrainStep:
             scaled, scaler = loss if share == 1 else loss * share, self._state.scaler
             roots.insert(0, scaler.scale(scaled) if scaler else scaled)
         if roots:
-            torch.autograd.backward(roots)
+            with phase("backward"):
+                torch.autograd.backward(roots)
         self._add_loss(spec, weight, totals)
 
     def _count(self, spec: EstimatorSpec, micro_batch: MicroBatch, totals: LossTotals) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchest.core.torch_internals import uncompiled
-from torchest.core.tracing import is_traced, postpone
+from torchest.core.whole_graph import is_traced, postpone
 from torchest.summary import values
 
 

@@ -12,6 +12,7 @@ from torchest.checkpoint.retention import Retention
 from torchest.checkpoint.saver import Saver
 from torchest.checkpoint.snapshot import Snapshot
 from torchest.core import progress
+from torchest.core.phases import phase
 from torchest.estimator.hooks import Run
 from torchest.estimator.run_config import (
     saves_checkpoints,
@@ -87,8 +88,20 @@ class CheckpointManager:
 
     def save(self, tensors: bool = False) -> None:
         """Saves this step. If it was saved before, only its state is written, unless `tensors`."""
-        if not self._enabled:
-            return
+        if self._enabled:
+            with phase("saving"):
+                self._save(tensors)
+
+    def end(self) -> None:
+        """Waits for the last checkpoint."""
+        self._saver.wait()
+        self._tell("end", self._run, self._run.global_step)
+
+    def close(self) -> None:
+        """Lets a write in flight finish."""
+        self._saver.close()
+
+    def _save(self, tensors: bool) -> None:
         step, is_new = self._run.global_step, self._run.global_step != self._saved_step
         if is_new and self._announced_step != step:  # a fault may make it try again
             self._announced_step = step
@@ -108,15 +121,6 @@ class CheckpointManager:
         if self._listeners and is_new:
             self._saver.wait()
             self._tell("after_save", self._run, step)
-
-    def end(self) -> None:
-        """Waits for the last checkpoint."""
-        self._saver.wait()
-        self._tell("end", self._run, self._run.global_step)
-
-    def close(self) -> None:
-        """Lets a write in flight finish."""
-        self._saver.close()
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for listener in self._listeners:

@@ -10,6 +10,7 @@ from torchest.checkpoint.snapshot import Snapshot
 from torchest.core import progress, seeds
 from torchest.core.checksums import tensor_checksums
 from torchest.core.estimator_spec import ModeKeys
+from torchest.core.phases import phase
 from torchest.distribute.engine import ControlFlags, EngineSetup, StepDecision, StopReason
 from torchest.distribute.replica import Replica
 from torchest.distribute.runtime import Runtime
@@ -171,7 +172,8 @@ class TrainLoop:
         progress.tick()
         if self._checkpoints.is_due():
             control.checkpoint = True
-        batch = engine.next_batch(control)
+        with phase("input"):
+            batch = engine.next_batch(control)
         run.global_step, run.epoch = state.step, engine.epoch
         self._seed_step()
         summaries = self._reporter.start_step(state.step + 1, run.optimizers)
@@ -189,7 +191,8 @@ class TrainLoop:
                     raise nan_loss_error(result.loss, state.step + 1, cause)
                 run.spec, run.loss = result.spec, result.loss
                 hooks.before_update()
-                engine.apply(result._replace(optimize=()) if self._job.dry else result)
+                with phase("update"):
+                    engine.apply(result._replace(optimize=()) if self._job.dry else result)
                 run.global_step = state.step
                 hooks.after_step()
                 self._reporter.end_step(state.step, result, summaries)
@@ -265,7 +268,7 @@ class TrainLoop:
         state, evaluator = self._state, self._job.evaluator
         if evaluator is None or not (final or state.call.last_evaluated < self._run.global_step):
             return
-        with evaluation_weights(state.optimizers.values()):
+        with phase("evaluation"), evaluation_weights(state.optimizers.values()):
             evaluations = evaluator(self._eval_target(), final, state.call.last_evaluated)
         if not evaluations:
             return

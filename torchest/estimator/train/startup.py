@@ -26,7 +26,7 @@ from torchest.estimator.train.resume import ResumePlan, plan_resume
 from torchest.estimator.train.training_job import TrainingJob
 from torchest.state.call_state import Phase, TrainLimits
 from torchest.state.hook_state import HookState
-from torchest.step.options import StepOptions
+from torchest.step.step_options import StepOptions
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +106,7 @@ def _build_state(
             config.clip_grad_norm,
             config.micro_batch_size,
             config.cuda_graphs,
+            config.gpu_fast_paths,
             may_update_early=not (job.dry or overrides(job.hooks, "before_update")),
         ),
         inputs=inputs,

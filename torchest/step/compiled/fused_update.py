@@ -15,7 +15,7 @@ from torchest.step.compiled.joint import Joint
 _LARGEST_TABLE = 2**18
 
 
-class _Member(NamedTuple):
+class _Updated(NamedTuple):
     """A parameter that is updated: its gradient's number, its group's, and its slots' names."""
 
     gradient: int
@@ -33,7 +33,7 @@ class FusedUpdate:
         steps = [bare_step(o) if type(o) in RULES else None for o in optimizers]
         self._are_unhooked = [step[1] if step else lambda: False for step in steps]
         self._layout: Any = None
-        self._members: list[_Member] | None = None
+        self._members: list[_Updated] | None = None
         self._settings: list[Any] = []
         self._numbers = torch.empty(0)
         self._key: Hashable = None
@@ -115,7 +115,7 @@ class FusedUpdate:
         self._numbers = torch.tensor(values, dtype=torch.float64)
 
 
-def _members(joint: Joint, weights: list[Tensor], groups: list[Any]) -> list[_Member] | None:
+def _members(joint: Joint, weights: list[Tensor], groups: list[Any]) -> list[_Updated] | None:
     numbers, found = {id(weight): number for number, weight in enumerate(weights)}, []
     for index, (optimizer, group) in enumerate(groups):
         rule = RULES[type(optimizer)]
@@ -126,6 +126,6 @@ def _members(joint: Joint, weights: list[Tensor], groups: list[Any]) -> list[_Me
             if is_sparse and not (rule.takes_sparse and weight.numel() <= _LARGEST_TABLE):
                 return None
             slots = tuple(rule.first_state(group, torch.empty(0)))
-            found.append(_Member(number, index, rule, slots, optimizer.state))
+            found.append(_Updated(number, index, rule, slots, optimizer.state))
     is_plain = all(weight.dtype in (torch.float32, torch.float64) for weight in weights)
     return found if is_plain and len({m.gradient for m in found}) == len(found) else None

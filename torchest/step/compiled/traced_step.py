@@ -13,8 +13,9 @@ from torch import Tensor
 
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import ModelFnModule
+from torchest.core.phases import phase
 from torchest.core.torch_internals import watch_hooks, watch_modules
-from torchest.core.tracing import whole_graph
+from torchest.core.whole_graph import whole_graph
 from torchest.step.compiled.joint import Graph, UntraceableError
 from torchest.step.compiled.program import MOST_GRAPHS, Program, first_line
 from torchest.step.shortcut import AsTensors, Shortcut
@@ -55,7 +56,8 @@ class TracedStep(Shortcut):
             return None
         self._running = None
         try:
-            spec = self._run(features, labels)
+            with phase("compiled step"):
+                spec = self._run(features, labels)
         except UntraceableError as error:
             self._give_up(str(error))
             return None

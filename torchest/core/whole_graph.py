@@ -9,11 +9,11 @@ import torch
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-class _State(threading.local):
+class _Postponed(threading.local):
     postponed: list[Call] | None = None
 
 
-_state = _State()
+_state = _Postponed()
 
 
 class whole_graph:

@@ -15,4 +15,5 @@ class StepOptions(NamedTuple):
     clip_grad_norm: float | None = None
     micro_batch_size: int | None = None
     cuda_graphs: bool = False
+    gpu_fast_paths: bool = False
     may_update_early: bool = False
