@@ -42,15 +42,26 @@ def _census_sides(make):
 
 
 def census(stack, rounds):
-    for batch, epochs, target in ((40, 5, 1.5), (512, 30, 1.2)):
+    for batch, epochs, target in ((40, 5, 2), (512, 30, 3)):
         arguments = _folders(stack), batch, epochs
         sides = _census_sides(lambda name, own=arguments: warm(stack, name, *own, threads=CORES))
         compare(f"Census at batch {batch}", "examples/s", sides, (">=", target), rounds)
 
 
+def compiled(stack, rounds):
+    """Both sides in their steady state, which for torchest begins when it has compiled."""
+    sides = {"tuned by hand": warm(stack, "mlp.tuned"), "torchest": warm(stack, "ours.compiled")}
+    compare("Small MLP with compile=True", "ms per step", sides, ("<=", 0.6), rounds)
+    names = {"tf.estimator": "tf_estimator.census", "torchest": "ours.compiled_census"}
+    sides = {
+        k: warm(stack, name, _folders(stack), 40, 5, threads=CORES) for k, name in names.items()
+    }
+    compare("Census at batch 40 with compile=True", "steps/s", sides, (">=", 4), rounds)
+
+
 def process(stack, rounds):
     sides = _census_sides(lambda name: cold(name, _folders(stack), 40, 5, threads=CORES))
-    compare("Census, the whole process", "seconds", sides, ("<=", 0.65), rounds)
+    compare("Census, the whole process", "seconds", sides, ("<=", 0.5), rounds)
 
 
 def checkpoint(stack, rounds):
@@ -72,10 +83,22 @@ def start(stack, rounds):
 
 def memory(stack, rounds):
     sides = {"hand-written": cold("mlp.usual"), "torchest": cold("ours.without_checkpoints")}
-    compare("Small MLP without checkpoints", "peak MB", sides, ("<=", 1.15), min(rounds, 3))
+    compare("Small MLP without checkpoints", "peak MB", sides, ("<=", 1.1), min(rounds, 3))
 
 
-COMPARISONS = [loader, dataset, replicas, census, process, cluster, checkpoint, start, memory, gpu]
+COMPARISONS = [
+    loader,
+    dataset,
+    replicas,
+    census,
+    compiled,
+    process,
+    cluster,
+    checkpoint,
+    start,
+    memory,
+    gpu,
+]
 
 if __name__ == "__main__":
     by_name = {comparison.__name__: comparison for comparison in COMPARISONS}
@@ -86,7 +109,9 @@ if __name__ == "__main__":
     if unknown := set(arguments.names) - by_name.keys():
         parser.error(f"There is no comparison {unknown.pop()}. Choose from {', '.join(by_name)}.")
     chosen = arguments.names or by_name
-    if {"census", "process", "cluster"} & set(chosen) and "TORCHEST_CENSUS_DIR" not in os.environ:
+    if {"census", "compiled", "process", "cluster"} & set(
+        chosen
+    ) and "TORCHEST_CENSUS_DIR" not in os.environ:
         parser.error("Set TORCHEST_CENSUS_DIR to a folder that holds adult.data and adult.test.")
     compileall.compile_dir("torchest", quiet=1)  # as pip has done for every other side
     for name in chosen:

@@ -26,9 +26,13 @@ class Rate(te.Hook):
 
     first = None
 
+    def __init__(self, first_step=1):
+        self.first_step = first_step
+
     def after_step(self, run):
         self.last = run.global_step, time.perf_counter()
-        self.first = self.first or self.last
+        if self.first is None and run.global_step >= self.first_step:
+            self.first = self.last
 
     def end(self, run):
         self.steps_per_second = (self.last[0] - self.first[0]) / (self.last[1] - self.first[1])
@@ -58,6 +62,11 @@ def on_loader(size=mlp.SMALL):
 
 def on_dataset():
     return _train(mlp.SMALL, _dataset, train_distribute=te.distribute.OneDeviceStrategy("cpu"))
+
+
+def compiled():
+    figures = _train(mlp.SMALL, _dataset, [rate := Rate()], compile=True)
+    return {**figures, "ms per step": 1000 / rate.steps_per_second}
 
 
 def without_checkpoints():
@@ -129,15 +138,20 @@ def stall_of_torch_save():
         return {"ms": 1000 * (time.perf_counter() - began), "learned": float(state["1"].mean())}
 
 
-def census(folder, batch_size, epochs):
+def compiled_census(folder, batch_size, epochs):
+    """The first pass is not timed, since its last batch is shorter and is compiled too."""
+    return census(folder, batch_size, epochs, ["run.compile=true"], -(-32561 // batch_size))
+
+
+def census(folder, batch_size, epochs, settings=(), first_step=1):
     """Under a TF_CONFIG too. Its seconds include reading and encoding the CSV file."""
     from torchest.cli.job import Job
 
     data = f"estimator.params.data_dir={os.environ['TORCHEST_CENSUS_DIR']}"
     overrides = [data, f"estimator.params.batch_size={batch_size}", f"run.model_dir={folder}"]
-    job = Job("configs/census.yaml", overrides)
+    job = Job("configs/census.yaml", [*overrides, *settings])
     began = time.perf_counter()
-    job.estimator.train(job.train_spec.input_fn, [rate := Rate()], epochs=epochs)
+    job.estimator.train(job.train_spec.input_fn, [rate := Rate(first_step)], epochs=epochs)
     seconds = time.perf_counter() - began
     if not job.config.is_chief:
         return {}

@@ -211,3 +211,27 @@ def test_the_installed_command_runs_a_job(job):
     assert done.returncode == 0, done.stderr
     assert last_line(done.stdout) == {"global_step": 3}
     assert te.load_variable(job.parent / "out", "global_step") == 3
+
+
+def test_a_profile_names_each_part_and_leaves_the_job_as_it_is(tmp_path, run):
+    profiled = run(DIGITS, f"run.model_dir={tmp_path}/a", "train.max_steps=40", "--profile")
+    assert (
+        profiled.stdout == run(DIGITS, f"run.model_dir={tmp_path}/b", "train.max_steps=40").stdout
+    )
+    assert toy.saved_steps(tmp_path / "a") == toy.saved_steps(tmp_path / "b")
+    events = json.loads((tmp_path / "a/profile/trace.json").read_text())["traceEvents"]
+    names = [event["name"] for event in events if event.get("cat") == "user_annotation"]
+    steps = ["input", "forward", "backward", "reduction", "update"]
+    assert [names.count(name) for name in (*steps, "saving")] == [10] * 5 + [1]
+    assert "hooks" in names
+    shares = dict(re.findall(r"^  (\w+) .* ms +([\d.]+)%$", profiled.stderr, re.MULTILINE))
+    assert list(shares) == [*steps, "hooks", "saving", "other"]
+    assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5)
+
+
+def test_a_job_of_few_steps_is_profiled_with_its_last_checkpoint(tmp_path, run):
+    ran = run(
+        DIGITS, f"run.model_dir={tmp_path}/a", "train.max_steps=3", "strategy=auto", "--profile"
+    )
+    assert "The mean of 2 steps" in ran.stderr
+    assert '"saving"' in (tmp_path / "a/profile/trace.json").read_text()

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchest as te
 from tests.support import toy
+from tests.support.pretend_gpu import DEVICE
 from torchest.distribute.strategy import runtime_of
 from torchest.optim.fused import fast_optimizer_step
 from torchest.step import nan_guard
@@ -161,3 +162,31 @@ def test_only_small_steps_of_a_ready_made_estimator_are_taken_on_one_thread(tmp_
     assert threads == [1, 1, 2, 1, 1, 2, 1, 2]  # with an evaluation after steps 2, 4 and 5
     assert set(always) == set(trained("c", [2000, 2000])[1]) == {2}
     toy.assert_close(fast, plain)
+
+
+def on_pretend_gpu(folder, monkeypatch, model_fn, **settings):
+    monkeypatch.setattr(nan_guard, "DEFERRING_DEVICES", (DEVICE.type,))
+    strategy = te.distribute.OneDeviceStrategy(DEVICE)
+    return toy.estimator(folder, None, model_fn, train_distribute=strategy, **settings)
+
+
+@pytest.mark.parametrize(("is_on", "waits"), [(True, 0), (False, 10)])
+def test_a_step_of_any_optimizer_waits_for_no_gpu(tmp_path, monkeypatch, pretend_gpu, is_on, waits):
+    counts = []
+    looks = [toy.At(step, lambda run: counts.append(len(pretend_gpu.waits))) for step in (5, 15)]
+    settings = {"gpu_fast_paths": is_on, "clip_grad_norm": 1.0}
+    estimator = on_pretend_gpu(tmp_path, monkeypatch, toy.model_fn, **settings)
+    estimator.train(toy.endless, looks, 20)
+    assert counts[1] - counts[0] == waits
+
+
+def test_a_nan_that_no_optimizer_can_skip_is_never_saved(tmp_path, monkeypatch, pretend_gpu):
+    def model_fn(features, labels, mode, model, global_step):
+        spec = toy.model_fn(features, labels, mode, model)
+        spec.loss = spec.loss * (float("nan") if global_step == 4 else 1)
+        return spec
+
+    settings = {"gpu_fast_paths": True, "save_checkpoints_steps": 3}
+    with pytest.raises(te.NanLossDuringTrainingError, match="nan in step 5, so nothing from that"):
+        on_pretend_gpu(tmp_path, monkeypatch, model_fn, **settings).train(toy.endless, steps=20)
+    assert toy.saved_steps(tmp_path) == [0, 3]

@@ -62,7 +62,7 @@ class CollectedRows(Metric):
         return self.finish(*map(_concatenate, zip(*ordered, strict=True)))
 
 
-class Deferred(Metric):
+class DeferredMetric(Metric):
     """A call of a metric function, which is made when its result is needed."""
 
     def __init__(
@@ -92,7 +92,9 @@ def deferred_when_traced(fn: Callable[P, Metric]) -> Callable[P, Metric]:
     def metric(*args: P.args, **keywords: P.kwargs) -> Metric:
         if not is_traced():
             return fn(*args, **keywords)
-        return Deferred(fn, [frozen(a) for a in args], {k: frozen(v) for k, v in keywords.items()})
+        return DeferredMetric(
+            fn, [frozen(a) for a in args], {k: frozen(v) for k, v in keywords.items()}
+        )
 
     return metric
 
