@@ -13,9 +13,10 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from torchest.cluster.transport import addresses
+from torchest.cluster.transport import addresses, messages
 from torchest.cluster.transport.addresses import Address
 from torchest.cluster.transport.rpc import THREADS, Handler, Peer, RpcCall, Transport
 from torchest.core.errors import PeerLostError, TorchestError
@@ -25,6 +26,7 @@ R = TypeVar("R")
 
 _MAX_LINKS = 32767
 _ROUNDING_SECS = 0.01  # torch keeps its deadlines in whole milliseconds
+_OWN_TENSOR_BYTES = 2**18  # torch sends each tensor apart, which costs more than a small copy
 
 _lock = threading.Lock()
 _agent: Any = None
@@ -56,12 +58,21 @@ class TorchRpc(Transport):
         return _RpcPeer(name, url, timeout)
 
 
-def _answer(*call: Any) -> tuple[bool, Any]:
+def _encode(value: Any) -> tuple[Any, ...]:
+    pickled, *large = messages.encode(value, _OWN_TENSOR_BYTES)
+    return pickled, *[torch.frombuffer(data, dtype=torch.uint8) for data in large]
+
+
+def _decode(pickled: bytes, *large: torch.Tensor) -> Any:
+    return messages.decode([pickled, *[data.numpy() for data in large]])
+
+
+def _answer(*call: Any) -> tuple[Any, ...]:
     # An exception that torch carried back could not be told from a broken connection.
     try:
-        return True, _handler(RpcCall(*call))
+        return _encode((True, _handler(RpcCall(*_decode(*call)))))
     except TorchestError as error:
-        return False, error
+        return _encode((False, error))
 
 
 class _RpcPeer(Peer):
@@ -76,18 +87,18 @@ class _RpcPeer(Peer):
 
     def send(self, call: RpcCall[R]) -> Callable[[], R]:
         deadline = time.monotonic() + self._timeout - _ROUNDING_SECS
+        message = _encode((*vars(call).values(),))
         try:
-            future = dist.rpc.rpc_async(
-                self._info, _answer, (*vars(call).values(),), None, self._timeout
-            )
+            future = dist.rpc.rpc_async(self._info, _answer, message, None, self._timeout)
         except RuntimeError:
             raise self._lost(silent=False) from None
 
         def result() -> R:
             try:
-                succeeded, value = future.wait()
+                reply = future.wait()
             except RuntimeError:
                 raise self._lost(silent=time.monotonic() >= deadline) from None
+            succeeded, value = _decode(*reply)
             if not succeeded:
                 raise value
             return value
