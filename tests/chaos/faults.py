@@ -157,7 +157,8 @@ def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):
     report = report or Report()
     folder.mkdir(parents=True)
     model_dir = f"s3://bucket/{strategy}-{seed}" if s3 else str(folder / "run")
-    job = Job(folder, model_dir, strategy, STEPS_PER_STRIKE[strategy] * rounds + SPARE_STEPS, 0.05)
+    steps = STEPS_PER_STRIKE[strategy] * rounds + SPARE_STEPS
+    job = Job(folder, model_dir, strategy, steps, 0.05, runs_ahead=seed % 2 == 0)
     hosts = [f"{role}:{n}" for role, count in CLUSTERS[strategy].items() for n in range(count)]
     with contextlib.ExitStack() as stack:
         if network := lossy and LossyNetwork.if_possible(hosts):

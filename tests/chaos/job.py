@@ -64,6 +64,7 @@ class Job:
     strategy: str
     steps: int
     pause: float
+    runs_ahead: bool = False
 
     def mark(self, event):
         (self.folder / event).write_text("")
@@ -110,6 +111,8 @@ class Job:
             os.environ["CHAOS_SERVER"] = str(self.notes(name).path)
 
         class Pace(te.Hook):
+            _only_counts_steps = job.runs_ahead
+
             def after_step(self, run):
                 size = te.distribute.get_strategy().num_replicas_in_sync
                 job.notes(name).add([run.global_step, time.time(), os.getpid(), size])

@@ -17,6 +17,7 @@ class ProgressBar(Hook):
     """Shows the step, the loss, the speed and the time left."""
 
     run_on_all_workers = False
+    _only_counts_steps = True
 
     def __init__(self) -> None:
         self._bar: Any = None

@@ -106,6 +106,7 @@ class Hook:
     run_on_all_workers: bool = True
     needs_synchronous_steps: bool = False
     _recovers_state = False  # whether `begin` makes up for all that came after a checkpoint
+    _only_counts_steps = False  # whether it reads nothing of a step but its number and its loss
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -137,6 +138,11 @@ class Hook:
     def _stops_at(self, first_step: int) -> int | None:
         """The step at which it ends a call that began at `first_step`, if it knows beforehand."""
         return None
+
+    @property
+    def _watches_steps(self) -> bool:
+        """Whether it is called at every step, and may then read the weights or make a request."""
+        return not self._only_counts_steps and any(_methods([self], name) for name in _PER_STEP)
 
     def _close(self) -> None:
         """Called when training has ended, even with an error."""

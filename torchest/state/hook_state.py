@@ -21,9 +21,14 @@ _NOT_BUILT_YET = (AttributeError, KeyError, TypeError)
 
 
 class HookState:
-    """The state of those of `hooks` that are `active` on this replica."""
+    """The state of those of `hooks` that are `active` on this replica.
+
+    Attributes:
+        watch_steps: Whether a hook on any replica may read the weights or make a request in a step.
+    """
 
     def __init__(self, hooks: Sequence[Any] = (), active: Collection[Any] = ()) -> None:
+        self.watch_steps = any(getattr(hook, "_watches_steps", True) for hook in hooks)
         self._hooks: dict[str, Any] = {}
         self._loaded: dict[str, tuple[Any, dict[str, tuple[bool, int]] | None]] = {}
         seen: Counter[str] = Counter()

@@ -22,6 +22,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute import context
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.placement import Placement
+from torchest.distribute.parameter_server.server.dispatcher import Ticket
 from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
 )
@@ -127,9 +128,11 @@ class SharedModel:
         (serial, floor), process.serial = process.serial, None
         model, optimizers, client = self._local()
         model.zero_grad()
+        client.pull()
         client.begin_step()
-        yield self.pull()
-        client.push(serial, floor, list(optimizers), client.row_gradients())
+        yield model
+        client.check_unedited()
+        client.push(Ticket(serial, serial, floor), list(optimizers), client.row_gradients())()
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's state, with its tables fetched whole."""

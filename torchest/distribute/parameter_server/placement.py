@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
+from torchest.core.torch_internals import foreach
 from torchest.data.source import Partition
 from torchest.nn.embedding import sparse_tables
 from torchest.state.optimizer_state import hyperparameters
@@ -180,3 +181,8 @@ class FlatLayout:
             for i, piece in zip(group, flat.split_with_sizes(sizes), strict=True):
                 views[i] = piece.view(self.parameters[i].shape)
         return [views[i] for i in range(len(views))]
+
+    def copy_out(self, flats: Sequence[torch.Tensor], tensors: list[nn.Parameter]) -> None:
+        """The reverse of `join`."""
+        with torch.no_grad():
+            foreach("copy_", tensors, self.split([flat.to(tensors[0].device) for flat in flats]))

@@ -1,8 +1,9 @@
 """Who takes which step on which batch. The first server runs this; it does no input or output.
 
-A worker with a batch in hand claims a ticket, which is thereby bound to that batch. It pushes its
-gradients to every server under the ticket, and confirms it with its next claim. A server applies
-each ticket at most once.
+A worker claims a ticket for each batch that it has in hand, and the ticket is thereby bound to that
+batch. It pushes its gradients to the servers under the ticket, and confirms it with a later claim.
+A server applies each ticket at most once. A worker pushes under its next ticket only when every
+server has accepted the last, so the batches of a shard are applied in their order.
 
 When a worker falls silent, its tickets are in doubt. Another worker fences each on every server,
 so that a late push is refused, and reports how many servers had applied it:
@@ -21,7 +22,7 @@ import heapq
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 # Taking a live worker for dead costs at most one step's work, so this can be short.
 SUSPECT_SECS = 3.0
 _MAX_GAP_SECS = 1.0  # a longer time without any call may be this server's own fault
+_WATCH_SECS = 0.05  # between two looks at all workers, so that a claim's cost ignores their number
 
 
 class Ticket(NamedTuple):
@@ -66,21 +68,23 @@ class Claim(NamedTuple):
 
     Attributes:
         epoch: The pass that it is reading.
-        batch: The batch that it wants a ticket for, if it has one.
-        confirms: The serial of a ticket that all servers have applied.
-        returns: A ticket that it would rather not use.
-        end: The first position that does not exist, if it has run out of input.
-        wants_lease: Whether to send the position of another global batch along.
+        batches: The batches that it wants tickets for, in the order that it will take them.
+        confirms: The serials of tickets that all servers have applied, in their order.
+        returns: Tickets that it would rather not use. Theirs are the first of `batches`.
+        end: The first position that does not exist, if it has come to that.
+        leases: How many positions of further global batches to send along.
+        holds: Whether it has other tickets still to use.
         stop, checkpoint, preempt: Its requests.
         resumes: From the chief: the checkpoint is taken, and these are the optimizers' settings.
     """
 
     epoch: int
-    batch: HeldBatch | None
-    confirms: int | None = None
-    returns: Ticket | None = None
+    batches: Sequence[HeldBatch]
+    confirms: Sequence[int] = ()
+    returns: Sequence[Ticket] = ()
     end: int | None = None
-    wants_lease: bool = False
+    leases: int = 0
+    holds: bool = False
     stop: bool = False
     checkpoint: bool = False
     preempt: bool = False
@@ -91,8 +95,8 @@ class ClaimReply(NamedTuple):
     """The reply to a `Claim`.
 
     Attributes:
-        ticket: The step to take, if there is one.
-        lease: A global batch to load.
+        tickets: The steps to take, for as many of the first `batches` as can have one.
+        leases: Global batches to load.
         step: The steps that are confirmed.
         epoch: The current pass.
         has_leases: Whether global batches are waiting to be taken.
@@ -103,8 +107,8 @@ class ClaimReply(NamedTuple):
         redo: The worker must forget its batches, and read the one at this position next.
     """
 
-    ticket: Ticket | None = None
-    lease: int | None = None
+    tickets: Sequence[Ticket] = ()
+    leases: Sequence[int] = ()
     step: int = 0
     epoch: int = 0
     has_leases: bool = False
@@ -137,7 +141,7 @@ class _OpenTicket:
     ticket: Ticket
     rank: int
     batch: HeldBatch
-    overlaps: int  # how many other tickets have been out beside it
+    overlaps: int = 0  # how many other tickets have been out beside it, if staleness is bounded
     standing: _Standing = _Standing.HELD
     is_reissued: bool = False  # such a ticket cannot be handed back
 
@@ -160,6 +164,7 @@ class Dispatcher:
         self._settings: Any = None
         self._plan, self._names, self._timeouts = plan, names, timeouts
         self._detector = FailureDetector(SUSPECT_SECS, _MAX_GAP_SECS, clock)
+        self._clock, self._next_watch = clock, -float("inf")
         self._max_staleness = max_staleness
         self._sharded, self._cursors = position.sharded, position.cursors
         self._members: dict[int, _Member] = {}
@@ -168,6 +173,7 @@ class Dispatcher:
         self._limit = self._next_limit()
         self._wish: StopReason | None = None
         self._open: dict[int, _OpenTicket] = {}  # by serial
+        self._orphans: dict[int, _OpenTicket] = {}  # those among them that are not held
         self._unused: list[Ticket] = []  # a heap of those that no server has applied or will
         self._queue: dict[int, None] = {}  # who is waiting for the staleness bound, in order
         self._leased_to: int
@@ -252,28 +258,24 @@ class Dispatcher:
         elif any(applied):
             own.standing = _Standing.HALF_APPLIED
         else:
-            heapq.heappush(self._unused, self._open.pop(ticket.serial).ticket)
+            heapq.heappush(self._unused, self._close(ticket.serial).ticket)
             self._return_leases([] if self._sharded else [own.batch.position])
 
     def lease(self, rank: int, token: str, epoch: int) -> int | None:
         """The position of a global batch that no one else has, or None if there is none."""
-        if not self.beat(rank, token) or epoch != self.epoch or not self._has_leases():
-            return None
-        position = heapq.heappop(self._returned) if self._returned else next(self._fresh)
-        self._members[rank].leases.add(position)
-        self._leased_to = max(self._leased_to, position + 1)
-        return position
+        leases = self._lease(rank, epoch, 1) if self.beat(rank, token) else []
+        return leases[0] if leases else None
 
     def claim(self, rank: int, token: str, claim: Claim) -> ClaimReply:
-        """Takes in what a worker reports, and gives it a ticket if one is to be had."""
+        """Takes in what a worker reports, and gives it the tickets that are to be had."""
         if not self.beat(rank, token):
             return ClaimReply(evicted=True)
         member, self._opened = self._members[rank], True
-        if claim.confirms is not None:
-            self._confirm(claim.confirms)
+        for serial in claim.confirms:
+            self._confirm(serial)
         if claim.end is not None and claim.epoch == self.epoch:
-            member.exhausted, self._end = True, min(self._end, claim.end)
-        ticket = self._take_back(claim.returns)
+            member.exhausted, self._end = not claim.batches, min(self._end, claim.end)
+        tickets = self._take_back(claim.returns)
         if claim.resumes is not None and self.decision is not None:
             self.decision, self._settings = None, claim.resumes
             self._checkpoints_taken += 1
@@ -284,19 +286,18 @@ class Dispatcher:
             self._limit = self._issued
         self._watch()
         self._end_step()
-        is_free, redo = ticket is None and claim.epoch == self.epoch, None
-        if is_free and claim.batch is not None:
-            ticket = self._reissue(rank, claim.batch)
-        if is_free and ticket is None and not (claim.preempt and rank):  # such a worker is leaving
+        # A redo makes a worker forget its batches, so it must use up its tickets first.
+        is_busy = tickets or (claim.holds and self._orphans)
+        is_free, redo = not is_busy and claim.epoch == self.epoch, None
+        if is_free and not (claim.preempt and rank):  # such a worker is leaving
             redo = self._assign_redo(rank)
-        if is_free and ticket is None and redo is None and claim.batch is not None:
-            ticket = self._grant(rank, claim.batch)
+        if is_free and redo is None and claim.batches:
+            tickets = self._tickets_for(rank, claim.batches)
         else:
             self._queue.pop(rank, None)
-        lease = self.lease(rank, token, claim.epoch) if claim.wants_lease and redo is None else None
         return ClaimReply(
-            ticket,
-            lease,
+            tickets,
+            self._lease(rank, claim.epoch, claim.leases) if redo is None else [],
             self.step,
             self.epoch,
             self._has_leases(),
@@ -323,20 +324,41 @@ class Dispatcher:
             member.exhausted, member.leases = False, set()
 
     def _has_leases(self) -> bool:
-        self._returned = [position for position in self._returned if position < self._end]
+        if self._returned:
+            self._returned = [position for position in self._returned if position < self._end]
         return not self._sharded and (bool(self._returned) or self._leased_to < self._end)
 
-    def _with_standing(self, standing: _Standing) -> list[_OpenTicket]:
-        return [own for own in self._open.values() if own.standing is standing]
+    def _lease(self, rank: int, epoch: int, count: int) -> list[int]:
+        positions: list[int] = []
+        while len(positions) < count and epoch == self.epoch and self._has_leases():
+            positions.append(heapq.heappop(self._returned) if self._returned else next(self._fresh))
+            self._leased_to = max(self._leased_to, positions[-1] + 1)
+        self._members[rank].leases.update(positions)
+        return positions
 
-    def _grant(self, rank: int, batch: HeldBatch) -> Ticket | None:
+    def _with_standing(self, standing: _Standing) -> list[_OpenTicket]:
+        among = self._open if standing is _Standing.HELD else self._orphans
+        return [own for own in among.values() if own.standing is standing]
+
+    def _tickets_for(self, rank: int, batches: Sequence[HeldBatch]) -> list[Ticket]:
+        granted = []
+        for batch in batches:
+            if (own := self._reissue(rank, batch) or self._grant(rank, batch)) is None:
+                break
+            self._members[rank].leases.discard(batch.position)  # the ticket holds it now
+            granted.append(own.ticket)
+        floor = min([*self._open, *(ticket.serial for ticket in self._unused)], default=0)
+        return [Ticket(serial, step, floor, attempt) for serial, step, _, attempt in granted]
+
+    def _grant(self, rank: int, batch: HeldBatch) -> _OpenTicket | None:
         if self.decision is not None or not (self._unused or self._issued < self._limit):
             return None
-        held = self._with_standing(_Standing.HELD) + self._with_standing(_Standing.IN_DOUBT)
+        out = []
         if (bound := self._max_staleness) is not None:
             # A gradient is at most as stale as the number of tickets that were out beside it.
+            out = self._with_standing(_Standing.HELD) + self._with_standing(_Standing.IN_DOUBT)
             self._queue.setdefault(rank)
-            if next(iter(self._queue)) != rank or any(own.overlaps >= bound for own in held):
+            if next(iter(self._queue)) != rank or any(own.overlaps >= bound for own in out):
                 return None
             del self._queue[rank]
         if is_reissued := bool(self._unused):
@@ -344,28 +366,30 @@ class Dispatcher:
         else:
             ticket = Ticket(self._serial, self._issued)
             self._serial, self._issued = self._serial + 1, self._issued + 1
-        self._open[ticket.serial] = _OpenTicket(ticket, rank, batch, 0, is_reissued=is_reissued)
-        return self._hand_out(self._open[ticket.serial], rank, held)
+        own = self._open[ticket.serial] = _OpenTicket(ticket, rank, batch, is_reissued=is_reissued)
+        return self._overlapping(own, out)
 
-    def _reissue(self, rank: int, batch: HeldBatch) -> Ticket | None:
+    def _reissue(self, rank: int, batch: HeldBatch) -> _OpenTicket | None:
         """The half-applied ticket of `batch`, if there is one."""
-        for own in self._with_standing(_Standing.HALF_APPLIED):
+        for own in self._with_standing(_Standing.HALF_APPLIED) if self._orphans else ():
             if own.batch.position == batch.position and (own.rank == rank or not self._sharded):
-                own.is_reissued = True
-                return self._hand_out(own, rank, self._with_standing(_Standing.HELD))
+                out = self._with_standing(_Standing.HELD)
+                own.standing, own.rank, own.is_reissued = _Standing.HELD, rank, True
+                del self._orphans[own.ticket.serial]
+                self._queue.pop(rank, None)
+                return self._overlapping(own, out)
         return None
 
-    def _hand_out(self, own: _OpenTicket, rank: int, others: list[_OpenTicket]) -> Ticket:
+    def _overlapping(self, own: _OpenTicket, others: list[_OpenTicket]) -> _OpenTicket:
         for other in others:
             other.overlaps += 1
-        own.standing, own.rank, own.overlaps = _Standing.HELD, rank, len(others)
-        self._members[rank].leases.discard(own.batch.position)  # the ticket holds it now
-        floor = min([*self._open, *(ticket.serial for ticket in self._unused)])
-        return own.ticket._replace(floor=floor)
+        own.overlaps = len(others)
+        return own
 
     def _assign_redo(self, rank: int) -> int | None:
         """Has `rank` read a half-applied global batch, unless each has a worker already."""
-        waiting = [] if self._sharded else self._with_standing(_Standing.HALF_APPLIED)
+        if self._sharded or not (waiting := self._with_standing(_Standing.HALF_APPLIED)):
+            return None
         owners = {p: r for r, member in self._members.items() for p in member.leases}
         positions = [own.batch.position for own in waiting]
         free = [position for position in positions if position not in owners]
@@ -380,20 +404,24 @@ class Dispatcher:
         bound = {own.batch.position for own in self._open.values()}
         self._returned = sorted({*self._returned, *positions} - bound)
 
-    def _take_back(self, ticket: Ticket | None) -> Ticket | None:
-        """Takes an unused ticket back, unless that would leave a gap: then it must be used."""
-        if ticket is None or ticket.serial != self._serial - 1:
-            return ticket
-        if (own := self._open[ticket.serial]).is_reissued:
-            return ticket
-        if not self._sharded:
-            self._members[own.rank].leases.add(own.batch.position)
-        del self._open[ticket.serial]
-        self._serial, self._issued = self._serial - 1, self._issued - 1
-        return None
+    def _take_back(self, tickets: Sequence[Ticket]) -> list[Ticket]:
+        """Takes unused tickets back. Returns those that would leave a gap, and must be used."""
+        kept = list(tickets)
+        while kept and kept[-1].serial == self._serial - 1:
+            if (own := self._open[self._serial - 1]).is_reissued:
+                break
+            if not self._sharded:
+                self._members[own.rank].leases.add(own.batch.position)
+            self._close(kept.pop().serial)
+            self._serial, self._issued = self._serial - 1, self._issued - 1
+        return kept
+
+    def _close(self, serial: int) -> _OpenTicket:
+        self._orphans.pop(serial, None)
+        return self._open.pop(serial)
 
     def _confirm(self, serial: int) -> None:
-        own = self._open.pop(serial)
+        own = self._close(serial)
         if own.batch.cursor is not None:
             self._cursors[own.rank] = own.batch.cursor
             return
@@ -407,12 +435,14 @@ class Dispatcher:
         member = self._members[rank]
         for own in self._with_standing(_Standing.HELD):
             if own.rank == rank:
-                own.standing = _Standing.IN_DOUBT
+                own.standing, self._orphans[own.ticket.serial] = _Standing.IN_DOUBT, own
         self._return_leases(member.leases)
         member.token, member.leases = None, set()
         self._queue.clear()
 
     def _watch(self) -> None:
+        if (now := self._clock()) < self._next_watch:
+            return
         detector, timeouts = self._detector, self._timeouts
         for rank, member in self._members.items():
             if member.token is not None and detector.is_dead(rank, member.patience):
@@ -420,6 +450,7 @@ class Dispatcher:
                 self._evict(rank)
         if 0 in self._members and detector.is_dead(0, timeouts.startup + timeouts.silence):
             raise AbsentPeerError(f"{self._name(0)} is gone, and has not been started again.")
+        self._next_watch = now + _WATCH_SECS
         for own in self._with_standing(_Standing.HALF_APPLIED) if self._sharded else ():
             if self._has_given_up_on(own.rank):
                 logger.warning(

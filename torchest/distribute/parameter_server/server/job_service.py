@@ -70,7 +70,7 @@ class JobService:
             _, dispatcher = self._running(key)
             before = dispatcher.step, dispatcher.epoch, dispatcher.decision
             reply = dispatcher.claim(rank, token, claim)
-            if reply.ticket or before != (reply.step, reply.epoch, reply.decision):
+            if reply.tickets or before != (reply.step, reply.epoch, reply.decision):
                 self._changed.notify_all()
             elif waits and not (rank == 0 and reply.decision):
                 self._changed.wait(_HOLD_SECS)

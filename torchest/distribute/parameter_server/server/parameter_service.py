@@ -11,10 +11,11 @@ from torchest.cluster.transport.rpc import RpcCall
 from torchest.core.errors import PeerLostError
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.parameter_shard import (
-    DenseValues,
     InitialValues,
+    Lookups,
     ParameterShard,
     Push,
+    Values,
 )
 from torchest.distribute.parameter_server.service_host import ServiceHost
 from torchest.state.optimizer_state import Slots
@@ -41,27 +42,22 @@ class ParameterService:
         """Whether this server has that model, and whether it has been signalled to end."""
         return key in self._shards, self._host.signalled
 
-    def pull(self, key: str) -> DenseValues:
+    def pull(self, key: str, lookups: Lookups) -> Values:
         """See `ParameterShard.pull`."""
-        return self._shard(key).pull()
+        return self._shard(key).pull(lookups)
 
     def lookup(self, key: str, table: str, rows: np.ndarray) -> torch.Tensor:
         """See `ParameterShard.lookup`."""
         return self._shard(key).lookup(table, rows)
 
     def push(
-        self,
-        key: str,
-        push: Push,
-        lookups: list[tuple[str, np.ndarray]],
-        piggyback: RpcCall[R] | None,
-    ) -> tuple[DenseValues, list[torch.Tensor], R | None]:
-        """See `ParameterShard.push`. `lookups` and `piggyback` are answered afterwards."""
-        shard = self._shard(key)
-        values, rows = shard.push(push), [shard.lookup(*lookup) for lookup in lookups]
-        return values, rows, None if piggyback is None else self._host.answer(piggyback)
+        self, key: str, push: Push, lookups: Lookups, piggyback: RpcCall[R] | None
+    ) -> tuple[Values, R | None]:
+        """See `ParameterShard.push`. `piggyback` is answered afterwards."""
+        values = self._shard(key).push(push, lookups)
+        return values, None if piggyback is None else self._host.answer(piggyback)
 
-    def fence(self, key: str, serial: int, attempt: int) -> bool:
+    def fence(self, key: str, serial: int, attempt: int) -> set[int]:
         """See `ParameterShard.fence`."""
         return self._shard(key).fence(serial, attempt)
 

@@ -1,6 +1,7 @@
 """One server's part of the parameters, and of the optimizers that update them."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class Push(NamedTuple):
         untouched: The numbers of the dense parameters that have no gradient.
         rows: For each table that was used: distinct row numbers, and their gradients.
         attempt: See `Ticket`.
+        spared: The servers that are not sent this step, since it changes nothing there.
     """
 
     serial: int
@@ -56,13 +58,25 @@ class Push(NamedTuple):
     untouched: list[int]
     rows: dict[str, tuple[np.ndarray, torch.Tensor]]
     attempt: int = 0
+    spared: tuple[int, ...] = ()
 
 
-class DenseValues(NamedTuple):
-    """A server's flat dense values, after it has applied `version` updates."""
+class Values(NamedTuple):
+    """What a server holds after `version` updates.
+
+    Attributes:
+        dense: Its flat dense values.
+        rows: The rows that were asked for.
+        refused: Whether the push that this answers came too late, from a worker taken for dead.
+    """
 
     version: int
     dense: list[torch.Tensor]
+    rows: list[torch.Tensor]
+    refused: bool = False
+
+
+Lookups = Sequence[tuple[str, np.ndarray]]  # tables, each with the numbers of rows on this server
 
 
 class ParameterShard:
@@ -72,7 +86,7 @@ class ParameterShard:
         self._placement, self._server = placement, server
         self._lock = threading.Lock()
         self._version, self._floor = 0, 0
-        self._applied: set[int] = set()
+        self._applied: dict[int, tuple[int, ...]] = {}  # for a serial, the servers it has spared
         self._fences: dict[int, int] = {}  # for a serial, the last attempt that is refused
         checkpoint = Checkpoint(origin.checkpoint) if origin.checkpoint else None
         self._flat = FlatLayout(placement.dense_on(server))
@@ -83,7 +97,8 @@ class ParameterShard:
         self._tensors = {
             p.name: view for p, view in zip(self._flat.parameters, self._views, strict=True)
         }
-        self._tensors |= {t.name: self._first(t, origin, checkpoint) for t in placement.tables}
+        self._tables = {t.name: self._first(t, origin, checkpoint) for t in placement.tables}
+        self._tensors |= self._tables
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
         self._steps = {
@@ -94,32 +109,39 @@ class ParameterShard:
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
 
-    def pull(self) -> DenseValues:
-        """The dense values."""
+    def pull(self, lookups: Lookups = ()) -> Values:
+        """The dense values, and the rows of `lookups`."""
         with self._lock:
-            return DenseValues(self._version, [flat.clone() for flat in self._dense])
+            return self._values(lookups)
 
     def lookup(self, table: str, rows: np.ndarray) -> torch.Tensor:
         """Some rows of a table, by their numbers on this server."""
         with self._lock:
-            return self._tensors[table].index_select(0, torch.from_numpy(rows))
+            return self._tables[table].index_select(0, torch.from_numpy(rows))
 
-    def push(self, push: Push) -> DenseValues:
-        """Applies an update unless it has been applied already, and returns the fresh values."""
+    def push(self, push: Push, lookups: Lookups = ()) -> Values:
+        """Applies an update unless it has been applied already, and then does as `pull`."""
         with self._lock:
-            is_fenced = push.attempt <= self._fences.get(push.serial, -1)
-            if not (is_fenced or self._has_applied(push.serial)):
+            refused = push.serial < self._floor or push.attempt <= self._fences.get(push.serial, -1)
+            if not (refused or push.serial in self._applied):
                 self._apply(push)
+                self._applied[push.serial] = push.spared
+                for settled in range(self._floor, push.floor):
+                    self._applied.pop(settled, None)
                 self._floor = max(self._floor, push.floor)
-                self._applied = {s for s in (*self._applied, push.serial) if s >= self._floor}
-            return DenseValues(self._version, [flat.clone() for flat in self._dense])
+            return self._values(lookups, refused)
 
-    def fence(self, serial: int, attempt: int) -> bool:
-        """Refuses that attempt at an update from now on. Returns whether it has been applied."""
+    def fence(self, serial: int, attempt: int) -> set[int]:
+        """Refuses that attempt at an update from now on.
+
+        If it has been applied, returns this server's number and those of the servers it spared.
+        """
         with self._lock:
             self._fences = {s: last for s, last in self._fences.items() if s >= self._floor}
             self._fences[serial] = max(attempt, self._fences.get(serial, 0))
-            return self._has_applied(serial)
+            if serial >= self._floor and serial not in self._applied:
+                return set()
+            return {self._server, *self._applied.get(serial, ())}
 
     def save(self, path: str) -> tuple[Index, dict[str, Slots]]:
         """Streams this server's slices into a checkpoint, and returns the slots that are left.
@@ -150,17 +172,19 @@ class ParameterShard:
         index.add(write_section(path, OPTIMIZER, tensors))
         return index, others
 
-    def _has_applied(self, serial: int) -> bool:
-        return serial < self._floor or serial in self._applied
+    def _values(self, lookups: Lookups, refused: bool = False) -> Values:
+        rows = [self._tables[name].index_select(0, torch.from_numpy(own)) for name, own in lookups]
+        return Values(self._version, [flat.clone() for flat in self._dense], rows, refused)
 
     def _apply(self, push: Push) -> None:
-        for number, gradient in enumerate(self._flat.split(push.dense)):
-            self._views[number].grad = None if number in push.untouched else gradient
-        for table in self._placement.tables:
-            weight = self._tensors[table.name]
+        for view, gradient in zip(self._views, self._flat.split(push.dense), strict=True):
+            view.grad = gradient
+        for number in push.untouched:
+            self._views[number].grad = None
+        for name, weight in self._tables.items():
             weight.grad = None
-            if table.name in push.rows:  # even with no rows here: step counts must stay equal
-                rows, values = push.rows[table.name]
+            if name in push.rows:  # even with no rows here: step counts must stay equal
+                rows, values = push.rows[name]
                 indices = torch.from_numpy(rows[None])
                 weight.grad = torch.sparse_coo_tensor(
                     indices, values, weight.shape, check_invariants=False, is_coalesced=True

@@ -1,6 +1,7 @@
 """The engine for workers that each take their own steps, against parameter servers."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torchest.checkpoint.layout import MODEL, Index, checkpoint_path
@@ -9,6 +10,7 @@ from torchest.cluster.topology.timeouts import startup_timeout_error
 from torchest.cluster.transport import pickling
 from torchest.cluster.transport.rpc import call_of
 from torchest.core.polling import poll
+from torchest.data.pipeline import Pipeline
 from torchest.distribute.engine import ControlFlags, Engine, EngineSetup, StepDecision, StopReason
 from torchest.distribute.lockstep import LockstepBatcher
 from torchest.distribute.parameter_server.server.dispatcher import (
@@ -29,6 +31,7 @@ from torchest.distribute.parameter_server.worker.leases import LeasedReader
 from torchest.distribute.parameter_server.worker.membership import Membership, Worker
 from torchest.distribute.parameter_server.worker.parameter_client import ParameterClient
 from torchest.distribute.parameter_server.worker.row_reducer import RowReducer
+from torchest.distribute.parameter_server.worker.run_ahead import RunAhead
 from torchest.distribute.parameter_server.worker.server_variable import ServerVariable
 from torchest.nn.replica_variable import variables_of
 from torchest.state.input_state import ShardCursor
@@ -47,6 +50,9 @@ class AsynchronousEngine(Engine):
 
     Each worker runs its own schedulers forward to its ticket, and sends the resulting settings
     with its gradients. So a schedule follows the global step, whoever takes it.
+
+    The worker's tickets are for the first of its reader's batches. It reads nothing while a push is
+    in flight, since the claim in that push may take its leases away.
     """
 
     def __init__(self, worker: Worker, setup: EngineSetup, max_staleness: int | None) -> None:
@@ -63,7 +69,7 @@ class AsynchronousEngine(Engine):
         self._key, placement = bootstrap(worker, setup, max_staleness)
         self._placed_keys = {key for placed in placement.parameters for key in placed.keys}
         self._client = ParameterClient(
-            worker.servers, self._key, placement, model, state.optimizers
+            worker.servers, self._key, placement, model, state.optimizers, setup.options.fast_paths
         )
         self._variables = {
             k: v for k, v in variables_of(model).items() if isinstance(v, ServerVariable)
@@ -79,8 +85,10 @@ class AsynchronousEngine(Engine):
         self._checkpoints_taken = 0
         self._begun = self._saving = False
         self._leaving: tuple[int, float] | None = None
-        self._ticket: Ticket | None = None
-        self._unconfirmed: int | None = None  # the serial of a push that the next claim confirms
+        self._ahead = RunAhead(not self._bounded and _may_run_ahead(setup))
+        self._tickets: list[Ticket] = []
+        self._in_flight: Callable[[], ClaimReply | None] | None = None
+        self._unconfirmed: list[int] = []  # the serials of pushes that the next claim confirms
         self._join()
         self._client.pull()
 
@@ -92,52 +100,39 @@ class AsynchronousEngine(Engine):
         if leaves and self._leaving is None:  # the others go on, but first a checkpoint is taken
             self._leaving = self._reply.checkpoints_taken, time.monotonic() + _PREEMPTED_SECS
             control.checkpoint = True
-        self._reader.fill(self._reply.has_leases)
-        if self._ticket is None or control.stop or control.checkpoint or control.preempt:
+        if not self._tickets or control.stop or control.checkpoint or control.preempt:
+            self._land()
+            self._reader.fill(1, self._reply.has_leases)
             self._claim_alone(control)
-        if self._ticket is None:
+        if not self._tickets:
             return None
+        self._ticket = self._tickets.pop(0)
         self._catch_up(self._ticket.step)
         return self._reader.take()
 
     def compute(self, batch: LocalBatch | None, control: ControlFlags) -> StepResult | None:
         if batch is None:
             return None
-        self._client.begin_step(batch.value if self._setup.options.fast_paths else None)
+        self._client.begin_step(batch)
         totals = self._train_step.backward(batch)
         self._train_step.reduce(totals, StepFlags())
         return self._train_step.normalize(totals)
 
     def apply(self, result: StepResult) -> None:
-        ticket, self._ticket = self._ticket, None
-        assert ticket is not None  # `compute` gave a result
         self._train_step.clip(result)
-        piggyback = coming = None
-        if not self._bounded:  # a bound holds only for values that are read after the claim
-            self._reader.fill()
-            piggyback = self._member.claim_call(self._claim(), waits=False)
-            coming = self._reader.batch and self._reader.batch.value
-        reply = self._client.push(
-            ticket.serial,
-            ticket.floor,
-            result.optimize,
-            self._reducer.rows,
-            piggyback,
-            coming,
-            ticket.attempt,
-        )
+        self._client.check_unedited()
+        if self._land():  # or else this step's ticket has been taken away
+            self._push(result)
         result.curves["staleness"] = self._client.staleness
-        self._unconfirmed = ticket.serial
-        self._state.step = ticket.step + 1
-        if self._scheduled_step == ticket.step:
+        self._ahead.after_step(self._client.staleness)
+        self._state.step = self._ticket.step + 1
+        if self._scheduled_step == self._ticket.step:
             self._state.lr_schedulers.after_step(result.loss)
             self._scheduled_step += 1
-        if reply is not None:
-            self._take(reply)
 
     def end_step(self, control: ControlFlags) -> StepDecision:
         reply = self._reply
-        if self._ticket is not None or self._unconfirmed is not None:
+        if self._tickets or self._unconfirmed:
             return StepDecision()
         if self._leaving and (
             reply.checkpoints_taken > self._leaving[0] or time.monotonic() > self._leaving[1]
@@ -199,7 +194,7 @@ class AsynchronousEngine(Engine):
         if self._setup.inputs.is_other_data(cursor) and not self._insisted:
             cursor = ShardCursor()  # as `cursor_in` has warned
         self._reader.start(self.epoch, cursor)
-        self._ticket = self._unconfirmed = None
+        self._tickets, self._unconfirmed = [], []
 
     def _wait_for_workers(self) -> None:
         if self._begun or not self.saves_here:
@@ -214,12 +209,45 @@ class AsynchronousEngine(Engine):
         elif not poll(lambda: not missing(), worker.timeouts.startup, worker.check):
             raise startup_timeout_error(missing(), worker.task, worker.timeouts)
 
+    def _push(self, result: StepResult) -> None:
+        """Sends the gradients. It waits for the replies, unless the next step can do without."""
+        client, reader, ahead, held = self._client, self._reader, self._ahead, len(self._tickets)
+        depth = 1 + ahead.overlaps  # the steps for which a ticket and rows are to be at hand
+        piggyback, coming = None, []
+        if not self._bounded:  # a bound holds only for values that are read after the claim
+            if held < depth:
+                reader.fill(ahead.run + ahead.overlaps)
+                piggyback = self._member.claim_call(self._claim(), waits=False)
+            coming = reader.batches[:depth]
+        if waits := not (ahead.overlaps and held and client.has_rows_for(reader.batches[0])):
+            client.forget_rows()
+        rows = self._reducer.rows
+        self._in_flight = client.push(self._ticket, result.optimize, rows, piggyback, coming)
+        self._unconfirmed.append(self._ticket.serial)
+        if waits:
+            self._land()
+
+    def _land(self) -> bool:
+        """Waits for the push in flight, if any. False if the worker has been taken for dead."""
+        finish, self._in_flight = self._in_flight, None
+        if finish is None:
+            return True
+        if (reply := finish()) is not None:
+            self._take(reply)
+        if self._client.refused:  # its next claim finds that out
+            self._tickets, self._unconfirmed = [], []
+        return not (self._client.refused or (reply and reply.evicted))
+
     def _claim(self, **more: Any) -> Claim:
-        confirms, self._unconfirmed = self._unconfirmed, None
-        reader = self._reader
-        batch = reader.held() if self._leaving is None else None
-        return Claim(reader.epoch, batch, confirms, None, reader.end, reader.wants_lease)._replace(
-            **more
+        """A claim for the batches in hand that have no ticket."""
+        reader, held = self._reader, len(self._tickets)
+        confirms, self._unconfirmed = self._unconfirmed, []
+        batches, end = reader.held(held), reader.end
+        if self._leaving is not None and batches:
+            batches, end = [], None
+        leases = reader.missing_leases(self._ahead.run)
+        return Claim(
+            reader.epoch, batches, confirms, end=end, leases=leases, holds=held > 0, **more
         )
 
     def _claim_alone(self, control: ControlFlags) -> None:
@@ -228,24 +256,24 @@ class AsynchronousEngine(Engine):
             values = {"training": self._state.optimizer_state.capture()[1]}
             saved = Snapshot(self._scheduled_step, values=values, path="of the chief")
             settings = pickling.dumps((saved, self._scheduled_epoch))
-        claim = self._claim(returns=self._ticket, resumes=settings, **vars(control))
+        returns, self._tickets = self._tickets, []
+        claim = self._claim(returns=returns, resumes=settings, **vars(control))
         control.checkpoint = self._saving = False
         self._take(self._worker.servers[0].send(self._member.claim_call(claim, waits=True))())
-        if self._ticket is not None:
-            self._client.pull()
+        if self._tickets:
+            self._client.pull(self._reader.batches[:1])
 
     def _take(self, reply: ClaimReply) -> None:
         self._reply = reply
         if reply.evicted:
             self._join()
             return
-        self._ticket = reply.ticket
+        self._tickets += reply.tickets
         self._member.settle(reply.in_doubt)
         if reply.redo is not None:
             self._reader.start(reply.epoch, ShardCursor())
-            self._reader.add_lease(reply.redo)
-        if reply.lease is not None:
-            self._reader.add_lease(reply.lease)
+            self._reader.add_leases([reply.redo])
+        self._reader.add_leases(reply.leases)
         if reply.epoch != self._reader.epoch:
             self._reader.start(reply.epoch, ShardCursor())
 
@@ -269,3 +297,9 @@ class AsynchronousEngine(Engine):
             schedules.after_epoch()
         self._scheduled_step, self._scheduled_epoch = max(self._scheduled_step, step), reply.epoch
         self._state.step, self.epoch = step, reply.epoch
+
+
+def _may_run_ahead(setup: EngineSetup) -> bool:
+    """A hook must see its own step's update, and other inputs may fill one buffer again."""
+    is_dataset = isinstance(setup.inputs.source, Pipeline)
+    return setup.options.fast_paths and is_dataset and not setup.state.hooks.watch_steps

@@ -1,16 +1,18 @@
-"""Prefetching the table rows of the next step, in the reply to this step's gradient push.
+"""Prefetching the table rows of a later step, in the reply to this step's gradient push.
 
-Most models call a table directly on a leaf of the batch, perhaps reshaped. One step reveals which
-leaf, and the worker reads its next batch before it pushes. Prefetched rows are used only if their
-ids match those of the real call.
+Most models call a table directly on a leaf of the batch or on one of its columns, perhaps reshaped.
+One step reveals which, and the worker reads its next batch before it pushes. Prefetched rows are
+used only if their ids match those of the real call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+Origin = tuple[int, int | None]  # the number of a leaf, and an index into its second axis or None
 
 
 @dataclass
@@ -39,50 +41,74 @@ class Lookup:
 
     def is_of(self, given: np.ndarray) -> bool:
         """Whether `given` are the ids that this was made from."""
-        return np.array_equal(self.ids[self.inverse], given)
-
-
-def flat_ids(leaf: Any) -> np.ndarray | None:
-    """The values of a tensor of integers, in one axis. None for any other leaf."""
-    if not isinstance(leaf, torch.Tensor) or leaf.dtype not in (torch.int64, torch.int32):
-        return None
-    return None if leaf.is_sparse else leaf.numpy(force=True).ravel()
+        return self.ids.take(self.inverse).tobytes() == given.astype(np.int64, copy=False).tobytes()
 
 
 class Lookahead:
-    """Predicts the next lookups in one table, which has `rows` rows."""
+    """Predicts the lookups in one table, which has `rows` rows."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
-        self._sources: set[int] = set()  # the indices of the leaves that the table is called on
-        self._misleading: set[int] = set()  # leaves whose prefetched rows once went unused
-        self._expected: dict[int, Lookup] = {}
+        self._origins: set[Origin] = set()  # what the table is called on
+        self._misleading: set[Origin] = set()  # those whose prefetched rows once went unused
+        self._leaves: Sequence[Any] = ()
+        self._expected: dict[Origin, Lookup] = {}
 
-    def expect(self, leaves: Sequence[Any]) -> list[Lookup]:
+    def expect(self, leaves: Sequence[Any]) -> dict[Origin, Lookup]:
         """The lookups that the batch with `leaves` will need. The caller fills in their rows."""
-        self._misleading.update(self._expected)
-        self.drop()
-        for number in self._sources - self._misleading:
-            given = flat_ids(leaves[number]) if number < len(leaves) else None
+        expected = {}
+        for origin in self._origins:
+            given = _ids_at(origin, leaves)
             if given is not None and (lookup := Lookup.of(given)).fits(self._rows):
-                self._expected[number] = lookup
-        return list(self._expected.values())
+                expected[origin] = lookup
+        return expected
 
-    def drop(self) -> None:
-        """Discards the prefetched rows, which are now stale."""
-        self._expected = {}
+    def begin_step(self, leaves: Sequence[Any], expected: dict[Origin, Lookup]) -> None:
+        """Starts the step of the batch with `leaves`, with what `expect` has returned for it."""
+        if self._expected:
+            self._misleading.update(self._expected)
+            self._origins -= self._misleading
+        self._leaves, self._expected = leaves, expected
 
     def take(self, given: np.ndarray) -> Lookup | None:
         """The lookup of `given`, if it was expected."""
-        for number, lookup in self._expected.items():
+        for origin, lookup in self._expected.items():
             if lookup.is_of(given):
-                return self._expected.pop(number)
+                return self._expected.pop(origin)
         return None
 
-    def learn(self, given: np.ndarray, leaves: Sequence[Any]) -> None:
-        """Records which of a batch's `leaves`, if any, holds the ids `given`."""
-        for number, leaf in enumerate(leaves):
-            is_as_long = isinstance(leaf, torch.Tensor) and leaf.numel() == len(given) > 0
-            if is_as_long and np.array_equal(flat_ids(leaf), given):  # type: ignore[arg-type]
-                self._sources.add(number)
-                return
+    def learn(self, given: np.ndarray) -> None:
+        """Records where in this step's batch, if anywhere, the ids `given` are."""
+        found = (own for own in _origins_of(given, self._leaves) if own not in self._misleading)
+        if len(given) and (origin := next(found, None)):
+            self._origins.add(origin)
+
+
+def _ids(leaf: Any) -> np.ndarray | None:
+    if not isinstance(leaf, torch.Tensor) or leaf.dtype not in (torch.int64, torch.int32):
+        return None
+    return None if leaf.is_sparse else leaf.numpy(force=True)
+
+
+def _ids_at(origin: Origin, leaves: Sequence[Any]) -> np.ndarray | None:
+    number, column = origin
+    if number >= len(leaves) or (ids := _ids(leaves[number])) is None:
+        return None
+    if column is None:
+        return ids.ravel()
+    return ids[:, column].ravel() if ids.ndim > 1 and column < ids.shape[1] else None
+
+
+def _origins_of(given: np.ndarray, leaves: Sequence[Any]) -> Iterator[Origin]:
+    for number, leaf in enumerate(leaves):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        is_whole = leaf.numel() == len(given)
+        has_columns = leaf.ndim > 1 and leaf.numel() == len(given) * leaf.shape[1] > 0
+        if not (is_whole or has_columns) or (ids := _ids(leaf)) is None:
+            continue
+        if not is_whole:
+            equal = ids.reshape(*ids.shape[:2], -1) == given.reshape(len(ids), 1, -1)
+            yield from ((number, int(column)) for column in equal.all((0, 2)).nonzero()[0])
+        elif np.array_equal(ids.ravel(), given):
+            yield number, None

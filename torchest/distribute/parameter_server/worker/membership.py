@@ -105,8 +105,9 @@ class Membership:
         """Fences the tickets of silent workers on every server, and reports the outcome."""
         for ticket in tickets:
             fence = call_of(ParameterService.fence, self._key, ticket.serial, ticket.attempt)
-            applied = [server.send(fence)() for server in self._worker.servers]
-            self.ask(Dispatcher.settle, ticket, applied)
+            servers = self._worker.servers
+            done = {number for server in servers for number in server.send(fence)()}
+            self.ask(Dispatcher.settle, ticket, [number in done for number in range(len(servers))])
 
     def wait_for(self, find: Callable[[], T | None]) -> T:
         """Polls until `find` returns a value. It raises if the chief is lost meanwhile."""

@@ -1,7 +1,7 @@
 """A model whose parameters live on servers, as one worker sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,17 +12,22 @@ from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
 from torchest.core import nest, torch_internals
 from torchest.core.errors import ModelFnError
 from torchest.distribute.parameter_server.placement import FlatLayout, Placement
+from torchest.distribute.parameter_server.server.dispatcher import Ticket
 from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
 )
 from torchest.distribute.parameter_server.server.parameter_shard import (
-    DenseValues,
     InitialValues,
+    Lookups,
     Push,
+    Values,
 )
+from torchest.distribute.parameter_server.worker.lookahead import Lookup, Origin
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
+from torchest.distribute.parameter_server.worker.sparing import Sparing
 from torchest.nn.embedding import Table
 from torchest.state.optimizer_state import hyperparameters
+from torchest.step.local_batch import LocalBatch
 
 R = TypeVar("R")
 RowGradients = dict[str, tuple[np.ndarray, torch.Tensor]]
@@ -43,14 +48,24 @@ def initial_values(model: nn.Module, placement: Placement, server: int) -> Initi
     return InitialValues(values)
 
 
+class _Expected(NamedTuple):
+    """A coming batch, with its leaves and the lookups that each table expects of it."""
+
+    batch: LocalBatch
+    leaves: list[Any]
+    lookups: list[dict[Origin, Lookup]]
+
+
 class ParameterClient:
     """Keeps a local `model` up to date with the shards named `key` on `servers`.
 
-    From now on the model's tables hold no rows, and its `optimizers` hold only settings.
+    From now on the model's tables hold no rows, and its `optimizers` hold only settings. With
+    `fast_paths`, rows are fetched ahead, and servers that a step leaves alone are not called.
 
     Attributes:
         tables: The sharded tables.
         staleness: How many other updates came between the last push and the values it came from.
+        refused: Whether a server has refused the last push.
     """
 
     def __init__(
@@ -60,14 +75,19 @@ class ParameterClient:
         placement: Placement,
         model: nn.Module,
         optimizers: Mapping[str, Optimizer],
+        fast_paths: bool = False,
     ) -> None:
         self._servers, self._key, self._optimizers = servers, key, optimizers
         self._flats = [FlatLayout(placement.dense_on(server)) for server in range(len(servers))]
         self._dense = [[model.get_parameter(p.name) for p in f.parameters] for f in self._flats]
-        self._versions = [0] * len(servers)
-        self._edit_marks = self._current_marks()
+        self._all_dense = [parameter for own in self._dense for parameter in own]
+        self._versions: dict[int, int] = {}  # of the values here, by server
+        self._step_versions = self._versions  # of those that the step has begun with
+        self._expected: list[_Expected] = []
+        self._fast_paths, self._sparing = fast_paths, Sparing(placement, fast_paths)
+        self._edit_marks = torch_internals.edit_marks(self._all_dense)
         self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
-        self.staleness = 0
+        self.staleness, self.refused = 0, False
         self.tables = [
             RemoteTable(
                 placed,
@@ -80,43 +100,61 @@ class ParameterClient:
         for optimizer in optimizers.values():
             optimizer.state.clear()
 
-    def pull(self) -> None:
-        """Fetches the dense values."""
-        call = call_of(ParameterService.pull, self._key)
-        self._receive([reply() for reply in [server.send(call) for server in self._servers]])
-        for table in self.tables:
-            table.lookahead.drop()
+    def pull(self, coming: Sequence[LocalBatch] = ()) -> None:
+        """Fetches the dense values, and the rows that the `coming` batches will look up."""
+        self.forget_rows()
+        ahead, wanted = self._expect(coming)
+        replies = [
+            server.send(call_of(ParameterService.pull, self._key, lookups))
+            for server, lookups in zip(self._servers, wanted, strict=True)
+        ]
+        self._receive({number: reply() for number, reply in enumerate(replies)}, ahead)
 
-    def begin_step(self, batch: Any = None) -> None:
+    def has_rows_for(self, batch: LocalBatch) -> bool:
+        """Whether the rows of `batch` have been asked for, and it is the next such batch."""
+        return bool(self._expected) and self._expected[0].batch is batch
+
+    def forget_rows(self) -> None:
+        """Discards the rows that were fetched ahead."""
+        self._expected = []
+
+    def begin_step(self, batch: LocalBatch | None = None) -> None:
         """Starts a step. Given its `batch`, the tables learn which leaves they are called on."""
-        leaves = nest.leaves(batch) if self.tables else []
-        for table in self.tables:
-            table.begin_step(leaves)
+        if batch is not None and self.has_rows_for(batch):
+            _, leaves, lookups = self._expected.pop(0)
+        else:
+            leaves, lookups = self._leaves(batch), [{} for _ in self.tables]
+            self.forget_rows()
+        for table, expected in zip(self.tables, lookups, strict=True):
+            table.begin_step(leaves, expected)
+        self._step_versions = self._versions
 
     def row_gradients(self) -> RowGradients:
         """The gradients of the rows that this step has used, by table."""
         return {table.name: found for table in self.tables if (found := table.gradient())}
 
-    def push(
-        self,
-        serial: int,
-        floor: int,
-        names: Sequence[str],
-        rows: RowGradients,
-        piggyback: RpcCall[R] | None = None,
-        next_batch: Any = None,
-        attempt: int = 0,
-    ) -> R | None:
-        """Sends each server one message, with the gradients, and takes the fresh values back.
-
-        They include the rows that `next_batch` is expected to look up. `piggyback` is a call
-        for the first server, in the same message. Returns its result.
-        """
-        if self._current_marks() != self._edit_marks:
+    def check_unedited(self) -> None:
+        """Raises if a parameter has been changed since it was fetched."""
+        if torch_internals.edit_marks(self._all_dense) != self._edit_marks:
             raise ModelFnError(
                 "A hook or model_fn has changed a parameter in place, but parameters live on the "
                 "servers, where only the optimizer changes them. Use MirroredStrategy for this."
             )
+
+    def push(
+        self,
+        ticket: Ticket,
+        names: Sequence[str],
+        rows: RowGradients,
+        piggyback: RpcCall[R] | None = None,
+        coming: Sequence[LocalBatch] = (),
+    ) -> Callable[[], R | None]:
+        """Sends each server one message, with the gradients for the optimizers `names`.
+
+        Returns a function that waits for the replies, which is to be called before the next push.
+        They bring fresh values as `pull` does. `piggyback` is a call for the first server, in the
+        same message, and the function returns its result.
+        """
         settings = {name: hyperparameters(self._optimizers[name]) for name in names}
         if any(len(settings[name]) != self._groups[name] for name in names):
             raise ModelFnError(
@@ -124,25 +162,48 @@ class ParameterClient:
                 "once. Put the group into the optimizer factory, with its parameters frozen."
             )
         split = {t.name: t.by_server(*rows[t.name]) for t in self.tables if t.name in rows}
-        leaves = nest.leaves(next_batch) if self.tables else []
-        ahead = [(t, lookup) for t in self.tables for lookup in t.lookahead.expect(leaves)]
-        wanted = [(table.name, table.own_numbers(lookup.ids)) for table, lookup in ahead]
-        replies = []
+        ahead, wanted = self._expect(coming)
+        spared = self._sparing.choose(settings, split, wanted, piggyback is not None)
+        (serial, _, floor, attempt), before, replies = ticket, self._step_versions, {}
         for number, server in enumerate(self._servers):
-            own = {name: parts[number] for name, parts in split.items()}
-            push = Push(serial, floor, settings, *self._dense_gradients(number), own, attempt)
-            lookups = [(name, parts[number]) for name, parts in wanted]
-            extra = None if number else piggyback
-            replies.append(
-                server.send(call_of(ParameterService.push, self._key, push, lookups, extra))
-            )
-        values, found, results = zip(*[reply() for reply in replies], strict=True)
-        ages = (new.version - old - 1 for new, old in zip(values, self._versions, strict=True))
-        self.staleness = max(0, *ages)
-        self._receive(values)
-        for (_, lookup), *parts in zip(ahead, *found, strict=True):
-            lookup.rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return results[0]
+            if number not in spared:
+                own = {name: parts[number] for name, parts in split.items()}
+                dense, untouched = self._dense_gradients(number)
+                push = Push(serial, floor, settings, dense, untouched, own, attempt, spared)
+                extra = None if number else piggyback
+                call = call_of(ParameterService.push, self._key, push, wanted[number], extra)
+                replies[number] = server.send(call)
+
+        def finish() -> R | None:
+            answers = {number: reply() for number, reply in replies.items()}
+            values = {number: own for number, (own, _) in answers.items()}
+            ages = [own.version - before[n] - 1 for n, own in values.items() if n in before]
+            self.staleness = max([0, *ages])
+            self.refused = any(own.refused for own in values.values())
+            if self.refused:
+                self._sparing.forget()
+            self._receive(values, ahead)
+            return answers[0][1] if piggyback else None
+
+        return finish
+
+    def _leaves(self, batch: LocalBatch | None) -> list[Any]:
+        return nest.leaves(batch.value) if batch and self.tables and self._fast_paths else []
+
+    def _expect(self, coming: Sequence[LocalBatch]) -> tuple[list[Lookup], list[Lookups]]:
+        """The lookups of those batches that are not expected yet, and each server's part."""
+        ahead: list[Lookup] = []
+        wanted: list[Any] = [[] for _ in self._servers]
+        for batch in coming[len(self._expected) :]:
+            leaves = self._leaves(batch)
+            lookups = [table.lookahead.expect(leaves) for table in self.tables]
+            self._expected.append(_Expected(batch, leaves, lookups))
+            for table, expected in zip(self.tables, lookups, strict=True):
+                for lookup in expected.values():
+                    ahead.append(lookup)
+                    for own, numbers in zip(wanted, table.own_numbers(lookup.ids), strict=True):
+                        own.append((table.name, numbers))
+        return ahead, wanted
 
     def _dense_gradients(self, server: int) -> tuple[list[torch.Tensor], list[int]]:
         """The flat gradients for one server, and the numbers of the parameters that have none."""
@@ -157,15 +218,11 @@ class ParameterClient:
     def _fetch(self, server: int, table: str, rows: np.ndarray) -> Callable[[], torch.Tensor]:
         return self._servers[server].send(call_of(ParameterService.lookup, self._key, table, rows))
 
-    @torch.no_grad()
-    def _receive(self, values: Sequence[DenseValues]) -> None:
-        for parameters, flat, fresh in zip(self._dense, self._flats, values, strict=True):
-            if parameters:
-                device = parameters[0].device
-                fresh_values = flat.split([tensor.to(device) for tensor in fresh.dense])
-                torch_internals.foreach("copy_", parameters, fresh_values)
-        self._versions = [fresh.version for fresh in values]
-        self._edit_marks = self._current_marks()
-
-    def _current_marks(self) -> list[int]:
-        return torch_internals.edit_marks(p for parameters in self._dense for p in parameters)
+    def _receive(self, values: dict[int, Values], ahead: list[Lookup]) -> None:
+        for number, fresh in values.items():
+            if parameters := self._dense[number]:
+                self._flats[number].copy_out(fresh.dense, parameters)
+        for lookup, *parts in zip(ahead, *(own.rows for own in values.values()), strict=True):
+            lookup.rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+        self._versions = {number: fresh.version for number, fresh in values.items()}
+        self._edit_marks = torch_internals.edit_marks(self._all_dense)

@@ -11,7 +11,7 @@ from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
 from torchest.core.torch_internals import swap_parameter, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
-from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
+from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin
 from torchest.nn.embedding import check_ids
 
 _Rows = tuple[np.ndarray, torch.Tensor]  # ids, and a row of values for each
@@ -37,16 +37,16 @@ class RemoteTable:
         self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
         self._weight = modules[0].get_parameter("weight")
         self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
-        self._leaves: Sequence[Any] = ()
         self._fetched: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
         self._own_settings: tuple[Any, Any] | None = None
         for module in modules:
             module.register_forward_pre_hook(uncompiled(self._swap_in_rows), with_kwargs=True)
             module.register_forward_hook(uncompiled(self._restore_weight), always_call=True)
 
-    def begin_step(self, leaves: Sequence[Any]) -> None:
-        """Drops the rows of earlier calls. `leaves` are the batch's, for the lookahead."""
-        self._fetched, self._leaves = [], leaves
+    def begin_step(self, leaves: Sequence[Any], expected: dict[Origin, Lookup]) -> None:
+        """Drops the rows of earlier calls. See `Lookahead.begin_step` for the arguments."""
+        self._fetched = []
+        self.lookahead.begin_step(leaves, expected)
 
     def gradient(self) -> _Rows | None:
         """The sorted, distinct ids that this step has used, and their gradients."""
@@ -97,7 +97,7 @@ class RemoteTable:
             if not lookup.fits(size):
                 check_ids(torch.from_numpy(lookup.ids), size, f"the table {self.name}")
             lookup.rows = self.read(lookup.ids)
-            self.lookahead.learn(given, self._leaves)
+            self.lookahead.learn(given)
         return lookup
 
     def _swap_in_rows(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
