@@ -28,6 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from torchest.core.errors import ClusterError
 
+OUR_FORWARD = "_torchest_forward"  # a module's record of a `forward` that is ours, not the user's
 _LOG_ERRORS_ONLY = 2
 _disabled: list[Callable[..., Any]] = []
 
@@ -98,7 +99,9 @@ def watch_modules(model: torch.nn.Module) -> Callable[[], bool]:
         return (
             len(parts_now) == len(parts_then)
             and all(map(is_, parts_now, parts_then))
-            and all(own["training"] and "forward" not in own for own in attributes)
+            and all(
+                own["training"] and own.get("forward") is own.get(OUR_FORWARD) for own in attributes
+            )
             and list(map(flags, parameters)) == flags_then
             and has_no_hooks()
         )

@@ -13,6 +13,7 @@ from torch import nn
 import torchest as te
 from tests.support import toy
 from tests.support.transports import each_transport
+from torchest.canned.manual_backward import ManualBackward
 from torchest.distribute import ParameterServerStrategy
 from torchest.distribute.parameter_server.worker import parameter_client
 from torchest.optim.adagrad import Adagrad
@@ -159,7 +160,7 @@ def train_columns(folder, monkeypatch, optimizer, bound=None, **settings):
 @pytest.mark.parametrize(
     ("optimizer", "pushes"),
     [
-        # After the first push, the last server hears only of the lookup and the update of one batch.
+        # After the first push, the last server hears only of one lookup and one update.
         (lambda model: Adagrad(model.parameters(), 0.1), 3 + 11 + 2),
         (lambda model: torch.optim.SGD(model.parameters(), 0.1), 3 + 11 + 2),
         (lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), 3 * 12),
@@ -179,3 +180,32 @@ def test_with_a_staleness_bound_the_rows_come_with_the_pull(tmp_path, monkeypatc
     plain, many = train_columns(tmp_path / "b", monkeypatch, toy.sgd, bound=0, fast_paths=False)
     toy.assert_same_bits(fast, plain)
     assert (few["lookup"], many["lookup"]) == (2, 2 * 12)
+
+
+@pytest.mark.parametrize("servers", [1, 2])
+def test_a_ready_made_model_takes_its_shortcut_with_remote_rows(tmp_path, monkeypatch, servers):
+    taken, run = [], ManualBackward.run
+
+    def noting(*arguments):
+        taken.append(spec := run(*arguments))
+        return spec
+
+    def trained(name, **settings):
+        column = te.feature_column.categorical_column_with_identity("id", toy.ROWS)
+        estimator = te.DNNLinearCombinedClassifier(
+            model_dir=tmp_path / name,
+            linear_feature_columns=[column],
+            dnn_feature_columns=[te.feature_column.embedding_column(column, 3)],
+            dnn_hidden_units=[4],
+            n_classes=3,
+            config=te.RunConfig(random_seed=0, **settings),
+        )
+        return toy.weights(estimator.train(toy.endless, steps=12))
+
+    strategy = ParameterServerStrategy(1, servers)
+    plain, alone = trained("plain", train_distribute=strategy, fast_paths=False), trained("alone")
+    monkeypatch.setattr(ManualBackward, "run", noting)
+    fast = trained("fast", train_distribute=strategy)
+    assert [spec is not None for spec in taken] == [True] * 12
+    toy.assert_close(fast, plain)
+    toy.assert_same_bits(fast, alone)

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchest.nn.row_access import distinct
+
 Origin = tuple[int, int | None]  # the number of a leaf, and an index into its second axis or None
 
 
@@ -30,14 +32,9 @@ class Lookup:
     rows: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, given: np.ndarray) -> "Lookup":
-        """The lookup of the flat ids `given`."""
-        ids, inverse = torch.from_numpy(given).unique(return_inverse=True)  # faster than NumPy's
-        return cls(ids.numpy().astype(np.int64, copy=False), inverse.numpy())
-
-    def fits(self, rows: int) -> bool:
-        """Whether a table of `rows` rows has all the ids."""
-        return not len(self.ids) or (self.ids[0] >= 0 and self.ids[-1] < rows)
+    def of(cls, given: np.ndarray, rows: int) -> "Lookup":
+        """The lookup of the flat ids `given`, which `fit` a table of `rows` rows."""
+        return cls(*distinct(given.astype(np.int64, copy=False), rows))
 
     def is_of(self, given: np.ndarray) -> bool:
         """Whether `given` are the ids that this was made from."""
@@ -59,8 +56,8 @@ class Lookahead:
         expected = {}
         for origin in self._origins:
             given = _ids_at(origin, leaves)
-            if given is not None and (lookup := Lookup.of(given)).fits(self._rows):
-                expected[origin] = lookup
+            if given is not None and fit(given, self._rows):
+                expected[origin] = Lookup.of(given, self._rows)
         return expected
 
     def begin_step(self, leaves: Sequence[Any], expected: dict[Origin, Lookup]) -> None:
@@ -82,6 +79,11 @@ class Lookahead:
         found = (own for own in _origins_of(given, self._leaves) if own not in self._misleading)
         if len(given) and (origin := next(found, None)):
             self._origins.add(origin)
+
+
+def fit(ids: np.ndarray, rows: int) -> bool:
+    """Whether a table of `rows` rows has all the flat `ids`."""
+    return not len(ids) or ids.astype(np.uint64).max() < rows  # a negative id becomes a huge one
 
 
 def _ids(leaf: Any) -> np.ndarray | None:

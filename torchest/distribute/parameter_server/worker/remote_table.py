@@ -1,5 +1,6 @@
 """A worker's side of a sharded table: it fetches the rows that a batch uses, and no others."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import nn
 
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
-from torchest.core.torch_internals import swap_parameter, uncompiled
+from torchest.core.torch_internals import OUR_FORWARD, swap_parameter, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
-from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin
+from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin, fit
 from torchest.nn.embedding import check_ids
+from torchest.nn.row_access import UsedRows
 
 _Rows = tuple[np.ndarray, torch.Tensor]  # ids, and a row of values for each
 Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
@@ -21,8 +23,9 @@ Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
 class RemoteTable:
     """Serves the rows of one table to the modules that share it.
 
-    Forward hooks replace a module's weight with just the distinct rows that the call needs, and
-    renumber the ids to match. The module's own `forward` runs unchanged, whatever its class.
+    For each call, a module's weight is replaced with just the distinct rows that the call needs,
+    and the ids are renumbered to match. The module's own `forward` runs unchanged, whatever its
+    class. It is wrapped and not hooked, since a hook on any layer rules out a `Shortcut`.
     """
 
     def __init__(
@@ -38,14 +41,17 @@ class RemoteTable:
         self._weight = modules[0].get_parameter("weight")
         self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
         self._fetched: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
-        self._own_settings: tuple[Any, Any] | None = None
+        self._gradients: list[_Rows] = []  # those that a `Shortcut` has given
+        self.modules = modules
         for module in modules:
-            module.register_forward_pre_hook(uncompiled(self._swap_in_rows), with_kwargs=True)
-            module.register_forward_hook(uncompiled(self._restore_weight), always_call=True)
+            wrapper = uncompiled(functools.partial(self._forward, module, module.forward))
+            if "forward" not in vars(module):
+                setattr(module, OUR_FORWARD, wrapper)
+            module.forward = wrapper
 
     def begin_step(self, leaves: Sequence[Any], expected: dict[Origin, Lookup]) -> None:
         """Drops the rows of earlier calls. See `Lookahead.begin_step` for the arguments."""
-        self._fetched = []
+        self._fetched, self._gradients = [], []
         self.lookahead.begin_step(leaves, expected)
 
     def gradient(self) -> _Rows | None:
@@ -55,7 +61,7 @@ class RemoteTable:
                 f"The loss uses {self.name} directly, but its rows are on the parameter servers. "
                 "Look rows up by calling the table, or make it dense with sparse=False."
             )
-        parts = []
+        parts = list(self._gradients)
         for ids, rows, padding in self._fetched:
             if rows.grad is not None and padding is None:
                 parts.append((ids, rows.grad.cpu()))
@@ -64,7 +70,7 @@ class RemoteTable:
                 parts.append((ids[kept], rows.grad.cpu()[torch.from_numpy(kept)]))
         if len(parts) < 2:
             return parts[0] if parts else None
-        merged = Lookup.of(np.concatenate([ids for ids, _ in parts]))
+        merged = Lookup.of(np.concatenate([ids for ids, _ in parts]), self._placed.shape[0])
         values = torch.cat([values for _, values in parts])
         sums = values.new_zeros(len(merged.ids), *values.shape[1:])
         return merged.ids, sums.index_add_(0, torch.from_numpy(merged.inverse), values)
@@ -91,16 +97,31 @@ class RemoteTable:
         parts = [reply() for reply in replies] or [self._weight.detach().cpu()]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def used_rows(self, given: np.ndarray) -> UsedRows:
+        """As `read_local_rows`, for a `Shortcut`."""
+        lookup = self._look_up(given)
+        assert lookup.rows is not None
+        ids, values = lookup.ids, lookup.rows.numpy()
+        if ids[-1] == self.modules[0].padding_idx:
+            ids, values[-1] = ids[:-1], 0
+
+        def set_gradient(gradient: np.ndarray) -> None:
+            self._gradients.append((ids, torch.from_numpy(gradient[: len(ids)])))
+
+        return UsedRows(values, lookup.inverse, set_gradient)
+
     def _look_up(self, given: np.ndarray) -> Lookup:
         if (lookup := self.lookahead.take(given)) is None:
-            lookup, size = Lookup.of(given), self._placed.shape[0]
-            if not lookup.fits(size):
-                check_ids(torch.from_numpy(lookup.ids), size, f"the table {self.name}")
+            if not fit(given, size := self._placed.shape[0]):
+                check_ids(torch.from_numpy(given), size, f"the table {self.name}")
+            lookup = Lookup.of(given, size)
             lookup.rows = self.read(lookup.ids)
             self.lookahead.learn(given)
         return lookup
 
-    def _swap_in_rows(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward(
+        self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         given = args[0] if args else kwargs["input"]
         values = given.numpy(force=True)
         lookup = self._look_up(values.ravel())
@@ -111,14 +132,16 @@ class RemoteTable:
         if torch.is_grad_enabled() and self._weight.requires_grad:
             setattr(rows.requires_grad_(), FETCHED, True)
             self._fetched.append((ids, rows, padding))
-        self._own_settings = module.padding_idx, module.sparse
+        inverse = torch.from_numpy(lookup.inverse.reshape(values.shape)).to(given)
+        own_settings = {"padding_idx": module.padding_idx, "sparse": module.sparse}
         vars(module).update(padding_idx=padding, sparse=False)
         swap_parameter(module, "weight", rows)
-        inverse = torch.from_numpy(lookup.inverse.reshape(values.shape)).to(given)
-        return ((inverse, *args[1:]), kwargs) if args else (args, {**kwargs, "input": inverse})
-
-    def _restore_weight(self, module: Any, args: Any, output: Any) -> None:
-        if self._own_settings is not None:
-            (padding, sparse), self._own_settings = self._own_settings, None
-            vars(module).update(padding_idx=padding, sparse=sparse)
+        try:
+            return (
+                forward(inverse, *args[1:], **kwargs)
+                if args
+                else forward(**{**kwargs, "input": inverse})
+            )
+        finally:
+            vars(module).update(own_settings)
             swap_parameter(module, "weight", self._weight)

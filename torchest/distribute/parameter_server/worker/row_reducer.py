@@ -9,6 +9,7 @@ from torchest.distribute.parameter_server.worker.parameter_client import (
     ParameterClient,
     RowGradients,
 )
+from torchest.nn.row_access import ReadRows, read_local_rows
 from torchest.step.reducer import LossTotals, Reducer, StepFlags
 
 
@@ -31,6 +32,12 @@ class RowReducer(Reducer):
     def reduce(self, totals: LossTotals, flags: StepFlags) -> StepFlags:
         self.rows = self._client.row_gradients()
         return flags
+
+    def row_reader(self) -> ReadRows:
+        remote = {module: table for table in self._client.tables for module in table.modules}
+        return lambda table, ids: (
+            remote[table].used_rows(ids) if table in remote else read_local_rows(table, ids)
+        )
 
     def remote_gradients(self, optimizers: Sequence[str] | None = None) -> list[torch.Tensor]:
         return [
