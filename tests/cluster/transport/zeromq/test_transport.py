@@ -193,9 +193,12 @@ def test_too_large_a_call_or_reply_is_refused_and_the_link_stays(tmp_path, clust
 
 
 def fork_a_sleeper():
+    begun, begin = os.pipe()
     if not (pid := os.fork()):
+        os.write(begin, b"!")
         time.sleep(60)
         os._exit(0)
+    os.read(begun, 1)  # until the child has run at all, it has its copies of the sockets
     return pid
 
 
