@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 
-from benchmarks.cluster import cluster
+from benchmarks.cluster import clicks, cluster, server
 from benchmarks.gpu import gpu
 from benchmarks.harness import cold, compare, warm
 from benchmarks.sides.mlp import LARGE, SMALL
@@ -94,6 +94,8 @@ COMPARISONS = [
     compiled,
     process,
     cluster,
+    clicks,
+    server,
     checkpoint,
     start,
     memory,
@@ -109,9 +111,8 @@ if __name__ == "__main__":
     if unknown := set(arguments.names) - by_name.keys():
         parser.error(f"There is no comparison {unknown.pop()}. Choose from {', '.join(by_name)}.")
     chosen = arguments.names or by_name
-    if {"census", "compiled", "process", "cluster"} & set(
-        chosen
-    ) and "TORCHEST_CENSUS_DIR" not in os.environ:
+    needs_census = {"census", "compiled", "process", "cluster", "server"} & set(chosen)
+    if needs_census and "TORCHEST_CENSUS_DIR" not in os.environ:
         parser.error("Set TORCHEST_CENSUS_DIR to a folder that holds adult.data and adult.test.")
     compileall.compile_dir("torchest", quiet=1)  # as pip has done for every other side
     for name in chosen:

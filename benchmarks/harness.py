@@ -75,7 +75,7 @@ def cold(name, *arguments, threads=1):
 
 
 def compare(title, figure, sides, target, rounds, tolerance=0.02):
-    """Runs `sides` in turns. `target` is for the ratio of the second to the first."""
+    """Runs `sides` in turns. `target` has a sign, and bounds for the ratios to the first side."""
     report(title, figure, take_turns(sides, rounds), target, tolerance)
 
 
@@ -96,8 +96,10 @@ def report(title, figure, runs, target, tolerance):
     learned = [statistics.median(r.get("learned", 0) for r in own) for own in runs.values()]
     for number, (label, own) in enumerate(runs.items()):
         values, ratio = [run[figure] for run in own], medians[number] / baseline
-        met = ratio <= target[1] if target[0] == "<=" else ratio >= target[1]
-        verdict = f"target {target[0]} {target[1]}: {'met' if met else 'MISSED'}" * (number == 1)
+        verdict, (sign, *bounds) = "", target
+        if 0 < number <= len(bounds):
+            met = ratio <= bounds[number - 1] if sign == "<=" else ratio >= bounds[number - 1]
+            verdict = f"target {sign} {bounds[number - 1]}: {'met' if met else 'MISSED'}"
         spread = f"{medians[number]:.6g} ({min(values):.6g} to {max(values):.6g})"
         accuracy = f"learned {learned[number]:<7.3f}" * ("learned" in own[0])
         print(f"  {label:22}{spread:34}x {ratio:<6.2f}{accuracy}{verdict}", flush=True)

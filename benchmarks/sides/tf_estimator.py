@@ -1,12 +1,15 @@
-"""The job of configs/census.yaml in tf.estimator 2.15, with its input parsed once and cached."""
+"""tf.estimator 2.15 on the census job, with its input parsed once and cached, and on clicks."""
 
 import os
 import time
 
 import tensorflow as tf
 
+from benchmarks.sides import click_model
+
 tf1 = tf.compat.v1
 columns = tf.feature_column
+_servers = []  # they must outlive the function that starts them
 
 NAMES = [
     "age",
@@ -58,6 +61,21 @@ def _input(name, batch_size, epochs=None):
     return input_fn
 
 
+def _config():
+    filters = [
+        "/job:ps",
+        "/job:{}/task:0".format(
+            "worker" if '"type": "worker"' in os.environ.get("TF_CONFIG", "") else "chief"
+        ),
+    ]
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    session = tf1.ConfigProto(
+        intra_op_parallelism_threads=threads,
+        device_filters=filters if "TF_CONFIG" in os.environ else [],
+    )
+    return tf.estimator.RunConfig(session_config=session, experimental_max_worker_delay_secs=0)
+
+
 def _estimator(folder):
     with open(_path("adult.data")) as file:
         rows = [line.strip().split(", ") for line in file if line.strip()]
@@ -74,17 +92,6 @@ def _estimator(folder):
         columns.numeric_column(key, normalizer_fn=lambda x, m=mean, s=deviation: (x - m) / s)
         for key, (mean, deviation) in NUMBERS.items()
     ]
-    filters = [
-        "/job:ps",
-        "/job:{}/task:0".format(
-            "worker" if '"type": "worker"' in os.environ.get("TF_CONFIG", "") else "chief"
-        ),
-    ]
-    threads = int(os.environ["OMP_NUM_THREADS"])
-    session = tf1.ConfigProto(
-        intra_op_parallelism_threads=threads,
-        device_filters=filters if "TF_CONFIG" in os.environ else [],
-    )
     return tf1.estimator.DNNLinearCombinedClassifier(
         folder,
         linear_feature_columns=[
@@ -101,7 +108,7 @@ def _estimator(folder):
         ],
         dnn_optimizer=tf1.train.AdagradOptimizer(0.001),
         dnn_hidden_units=[100, 75, 50, 25],
-        config=tf.estimator.RunConfig(session_config=session, experimental_max_worker_delay_secs=0),
+        config=_config(),
     )
 
 
@@ -122,17 +129,22 @@ class Clock(tf.estimator.SessionRunHook):
         self.rate = float(session.run(self.step) - self.first) / (self.ended - self.began)
 
 
-def census(folder, batch_size, epochs):
-    """Under a TF_CONFIG too, where each trainer takes its share of the epochs."""
-    estimator = _estimator(folder)
-    config = estimator.config
+def _join_cluster(config):
     if config.cluster_spec:
         tf1.disable_control_flow_v2()  # or the model's own summaries cannot be placed on a server
         server = tf.distribute.Server(
             config.cluster_spec, config.task_type, config.task_id, config=config.session_config
         )
+        _servers.append(server)
         if config.task_type == "ps":
             server.join()
+
+
+def census(folder, batch_size, epochs):
+    """Under a TF_CONFIG too, where each trainer takes its share of the epochs."""
+    estimator = _estimator(folder)
+    config = estimator.config
+    _join_cluster(config)
     began = time.perf_counter()
     estimator.train(
         _input("adult.data", batch_size, epochs // config.num_worker_replicas), [clock := Clock()]
@@ -142,3 +154,29 @@ def census(folder, batch_size, epochs):
         return {}
     accuracy = float(estimator.evaluate(_input("adult.test", 4096))["accuracy"])
     return {"examples/s": 32561 * epochs / seconds, "steps/s": clock.rate, "learned": accuracy}
+
+
+def clicks(folder):
+    """Each trainer takes its share of the batches, which are cut beforehand."""
+
+    def batches(count, seed, shards=1, shard=0):
+        size, rows = click_model.BATCH, click_model.rows(count, seed)
+        cut = tf.nest.map_structure(lambda own: own.reshape(-1, size)[shard::shards], rows)
+        return tf.data.Dataset.from_tensor_slices(cut).prefetch(4)
+
+    estimator = tf1.estimator.DNNClassifier(
+        click_model.HIDDEN_UNITS,
+        click_model.columns_of(columns),
+        folder,
+        optimizer=tf1.train.AdagradOptimizer(click_model.RATE),
+        config=_config(),
+        loss_reduction=tf1.losses.Reduction.SUM_OVER_BATCH_SIZE,
+    )
+    config, count = estimator.config, click_model.STEPS * click_model.BATCH
+    _join_cluster(config)
+    share = config.num_worker_replicas, config.global_id_in_cluster
+    estimator.train(lambda: batches(count, 0, *share), [clock := Clock()])
+    if not config.is_chief:
+        return {}
+    accuracy = float(estimator.evaluate(lambda: batches(click_model.TEST_ROWS, 1))["accuracy"])
+    return {"steps/s": clock.rate, "learned": accuracy}
