@@ -1,8 +1,7 @@
 """Which server holds which parameter, as plain values that both sides can read."""
 
 import inspect
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
-from torchest.core.torch_internals import foreach
 from torchest.data.source import Partition
 from torchest.nn.embedding import sparse_tables
 from torchest.state.optimizer_state import hyperparameters
@@ -159,30 +157,3 @@ def _dry_run_optimizer(name: str, placement: Placement) -> None:
             f"{error}. They build it from its defaults and call step() without a closure. For "
             "sparse tables use SGD, Adagrad, SparseAdam or Ftrl."
         ) from error
-
-
-class FlatLayout:
-    """Packs one server's dense parameters into one flat tensor for each dtype."""
-
-    def __init__(self, parameters: Sequence[ParameterInfo]) -> None:
-        self.parameters = parameters
-        dtypes = [parameter.dtype for parameter in parameters]
-        self._groups = [[i for i, d in enumerate(dtypes) if d == t] for t in dict.fromkeys(dtypes)]
-        self._sizes = [[math.prod(parameters[i].shape) for i in group] for group in self._groups]
-
-    def join(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Copies `tensors`, one for each parameter, into new flat ones on the CPU."""
-        return [torch.cat([tensors[i].reshape(-1) for i in group]).cpu() for group in self._groups]
-
-    def split(self, flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """A view into `flats` for each parameter."""
-        views: dict[int, torch.Tensor] = {}
-        for group, sizes, flat in zip(self._groups, self._sizes, flats, strict=True):
-            for i, piece in zip(group, flat.split_with_sizes(sizes), strict=True):
-                views[i] = piece.view(self.parameters[i].shape)
-        return [views[i] for i in range(len(views))]
-
-    def copy_out(self, flats: Sequence[torch.Tensor], tensors: list[nn.Parameter]) -> None:
-        """The reverse of `join`."""
-        with torch.no_grad():
-            foreach("copy_", tensors, self.split([flat.to(tensors[0].device) for flat in flats]))

@@ -11,7 +11,8 @@ import torch
 from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index, step_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.writing import Shard, write_section
-from torchest.distribute.parameter_server.placement import FlatLayout, ParameterInfo, Placement
+from torchest.distribute.parameter_server.flat_layout import FlatLayout
+from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.nn.embedding import InitialRows
 from torchest.optim.fused import fast_optimizer_step
 from torchest.state.finite_check import FiniteCheck
@@ -89,7 +90,7 @@ class ParameterShard:
         self._applied: dict[int, tuple[int, ...]] = {}  # for a serial, the servers it has spared
         self._fences: dict[int, int] = {}  # for a serial, the last attempt that is refused
         checkpoint = Checkpoint(origin.checkpoint) if origin.checkpoint else None
-        self._flat = FlatLayout(placement.dense_on(server))
+        self._flat = FlatLayout(placement.dense_on(server), origin.fast_paths)
         self._dense = self._flat.join(
             [self._first(p, origin, checkpoint) for p in self._flat.parameters]
         )
@@ -177,7 +178,7 @@ class ParameterShard:
         return Values(self._version, [flat.clone() for flat in self._dense], rows, refused)
 
     def _apply(self, push: Push) -> None:
-        for view, gradient in zip(self._views, self._flat.split(push.dense), strict=True):
+        for view, gradient in zip(self._views, self._flat.unpack(push.dense), strict=True):
             view.grad = gradient
         for number in push.untouched:
             self._views[number].grad = None

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
 from torchest.core import nest, torch_internals
 from torchest.core.errors import ModelFnError
-from torchest.distribute.parameter_server.placement import FlatLayout, Placement
+from torchest.distribute.parameter_server.flat_layout import FlatLayout
+from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.dispatcher import Ticket
 from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
@@ -78,7 +79,7 @@ class ParameterClient:
         fast_paths: bool = False,
     ) -> None:
         self._servers, self._key, self._optimizers = servers, key, optimizers
-        self._flats = [FlatLayout(placement.dense_on(server)) for server in range(len(servers))]
+        self._flats = [FlatLayout(placement.dense_on(n), fast_paths) for n in range(len(servers))]
         self._dense = [[model.get_parameter(p.name) for p in f.parameters] for f in self._flats]
         self._all_dense = [parameter for own in self._dense for parameter in own]
         self._versions: dict[int, int] = {}  # of the values here, by server
@@ -213,7 +214,7 @@ class ParameterClient:
                 gradient = torch.zeros_like(parameter)
                 untouched.append(number)
             gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
-        return self._flats[server].join(gradients), untouched
+        return self._flats[server].pack(gradients), untouched
 
     def _fetch(self, server: int, table: str, rows: np.ndarray) -> Callable[[], torch.Tensor]:
         return self._servers[server].send(call_of(ParameterService.lookup, self._key, table, rows))
@@ -221,7 +222,9 @@ class ParameterClient:
     def _receive(self, values: dict[int, Values], ahead: list[Lookup]) -> None:
         for number, fresh in values.items():
             if parameters := self._dense[number]:
-                self._flats[number].copy_out(fresh.dense, parameters)
+                flats = [flat.to(parameters[0].device) for flat in fresh.dense]
+                with torch.no_grad():
+                    torch_internals.foreach("copy_", parameters, self._flats[number].unpack(flats))
         for lookup, *parts in zip(ahead, *(own.rows for own in values.values()), strict=True):
             lookup.rows = parts[0] if len(parts) == 1 else torch.cat(parts)
         self._versions = {number: fresh.version for number, fresh in values.items()}
