@@ -12,6 +12,7 @@ from torch import nn
 
 import torchest as te
 from tests.support import toy
+from tests.support.cluster import wait_for
 from tests.support.transports import each_transport
 from torchest.canned.manual_backward import ManualBackward
 from torchest.distribute import ParameterServerStrategy
@@ -100,25 +101,35 @@ def test_otherwise_each_step_sees_the_workers_last_update(tmp_path, reason):
 
 
 @pytest.mark.parametrize("input_fn", [global_batches, shards])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "preempted"])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=str)
 def test_the_tickets_of_a_worker_that_ran_ahead_are_used_once(tmp_path, cluster, input_fn, fault):
-    def run(is_doomed=False):
+    struck, is_back = tmp_path / "struck", tmp_path / "is back"
+
+    def run():
         def at_step(rank, taken):
-            if is_doomed and taken == 20:
+            if rank == 2 and taken == 20 and not struck.exists():
+                struck.touch()
                 os.kill(os.getpid(), fault)
-            if not (is_doomed or (tmp_path / "replaced").exists()):
-                time.sleep(0.1)  # so that there are batches left for it
+            if rank != 2 and not is_back.exists():
+                time.sleep(0.2)  # so that there are batches left for it
 
         _, estimator = tallying(tmp_path, ParameterServerStrategy(), at_step)
         estimator.train(input_fn, epochs=2)
 
     tasks = cluster(chief=1, worker=2, ps=2)
-    others = [tasks.start(name, run) for name in ("chief:0", "worker:0", "ps:0", "ps:1")]
-    assert tasks.start("worker:1", lambda: run(is_doomed=True)).wait() != 0
-    replacement = tasks.start("worker:1", run)
-    (tmp_path / "replaced").touch()
-    assert [task.wait() for task in others] == [0] * 4
-    replacement.signal(signal.SIGKILL)  # it may have come after the end
+    others = tasks.start_all(run)
+    victim = others.pop("worker:1")
+    if fault == signal.SIGSTOP:
+        wait_for(victim.is_stopped, "the freeze")
+        wait_for(lambda: "(rank 2) is silent" in others["ps:0"].stderr, "the eviction")
+        time.sleep(1)  # it is right either way, but after the fences its pushes are refused
+        victim.signal(signal.SIGCONT)
+    else:
+        assert victim.wait() != 0
+        victim = tasks.start("worker:1", run)
+    is_back.touch()
+    assert [task.wait() for task in others.values()] == [0] * 4
+    victim.signal(signal.SIGKILL)  # a replacement may have come after the end
     model = tallying(tmp_path, None)[1].load_model()
     assert model.by_row.weight.flatten().tolist() == [2] * 2 * ROWS
     assert model.by_worker.sum() == 2 * ROWS
