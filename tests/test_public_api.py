@@ -22,7 +22,8 @@ PUBLIC = {
         MismatchError StalledError
         PeerLostError PoissonRegressionHead ProfilerHook RegressionHead ReplicaError Run RunConfig
         StepCounterHook StopAtStepHook TorchestError TrainSpec VocabInfo WarmStartSettings
-        __version__ data distribute export feature_column get_checkpoint_state latest_checkpoint
+        __version__ copy_checkpoint data distribute export feature_column get_checkpoint_state
+        latest_checkpoint
         learn list_variables load_variable metrics optim stop_if_higher_hook stop_if_lower_hook
         stop_if_no_decrease_hook stop_if_no_increase_hook summary supervised train_and_evaluate
         verify
@@ -34,7 +35,8 @@ PUBLIC = {
         MultiLabelHead PoissonRegressionHead RegressionHead
     """,
     "torchest.checkpoint": """
-        CheckpointState get_checkpoint_state latest_checkpoint list_variables load_variable
+        CheckpointState copy_checkpoint get_checkpoint_state latest_checkpoint list_variables
+        load_variable
     """,
     "torchest.cluster": "ClusterSpec",
     "torchest.data": """
@@ -45,6 +47,7 @@ PUBLIC = {
     "torchest.distribute": """
         ClusterCoordinator DistributedDataset DistributedIterator DistributionStrategy Embedding
         EmbeddingBag InputContext InputOptions InputReplicationMode InputWorkers MirroredStrategy
+        FullyShardedStrategy
         MultiWorkerMirroredStrategy OneDeviceStrategy Optional ParameterServerStrategy
         PerWorkerValues ReduceOp RemoteValue ReplicaContext Server SharedModel Strategy TensorSpec
         TowerContext Variable VariableAggregation VariableSynchronization get_cross_replica_context

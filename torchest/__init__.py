@@ -22,6 +22,7 @@ from torchest.canned import (
 )
 from torchest.checkpoint import (
     CheckpointState,
+    copy_checkpoint,
     get_checkpoint_state,
     latest_checkpoint,
     list_variables,
@@ -122,6 +123,7 @@ __all__ = [
     "VocabInfo",
     "WarmStartSettings",
     "__version__",
+    "copy_checkpoint",
     "data",
     "distribute",
     "export",

@@ -14,7 +14,14 @@ from tests.support import toy
 
 _MIRRORED = {"chief": 1, "worker": 2, "evaluator": 1}
 _SERVERS = {**_MIRRORED, "ps": 2}
-CLUSTERS = {"mirrored": _MIRRORED, "min_replicas": _MIRRORED, "rpc": _SERVERS, "zmq": _SERVERS}
+CLUSTERS = {
+    "mirrored": _MIRRORED,
+    "min_replicas": _MIRRORED,
+    "sharded": _MIRRORED,
+    "rpc": _SERVERS,
+    "zmq": _SERVERS,
+}
+EXACT = ("mirrored", "sharded")
 TIMEOUT_SECS, STEP_TIMEOUT_SECS = 2, 12
 BATCH, SAVE_STEPS, SPARE_STEPS = 4, 10, 35
 
@@ -26,6 +33,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.net, self.rows = toy.net(dropout=0.3 * is_exact), rows
         self.tally = te.distribute.Embedding(2 * rows, 1, initializer=torch.nn.init.zeros_)
+        self.base = torch.nn.Parameter(torch.randn(2**16), requires_grad=False)  # a shared file
         self.register_buffer("mean", torch.zeros(4) if is_exact else None)
 
     def forward(self, x):
@@ -81,12 +89,13 @@ class Job:
     def estimator(self):
         strategy = {
             "min_replicas": te.distribute.MirroredStrategy(min_replicas=2),
+            "sharded": te.distribute.FullyShardedStrategy(),
             "zmq": te.distribute.ParameterServerStrategy(transport="zmq"),
         }.get(self.strategy)
         return toy.estimator(
             self.model_dir,
             model_fn=model_fn,
-            model=lambda: Model(self.steps * BATCH, self.strategy == "mirrored"),
+            model=lambda: Model(self.steps * BATCH, self.strategy in EXACT),
             optimizer=lambda model: {
                 "net": torch.optim.Adagrad(model.net.parameters(), 0.05),
                 "tally": CountedSGD(model.tally.parameters(), 2 * BATCH),
@@ -94,6 +103,7 @@ class Job:
             train_distribute=strategy if "TF_CONFIG" in os.environ else None,
             save_checkpoints_steps=SAVE_STEPS,
             keep_checkpoint_max=2,
+            ema_decay=0.9 if self.strategy in EXACT else None,
             timeout_secs=TIMEOUT_SECS,
             startup_timeout_secs=60,
             step_timeout_secs=STEP_TIMEOUT_SECS,

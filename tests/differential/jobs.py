@@ -144,21 +144,27 @@ def _clip(parameters, limit):
         gradient.mul_(min(1.0, limit / (float(norm) + 1e-6)))
 
 
-def with_torchest(job, folder, replicas=None, crash_at=None, seen=None, **settings):
+def with_torchest(job, folder, replicas=None, crash_at=None, seen=None, shards=None, **settings):
     """The weights that torchest trains. `seen` gets the row numbers that this process uses."""
     decode = inputs.STRUCTURES[job.structure][1]
 
-    def model_fn(features, labels, mode, model, global_step):
+    if shards:
+        settings["train_distribute"] = te.distribute.FullyShardedStrategy(shards, num_gpus=0)
+
+    def model_fn(features, labels, mode, model, global_step=0):
         columns, context = decode(features, labels), te.distribute.get_replica_context()
         if seen is not None:
             seen.extend(columns.number.tolist())
         loss, told = job.compute_loss(model, columns, lambda value: context.all_gather(value, 0))
         return te.EstimatorSpec(mode, loss=loss, optimize=job.turn(global_step), **told)
 
+    def traceable(features, labels, mode, model):
+        return model_fn(features, labels, mode, model)
+
     estimator = toy.estimator(
         folder,
         replicas,
-        model_fn,
+        model_fn if job.takes_turns else traceable,
         job.model,
         job.optimizers,
         lr_scheduler=job.scheduler,

@@ -1,10 +1,11 @@
 """Generated jobs give the weights of a hand-written loop, or torchest says that they will not.
 
-The jobs are seeded, and the four tests take about a minute together. TORCHEST_EXAMPLES sets the
+The jobs are seeded, and the tests take about two minutes together. TORCHEST_EXAMPLES sets the
 number of jobs for each test, and `make differential` runs many more of them.
 """
 
 import contextlib
+import functools
 import logging
 import logging.handlers
 import os
@@ -19,10 +20,12 @@ import torchest as te
 from tests.differential.jobs import by_hand, jobs, passes_of, with_torchest
 from tests.differential.layers import COUPLING_LAYERS
 from tests.support import toy
+from torchest.step.compiled import program
 
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
+UNSHARDABLE = ("outside that unit's forward", "a part of each weight's rows", "is sharded")
 
 
 def examples(default):
@@ -107,6 +110,28 @@ def test_in_micro_batches(job, size):
 @given(jobs(), st.integers(2, 3), st.sampled_from([None, None, 2]), st.booleans())
 def test_on_replicas(job, replicas, size, fast_paths):
     check_split(job, replicas=replicas, micro_batch_size=size, fast_paths=fast_paths)
+
+
+@examples(12)
+@given(jobs(), st.integers(2, 3), st.sampled_from([None, None, 2]), st.booleans())
+def test_on_shards(job, shards, size, syncs):
+    try:
+        check_split(job, shards=shards, micro_batch_size=size, sync_batch_norm=syncs and not size)
+    except te.TorchestError as error:
+        if not any(cause in str(error) for cause in UNSHARDABLE):
+            raise
+        event("cannot be sharded")
+
+
+@examples(12)
+@given(jobs())
+def test_as_one_traced_function(job):
+    wanted = hand_written(job)
+    with pytest.MonkeyPatch.context() as patch:  # generating code would take minutes
+        patch.setattr(program, "compile_graph", lambda graph, inputs: graph)
+        patch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+        assert_matches(job, trained(job, compile=True), wanted)
+    torch.compiler.reset()
 
 
 @examples(40)

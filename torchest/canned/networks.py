@@ -10,6 +10,7 @@ from torch import nn
 
 from torchest.feature_column import DenseFeatures
 from torchest.feature_column.normalizers import sample_function
+from torchest.nn.batch_statistics import UsesMoments
 from torchest.nn.descriptions import Described, Description
 from torchest.nn.embedding import Table
 
@@ -103,7 +104,7 @@ def _layer(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-class BatchNorm(nn.Module):
+class BatchNorm(UsesMoments):
     """TensorFlow's batch normalization: it tracks the biased variance, and takes a single row."""
 
     MOMENTUM = 0.001
@@ -120,8 +121,9 @@ class BatchNorm(nn.Module):
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         variance, mean = self.running_var, self.running_mean
-        if self.training and len(values):
-            variance, mean = torch.var_mean(values.to(mean.dtype), 0, correction=0)
-            self.running_mean.lerp_(mean.detach(), self.MOMENTUM)
-            self.running_var.lerp_(variance.detach(), self.MOMENTUM)
+        if self.training:
+            variance, mean, count = self.moments(values.to(mean.dtype), [0])
+            if count:
+                self.running_mean.lerp_(mean.detach(), self.MOMENTUM)
+                self.running_var.lerp_(variance.detach(), self.MOMENTUM)
         return (values - mean) * (self.weight * (variance + self.EPSILON).rsqrt()) + self.bias

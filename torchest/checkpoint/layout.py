@@ -3,17 +3,22 @@
 Tensors belong to sections, and no file mixes sections, so loading a model reads no optimizer state.
 A tensor is stored as slices of rows, which different processes may have written.
 State that changes after the commit goes into an amendment, beside the manifest.
+Frozen tensors are in files of `model_dir/shared`, which any number of manifests may name.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
-from typing import TypedDict
+
+from typing_extensions import NotRequired, TypedDict
 
 from torchest.core import files
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST, AMENDMENT = "manifest.json", "amendment.json"
 MODEL, OPTIMIZER, STATE = "model", "optimizer", "state"
+AVERAGE = "model_average"  # its files count as the model's
+SHARED, ABANDONED = "shared", "abandoned"  # folders in `model_dir`
 _NAME = re.compile(r"model\.ckpt-(\d+)")
 
 
@@ -28,18 +33,34 @@ def step_of(path: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def model_dir_of(path: str) -> str:
+    """The `model_dir` of the checkpoint at `path`, which a rollback may have set aside."""
+    parent = files.split(os.path.realpath(path) if os.path.exists(path) else path)[0]
+    outer, name = files.split(files.split(parent)[0])
+    return outer if name == ABANDONED else parent
+
+
+def is_shared(file: str) -> bool:
+    """Whether a file that a manifest names is in the `SHARED` folder."""
+    return file.startswith(f"{SHARED}/")
+
+
 def is_complete(path: str) -> bool:
     """Whether a checkpoint was committed at `path`."""
     return files.exists(files.join(path, MANIFEST))
 
 
 class Slice(TypedDict):
-    """Rows `start` to `stop` of a tensor, stored as `key` in `file`. A scalar is one row."""
+    """Rows `start` to `stop` of a tensor, stored as `key` in `file`. A scalar is one row.
+
+    A shared slice also has a `digest` of its content, by which a later save recognises it.
+    """
 
     file: str
     key: str
     start: int
     stop: int
+    digest: NotRequired[str]
 
 
 class Entry(TypedDict):

@@ -16,12 +16,19 @@ from torchest.checkpoint.layout import (
     FORMAT_VERSION,
     MANIFEST,
     MODEL,
+    SHARED,
     STATE,
     Entry,
     Index,
+    model_dir_of,
 )
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
+
+_COPY_WHOLE = (
+    " It holds frozen weights that several checkpoints share. To move such a checkpoint, use "
+    "te.copy_checkpoint, or copy the whole model_dir."
+)
 
 
 class Checkpoint:
@@ -96,10 +103,35 @@ class Checkpoint:
 
         def read_all() -> None:
             for name in self.index.files:
-                if sections is None or name.partition("-")[0] in sections:
-                    self._read(name)
+                if sections is None or name.removeprefix(f"{SHARED}/").startswith((*sections,)):
+                    self.read_file(name)
 
         self._following(read_all)
+
+    def as_manifest(self) -> dict[str, Any]:
+        """The content of a manifest that describes this checkpoint, with its amendment."""
+        state = self._encoded_state
+        return {"step": self.step, "created": self.created, **vars(self.index), "state": state}
+
+    def read_file(self, name: str) -> bytes:
+        """The content of one of `index.files`."""
+        expected, own = self.index.files.get(name), name.removeprefix(f"{SHARED}/")
+        if expected is None or "/" in own:
+            raise CorruptCheckpointError(f"{self.path} refers to {name!r}, a file outside it.")
+        path, fix = files.join(self.path, own), ""
+        if own != name and not files.exists(path):  # a copy has its shared files with it
+            path, fix = files.join(model_dir_of(self.path), name), _COPY_WHOLE
+        try:
+            data = files.read(path)
+        except FileNotFoundError:
+            raise CorruptCheckpointError(f"{path} is missing.{fix}") from None
+        if len(data) != expected["bytes"]:
+            raise CorruptCheckpointError(
+                f"{path} is damaged: it has {len(data)} bytes, and should have {expected['bytes']}."
+            )
+        if zlib.crc32(data) != expected["crc32"]:
+            raise CorruptCheckpointError(f"{path} is damaged: its checksum is wrong.")
+        return data
 
     def _read_amendment(self) -> bool:
         """Takes the state from the amendment, if any. Returns whether that names other files."""
@@ -128,24 +160,8 @@ class Checkpoint:
         """The bytes of the tensor `key` in the safetensors file `name`."""
         if self._open is None or self._open[0] != name:
             self._open = None  # free the last file before reading the next
-            data = memoryview(self._read(name))
+            data = memoryview(self.read_file(name))
             body = 8 + int.from_bytes(data[:8], "little")
             self._open = name, json.loads(data[8:body].tobytes()), data[body:]
         _, header, tensors = self._open
         return tensors[slice(*header[key]["data_offsets"])]
-
-    def _read(self, name: str) -> bytes:
-        path, expected = files.join(self.path, name), self.index.files.get(name)
-        if expected is None or "/" in name:
-            raise CorruptCheckpointError(f"{self.path} refers to {name!r}, a file outside it.")
-        try:
-            data = files.read(path)
-        except FileNotFoundError:
-            raise CorruptCheckpointError(f"{path} is missing.") from None
-        if len(data) != expected["bytes"]:
-            raise CorruptCheckpointError(
-                f"{path} is damaged: it has {len(data)} bytes, and should have {expected['bytes']}."
-            )
-        if zlib.crc32(data) != expected["crc32"]:
-            raise CorruptCheckpointError(f"{path} is damaged: its checksum is wrong.")
-        return data

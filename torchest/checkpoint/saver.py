@@ -14,6 +14,7 @@ from torchest.checkpoint.documents import write_document
 from torchest.checkpoint.ownership import check_owner
 from torchest.checkpoint.reading import Checkpoint
 from torchest.checkpoint.retention import Retention
+from torchest.checkpoint.shared_tensors import SharedTensors, Sweeper
 from torchest.checkpoint.snapshot import Sections, Snapshot
 from torchest.checkpoint.writing import identity, naming_write_errors, write_section
 from torchest.core import files, outages, progress, side_streams
@@ -43,10 +44,12 @@ class Saver:
         self._buffers: dict[tuple[str, str], torch.Tensor] = {}
         self._untidy: set[int] = set()  # the steps whose folders may hold files that nothing names
         self._writer = progress.Progress()
+        self._shared, self._sweeper = SharedTensors(model_dir), Sweeper(model_dir)
 
     def save(self, snapshot: Snapshot) -> None:
         """Starts to save `snapshot`. Its tensors may be changed as soon as this returns."""
         self.wait()
+        snapshot = self._without_frozen(snapshot)
         tensors = {identity(t): t for s in snapshot.sections.values() for t in s.values()}
         streamed = sum(tensor.nbytes for tensor in tensors.values()) > COPY_BUDGET_BYTES
         sections = snapshot.sections if streamed else self._copy(snapshot.sections)
@@ -80,6 +83,18 @@ class Saver:
         self._thread.shutdown()
         with contextlib.suppress(Exception), outages.not_waiting():
             self._tidy()
+
+    def _without_frozen(self, snapshot: Snapshot) -> Snapshot:
+        """Stores the frozen tensors at once, since most often that only takes a look at them."""
+        weights = dict(snapshot.sections.get(layout.MODEL, {}))
+        if not (
+            frozen := {name: weights.pop(name) for name in [*weights] if name in snapshot.frozen}
+        ):
+            return snapshot
+        snapshot.written.add(self._shared.write(frozen))
+        if self._shared.has_written and snapshot.check is not None:
+            snapshot.check({layout.MODEL: frozen})
+        return dataclasses.replace(snapshot, sections={**snapshot.sections, layout.MODEL: weights})
 
     def _submit(self, snapshot: Snapshot, write: Callable[[str, Snapshot], None]) -> None:
         loose: dict[str, torch.Tensor] = {}
@@ -124,6 +139,7 @@ class Saver:
             self._tidy()
             check_owner(self._model_dir)
             self._retention.commit(self._model_dir, snapshot.step, self._since)
+            self._sweeper.sweep(path)
 
     def _write(self, path: str, snapshot: Snapshot) -> None:
         step, index, state = snapshot.step, snapshot.written, snapshot.values

@@ -1,7 +1,7 @@
 """`Snapshot`: the contents of a checkpoint, in memory."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ class Snapshot:
         written: What other processes have already written into the checkpoint's folder.
         check: Called with the sections before they are written. It raises to prevent the save.
         path: Where it came from.
+        frozen: The names of the model's tensors that are likely to be as they were last time.
     """
 
     step: int
@@ -33,6 +34,7 @@ class Snapshot:
     written: Index = field(default_factory=Index)
     check: Callable[[Sections], None] | None = None
     path: str = "in memory"
+    frozen: Collection[str] = ()
 
     def entries(self, section: str) -> dict[str, Entry]:
         """See `Checkpoint.entries`."""
@@ -45,9 +47,12 @@ class Snapshot:
         """See `Checkpoint.state`."""
         return copy.deepcopy(self.values.get(key))
 
-    def tensor(self, section: str, name: str) -> torch.Tensor:
+    def tensor(
+        self, section: str, name: str, start: int = 0, stop: int | None = None
+    ) -> torch.Tensor:
         """See `Checkpoint.tensor`."""
-        return self.sections[section][name].detach().clone()
+        whole = self.sections[section][name].detach()
+        return (whole[start:stop] if whole.ndim else whole).clone()
 
 
 SavedState = Checkpoint | Snapshot

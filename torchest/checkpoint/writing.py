@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from torchest.checkpoint import codec
-from torchest.checkpoint.layout import Entry, Index
+from torchest.checkpoint.layout import Entry, Index, Slice
 from torchest.core import files
 from torchest.core.errors import CheckpointError
 
@@ -49,34 +49,44 @@ def identity(tensor: torch.Tensor) -> Any:
 
 def write_section(path: str, section: str, tensors: Mapping[str, torch.Tensor | Shard]) -> Index:
     """Writes `tensors` into new files in the folder `path`. Tied tensors are stored once."""
-    packer = _Packer(path, section)
-    entries: dict[str, Entry] = {}
-    stored: dict[Any, Entry] = {}
     with naming_write_errors(path):
         files.make_folder(path)
-        for name, value in tensors.items():
-            key = identity(value.rows if isinstance(value, Shard) else value)
-            if key not in stored:
-                stored[key] = packer.add(name, value)
-            entries[name] = stored[key]
-        packer.flush()
+        entries = (packer := Packer(path, section)).write(tensors)
     return Index(packer.files, {section: entries})
 
 
-class _Packer:
-    def __init__(self, path: str, section: str) -> None:
+class Packer:
+    """Cuts tensors into slices, and packs those into files in `path` that begin with `prefix`.
+
+    Attributes:
+        files: The size and the checksum of each file that has been written.
+    """
+
+    def __init__(self, path: str, prefix: str) -> None:
         self.files: dict[str, dict[str, int]] = {}
         self._path = path
         # Names are never reused: the folder may hold a committed checkpoint of the same step.
-        self._stem = f"{section}-{uuid.uuid4().hex[:8]}"
+        self._stem = f"{prefix}-{uuid.uuid4().hex[:8]}"
         self._held: dict[str, torch.Tensor] = {}
         self._bytes = 0
+
+    def write(self, tensors: Mapping[str, torch.Tensor | Shard]) -> dict[str, Entry]:
+        """Writes all of `tensors`."""
+        entries: dict[str, Entry] = {}
+        stored: dict[Any, Entry] = {}
+        for name, value in tensors.items():
+            key = identity(value.rows if isinstance(value, Shard) else value)
+            if key not in stored:
+                stored[key] = self._add(name, value)
+            entries[name] = stored[key]
+        self._flush()
+        return entries
 
     @property
     def _file(self) -> str:
         return f"{self._stem}-{len(self.files):05d}.safetensors"
 
-    def add(self, name: str, value: torch.Tensor | Shard) -> Entry:
+    def _add(self, name: str, value: torch.Tensor | Shard) -> Entry:
         tensor, offset = (value.rows, value.start) if isinstance(value, Shard) else (value, 0)
         shape = [value.total_rows, *tensor.shape[1:]] if isinstance(value, Shard) else tensor.shape
         entry = Entry(dtype=codec.dtype_name(tensor.dtype), shape=list(shape), slices=[])
@@ -87,23 +97,20 @@ class _Packer:
         for start in range(0, rows, per_slice):
             stop = min(start + per_slice, rows)
             piece = tensor[start:stop] if tensor.ndim else tensor
-            if self._bytes + piece.nbytes > FILE_BYTES:
-                self.flush()
             key = name if list(piece.shape) == entry["shape"] else f"{name}[{offset + start}:]"
-            self._hold(key, piece.detach())
-            entry["slices"].append(
-                {"file": self._file, "key": key, "start": offset + start, "stop": offset + stop}
-            )
+            own = Slice(file="", key=key, start=offset + start, stop=offset + stop)
+            entry["slices"].append(self._store(own, _storable(piece.detach())))
         return entry
 
-    def _hold(self, key: str, piece: torch.Tensor) -> None:
-        piece = piece.cpu().resolve_conj().resolve_neg().contiguous()
-        if piece.itemsize == 1 and piece.dtype not in _PLAIN_BYTES:
-            piece = piece.view(torch.uint8)  # safetensors lacks some; the manifest has the type
-        self._held[key] = torch.view_as_real(piece) if piece.is_complex() else piece
+    def _store(self, own: Slice, piece: torch.Tensor) -> Slice:
+        """`own`, with the place of `piece` filled in."""
+        if self._bytes + piece.nbytes > FILE_BYTES:
+            self._flush()
+        self._held[own["key"]] = piece
         self._bytes += piece.nbytes
+        return {**own, "file": self._file}
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if not self._held:
             return
         chunks = _as_safetensors(self._held)
@@ -111,6 +118,18 @@ class _Packer:
         crc32 = functools.reduce(lambda so_far, chunk: zlib.crc32(chunk, so_far), chunks, 0)
         self.files[self._file] = {"bytes": sum(map(len, chunks)), "crc32": crc32}
         self._held, self._bytes = {}, 0
+
+
+def _storable(piece: torch.Tensor) -> torch.Tensor:
+    piece = piece.cpu().resolve_conj().resolve_neg().contiguous()
+    if piece.itemsize == 1 and piece.dtype not in _PLAIN_BYTES:
+        piece = piece.view(torch.uint8)  # safetensors lacks some; the manifest has the type
+    return torch.view_as_real(piece) if piece.is_complex() else piece
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous tensor on the CPU."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryview]:
@@ -122,7 +141,7 @@ def _as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryv
     for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # to align
         span = [offset, offset := offset + tensor.nbytes]
         header[key] = {"dtype": _name_of(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
-        bodies.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+        bodies.append(bytes_of(tensor))
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little") + text, *bodies]

@@ -38,6 +38,7 @@ from torchest.training.specs import EvalSpec, TrainSpec
 _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
     "one_device": distribute.OneDeviceStrategy,
     "mirrored": distribute.MirroredStrategy,
+    "fully_sharded": distribute.FullyShardedStrategy,
     "parameter_server": distribute.ParameterServerStrategy,
 }
 _EXPORTERS: dict[str, tuple[Callable[..., Any], str]] = {  # with their default names

@@ -82,11 +82,12 @@ def _unless_canned(value: Any, validate: Any) -> Any:
 class StrategySection(Section):
     """The strategy that trains, and its arguments. With `auto`, the cluster chooses."""
 
-    type: Literal["auto", "one_device", "mirrored", "parameter_server"] = "auto"
+    type: Literal["auto", "one_device", "mirrored", "fully_sharded", "parameter_server"] = "auto"
     device: str | None = None
     num_replicas: Int | None = None
     num_gpus: Int | None = None
     min_replicas: Int | None = None
+    shard_modules: list[str] | None = None
     num_workers: Int | None = None
     num_ps: Int | None = None
     num_gpus_per_worker: Int | None = None
@@ -129,6 +130,8 @@ class RunSection(Section):
     cuda_graphs: bool = False
     deterministic: bool = False
     gpu_fast_paths: bool = False
+    ema_decay: Float | None = None
+    sync_batch_norm: bool = False
 
 
 class InputSection(Section):

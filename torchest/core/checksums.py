@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from torchest.core import flat, nest
+from torchest.core.shards import local
 
 _SAMPLED_VALUES = 512
 _SAMPLED_OBJECTS = 8
@@ -63,7 +64,7 @@ def tensor_checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int
     found = {}
     for name, tensor in tensors.items():
         if not torch.nn.parameter.is_lazy(tensor):
-            bits = _bits(tensor).reshape(-1)
+            bits = _bits(local(tensor)).reshape(-1)
             # The sum detects a changed value, and the sample detects a changed order.
             found[name] = int(bits.sum()), batch_checksum(bits[:_SAMPLED_VALUES])
     return found

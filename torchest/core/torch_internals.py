@@ -223,6 +223,12 @@ def compiler_determinism_preserved() -> Iterator[None]:
         yield
 
 
+def release_mesh(mesh: Any) -> None:
+    """Has a `DeviceMesh` let go of its group, whose sockets torch's caches would keep open."""
+    if groups := probe(mesh, "_pg_registry"):
+        groups.clear()
+
+
 def import_compiler() -> None:
     """Imports dynamo ahead of time. Otherwise the first optimizer spends a second or two on it."""
     with contextlib.suppress(ImportError):

@@ -2,6 +2,7 @@
 
 from torchest.data.tensor_spec import TensorSpec
 from torchest.distribute.context import InputContext, ReplicaContext
+from torchest.distribute.fully_sharded.strategy import FullyShardedStrategy
 from torchest.distribute.input.distributed_dataset import (
     DistributedDataset,
     DistributedIterator,
@@ -51,6 +52,7 @@ __all__ = [
     "DistributionStrategy",
     "Embedding",
     "EmbeddingBag",
+    "FullyShardedStrategy",
     "InputContext",
     "InputOptions",
     "InputReplicationMode",

@@ -49,6 +49,7 @@ class Replica:
         collective_calls: How many collectives the user's code has called.
         ranks_diverged: Set while a collective would deadlock, as other ranks skip `model_fn`.
         may_rejoin: Set while those replicas wait to hear whether any calls a collective.
+        is_standing_in: Set while `model_fn` runs on rows that do not count, only to keep in step.
         collectives: Handles on the collectives of the running `model_fn`, for its backward pass.
         has_combined: Whether `model_fn` has called `all_gather` or `all_reduce`.
         warned: The causes that this job has been warned of.
@@ -64,6 +65,7 @@ class Replica:
     may_rejoin: bool = False
     collectives: list[torch.Tensor] | None = None
     has_combined: bool = False
+    is_standing_in: bool = False
     warned: set[str] = field(default_factory=set)
     on_exit: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 

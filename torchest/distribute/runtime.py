@@ -23,6 +23,7 @@ from torchest.cluster.launch.local_tasks import start_local_tasks
 from torchest.cluster.topology.task import Task
 from torchest.core.determinism import deterministic_kernels
 from torchest.core.errors import ClusterError, ConfigError, ModelFnError
+from torchest.core.model_fn import ModelFnModule
 from torchest.core.polling import CancelCheck, all_checks
 from torchest.distribute import context
 from torchest.distribute.engine import Engine, EngineSetup
@@ -34,6 +35,7 @@ from torchest.distribute.replica import (
     using_resources,
 )
 from torchest.distribute.synchronous_engine import SynchronousEngine
+from torchest.nn.meta_init import Blueprint
 from torchest.state.train_state import TrainState
 from torchest.step.reducer import Reducer
 
@@ -46,10 +48,12 @@ class Runtime:
 
     Attributes:
         trainers_hold_weights: If False, the engine itself restores a checkpoint's tensors.
+        trainers_hold_all: Whether one trainer that survives a fault has the whole state.
     """
 
     strategy: context.StrategyLike
     trainers_hold_weights: ClassVar[bool] = True
+    trainers_hold_all: ClassVar[bool] = True
 
     # What a strategy's runtime overrides, in the order in which a job calls it.
 
@@ -80,9 +84,13 @@ class Runtime:
         """Connects to the other tasks for the length of the block."""
         yield Replica(self.strategy, settings.task, device)
 
-    def prepare_model(self, build: Callable[[], nn.Module], replica: Replica) -> nn.Module:
-        """Builds the model to train, and places or shards it. Its optimizers are built next."""
-        return build().to(replica.device)
+    def prepare_model(self, build: Callable[[], Blueprint], replica: Replica) -> nn.Module:
+        """Builds the model to train, and places or shards it."""
+        return build().whole().to(replica.device)
+
+    def prepare_module(self, module: ModelFnModule, replica: Replica) -> ModelFnModule:
+        """What runs `model_fn` on that model. Its optimizers are built next."""
+        return module
 
     def make_engine(self, replica: Replica, setup: EngineSetup) -> Engine:
         """What takes the steps of one call of `train`."""

@@ -205,9 +205,15 @@ class Estimator:
             export_dir_base, weights, serving_input_receiver_fn, assets_extra
         )
 
-    def load_model(self, checkpoint_path: files.PathLike | None = None) -> nn.Module:
-        """A new, plain module with a checkpoint's weights, on the CPU and in eval mode."""
-        return self._job_context.load_model(self._job_context.open_weights(checkpoint_path)).cpu()
+    def load_model(
+        self, checkpoint_path: files.PathLike | None = None, *, use_ema: bool = True
+    ) -> nn.Module:
+        """A new, plain module with a checkpoint's weights, on the CPU and in eval mode.
+
+        If the checkpoint has moving averages, those are the weights, unless `use_ema` is False.
+        """
+        weights = self._job_context.open_weights(checkpoint_path)
+        return self._job_context.load_model(weights, use_ema).cpu()
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint, or None."""

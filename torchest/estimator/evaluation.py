@@ -189,7 +189,7 @@ class Evaluation:
                             batcher.checks.check_batch(spec, features, labels)
                         if is_split or number:
                             batcher.checks.check_count(spec, batch)
-            if micro_batches is None or (batch is None and not batcher.uses_collectives):
+            if micro_batches is None or (batch is None and not batcher.keeps_in_step):
                 break
             if batch is not None:
                 totals.batches += 1

@@ -11,13 +11,16 @@ from torch.optim import Optimizer
 from torchest.core import seeds
 from torchest.core.callables import UserFn
 from torchest.core.checks import check_choice
-from torchest.core.errors import ConfigTypeError, ModelFnError
+from torchest.core.errors import ConfigError, ConfigTypeError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec
 from torchest.core.model_fn import ModelFnModule, disable_nested_tensors, read_model_fn
 from torchest.core.ranking import Criterion
 from torchest.estimator.run_config import RunConfig
+from torchest.nn.meta_init import Blueprint
 from torchest.optim.fused import prefer_fused
 from torchest.optim.lr_schedulers import LRSchedulers
+from torchest.optim.modes import with_modes
+from torchest.state.averages import Averages
 from torchest.state.call_state import CallState
 from torchest.state.model_flags import start_training
 from torchest.state.train_state import TrainState
@@ -29,6 +32,16 @@ _EXAMPLES = {
     "optimizer": "optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=1e-3)",
     "lr_scheduler": "lr_scheduler=lambda optimizer: StepLR(optimizer, step_size=100)",
 }
+
+
+def _averages(
+    model: nn.Module, optimizers: dict[str, Optimizer], decay: float | None
+) -> Averages | None:
+    if decay is not None and (modal := with_modes(optimizers.values())):
+        raise ConfigError(
+            f"{type(modal[0]).__name__} averages the weights itself, so remove ema_decay."
+        )
+    return None if decay is None else Averages(model, optimizers.values(), decay)
 
 
 def _factory(role: str, given: Factory | None, *offered: str) -> UserFn | None:
@@ -74,6 +87,13 @@ class ModelFactories:
 
     def build_model(self, config: RunConfig, seed: int) -> nn.Module:
         """A new model, as it would be after `torch.manual_seed(seed)`."""
+        return self.blueprint(config, seed).whole()
+
+    def blueprint(self, config: RunConfig, seed: int) -> Blueprint:
+        """Like `build_model`, but what the factory builds on the meta device stays there so far."""
+        return Blueprint(lambda: self._call_model_factory(config, seed), seed)
+
+    def _call_model_factory(self, config: RunConfig, seed: int) -> nn.Module:
         if self._model is None:
             raise _missing("model")
         seeds.seed_all(seed % 2**64)
@@ -116,6 +136,7 @@ class ModelFactories:
             ),
             call,
             torch.amp.GradScaler(module.device.type) if config.precision == "fp16" else None,
+            _averages(module.model, optimizers, config.ema_decay),
         )
 
     def _build_optimizers(self, model: nn.Module, config: RunConfig) -> dict[str, Optimizer]:

@@ -99,6 +99,9 @@ class RunConfig:
             and resumes bit for bit. An operation that has none raises an error.
         gpu_fast_paths: Whether to copy batches and checkpoints on side streams, and to read an
             evaluation's statistics only at its end. It needs `fast_paths`. Not yet run on a GPU.
+        ema_decay: Keeps a moving average of the weights with this decay for each step, such as
+            0.999. Evaluation, prediction and exports use the averages.
+        sync_batch_norm: Whether BatchNorm takes its statistics from the rows of all replicas.
     """
 
     def __init__(
@@ -132,6 +135,8 @@ class RunConfig:
         cuda_graphs: bool = False,
         deterministic: bool = False,
         gpu_fast_paths: bool = False,
+        ema_decay: float | None = None,
+        sync_batch_norm: bool = False,
         **others: Any,
     ) -> None:
         self._environment = read_environment()
@@ -165,6 +170,8 @@ class RunConfig:
         self.cuda_graphs = cuda_graphs
         self.deterministic = deterministic
         self.gpu_fast_paths = gpu_fast_paths
+        self.ema_decay = ema_decay
+        self.sync_batch_norm = sync_batch_norm
         for name in others:
             raise self._unknown(name, ConfigTypeError)
         self._check()
@@ -323,6 +330,14 @@ class RunConfig:
             raise ConfigError(f"gpu_memory_fraction is at most 1, not {self.gpu_memory_fraction}.")
         for name in ("clip_grad_norm", "step_timeout_secs"):
             check_number(name, getattr(self, name), optional=True)
+        check_number("ema_decay", self.ema_decay, zero=True, optional=True)
+        if (self.ema_decay or 0) >= 1:
+            raise ConfigError(f"ema_decay must be below 1, such as 0.999, not {self.ema_decay}.")
+        if self.sync_batch_norm and self.micro_batch_size is not None:
+            raise ConfigError(
+                "sync_batch_norm needs all of a batch's rows at once, but micro_batch_size runs "
+                "them in turn. Drop one of the two."
+            )
         check_choice("backend", self.backend, ("auto", "gloo", "nccl"))
         check_choice("precision", self.precision, AUTOCAST_DTYPES)
         if len(given := [name for name in _SAVE_TRIGGERS if getattr(self, name) is not None]) > 1:

@@ -265,7 +265,7 @@ def _restore(model: nn.Module, path: files.PathLike | None) -> int:
     if path is None:
         return 0
     checkpoint = open_checkpoint(path, verify=None)
-    restore_model(model, checkpoint)
+    restore_model(model, checkpoint, averaged=True)
     return checkpoint.step
 
 

@@ -10,6 +10,7 @@ from torchest.core.torch_internals import foreach, fused_kernel
 from torchest.optim.rowwise import Array, RowwiseOptimizer, Tensors, non_negative
 
 _PLAIN: dict[str, Any] = {"lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _STEP = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -35,7 +36,9 @@ class Adagrad(RowwiseOptimizer):
         weights, accumulators = weights_and_slots
         lr, epsilon = group["lr"], group["epsilon"]
         kernel, tensors = fused_kernel("adagrad"), (*weights, *grads, *accumulators)
-        if kernel and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
+        if kernel and all(
+            t.is_cpu and t.is_contiguous() and type(t) in _PLAIN_TENSORS for t in tensors
+        ):
             # One call in place of four for each parameter. Without decay, the step is not used.
             steps = [_STEP] * len(weights)
             kernel(weights, grads, accumulators, steps, lr=lr, eps=epsilon, **_PLAIN)

@@ -9,6 +9,7 @@ from torch import nn
 
 from torchest.core import nest
 from torchest.core.errors import NanLossDuringTrainingError, listing
+from torchest.core.shards import local
 
 _ADVICE = (
     "A finite loss can have such a gradient, as sqrt, log and norm have at 0. Find the operation "
@@ -61,7 +62,7 @@ class FiniteCheck:
         return None
 
     def _count(self, name: str, value: Any) -> int:
-        if _is_finite(value):
+        if _is_finite(value := local(value)):
             return 0
         bad = ~value.isfinite()
         return int((bad & (value != -math.inf) if name in self._buffers else bad).sum())

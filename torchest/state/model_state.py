@@ -1,22 +1,26 @@
 """Saving and restoring a model, under its own `state_dict` keys."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from torchest.checkpoint.casting import check_cast
-from torchest.checkpoint.layout import MODEL
+from torchest.checkpoint.layout import AVERAGE, MODEL
 from torchest.checkpoint.snapshot import SavedState
 from torchest.cluster.collectives.group import Group
 from torchest.core.errors import CheckpointError, listing
+from torchest.core.shards import is_sharded, local, own_rows, sharded_like
 from torchest.core.torch_internals import module_versions, set_module_versions
 from torchest.nn import descriptions
 from torchest.nn.embedding import Table
 from torchest.nn.replica_variable import variables_of
+
+_WORTH_SHARING_BYTES = 2**18
 
 
 def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -50,17 +54,26 @@ def restore_model(
     checkpoint: SavedState,
     group: Group | None = None,
     elsewhere: Mapping[str, Sequence[int]] | None = None,
+    *,
+    averaged: bool = False,
 ) -> None:
-    """Loads `checkpoint` into `model`, except for the remote tensors named in `elsewhere`."""
+    """Loads `checkpoint` into `model`, except for the remote tensors named in `elsewhere`.
+
+    If `averaged`, a weight of which the checkpoint has a moving average gets that.
+    """
+    averages = checkpoint.entries(AVERAGE) if averaged else {}
     elsewhere = elsewhere or {}
     check_fit(model, checkpoint, elsewhere)
     saved, live = checkpoint.state("model"), model.state_dict()
     state: Any = OrderedDict({**{k: v for k, v in live.items() if is_lazy(v)}, **saved["extra"]})
     set_module_versions(state, saved["metadata"])
     for key in checkpoint.entries(MODEL):
-        state[key] = live[key] if key in elsewhere else checkpoint.tensor(MODEL, key)
+        section = AVERAGE if key in averages else MODEL
+        state[key] = (
+            live[key] if key in elsewhere else read_like(checkpoint, section, key, live[key])
+        )
         if torch.is_tensor(live[key]) and not key.endswith("_extra_state"):
-            check_cast(state[key], live[key].dtype, f"{key!r} in {checkpoint.path}")
+            check_cast(local(state[key]), live[key].dtype, f"{key!r} in {checkpoint.path}")
     model.load_state_dict(state)
     for path, part in descriptions.described_in(model).items():
         part.adopt_input_types(saved.get("input_types", {}).get(path, {}))
@@ -68,6 +81,33 @@ def restore_model(
         return
     for key, variable in variables_of(model).items():
         variable.restore_copy(saved["copies"].get(key, []), group.rank, group.size)
+
+
+def read_like(saved: SavedState, section: str, key: str, like: Any) -> torch.Tensor:
+    """A stored tensor. If it has the shape of a sharded `like`, only this replica's rows of it."""
+    if not is_sharded(like) or saved.entries(section)[key]["shape"] != list(like.shape):
+        return saved.tensor(section, key)
+    rows = own_rows(like)
+    return sharded_like(like, saved.tensor(section, key, rows.start, rows.stop))
+
+
+def frozen_keys(model: nn.Module, optimizers: Collection[Optimizer]) -> set[str]:
+    """The keys of the weights that nothing trains, and of large buffers, unless they are few."""
+    trained = {
+        id(weight)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for weight in group["params"]
+        if weight.requires_grad
+    }
+    sizes = {
+        key: value.nbytes
+        for key, value in model.state_dict(keep_vars=True).items()
+        if torch.is_tensor(value) and value.layout is torch.strided and not is_lazy(value)
+        if id(value) not in trained
+        and (isinstance(value, nn.Parameter) or value.nbytes >= _WORTH_SHARING_BYTES)
+    }
+    return set(sizes) if sum(sizes.values()) >= _WORTH_SHARING_BYTES else set()
 
 
 def check_fit(

@@ -22,6 +22,7 @@ from torchest.core.errors import CheckpointError, ModelFnError
 from torchest.core.logs import warn_once
 from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import swapped_parameters
+from torchest.state.model_state import read_like
 
 Slots = dict[str, dict[str, Any]]  # parameter name -> slot name -> value
 SHARED = "*"  # the pseudo-parameter for optimizer state that is stored under string keys
@@ -62,11 +63,21 @@ def stored_slots(checkpoint: SavedState, name: str) -> dict[str, list[str]]:
 
 
 def load_slots(
-    checkpoint: SavedState, name: str, others: Slots, parameter: str, stored: Any = None
+    checkpoint: SavedState,
+    name: str,
+    others: Slots,
+    parameter: str,
+    stored: Any = None,
+    like: Any = None,
 ) -> dict[str, Any]:
-    """All slots of one parameter: its tensors, by the names in `stored`, and its `others`."""
+    """All slots of one parameter: its tensors, by the names in `stored`, and its `others`.
+
+    If the parameter is given as `like` and is sharded, so are they.
+    """
     names = (stored_slots(checkpoint, name) if stored is None else stored).get(parameter, ())
-    tensors = {s: checkpoint.tensor(OPTIMIZER, slot_key(name, parameter, s)) for s in names}
+    tensors = {
+        s: read_like(checkpoint, OPTIMIZER, slot_key(name, parameter, s), like) for s in names
+    }
     return {**others.get(parameter, {}), **tensors}
 
 
@@ -182,7 +193,9 @@ class OptimizerState:
         stored, loaded = stored_slots(checkpoint, name), {}
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         for number, parameter in enumerate(parameters):
-            slots = load_slots(checkpoint, name, others, self._names[id(parameter)], stored)
+            slots = load_slots(
+                checkpoint, name, others, self._names[id(parameter)], stored, parameter
+            )
             if _TRAINING_VALUE in slots:
                 parameter.detach().copy_(slots.pop(_TRAINING_VALUE))
             if slots:

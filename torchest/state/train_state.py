@@ -1,13 +1,14 @@
 """`TrainState`: everything that a checkpoint holds."""
 
 import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchest.checkpoint.layout import MODEL, OPTIMIZER
+from torchest.checkpoint.layout import AVERAGE, MODEL, OPTIMIZER
 from torchest.checkpoint.snapshot import SavedState, Snapshot
 from torchest.cluster.collectives.group import Group
 from torchest.core import nest
@@ -15,11 +16,12 @@ from torchest.core.checksums import batch_checksum, tensor_checksums
 from torchest.nn.descriptions import COLUMNS, column_rows
 from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import evaluation_weights, with_modes
+from torchest.state.averages import Averages
 from torchest.state.call_state import CallState
 from torchest.state.hook_state import HookState
 from torchest.state.input_state import InputState
 from torchest.state.model_flags import ModelFlags
-from torchest.state.model_state import capture_model, restore_model
+from torchest.state.model_state import capture_model, frozen_keys, restore_model
 from torchest.state.optimizer_state import OptimizerState
 
 
@@ -36,6 +38,7 @@ class TrainState:
         lr_schedulers: Their learning-rate schedulers.
         call: The call of `train`.
         scaler: Scales the loss under fp16.
+        averages: The moving averages of the weights, if `ema_decay` is set.
         hooks: The hooks that have a state.
         step: The global step: the number of steps that are complete.
         input: The position in the input. The engine updates it before each `state_dict`.
@@ -48,6 +51,7 @@ class TrainState:
     lr_schedulers: LRSchedulers
     call: CallState
     scaler: torch.amp.GradScaler | None = None
+    averages: Averages | None = None
     hooks: HookState = field(default_factory=HookState)
     step: int = 0
     input: InputState = field(default_factory=InputState)
@@ -78,7 +82,17 @@ class TrainState:
             "flags": self.flags.state_dict(),
             COLUMNS: column_rows(self.model),
         }
-        return Snapshot(self.step, {MODEL: weights, OPTIMIZER: slots}, values)
+        sections = {MODEL: weights, OPTIMIZER: slots}
+        if self.averages is not None:
+            sections[AVERAGE] = self.averages.state_dict()
+        frozen = frozen_keys(self.model, self.optimizers.values())
+        return Snapshot(self.step, sections, values, frozen=frozen)
+
+    def evaluation_weights(self) -> AbstractContextManager[None]:
+        """Gives the model the weights that are to be evaluated, for the length of the block."""
+        if self.averages is not None:
+            return self.averages.swapped_in()
+        return evaluation_weights(self.optimizers.values())
 
     def load_state_dict(
         self, saved: SavedState, group: Group, *, tensors: bool = True, hooks: bool = True
@@ -93,6 +107,8 @@ class TrainState:
         """
         if tensors:
             restore_model(self.model, saved, group)
+            if self.averages is not None:
+                self.averages.load_state_dict(saved)
         self.optimizer_state.restore(saved, slots=tensors)
         self.step = saved.step
         self.input = InputState.from_state(saved.state("input"))

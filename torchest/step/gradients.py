@@ -1,11 +1,12 @@
 """Arithmetic on the gradients of parameters, dense or sparse."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from torchest.core import torch_internals
+from torchest.core.shards import local
 
 
 def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -16,11 +17,14 @@ def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 def scale_(gradients: list[torch.Tensor], factor: Any) -> None:
     """Multiplies each of `gradients` by `factor`, in place."""
     if gradients and (isinstance(factor, torch.Tensor) or factor != 1):
-        torch_internals.foreach("mul_", gradients, factor)
+        torch_internals.foreach("mul_", [local(gradient) for gradient in gradients], factor)
 
 
 def clip_norm_(
-    parameters: Sequence[torch.Tensor], others: Sequence[torch.Tensor], max_norm: float
+    parameters: Sequence[torch.Tensor],
+    others: Sequence[torch.Tensor],
+    max_norm: float,
+    norm: Callable[[list[torch.Tensor]], torch.Tensor],
 ) -> None:
     """Like `clip_grad_norm_`, for sparse gradients too, and with `others` in the same norm."""
     for parameter in parameters:
@@ -28,7 +32,7 @@ def clip_norm_(
             parameter.grad = parameter.grad.coalesce()  # or a row would count in parts
     values = [g.values() if g.is_sparse else g for g in (*gradients_of(parameters), *others)]
     if values:
-        scale_(values, (max_norm / (torch.nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0))
+        scale_(values, (max_norm / (norm(values) + 1e-6)).clamp(max=1.0))
 
 
 def backward_zeros(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> None:
@@ -40,6 +44,11 @@ def backward_zeros(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> No
     found = torch.autograd.grad(loss, trainable, allow_unused=True)
     for parameter, gradient in zip(trainable, found, strict=True):
         if gradient is not None:
-            zeros = gradient.clone().coalesce() if gradient.is_sparse else gradient.clone()
-            (zeros.values() if zeros.is_sparse else zeros).zero_()
-            parameter.backward(zeros)
+            parameter.backward(zeros_in_place_of(gradient))
+
+
+def zeros_in_place_of(gradient: torch.Tensor) -> torch.Tensor:
+    """Zeros like `gradient`. If that is sparse, they are in the same rows."""
+    zeros = gradient.clone().coalesce() if gradient.is_sparse else gradient.clone()
+    (zeros.values() if zeros.is_sparse else zeros).zero_()
+    return zeros

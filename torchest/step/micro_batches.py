@@ -45,6 +45,11 @@ class MicroBatcher:
         """Whether `model_fn` has called `all_gather` or `all_reduce`."""
         return False
 
+    @property
+    def reduces_after_backward(self) -> bool:
+        """Whether backward has collectives, between which no gradients may be reduced."""
+        return False
+
     def micro_batches(self, batch: LocalBatch | None, template: Any) -> list[MicroBatch] | None:
         """What to `run` inside `with self`. `template` is a batch of no rows."""
         self._first_batch, self._has_run = None if self._has_run else batch, True

@@ -68,6 +68,20 @@ class Reducer:
         """What to call in this step. If `may_overlap`, reducing may start during backward."""
         return forward
 
+    def backward_without_loss(
+        self, loss: torch.Tensor, roots: list[torch.Tensor], has_rows: bool
+    ) -> None:
+        """Runs backward through a `loss` that does not count, to take part in its collectives."""
+        torch.autograd.backward([loss * 0, *roots])
+
+    def unscale(self, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+        """Takes the loss scale out of the reduced gradients, and has `scaler` note an overflow."""
+        scaler.unscale_(optimizer)
+
+    def norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        """The norm of reduced `gradients` together."""
+        return torch.nn.utils.get_total_norm(gradients)
+
     def reduce(self, totals: LossTotals, flags: StepFlags) -> StepFlags:
         """Sums the gradients and `totals` in place, and returns the sum of `flags`."""
         return flags

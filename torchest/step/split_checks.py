@@ -18,14 +18,13 @@ from torchest.core.errors import listing
 from torchest.core.estimator_spec import EstimatorSpec
 from torchest.core.model_fn import graph_nodes
 from torchest.core.torch_internals import saved_by
+from torchest.nn.batch_statistics import SYNCHRONIZED, uses_batch_statistics
 from torchest.step.local_batch import LocalBatch
 
 logger = logging.getLogger(__name__)
 
 _IGNORED_LABEL = -100  # torch's default ignore_index
 _MEAN, _SUM = 1, 2  # how torch numbers a loss's reductions
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_LAZY_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
 _DEPENDS = "so the result depends on the number of replicas and on micro_batch_size"
 
 
@@ -132,9 +131,10 @@ class SplitChecks:
         norms = [
             name
             for name, module in modules.items()
-            if isinstance(module, _BATCH_NORMS + _LAZY_NORMS)
-            and (module.training or module.running_mean is None)
-            and (is_cut or not isinstance(module, nn.SyncBatchNorm))
+            if uses_batch_statistics(module)
+            and (
+                is_cut or not (isinstance(module, nn.SyncBatchNorm) or SYNCHRONIZED in vars(module))
+            )
         ]
         by_frequency = [n for n, m in modules.items() if getattr(m, "scale_grad_by_freq", False)]
         for cause, names, message in (
@@ -142,7 +142,8 @@ class SplitChecks:
                 "batch_norm",
                 norms,
                 "BatchNorm ({}) takes its statistics from the rows that it is given, {}. LayerNorm "
-                "and GroupNorm do not, and nor does a frozen BatchNorm in eval mode.",
+                "and GroupNorm do not, and nor does a frozen BatchNorm in eval mode. Without "
+                "micro-batches, sync_batch_norm=True gives the answer of one process.",
             ),
             (
                 "frequency",

@@ -79,10 +79,12 @@ class TrainStep:
             totals.nominal_weight = (batch.whole_rows if batch else None) or _UNKNOWN_WEIGHT
         # Reducing during backward needs each gradient to be ready only once, and no other
         # collective meanwhile. The first step shows whether the model allows it.
-        is_plain = attempt > 0 and not (self._is_reentrant or batcher.has_combined)
+        is_plain = attempt > 0 and not (self._is_reentrant or batcher.reduces_after_backward)
         inspect = attempt < _FIRST_INSPECTED or attempt % _INSPECTED_EVERY == 0
         watches = inspect and totals.nominal_weight is not None
         self._has_updated = False
+        if self._state.averages is not None:
+            self._state.averages.before_step()
         for parameter in self._parameters:
             parameter.grad = None
         with self._watching(batch, micro_batches) if watches else contextlib.nullcontext(), batcher:
@@ -118,7 +120,7 @@ class TrainStep:
             scaler.scale(torch.ones((), device=self._device))  # its first call sets it up
             names = tuple(name for name in names if gradients_of(self._parameters_of([name])))
             for name in names:
-                scaler.unscale_(optimizers[name])
+                self._reducer.unscale(scaler, optimizers[name])
         if self._guard is not None:
             self._guard.watch(torch.as_tensor(loss, device=self._device))
         return StepResult(loss, names, totals.spec, {})
@@ -127,7 +129,7 @@ class TrainStep:
         """Clips the gradients of all optimizers that are to step, by one norm."""
         if (max_norm := self._options.clip_grad_norm) is not None and not self._has_updated:
             remote = self._reducer.remote_gradients(result.optimize)
-            clip_norm_(self._parameters_of(result.optimize), remote, max_norm)
+            clip_norm_(self._parameters_of(result.optimize), remote, max_norm, self._reducer.norm)
 
     def update(self, result: StepResult) -> None:
         """Steps the optimizers and the schedulers, and counts the step."""
@@ -139,6 +141,8 @@ class TrainStep:
                 scaler.step(state.optimizers[name])
         if scaler is not None and result.optimize:
             scaler.update()
+        if state.averages is not None:
+            state.averages.after_step()
         state.lr_schedulers.after_step(result.loss)
         state.step += 1
         if self._guard is not None and state.step % CHECK_STEPS == 0:
@@ -178,8 +182,9 @@ class TrainStep:
         # The other replicas' gradients for our rows arrive in the collectives' backward pass.
         roots = self._batcher.take_collectives()
         if not rows:
-            roots = [loss * 0, *roots] if self._batcher.backward_has_collectives else roots
-            if roots:
+            if self._batcher.backward_has_collectives:
+                self._reducer.backward_without_loss(loss, roots, has_rows=False)
+            elif roots:
                 torch.autograd.backward(roots)
             return
         if inspect and loss.requires_grad:
@@ -189,7 +194,9 @@ class TrainStep:
         is_first, optimize = totals.spec is None, self._optimizers_for(spec)
         weight = self._count(spec, micro_batch, totals)
         if not weight:
-            if roots:
+            if self._batcher.backward_has_collectives:
+                self._reducer.backward_without_loss(loss, roots, has_rows=True)
+            elif roots:
                 torch.autograd.backward(roots)
             elif loss.requires_grad and not self._is_reentrant:  # autograd.grad refuses nesting
                 backward_zeros(loss, self._parameters)

@@ -15,6 +15,7 @@ from torchest.core.callables import UserFn
 from torchest.core.checksums import batch_checksum, tensor_checksums
 from torchest.core.errors import InputError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
+from torchest.core.shards import is_sharded, local, own_rows, whole
 from torchest.data.batches import measure
 from torchest.distribute import get_strategy
 from torchest.estimator.hooks import Hook, Run
@@ -172,7 +173,7 @@ class StepRecorder(Hook):
 
     def _summarize(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         if self._dry:
-            return {name: sketch(tensor) for name, tensor in tensors.items()}
+            return {name: sketch(whole(tensor)) for name, tensor in tensors.items()}
         return tensor_checksums(tensors)
 
     def _note_precision(self, layer: Any, inputs: Any, output: Any) -> None:
@@ -206,8 +207,10 @@ def _perturb_zeros(model: torch.nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         is_trained = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
-        if is_trained and parameter.ndim > 1 and not parameter.any():
-            parameter.detach().copy_(torch.randn(parameter.shape, generator=generator) / 10)
+        if is_trained and parameter.ndim > 1 and not whole(parameter).any():
+            values = torch.randn(parameter.shape, generator=generator) / 10
+            rows = own_rows(parameter) if is_sharded(parameter) else range(len(parameter))
+            local(parameter.detach()).copy_(values[rows.start : rows.stop])
 
 
 def _tensors(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:

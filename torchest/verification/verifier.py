@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import click
 import torch
@@ -13,6 +14,7 @@ from torchest.cluster.topology.task import Task
 from torchest.core.checks import check_choice, check_int, instances
 from torchest.core.errors import ConfigTypeError
 from torchest.core.ranking import Criterion
+from torchest.distribute.fully_sharded.strategy import FullyShardedRuntime, FullyShardedStrategy
 from torchest.distribute.mirrored.strategy import MirroredRuntime, MirroredStrategy
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 from torchest.estimator.early_stopping import _EarlyStopping
@@ -120,10 +122,16 @@ def _like_own_strategy(estimator: Estimator) -> Strategy:
     if isinstance(runtime := runtime_of(own), MirroredRuntime):
         if runtime.processes(task)[0].world_size > 1:
             has_gpus = runtime.uses_gpus(task) and torch.cuda.device_count() > 1
-            return MirroredStrategy(2, num_gpus=2 if has_gpus else 0)
+            return _on_two_replicas(own, 2 if has_gpus else 0)
         if not runtime.uses_gpus(task):
             return OneDeviceStrategy("cpu")
     return own if isinstance(own, OneDeviceStrategy) else OneDeviceStrategy()
+
+
+def _on_two_replicas(own: Strategy, gpus: int) -> Strategy:
+    if isinstance(runtime := runtime_of(own), FullyShardedRuntime):
+        return FullyShardedStrategy(2, num_gpus=gpus, shard_modules=runtime.shard_modules)
+    return MirroredStrategy(2, num_gpus=gpus)
 
 
 class _Checks:
@@ -140,7 +148,13 @@ class _Checks:
         saved, cpu = steps - min(_RESUMED_STEPS, steps // 2), OneDeviceStrategy("cpu")
 
         def dry(name: str, strategy: Strategy, size: int | None = None) -> Trace:
-            settings = {"precision": "fp32", "backend": "auto", "micro_batch_size": size}
+            settings: dict[str, Any] = {
+                "precision": "fp32",
+                "backend": "auto",
+                "micro_batch_size": size,
+            }
+            if size is not None:
+                settings["sync_batch_norm"] = False
             return trials.run(Trial(name, steps, strategy, settings, dry=True))
 
         def halves() -> Trace:
@@ -158,7 +172,7 @@ class _Checks:
             queued["whole"] = pool.submit(dry, "whole", cpu)
             queued["halves"] = pool.submit(halves)
         if "replicas" in wanted and not self._job.is_sharded:
-            queued["mirrored"] = pool.submit(dry, "mirrored", MirroredStrategy(2, num_gpus=0))
+            queued["mirrored"] = pool.submit(dry, "mirrored", _on_two_replicas(strategy, 0))
         if "resume" in wanted:
             queued["resumed"] = pool.submit(resumed)
 
@@ -193,6 +207,8 @@ class _Checks:
             return "skip", f"The job does not run on the CPU in whole batches. {whole.error}"
         if (size := self._micro_batch_size(whole)) is None:
             return "skip", "A batch of one row cannot be split."
+        if name == "micro_batches" and self._job.estimator.config.sync_batch_norm:
+            return "skip", "sync_batch_norm cannot be used with micro-batches."
         halves = self._trace("halves")
         if name == "micro_batches":
             return check_split(whole, halves, f"in micro-batches of {size}")

@@ -91,6 +91,7 @@ class ProcessGroup(Group):
     Attributes:
         handle: The `torch.distributed` group.
         memory: A quicker way for objects and CPU tensors, if all replicas are on one machine.
+        mesh: The group as a `DeviceMesh`, once a model has been sharded over it.
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class ProcessGroup(Group):
         self.members, self.rank, self.size = members, members.index(own), len(members)
         self.handle, self.watchdog = handle, watchdog
         self.memory: SharedMemory | None = None
+        self.mesh: Any = None
         self._own_calls = 0
 
     def running_collectives(self) -> contextlib.AbstractContextManager[None]:

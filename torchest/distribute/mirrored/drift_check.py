@@ -5,6 +5,7 @@ from torch import nn
 from torchest.cluster.collectives.group import Group
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import ModelFnError, listing
+from torchest.core.shards import is_sharded
 
 
 class DriftCheck:
@@ -38,4 +39,6 @@ class DriftCheck:
         return f"the layer {layer!r} ({kind})" if layer else f"the model ({kind})"
 
     def _checksums(self) -> dict[str, tuple[int, int]]:
-        return tensor_checksums(dict(self._model.named_parameters()))
+        return tensor_checksums(
+            {k: p for k, p in self._model.named_parameters() if not is_sharded(p)}
+        )

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torchest.core.errors import ConfigError
 from torchest.data.source import Partition
 from torchest.nn.embedding import sparse_tables
+from torchest.state.model_state import frozen_keys
 from torchest.state.optimizer_state import hyperparameters
 
 
@@ -24,12 +25,14 @@ class ParameterInfo:
         shape: Its whole shape.
         dtype: Its type.
         server: The server that holds it, or None for a table, which is sharded by row over all.
+        is_frozen: Whether checkpoints are to share it for as long as it does not change.
     """
 
     keys: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
     server: int | None
+    is_frozen: bool = False
 
     @property
     def name(self) -> str:
@@ -103,8 +106,11 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
         owners[id(parameter)] = server = loads.index(min(loads))
         loads[server] += parameter.nbytes
     shapes = {id(p): tuple(p.shape) for p in dense} | tables
+    frozen = frozen_keys(model, optimizers.values())
     parameters = [
-        ParameterInfo(tuple(keys[id(p)]), shapes[id(p)], p.dtype, owners.get(id(p)))
+        ParameterInfo(
+            tuple(keys[id(p)]), shapes[id(p)], p.dtype, owners.get(id(p)), keys[id(p)][0] in frozen
+        )
         for p in model.parameters()
         if id(p) in shapes
     ]

@@ -33,6 +33,7 @@ from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, usin
 from torchest.distribute.runtime import Runtime
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
 from torchest.nn.embedding import defer_table_allocation
+from torchest.nn.meta_init import Blueprint
 
 T = TypeVar("T")
 
@@ -119,6 +120,7 @@ class _ParameterServerRuntime(Runtime):
     gpus_per_worker: int
     max_staleness: int | None
     transport: Transport
+    trainers_hold_all: ClassVar[bool] = False
     trainers_hold_weights: ClassVar[bool] = False
 
     def needs_stores(self) -> bool:
@@ -137,7 +139,7 @@ class _ParameterServerRuntime(Runtime):
         on_gpu = self.gpus_per_worker and task.is_trainer
         return pick_gpu(task.local_rank, task) if on_gpu else torch.device("cpu")
 
-    def prepare_model(self, build: Callable[[], nn.Module], replica: Replica) -> nn.Module:
+    def prepare_model(self, build: Callable[[], Blueprint], replica: Replica) -> nn.Module:
         with defer_table_allocation():
             return super().prepare_model(build, replica)
 

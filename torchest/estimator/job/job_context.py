@@ -23,6 +23,7 @@ from torchest.distribute.mirrored.strategy import MirroredStrategy
 from torchest.distribute.parameter_server.strategy import ParameterServerStrategy
 from torchest.distribute.replica import Replica
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
+from torchest.distribute.sync_batch_norm import synchronize_batch_norms
 from torchest.estimator.evaluation import EvalTarget, Evaluation, eval_dir
 from torchest.estimator.factories import ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
@@ -144,6 +145,8 @@ class JobContext:
     ) -> EvalTarget:
         """`weights` on `replica`, loaded into `model` or else into a new one."""
         model = self._restored(weights, config, replica, model)
+        if config.sync_batch_norm and replica.group.size > 1:
+            synchronize_batch_norms(model)  # one without running statistics needs it here too
         module, seed = self.factories.wrap(model, config, replica.device), seed_of(weights)
         target = EvalTarget(module, replica, config, weights.step, seed, lambda: weights.path)
         return dataclasses.replace(target, weights_id=weights.weights_id)
@@ -158,10 +161,10 @@ class JobContext:
             path = files.join(self.model_dir, BEST)
         return open_checkpoint(path or self.model_dir, verify)
 
-    def load_model(self, weights: Weights) -> nn.Module:
+    def load_model(self, weights: Weights, averaged: bool = True) -> nn.Module:
         """A new model with `weights`, in eval mode and outside any strategy."""
         with context.entered(Strategy()):
-            return self._restored(weights, self.config)
+            return self._restored(weights, self.config, averaged=averaged)
 
     def load_for_prediction(self, path: files.PathLike | None) -> tuple[Weights, ModelFnModule]:
         """A checkpoint and its model on this process's device. The last one is cached."""
@@ -205,6 +208,7 @@ class JobContext:
         config: RunConfig,
         replica: Replica | None = None,
         model: nn.Module | None = None,
+        averaged: bool = True,
     ) -> nn.Module:
         if model is None:
             with seeds.preserved():
@@ -212,5 +216,5 @@ class JobContext:
         if isinstance(weights, WarmStart):
             weights.apply(model, weights.seed, replica.group.rank if replica else 0)
         else:
-            restore_model(model, weights, replica.group if replica else None)
+            restore_model(model, weights, replica.group if replica else None, averaged=averaged)
         return model.eval()

@@ -142,7 +142,7 @@ def _train_with_retries(
     with (
         outages.waiting(job.config.timeout_secs),
         shielding_workers(),
-        Trainer(job, runtime, keeps_state=retries and runtime.trainers_hold_weights) as trainer,
+        Trainer(job, runtime, keeps_state=retries and runtime.trainers_hold_all) as trainer,
     ):
         while True:
             is_shrunk = admission.survivors is not None and not in_cluster

@@ -27,7 +27,6 @@ from torchest.estimator.train.resume import ResumePlan, Start
 from torchest.estimator.train.rollback import set_aside_later
 from torchest.estimator.train.startup import planned_last_step
 from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
-from torchest.optim.modes import evaluation_weights
 from torchest.state.call_state import Phase
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.optimizer_state import skipping_known_groups
@@ -268,7 +267,7 @@ class TrainLoop:
         state, evaluator = self._state, self._job.evaluator
         if evaluator is None or not (final or state.call.last_evaluated < self._run.global_step):
             return
-        with phase("evaluation"), evaluation_weights(state.optimizers.values()):
+        with phase("evaluation"), state.evaluation_weights():
             evaluations = evaluator(self._eval_target(), final, state.call.last_evaluated)
         if not evaluations:
             return

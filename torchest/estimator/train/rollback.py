@@ -20,8 +20,6 @@ from torchest.summary.writer import get_writer
 
 logger = logging.getLogger(__name__)
 
-ABANDONED = "abandoned"
-
 
 def set_aside_later(model_dir: str, step: int) -> None:
     """Moves all that is of a later step than `step` into a new folder in `abandoned`."""
@@ -29,7 +27,7 @@ def set_aside_later(model_dir: str, step: int) -> None:
     if not later:
         return
     check_owner(model_dir)
-    aside = files.join(model_dir, ABANDONED, f"{time.time():.3f}")
+    aside = files.join(model_dir, layout.ABANDONED, f"{time.time():.3f}")
     logger.warning(
         "The job goes on from step %d. What came after that no longer counts, and is moved into "
         "%s: %s.",

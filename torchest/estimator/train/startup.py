@@ -18,6 +18,7 @@ from torchest.distribute.engine import EngineSetup, StepPlan
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.replica import Replica
 from torchest.distribute.runtime import Runtime
+from torchest.distribute.sync_batch_norm import synchronize_batch_norms
 from torchest.estimator.hooks import active_hooks, overrides, planned_stops
 from torchest.estimator.run_config import RunConfig, as_task, saves_checkpoints
 from torchest.estimator.train.changed_params import param_checksums, warn_of_changes
@@ -80,9 +81,11 @@ def open_input(job: TrainingJob, config: RunConfig, replica: Replica, seed: int)
 def _build_model(
     job: TrainingJob, config: RunConfig, runtime: Runtime, replica: Replica, seed: int
 ) -> ModelFnModule:
-    model = runtime.prepare_model(lambda: job.factories.build_model(config, seed), replica)
+    model = runtime.prepare_model(lambda: job.factories.blueprint(config, seed), replica)
     progress.tick()
-    return job.factories.wrap(model, config, replica.device)
+    if config.sync_batch_norm and replica.task.world_size > 1:
+        synchronize_batch_norms(model)
+    return runtime.prepare_module(job.factories.wrap(model, config, replica.device), replica)
 
 
 def _build_state(

@@ -15,6 +15,7 @@ from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files, seeds
 from torchest.core.errors import CheckpointError, ConfigError, ConfigTypeError, listing, suggest
 from torchest.core.logs import warn_once
+from torchest.core.shards import is_sharded, local, own_rows
 from torchest.distribute.variables import is_summed
 from torchest.estimator.warm_start import meaning, sources
 from torchest.estimator.warm_start.copying import Copy, WarmRows
@@ -100,6 +101,8 @@ class WarmStart:
                 table.initial_rows = WarmRows.of(table.initial_rows, copy)
             elif rank and is_summed(target.owner):
                 target.tensor.zero_()  # the first replica carries the whole sum
+            elif is_sharded(target.tensor):
+                copy.fill(local(target.tensor), own_rows(target.tensor).start)
             else:
                 copy.fill(torch.atleast_1d(target.tensor.detach()))
         if rank == 0:

@@ -10,7 +10,9 @@ import torch
 
 from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index, step_of
 from torchest.checkpoint.reading import Checkpoint
+from torchest.checkpoint.shared_tensors import SharedTensors
 from torchest.checkpoint.writing import Shard, write_section
+from torchest.core import files
 from torchest.distribute.parameter_server.flat_layout import FlatLayout
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.nn.embedding import InitialRows
@@ -106,6 +108,7 @@ class ParameterShard:
             name: fast_optimizer_step(optimizer) if origin.fast_paths else optimizer.step
             for name, optimizer in self._optimizers.items()
         }
+        self._shared: SharedTensors | None = None
         self._check_finite = FiniteCheck(self._tensors)
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
@@ -169,7 +172,11 @@ class ParameterShard:
             tensors.update(whole)
         slot_values = {key: t.rows if isinstance(t, Shard) else t for key, t in tensors.items()}
         self._check_finite(step_of(path) or 0, self._tensors, slot_values)
+        frozen = {key: weights.pop(key) for p in own if p.is_frozen for key in p.keys}
         index = write_section(path, MODEL, weights)
+        if frozen:
+            self._shared = self._shared or SharedTensors(files.split(path)[0])
+            index.add(self._shared.write(frozen))
         index.add(write_section(path, OPTIMIZER, tensors))
         return index, others
 

@@ -38,6 +38,11 @@ def bootstrap(
         )
     if state.scaler is not None:
         raise ConfigError('Parameter servers cannot share a loss scale. Use precision="bf16".')
+    if state.averages is not None:
+        raise ConfigError(
+            "ema_decay averages the weights after every step, but parameter servers take their "
+            "steps in no fixed order. Remove it, or use MirroredStrategy."
+        )
     if modal := with_modes(state.optimizers.values()):
         raise ConfigError(
             f"The optimizer {type(modal[0]).__name__} swaps the weights for evaluation, which "

@@ -1,0 +1,1 @@
+"""Synchronous replicas that each hold a part of the weights, on FSDP2."""

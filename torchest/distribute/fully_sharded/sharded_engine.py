@@ -1,0 +1,88 @@
+"""`ShardedEngine`: synchronous steps, and checkpoints of which each replica writes its own rows."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torchest.checkpoint.layout import MODEL, OPTIMIZER, Index, checkpoint_path
+from torchest.checkpoint.shared_tensors import SharedTensors
+from torchest.checkpoint.snapshot import Snapshot
+from torchest.checkpoint.writing import Shard, write_section
+from torchest.core import files
+from torchest.core.errors import ConfigError
+from torchest.core.shards import is_sharded, local, own_rows
+from torchest.distribute.engine import EngineSetup
+from torchest.distribute.fully_sharded.sharded_module import ShardedModule
+from torchest.distribute.fully_sharded.sharded_reducer import ShardedReducer
+from torchest.distribute.replica import Replica
+from torchest.distribute.synchronous_engine import SynchronousEngine
+from torchest.state.finite_check import FiniteCheck
+from torchest.step.train_step import StepResult
+
+
+class ShardedEngine(SynchronousEngine):
+    """Training waits while the rows are written, since a copy of them would double their memory."""
+
+    def __init__(self, replica: Replica, setup: EngineSetup, module: ShardedModule) -> None:
+        options = setup.options._replace(fast_paths=False)  # they work on plain tensors
+        reducer = ShardedReducer(module, list(setup.state.optimizers))
+        super().__init__(replica, dataclasses.replace(setup, options=options), reducer)
+        self._model_dir, self._shared = setup.model_dir, SharedTensors(setup.model_dir)
+        self._finite = FiniteCheck.of(module.model)
+
+    def apply(self, result: StepResult) -> None:
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        try:
+            with implicit_replication():  # one kernel may get both sharded and whole parameters
+                super().apply(result)
+        except RuntimeError as error:
+            if "sharding" not in str(error).lower():
+                raise
+            raise _unsuitable(self._state.optimizers.values()) from error
+
+    def check(self) -> None:
+        super().check()
+        for optimizer in self._state.optimizers.values():
+            for weight, slots in optimizer.state.items():
+                if is_sharded(weight) and not all(_fits(weight, slot) for slot in slots.values()):
+                    raise _unsuitable([optimizer])
+
+    def snapshot(self, tensors: bool = True) -> Snapshot:
+        snapshot = super().snapshot(tensors)
+        everything = snapshot.sections.items()
+        own = {name: {k: v for k, v in all.items() if is_sharded(v)} for name, all in everything}
+        snapshot.sections = {
+            name: {k: v for k, v in all.items() if k not in own[name]} for name, all in everything
+        }
+        for index in self._group.all_gather(self._write(snapshot, own)) if tensors else ():
+            snapshot.written.add(index)
+        return snapshot
+
+    def _write(self, snapshot: Snapshot, own: dict[str, dict[str, torch.Tensor]]) -> Index:
+        slots = {key: local(slot) for key, slot in own[OPTIMIZER].items()}
+        self._finite(snapshot.step, own[MODEL], slots)
+        index, path = Index(), checkpoint_path(self._model_dir, snapshot.step)
+        for section, tensors in own.items():
+            rows = {k: Shard(local(v), own_rows(v).start, len(v)) for k, v in tensors.items()}
+            frozen = {k: rows.pop(k) for k in tensors if section == MODEL and k in snapshot.frozen}
+            if frozen:
+                index.add(self._shared.write(frozen))
+            index.add(write_section(path, section, rows))
+        files.sync_folder(path)
+        return index
+
+
+def _unsuitable(optimizers: Iterable[torch.optim.Optimizer]) -> ConfigError:
+    return ConfigError(
+        f"{' or '.join(type(own).__name__ for own in optimizers)} cannot work on a part of each "
+        "weight's rows. Use an optimizer such as AdamW, or MirroredStrategy."
+    )
+
+
+def _fits(weight: Any, slot: Any) -> bool:
+    if not is_sharded(slot):
+        return not torch.is_tensor(slot) or not slot.ndim
+    return bool((slot.shape, slot.placements) == (weight.shape, weight.placements))

@@ -1,0 +1,177 @@
+"""Sharding a model with FSDP2, and running `model_fn` on it."""
+
+import functools
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchest.cluster.collectives.group import ProcessGroup
+from torchest.core import nest, progress
+from torchest.core.errors import ConfigError, ModelFnError
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
+from torchest.core.model_fn import FETCHED, ModelFnModule
+from torchest.core.shards import is_sharded
+from torchest.core.torch_internals import release_mesh, uncompiled
+from torchest.distribute.fully_sharded.units import replicated
+from torchest.distribute.mirrored.replicated import check_same_model
+from torchest.distribute.replica import Replica
+from torchest.nn.meta_init import Blueprint
+from torchest.step.gradients import zeros_in_place_of
+
+_USED_OUTSIDE = (
+    "model_fn uses a unit's weights outside that unit's forward, where each replica has only some "
+    "of their rows. Leave that module out of shard_modules. For a penalty on all weights, use the "
+    "optimizer's weight_decay, or shard_modules=[]."
+)
+
+
+def shard_units(blueprint: Blueprint, units: list[nn.Module], replica: Replica) -> nn.Module:
+    """Gives each unit its values and shards it, before the next one has any."""
+    model, group, device = blueprint.model, replica.group, replica.device
+    check_same_model(model, group)
+    for module in (*units, model):
+        own = [t for t in (*module.parameters(), *module.buffers()) if not is_sharded(t)]
+        blueprint.fill(own)
+        module.to(device)
+        group.broadcast_(
+            [parameter for parameter in module.parameters() if not is_sharded(parameter)]
+        )
+        if module is not model:
+            _shard(module, replica)
+        progress.tick()
+    return model
+
+
+def _shard(module: nn.Module, replica: Replica) -> None:
+    from torch.distributed.fsdp import FSDPModule, fully_shard  # it takes a second to import
+
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        raise ConfigError(f"FullyShardedStrategy needs torch 2.13, not {torch.__version__}.")
+    unit = fully_shard(module, mesh=_mesh_of(replica), ignored_params=replicated(module))
+    unit.set_gradient_divide_factor(1.0)  # each replica has scaled its loss already
+    unit.set_force_sum_reduction_for_comms(True)
+    unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def _mesh_of(replica: Replica) -> DeviceMesh:
+    group = replica.group
+    assert isinstance(group, ProcessGroup)
+    if group.mesh is None:
+        # torch caches by equal meshes, and an earlier group's must not be taken for this one's.
+        name = f"replicas_{uuid.uuid4().hex}"
+        group.mesh = DeviceMesh.from_group(
+            group.handle, replica.device.type, mesh_dim_names=(name,)
+        )
+        replica.on_exit.callback(release_mesh, group.mesh)
+    return group.mesh
+
+
+class _Root(nn.Module):
+    """The outermost unit is all of `model_fn`, which may call any part of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, call: Callable[[], EstimatorSpec]) -> tuple[Any, EstimatorSpec]:
+        spec = call()
+        return spec.loss, spec  # FSDP starts its backward from the tensors that it can see
+
+
+class ShardedModule(ModelFnModule):
+    """Runs `model_fn` on a model whose units are sharded, and shards the rest of it.
+
+    Attributes:
+        used: The ids of the parameters that this replica's rows have given a gradient.
+        discards: While it is set, every gradient that is computed here is replaced by zeros.
+        counts: Whether those gradients count for `used`.
+    """
+
+    def __init__(self, plain: ModelFnModule, replica: Replica) -> None:
+        vars(self).update(vars(plain))
+        self.group = replica.group
+        self.used: set[int] = set()
+        self.discards, self.counts = False, True
+        units = {m: repr(path) for path, m in self.model.named_modules() if hasattr(m, "unshard")}
+        root = vars(self)["_root"] = _Root(self.model)
+        _shard(root, replica)
+        for unit, name in {**units, root: "model_fn"}.items():
+            places = list(_own_parameters(unit, units))
+            announce = functools.partial(self._before_unit, name)
+            unit.register_forward_pre_hook(uncompiled(announce), prepend=True)
+            unit.register_forward_pre_hook(uncompiled(functools.partial(self._watch, places)))
+            after = functools.partial(self._after_unit, name)
+            unit.register_forward_hook(uncompiled(after), prepend=True)
+
+    def forward(
+        self, features: Any, labels: Any, mode: ModeKeys, global_step: int
+    ) -> EstimatorSpec:
+        call = functools.partial(ModelFnModule.forward, self, features, labels, mode, global_step)
+        root: Any = self._root
+        try:
+            loss, spec = root(call)
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                raise ModelFnError(_USED_OUTSIDE) from error
+            raise
+        if is_sharded(loss):
+            raise ModelFnError(_USED_OUTSIDE)
+        if loss is None or not loss.requires_grad:
+            root.reshard()
+        spec.loss = loss
+        return spec
+
+    def agree(self, place: str, value: Any = None) -> list[Any]:
+        """Every replica's `value`. It raises unless all have come to the same `place`.
+
+        FSDP itself would gather one unit's rows into another's weights, or wait for ever.
+        """
+        everyone = self.group.all_gather((place, value))
+        places = [own[0] if type(own) is tuple else "another collective" for own in everyone]
+        if other := next((rank for rank, own in enumerate(places) if own != places[0]), 0):
+            raise ModelFnError(
+                f"Rank 0 has come to {places[0]}, but rank {other} to {places[other]}. Sharded "
+                "replicas must run the same units in the same order, whatever their rows are. In "
+                "shard_modules, name the module around those that depend on the data, not them."
+            )
+        return [value for _, value in everyone]
+
+    def _before_unit(self, name: str, *_: Any) -> None:
+        self.agree(name)
+
+    def _watch(self, places: list[tuple[nn.Module, str, nn.Parameter]], *_: Any) -> None:
+        """Hooks the gathered parameters, which are other objects than the sharded ones."""
+        for owner, name, parameter in places:
+            gathered = getattr(owner, name)
+            gathered.requires_grad_(parameter.requires_grad)
+            if gathered.requires_grad and not hasattr(gathered, FETCHED):
+                setattr(gathered, FETCHED, True)
+                gathered.register_hook(functools.partial(self._on_gradient, id(parameter)))
+
+    def _on_gradient(self, key: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is not None and self.counts:
+            self.used.add(key)
+        return zeros_in_place_of(gradient) if gradient is not None and self.discards else None
+
+    def _after_unit(self, name: str, unit: nn.Module, inputs: Any, outputs: Any) -> None:
+        if unit is self._root:
+            self.agree("the end of model_fn")
+        elif tensors := [t for t in _tensors(outputs) if t.requires_grad]:
+            announce = functools.partial(self._before_unit, f"the backward pass of {name}")
+            torch.autograd.graph.register_multi_grad_hook(tensors, announce, mode="any")
+
+
+def _own_parameters(module: nn.Module, units: Any) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    yield from ((module, name, p) for name, p in module.named_parameters(recurse=False))
+    for child in module.children():
+        if child not in units:
+            yield from _own_parameters(child, units)
+
+
+def _tensors(outputs: Any) -> list[torch.Tensor]:
+    leaves = nest.leaves(tuple(outputs) if isinstance(outputs, list) else outputs)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
