@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 import torch
 
 import torchest as te
-from tests.chaos.job import CLUSTERS, SPARE_STEPS, STEP_TIMEOUT_SECS, TIMEOUT_SECS, Job
+from tests.chaos.job import CLUSTERS, EXACT, SPARE_STEPS, STEP_TIMEOUT_SECS, TIMEOUT_SECS, Job
 from tests.chaos.operator import Operator
 from tests.support import toy
 from tests.support.network import LossyNetwork, Network
@@ -18,7 +18,7 @@ from torchest.checkpoint import folder as checkpoints
 from torchest.checkpoint import layout
 from torchest.checkpoint.reading import Checkpoint
 
-STEPS_PER_STRIKE = {"mirrored": 10, "min_replicas": 16, "rpc": 50, "zmq": 50}
+STEPS_PER_STRIKE = {"mirrored": 10, "min_replicas": 16, "sharded": 10, "rpc": 50, "zmq": 50}
 MOMENTS = ["alone"] * 3 + ["step"] * 3 + ["recovery"] * 3 + ["save"] * 2 + ["export"]
 
 
@@ -133,6 +133,9 @@ def check_updates(operator, counts):
         return
     taken = [Counter(step for step, *_ in job.notes(name).read()) for name in operator.trainers]
     twice = {step for steps in taken for step, count in steps.items() if count > 1}
+    if job.strategy == "sharded":  # each trainer holds state that no other has
+        counts["updates repeated after the loss of a shard"] += len(twice)
+        return
     assert twice <= operator.lost_steps, f"{job.folder} repeated {twice - operator.lost_steps}."
     counts["updates repeated after every replica had died"] += len(twice)
 
@@ -195,7 +198,7 @@ def check_result(job, result, network):
     tally = weights["tally.weight"].flatten()
     wrong = ((tally - 1).abs() > 1e-3).nonzero().flatten().tolist()
     assert not wrong, f"In {job.folder}, rows {wrong} were applied {tally[wrong]} times."
-    if job.strategy in ("mirrored", "min_replicas"):
+    if job.strategy in (*EXACT, "min_replicas"):
         (calm := job.folder / "undisturbed").mkdir()
         again = dataclasses.replace(job, folder=calm, model_dir=str(calm / "run"), pause=0)
         with contextlib.closing(Operator(again, network)) as operator:

@@ -5,6 +5,7 @@ number of jobs for each test, and `make differential` runs many more of them.
 """
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import logging.handlers
@@ -25,7 +26,7 @@ from torchest.step.compiled import program
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
-UNSHARDABLE = ("outside that unit's forward", "a part of each weight's rows", "is sharded")
+UNSHARDABLE = ("outside that unit's forward", "a part of each weight's rows")
 
 
 def examples(default):
@@ -132,6 +133,20 @@ def test_as_one_traced_function(job):
         patch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
         assert_matches(job, trained(job, compile=True), wanted)
     torch.compiler.reset()
+
+
+@examples(4)
+@given(jobs().filter(lambda job: job.loss == "cross_entropy"), st.integers(2, 4))
+def test_on_shards_across_a_resume(job, crash_at):
+    hand_written(
+        job := dataclasses.replace(job, hooks=("Lookahead",), layers=("dropout", "dropout"))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        with pytest.raises(toy.Crash):
+            with_torchest(
+                job, folder, crash_at=min(crash_at, job.steps), shards=2, save_checkpoints_steps=1
+            )
+        toy.assert_same_bits(with_torchest(job, folder, shards=2), trained(job, shards=2))
 
 
 @examples(40)

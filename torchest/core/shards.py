@@ -32,6 +32,13 @@ def own_rows(tensor: Any) -> range:
     return range(total)[mesh.get_local_rank() * size :][:size]
 
 
+def split_over(mesh: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, which every replica has, sharded by row."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    return distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
+
+
 def sharded_like(like: Any, rows: torch.Tensor) -> torch.Tensor:
     """A tensor that is sharded as `like` is, and of which this replica holds `rows`."""
     layout = {"shape": like.shape, "stride": like.stride()}

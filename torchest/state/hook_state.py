@@ -1,10 +1,12 @@
 """Saving and restoring the hooks that have `state_dict` and `load_state_dict`."""
 
 import copy
+import functools
 import logging
 import zlib
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,12 +14,14 @@ import torch
 from torchest.cluster.collectives.group import Group
 from torchest.cluster.transport import pickling
 from torchest.core.checksums import batch_checksum
-from torchest.core.errors import listing
+from torchest.core.errors import ConfigError, listing
+from torchest.core.shards import is_sharded, local, split_over, whole
 
 logger = logging.getLogger(__name__)
 
 # What `load_state_dict` raises if it needs something that the hook builds only in `begin`.
 _NOT_BUILT_YET = (AttributeError, KeyError, TypeError)
+_WAS_SHARDED = "torchest.sharded"
 
 
 class HookState:
@@ -40,7 +44,7 @@ class HookState:
 
     def state_dict(self, group: Group) -> list[dict[str, Any]]:
         """The chief's states, and each other replica's where they differ. It is a collective."""
-        states = {key: hook.state_dict() for key, hook in self._hooks.items()}
+        states = {key: _gathered(hook, hook.state_dict()) for key, hook in self._hooks.items()}
         if group.size == 1:
             return [states]
         checksums = {key: zlib.crc32(pickling.dumps(state)) for key, state in states.items()}
@@ -57,6 +61,7 @@ class HookState:
         """Loads what `state_dict` returned on the chief. Call `after_begin` to complete that."""
         states = {**saved[0], **(saved[group.rank] if len(saved) == group.size else {})}
         for key in [key for key in self._hooks if key in states]:
+            states[key] = _scattered(states[key], group.mesh)
             try:
                 self._hooks[key].load_state_dict(copy.deepcopy(states[key]))
                 self._loaded[key] = states[key], dict(_checksums(self._hooks[key].state_dict()))
@@ -88,10 +93,35 @@ class HookState:
                     )
 
 
+def _gathered(hook: Any, state: Any) -> Any:
+    """`state` with each sharded tensor whole, and marked, so that any strategy can load it."""
+    if not is_sharded(state):
+        return _map_items(functools.partial(_gathered, hook), state)
+    if not hook.run_on_all_workers:
+        raise ConfigError(
+            f"The state of {type(hook).__name__} has a tensor that is sharded, but that hook runs "
+            "on the chief alone, which has only some of its rows. Set run_on_all_workers."
+        )
+    return {_WAS_SHARDED: whole(state)} if state.placements[0].is_shard(0) else whole(state)
+
+
+def _scattered(state: Any, mesh: Any) -> Any:
+    if type(state) is dict and _WAS_SHARDED in state:
+        return state[_WAS_SHARDED] if mesh is None else split_over(mesh, state[_WAS_SHARDED])
+    return _map_items(lambda item: _scattered(item, mesh), state)
+
+
+def _map_items(fn: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (dict, OrderedDict):
+        mapped = {key: fn(item) for key, item in value.items()}
+        return value if all(map(is_, mapped.values(), value.values())) else type(value)(mapped)
+    return type(value)(map(fn, value)) if type(value) in (list, tuple) else value
+
+
 def _checksums(value: Any, path: str = "state") -> Iterator[tuple[str, tuple[bool, int]]]:
     """For each leaf of a state: its path, whether it is a tensor, and its checksum."""
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _checksums(item, f"{path}[{key!r}]")
     else:
-        yield path, (isinstance(value, torch.Tensor), batch_checksum(value))
+        yield path, (isinstance(value, torch.Tensor), batch_checksum(local(value)))

@@ -133,7 +133,7 @@ DIFFERENCES = {
     # Unbatched input is refused with an InputError, which says to batch it.
     "dataset_r2_n4_bNone_scalar": {"error": "ValueError"},
     "dataset_r3_n4_bNone_scalar": {"error": "ValueError"},
-    # Values of unequal shapes are refused before they are sent, and not by a kernel.
+    # ShardValues of unequal shapes are refused before they are sent, and not by a kernel.
     **{
         f"reduce_r{replicas}_{values}_{op}_axisNone": {"error": "ValueError"}
         for replicas in (2, 3)

@@ -28,12 +28,14 @@ class Group:
         has_applicants: On the chief, whether a trainer that is no member is waiting to join.
         will_regroup: Set it to say that the job goes on in a new group when this one ends.
         is_broken: Whether one of its collectives has failed.
+        mesh: The group as a `DeviceMesh`, once a model has been sharded over it.
     """
 
     rank = 0
     size = 1
     members: Sequence[int] = (0,)
     watchdog: Watchdog | None = None
+    mesh: Any = None
     has_applicants = will_regroup = is_broken = False
 
     def all_gather(self, value: T) -> list[T]:
@@ -91,7 +93,6 @@ class ProcessGroup(Group):
     Attributes:
         handle: The `torch.distributed` group.
         memory: A quicker way for objects and CPU tensors, if all replicas are on one machine.
-        mesh: The group as a `DeviceMesh`, once a model has been sharded over it.
     """
 
     def __init__(
@@ -100,7 +101,6 @@ class ProcessGroup(Group):
         self.members, self.rank, self.size = members, members.index(own), len(members)
         self.handle, self.watchdog = handle, watchdog
         self.memory: SharedMemory | None = None
-        self.mesh: Any = None
         self._own_calls = 0
 
     def running_collectives(self) -> contextlib.AbstractContextManager[None]:

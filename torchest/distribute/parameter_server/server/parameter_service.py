@@ -15,7 +15,7 @@ from torchest.distribute.parameter_server.server.parameter_shard import (
     Lookups,
     ParameterShard,
     Push,
-    Values,
+    ShardValues,
 )
 from torchest.distribute.parameter_server.service_host import ServiceHost
 from torchest.state.optimizer_state import Slots
@@ -42,7 +42,7 @@ class ParameterService:
         """Whether this server has that model, and whether it has been signalled to end."""
         return key in self._shards, self._host.signalled
 
-    def pull(self, key: str, lookups: Lookups) -> Values:
+    def pull(self, key: str, lookups: Lookups) -> ShardValues:
         """See `ParameterShard.pull`."""
         return self._shard(key).pull(lookups)
 
@@ -52,7 +52,7 @@ class ParameterService:
 
     def push(
         self, key: str, push: Push, lookups: Lookups, piggyback: RpcCall[R] | None
-    ) -> tuple[Values, R | None]:
+    ) -> tuple[ShardValues, R | None]:
         """See `ParameterShard.push`. `piggyback` is answered afterwards."""
         values = self._shard(key).push(push, lookups)
         return values, None if piggyback is None else self._host.answer(piggyback)

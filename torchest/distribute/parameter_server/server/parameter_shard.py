@@ -64,7 +64,7 @@ class Push(NamedTuple):
     spared: tuple[int, ...] = ()
 
 
-class Values(NamedTuple):
+class ShardValues(NamedTuple):
     """What a server holds after `version` updates.
 
     Attributes:
@@ -113,7 +113,7 @@ class ParameterShard:
         if checkpoint is not None:
             self._restore_optimizers(checkpoint)
 
-    def pull(self, lookups: Lookups = ()) -> Values:
+    def pull(self, lookups: Lookups = ()) -> ShardValues:
         """The dense values, and the rows of `lookups`."""
         with self._lock:
             return self._values(lookups)
@@ -123,7 +123,7 @@ class ParameterShard:
         with self._lock:
             return self._tables[table].index_select(0, torch.from_numpy(rows))
 
-    def push(self, push: Push, lookups: Lookups = ()) -> Values:
+    def push(self, push: Push, lookups: Lookups = ()) -> ShardValues:
         """Applies an update unless it has been applied already, and then does as `pull`."""
         with self._lock:
             refused = push.serial < self._floor or push.attempt <= self._fences.get(push.serial, -1)
@@ -180,9 +180,9 @@ class ParameterShard:
         index.add(write_section(path, OPTIMIZER, tensors))
         return index, others
 
-    def _values(self, lookups: Lookups, refused: bool = False) -> Values:
+    def _values(self, lookups: Lookups, refused: bool = False) -> ShardValues:
         rows = [self._tables[name].index_select(0, torch.from_numpy(own)) for name, own in lookups]
-        return Values(self._version, [flat.clone() for flat in self._dense], rows, refused)
+        return ShardValues(self._version, [flat.clone() for flat in self._dense], rows, refused)
 
     def _apply(self, push: Push) -> None:
         for view, gradient in zip(self._views, self._flat.unpack(push.dense), strict=True):

@@ -21,7 +21,7 @@ from torchest.distribute.parameter_server.server.parameter_shard import (
     InitialValues,
     Lookups,
     Push,
-    Values,
+    ShardValues,
 )
 from torchest.distribute.parameter_server.worker.lookahead import Lookup, Origin
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
@@ -219,7 +219,7 @@ class ParameterClient:
     def _fetch(self, server: int, table: str, rows: np.ndarray) -> Callable[[], torch.Tensor]:
         return self._servers[server].send(call_of(ParameterService.lookup, self._key, table, rows))
 
-    def _receive(self, values: dict[int, Values], ahead: list[Lookup]) -> None:
+    def _receive(self, values: dict[int, ShardValues], ahead: list[Lookup]) -> None:
         for number, fresh in values.items():
             if parameters := self._dense[number]:
                 flats = [flat.to(parameters[0].device) for flat in fresh.dense]
