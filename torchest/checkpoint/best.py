@@ -8,7 +8,7 @@ from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
 
 BEST = "best"  # the alias for that checkpoint in a path
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class BestCheckpoint:
         mode: Whether that metric's `"min"` or `"max"` is best.
         value: The metric's value.
         data: The identity of the input that it was measured on, if that has one.
+        evaluation: The folder of the set that it was measured on. Version 1 does not say.
     """
 
     step: int
@@ -30,6 +31,7 @@ class BestCheckpoint:
     mode: str
     value: float
     data: str | None
+    evaluation: str | None
 
 
 def best_path(model_dir: str) -> str:
@@ -47,6 +49,7 @@ def read_best(model_dir: str) -> BestCheckpoint | None:
         raise CheckpointError(
             f"{error} Restore it, or remove it to rank the remaining checkpoints again."
         ) from None
+    saved.setdefault("evaluation", None)
     return BestCheckpoint(**{f.name: saved[f.name] for f in dataclasses.fields(BestCheckpoint)})
 
 

@@ -15,7 +15,7 @@ from torchest.core.errors import ConfigError
 def evaluate(job_file: str, overrides: tuple[str, ...], checkpoint: str | None) -> None:
     """Evaluate a checkpoint as the `eval` section of JOB.yaml says, and print the metrics as JSON.
 
-    The result also goes to TensorBoard. Nothing is exported.
+    A list of sets gives its results by name. They also go to TensorBoard. Nothing is exported.
 
     \b
     Example:
@@ -23,8 +23,12 @@ def evaluate(job_file: str, overrides: tuple[str, ...], checkpoint: str | None) 
     """
     job = Job(job_file, overrides)
     show_log(everything=False)
-    if (spec := job.eval_spec) is None:
+    if job.eval_spec is None:
         raise ConfigError(f"{job_file} has no `eval` section. Add one, with an input_fn.")
-    result = job.estimator.evaluate(spec.input_fn, spec.steps, spec.hooks, checkpoint, spec.name)
+    results = {
+        own.name: job.estimator.evaluate(own.input_fn, own.steps, own.hooks, checkpoint, own.name)
+        for own in job.eval_specs
+    }
     if job.config.is_chief:
-        print_result(result)
+        is_list = isinstance(job.eval_spec, list)
+        print_result(results if is_list else results.popitem()[1], by_name=is_list)

@@ -38,7 +38,7 @@ def export(
     """
     job = Job(job_file, overrides)
     show_log(everything=False)
-    given = job.eval_spec.exporters if job.eval_spec else ()
+    given = [exporter for spec in job.eval_specs for exporter in spec.exporters]
     exporters = {one.name: one for one in given if isinstance(one, StockExporter)}
     if like is not None and like not in exporters:
         hint = suggest(like, exporters) if exporters else "Leave --like out."

@@ -33,7 +33,7 @@ from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.run_config import RunConfig
 from torchest.export.receivers import Receiver, ReceiverFn, build_raw_serving_input_receiver_fn
 from torchest.training.exporters import BestExporter, FinalExporter, LatestExporter
-from torchest.training.specs import EvalSpec, TrainSpec
+from torchest.training.specs import EvalSpec, EvalSpecs, TrainSpec, listed_specs
 
 _STRATEGIES: dict[str, Callable[..., distribute.Strategy]] = {
     "one_device": distribute.OneDeviceStrategy,
@@ -97,24 +97,29 @@ class Job:
             return TrainSpec(**arguments)
 
     @functools.cached_property
-    def eval_spec(self) -> EvalSpec | None:
-        """The `eval` section, if there is one."""
-        if self.file.eval is None:
-            return None
-        arguments = self._arguments(self.file.eval, "eval", but=_INPUT_KEYS)
-        arguments["input_fn"] = self._input_fn(self.file.eval, "eval")
-        given = enumerate(self.file.eval.exporters)
-        arguments["exporters"] = [self._exporter(e, ("eval", "exporters", i)) for i, e in given]
+    def eval_specs(self) -> list[EvalSpec]:
+        """The sets of the `eval` section."""
+        return [self._eval_spec(own, path) for path, own in self.file.eval_sections().items()]
+
+    @functools.cached_property
+    def eval_spec(self) -> EvalSpecs | None:
+        """The `eval` section as it is written: one set, a list of them, or none."""
+        specs = self.eval_specs
+        if not isinstance(self.file.eval, list):
+            return specs[0] if specs else None
         with self._document.with_location("eval"):
-            return EvalSpec(**arguments)
+            return listed_specs(specs)
 
     @functools.cached_property
     def default_receiver_fn(self) -> ReceiverFn | None:
         """The receiver for exporters that name none. A ready-made estimator needs none."""
         if isinstance(self.file.estimator, dict):
             return None
-        name, mode = ("eval", ModeKeys.EVAL) if self.file.eval else ("train", ModeKeys.TRAIN)
-        input_fn = self._input_fn(self.file.eval or self.file.train, name)
+        if sections := self.file.eval_sections():
+            path = min(sections)
+            input_fn, mode = self._input_fn(sections[path], *path), ModeKeys.EVAL
+        else:
+            input_fn, mode = self._input_fn(self.file.train, "train"), ModeKeys.TRAIN
         return functools.partial(_receiver_like_input, self.estimator, input_fn, mode)
 
     def resolved(self) -> str:
@@ -125,12 +130,22 @@ class Job:
         yaml.dump({"version": self.file.version, **escaped(self._document.data)}, text)
         return text.getvalue()
 
-    def _input_fn(self, section: TrainSection | EvalSection, name: str) -> Any:
+    def _eval_spec(self, section: EvalSection, path: KeyPath) -> EvalSpec:
+        arguments = self._arguments(section, *path, but=_INPUT_KEYS)
+        arguments["input_fn"] = self._input_fn(section, *path)
+        given = enumerate(section.exporters)
+        arguments["exporters"] = [self._exporter(e, (*path, "exporters", i)) for i, e in given]
+        with self._document.with_location(*path):
+            return EvalSpec(**arguments)
+
+    def _input_fn(self, section: TrainSection | EvalSection, *path: str | int) -> Any:
         if section.input is None:
             assert section.input_fn is not None  # `validate` asks for one of the two
-            return self.import_ref(section.input_fn, (name, "input_fn"))
+            return self.import_ref(section.input_fn, (*path, "input_fn"))
         encoder = getattr(self.estimator, "feature_encoder", None)
-        return build_input(self._document, section.input, (name, "input"), self.import_ref, encoder)
+        return build_input(
+            self._document, section.input, (*path, "input"), self.import_ref, encoder
+        )
 
     def _arguments(
         self, section: Section, *path: str | int, but: Sequence[str] = ()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +42,7 @@ def build_input(
 
     The columns of a ready-made estimator's `encoder` give the types that the section leaves open.
     """
-    given = document.data[path[0]][path[1]]
+    given = functools.reduce(operator.getitem, path, document.data)
     for name in given.keys() & _TEXT:
         if name != "label_vocabulary" or any(isinstance(word, str) for word in given[name] or ()):
             CannedBuilder(document, import_ref).keep_as_text(given[name], (*path, name))

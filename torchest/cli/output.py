@@ -42,14 +42,16 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(jsonable(value)))
 
 
-def print_result(result: dict[str, Any]) -> None:
-    """Prints a job's metrics, and then raises if the loss is not finite."""
+def print_result(result: Mapping[Any, Any], by_name: bool = False) -> None:
+    """Prints a job's metrics, or those of each set `by_name`. Raises if a loss is not finite."""
     print_json(result)
-    if not is_measured(result):
-        raise InputError(
-            f"The evaluation of step {result['global_step']} has a loss of {result['loss']}. Check "
-            "that its input has rows, and no NaN or infinite values."
-        )
+    for name, metrics in result.items() if by_name else [(None, result)]:
+        if not is_measured(metrics):
+            raise InputError(
+                f"The evaluation {f'{name!r} ' if name else ''}of step {metrics['global_step']} "
+                f"has a loss of {metrics['loss']}. Check that its input has rows, and no NaN or "
+                "infinite values."
+            )
 
 
 class _TqdmHandler(logging.Handler):

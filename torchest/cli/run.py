@@ -21,6 +21,7 @@ from torchest.distribute.strategy import runtime_of
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.run_config import task_of
 from torchest.estimator.stock_hooks import ProfilerHook
+from torchest.training.specs import EvalSpec
 from torchest.training.train_and_evaluate import train_and_evaluate
 
 RESOLVED_JOB = "job.resolved.yaml"
@@ -97,10 +98,13 @@ def _run(job: Job, profile: bool) -> None:
         raise ConfigError("torch runs one profiler at a time. Drop --profile, or the ProfilerHook.")
     spec.hooks = (*spec.hooks, writer, progress, *[StepProfile()] * profile)
     with contextlib.closing(progress):
-        if eval_spec is not None:
+        if isinstance(eval_spec, EvalSpec):
             result, _ = train_and_evaluate(estimator, spec, eval_spec)
+        elif eval_spec is not None:
+            results = train_and_evaluate(estimator, spec, eval_spec)
+            result = {name: metrics for name, (metrics, _) in results.items()}
         else:
             estimator.train(**vars(spec))
             result = writer.result or {"global_step": estimator.get_variable_value("global_step")}
     if task.is_chief or (task.launcher.restarts_one_task and task.local_rank == 0):
-        print_result(result)
+        print_result(result, by_name=isinstance(eval_spec, list))

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     WrapValidator,
     model_validator,
@@ -201,6 +202,14 @@ class EvalSection(Section):
     every_checkpoint: bool = False
     best_metric: str | None = None
     best_mode: Literal["min", "max"] | None = None
+    every_n_steps: Int | None = None
+    every_n_epochs: Int | None = None
+
+
+def _one_or_several(value: Any, validate: Any) -> Any:
+    """Tries only the form that was written, so that a mistake is reported once, at its key."""
+    form: Any = list[EvalSection] if isinstance(value, list) else EvalSection | None
+    return TypeAdapter(form).validate_python(value)
 
 
 class JobFile(Section):
@@ -211,7 +220,13 @@ class JobFile(Section):
     run: RunSection = Field(default_factory=RunSection)
     strategy: StrategySection = Field(default_factory=StrategySection)
     train: TrainSection
-    eval: EvalSection | None = None
+    eval: Annotated[EvalSection | list[EvalSection] | None, WrapValidator(_one_or_several)] = None
+
+    def eval_sections(self) -> dict[KeyPath, EvalSection]:
+        """The sections under `eval`, by where they stand in the file."""
+        if isinstance(self.eval, list):
+            return {("eval", number): section for number, section in enumerate(self.eval)}
+        return {} if self.eval is None else {("eval",): self.eval}
 
 
 def validate(document: Document) -> JobFile:
@@ -233,12 +248,13 @@ def validate(document: Document) -> JobFile:
 
 
 def _with_one_input(job: JobFile, document: Document) -> JobFile:
-    for name, section in (("train", job.train), ("eval", job.eval)):
-        if section is not None and section.input_fn is None and section.input is None:
+    sections: dict[KeyPath, Any] = {("train",): job.train, **job.eval_sections()}
+    for path, section in sections.items():
+        if section.input_fn is None and section.input is None:
             message = "this key is required. Add it, or name files under `input`."
-            raise document.error((name, "input_fn"), message)
-        if section is not None and section.input_fn is not None and section.input is not None:
-            raise document.error((name, "input"), "takes the place of input_fn. Remove one.")
+            raise document.error((*path, "input_fn"), message)
+        if section.input_fn is not None and section.input is not None:
+            raise document.error((*path, "input"), "takes the place of input_fn. Remove one.")
     return job
 
 

@@ -6,7 +6,7 @@ from torchest.cli import options
 from torchest.cli.job import Job
 from torchest.cluster.launch import processes
 from torchest.verification import verifier
-from torchest.verification.report import CHECKS
+from torchest.verification.report import CHECKS, EVALUATION
 
 
 @click.command()
@@ -19,13 +19,16 @@ from torchest.verification.report import CHECKS
     show_default=True,
     help="The steps of each run.",
 )
-@click.option("--skip", type=click.Choice(CHECKS), multiple=True, help="Leave a check out.")
+@click.option(
+    "--skip", type=click.Choice([*CHECKS, EVALUATION]), multiple=True, help="Leave a check out."
+)
 def verify(job_file: str, overrides: tuple[str, ...], steps: int, skip: tuple[str, ...]) -> None:
     """Check that the job in JOB.yaml is reproducible, and exit with 1 if it is not.
 
     It compares the same run twice, one replica with two, whole batches with micro-batches, an
-    interrupted run with an uninterrupted one, and the export with predict. Each run takes a few
-    steps in a scratch folder, and the job's model_dir is left alone.
+    interrupted run with an uninterrupted one, and the export with predict. It also tries each
+    evaluation set. Each run takes a few steps in a scratch folder, and the job's model_dir and
+    trackers are left alone.
 
     \b
     Example:

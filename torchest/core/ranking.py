@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchest.core.checks import check_choice
-from torchest.core.errors import ConfigError, ConfigTypeError, suggest
+from torchest.core.errors import ConfigError, ConfigTypeError, listing, suggest
 
 _LOSSES = ("loss", "average_loss")
 
@@ -37,7 +37,9 @@ class Criterion:
         if self.metric not in metrics:
             if not is_measured(metrics):
                 return math.nan  # an empty evaluation has no metrics
-            raise ConfigError(f"{what}, which evaluation lacks. {suggest(self.metric, metrics)}")
+            # The two hints are one, unless a name is near enough to be suggested.
+            hints = suggest(self.metric, metrics, 100), f"Choose from: {listing(metrics, 100)}."
+            raise ConfigError(f"{what}, which evaluation lacks. {' '.join(dict.fromkeys(hints))}")
         try:
             value = float(metrics[self.metric])
         except (TypeError, ValueError):

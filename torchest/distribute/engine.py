@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +27,21 @@ class StopReason(enum.Enum):
     PREEMPTED = "it received a signal"
 
 
+class EvalSchedule(NamedTuple):
+    """When an evaluation is due. It counts from the model's start, so a checkpoint alone tells."""
+
+    steps: int | None = None
+    epochs: int | None = None
+
+    def includes_step(self, step: int) -> bool:
+        """Whether it is due when `step` steps are complete."""
+        return bool(self.steps and step % self.steps == 0)
+
+    def includes_epoch(self, epoch: int | None) -> bool:
+        """Whether it is due when `epoch` passes are complete. None is the middle of a pass."""
+        return bool(self.epochs and epoch and epoch % self.epochs == 0)
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """Where one call of `train` began, where it ends, and where it saves.
@@ -39,16 +55,25 @@ class StepPlan:
     end_epoch: int | None
     save_every_steps: int | None
     save_every_epochs: int | None
+    evaluations: tuple[EvalSchedule, ...] = ()
+
+    def next_save(self, step: int) -> float:
+        """The first step after `step` for which `saves_at_step` holds, or infinity."""
+        cycles = [(self.save_every_steps, self.first_step)]
+        cycles += [(schedule.steps, 0) for schedule in self.evaluations]
+        return min((step + n - (step - first) % n for n, first in cycles if n), default=math.inf)
 
     def saves_at_step(self, step: int) -> bool:
         """Whether a checkpoint is due when `step` steps are complete."""
-        every = self.save_every_steps
-        return bool(every and (step - self.first_step) % every == 0)
+        if (every := self.save_every_steps) and (step - self.first_step) % every == 0:
+            return True
+        return any(schedule.includes_step(step) for schedule in self.evaluations)
 
     def saves_at_epoch(self, epoch: int) -> bool:
         """Whether a checkpoint is due when `epoch` passes are complete."""
-        every = self.save_every_epochs
-        return bool(every and (epoch - self.first_epoch) % every == 0)
+        if (every := self.save_every_epochs) and (epoch - self.first_epoch) % every == 0:
+            return True
+        return any(schedule.includes_epoch(epoch) for schedule in self.evaluations)
 
 
 @dataclass

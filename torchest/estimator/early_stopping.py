@@ -103,6 +103,13 @@ def stop_if_lower_hook(
     )
 
 
+def watches(hook: Hook, eval_dir: str) -> bool:
+    """Whether `hook` stops training by the events in `eval_dir`."""
+    if not isinstance(hook, _EarlyStopping):
+        return False
+    return files.locate(hook.eval_dir)[1].rstrip("/") == files.locate(eval_dir)[1]
+
+
 def _stalled(criterion: Criterion, patience: int, history: dict[int, float]) -> str | None:
     best, best_step = None, min(history, default=0)
     for step, value in history.items():
@@ -151,7 +158,7 @@ class _EarlyStopping(Hook):
             raise ConfigTypeError(f'metric_name must be a name such as "loss", not {metric!r}.')
         check_int("min_steps", min_steps, 0)
         self._rule, self._metric, self._min_steps = rule, metric, min_steps
-        self._eval_dir = eval_dir or estimator.eval_dir()
+        self.eval_dir = eval_dir or estimator.eval_dir()
         self._timer = Timer(run_every_steps=steps, run_every_secs=secs if steps is None else None)
         self._history: dict[int, float] = {}
 
@@ -178,7 +185,7 @@ class _EarlyStopping(Hook):
     def _read_events(self, run: Run) -> None:
         self._timer.restart(run.global_step)
         newest = max(self._history, default=-1)
-        for step, metrics in read_scalars(self._eval_dir).items():
+        for step, metrics in read_scalars(self.eval_dir).items():
             if newest < step <= run.global_step:
                 self._record(step, metrics)
         self._decide(run)

@@ -46,6 +46,7 @@ class EvalTarget:
         checkpoint: Returns the path of that step's checkpoint, once it is committed, or None.
         abandoned: Says whether the job has been told to end, so that the result is not wanted.
         weights_id: See `Checkpoint.weights_id`. It is set if the model was loaded from one.
+        ended_epoch: In training, the number of complete passes, if this step has ended one.
     """
 
     module: ModelFnModule
@@ -56,6 +57,7 @@ class EvalTarget:
     checkpoint: Callable[[], str | None]
     abandoned: Callable[[], bool] = bool
     weights_id: str | None = None
+    ended_epoch: int | None = None
 
     @property
     def is_writer(self) -> bool:

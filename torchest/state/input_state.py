@@ -58,3 +58,8 @@ class InputState:
     def is_mid_pass(self) -> bool:
         """Whether any of the pass `epoch` has been read."""
         return any(cursor.batch or cursor.done for cursor in self.cursors)
+
+    @property
+    def ended_epoch(self) -> int | None:
+        """The number of complete passes, or None in the middle of one."""
+        return None if self.is_mid_pass else self.epoch

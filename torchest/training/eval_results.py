@@ -55,8 +55,8 @@ class EvalResultStore:
     """The records of one evaluation name. Each has its own file, so a write stays small."""
 
     def __init__(self, eval_dir: str) -> None:
-        model_dir, name = files.split(eval_dir)
-        self.folder = files.join(model_dir, "state", name)
+        model_dir, self.name = files.split(eval_dir)
+        self.folder = files.join(model_dir, "state", self.name)
         self._root = files.join(model_dir, "")  # exports are stored without it, so that it can move
 
     def steps(self) -> list[int]:

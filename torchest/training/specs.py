@@ -1,9 +1,9 @@
 """What `train_and_evaluate` is to train on, and to evaluate on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torchest.core.checks import check_int, check_number, instances
-from torchest.core.errors import ConfigError
+from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.ranking import Criterion
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
@@ -56,6 +56,9 @@ class EvalSpec:
         best_metric: The best checkpoint by this metric is never pruned, and is
             `checkpoint_path="best"`. A `ReduceLROnPlateau` follows this metric too.
         best_mode: Whether the best is its `"min"` or its `"max"`. Any metric but the loss needs it.
+        every_n_steps: Evaluates at each multiple of this many steps, in place of at each
+            checkpoint. Such a step is also saved, and an evaluator task skips none of them.
+        every_n_epochs: The same, at the end of each multiple of this many passes.
     """
 
     def __init__(
@@ -71,11 +74,23 @@ class EvalSpec:
         every_checkpoint: bool = False,
         best_metric: str | None = None,
         best_mode: str | None = None,
+        every_n_steps: int | None = None,
+        every_n_epochs: int | None = None,
     ) -> None:
         check_int("steps", steps, optional=True)
+        check_int("every_n_steps", every_n_steps, optional=True)
+        check_int("every_n_epochs", every_n_epochs, optional=True)
         check_number("start_delay_secs", start_delay_secs, zero=True)
         check_number("throttle_secs", throttle_secs, zero=True)
         eval_dir("", name)
+        if (every_n_steps or every_n_epochs) and (
+            start_delay_secs or throttle_secs or every_checkpoint
+        ):
+            raise ConfigError(
+                f"every_n_{'steps' if every_n_steps else 'epochs'} alone says when to evaluate. "
+                "Remove start_delay_secs, throttle_secs and every_checkpoint."
+            )
+        self.every_n_steps, self.every_n_epochs = every_n_steps, every_n_epochs
         self.input_fn = InputFn(input_fn).given
         self.steps, self.name = steps, name
         self.hooks = instances("hooks", hooks, Hook)
@@ -90,3 +105,33 @@ class EvalSpec:
         names = [exporter.name for exporter in self.exporters]
         if not all(isinstance(own, str) and own and names.count(own) == 1 for own in names):
             raise ConfigError(f"exporters each need a name of their own, but have {names}.")
+
+
+EvalSpecs = EvalSpec | Sequence[EvalSpec]
+
+
+def listed_specs(given: EvalSpecs) -> list[EvalSpec]:
+    """`given` as a list, checked."""
+    if isinstance(given, EvalSpec):
+        return [given]
+    if not isinstance(given, Sequence) or not all(isinstance(own, EvalSpec) for own in given):
+        raise ConfigTypeError(f"eval_spec must be a te.EvalSpec or a list of them, not {given!r}.")
+    if not given:
+        raise ConfigError("The list of evaluations is empty. Give at least one.")
+    names = [spec.name for spec in given]
+    if not all(names) or len({*names}) < len(names):
+        raise ConfigError(f"Evaluations in a list each need a name of their own, but have {names}.")
+    if len(ranked := [spec.name for spec in given if spec.best_metric]) > 1:
+        raise ConfigError(
+            f"A job has one best checkpoint, but {ranked} each have a best_metric. Keep one, and "
+            "give the others a BestExporter."
+        )
+    folders = [exporter.name for spec in given for exporter in spec.exporters]
+    if len({*folders}) < len(folders):
+        raise ConfigError(f"Exporters each need a name of their own, but have {folders}.")
+    return list(given)
+
+
+def leading_spec(specs: Sequence[EvalSpec]) -> EvalSpec:
+    """The set that training follows: the one with a `best_metric`, or else the first."""
+    return next((spec for spec in specs if spec.best_metric), specs[0])

@@ -76,7 +76,7 @@ class Trace:
         warnings: What torchest logged, each with the name of its logger.
         error: What ended the trial early, if anything did.
         is_refused: Whether that was a refusal of its input.
-        export: The result of the export check, if this trial made it.
+        results: Those of the checks that this trial made of its checkpoint, by name.
     """
 
     start: dict[str, Any] = field(default_factory=dict)
@@ -86,7 +86,7 @@ class Trace:
     warnings: list[tuple[str, str]] = field(default_factory=list)
     error: str | None = None
     is_refused: bool = False
-    export: Result | None = None
+    results: dict[str, Result] = field(default_factory=dict)
 
 
 class Enough(Exception):

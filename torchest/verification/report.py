@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 CHECKS = ("repeat", "replicas", "micro_batches", "resume", "export")
+EVALUATION = "evaluation"  # a further check, for a job that has an `EvalSpec`
 
 Status = Literal["ok", "FAIL", "skip"]
 Result = tuple[Status, str]
@@ -13,7 +14,8 @@ class Finding(NamedTuple):
     """The result of one check.
 
     Attributes:
-        check: Its name: `repeat`, `replicas`, `micro_batches`, `resume` or `export`.
+        check: Its name: `repeat`, `replicas`, `micro_batches`, `resume`, `export` or
+            `evaluation`.
         status: `"ok"`, `"FAIL"`, or `"skip"` if the check does not apply to this job.
         text: What was compared. After a failure it also gives the likely cause and the fix.
     """

@@ -24,8 +24,11 @@ from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.run_config import as_task
 from torchest.export.receivers import ReceiverFn
 from torchest.state.call_state import TrainLimits
+from torchest.training.specs import EvalSpec
+from torchest.verification.evaluating import check_evaluation
 from torchest.verification.exporting import check_export
 from torchest.verification.recorder import Enough, StepRecorder, Trace, WarningLog
+from torchest.verification.report import EVALUATION
 
 _NEVER_SECS = 1e9
 # A trial is a job of its own, even if `verify` runs in a task of a cluster.
@@ -42,6 +45,7 @@ class VerifiedJob:
     limits: TrainLimits
     criterion: Criterion | None
     receiver_fn: ReceiverFn | None
+    eval_specs: Sequence[EvalSpec]
 
     @property
     def is_sharded(self) -> bool:
@@ -61,7 +65,7 @@ class Trial:
         save_after: It saves one checkpoint, after so many steps.
         dry: Whether it computes gradients without noise and never applies them. Two such trials
             keep the same weights, so that rounding cannot grow from step to step.
-        exports: Whether it goes on to check an export of that checkpoint.
+        checks: With `export` or `evaluation` among them, it goes on to check that checkpoint.
         interpreter: Different numbers give different `hash(str)` seeds, as two real runs have.
     """
 
@@ -71,7 +75,7 @@ class Trial:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     save_after: int | None = None
     dry: bool = False
-    exports: bool = False
+    checks: Sequence[str] = ()
     interpreter: int = 0
 
 
@@ -124,8 +128,10 @@ def _run(job: VerifiedJob, threads: int, trial: Trial, folder: str) -> Trace:
     except Exception as error:
         trace.error, trace.is_refused = describe(error), isinstance(error, InputError)
         return trace
-    if trial.exports:
-        trace.export = check_export(estimator, job.input_fn, job.receiver_fn)
+    if "export" in trial.checks:
+        trace.results["export"] = check_export(estimator, job.input_fn, job.receiver_fn)
+    if EVALUATION in trial.checks:
+        trace.results[EVALUATION] = check_evaluation(estimator, job.eval_specs)
     return trace
 
 

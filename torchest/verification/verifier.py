@@ -25,10 +25,10 @@ from torchest.estimator.stock_hooks import ProfilerHook, StepCounterHook, StopAt
 from torchest.export.receivers import ReceiverFn
 from torchest.state.call_state import TrainLimits
 from torchest.training.exporters import StockExporter
-from torchest.training.specs import EvalSpec, TrainSpec
+from torchest.training.specs import EvalSpecs, TrainSpec, leading_spec, listed_specs
 from torchest.verification.identical import check_repeat, check_resume
 from torchest.verification.recorder import Trace
-from torchest.verification.report import CHECKS, Finding, Report, Result
+from torchest.verification.report import CHECKS, EVALUATION, Finding, Report, Result
 from torchest.verification.splitting import check_split
 from torchest.verification.trials import Trial, Trials, VerifiedJob
 
@@ -42,7 +42,7 @@ _UNREPEATABLE: Result = ("skip", "It needs a job that gives the same answer twic
 def verify(
     estimator: Estimator,
     input_fn: Input | TrainSpec,
-    eval_spec: EvalSpec | None = None,
+    eval_spec: EvalSpecs | None = None,
     *,
     hooks: Iterable[Hook] | None = None,
     serving_input_receiver_fn: ReceiverFn | None = None,
@@ -52,36 +52,37 @@ def verify(
     """Checks that a job repeats, splits, resumes and exports correctly. Prints a line per check.
 
     The job runs for a few steps, several times, in other processes and in scratch folders. Its
-    `model_dir` is neither read nor written.
+    `model_dir` is neither read nor written, and nothing is reported to its trackers.
 
     Args:
         estimator: The job's estimator.
         input_fn: Its training input, or its `TrainSpec`.
-        eval_spec: Its `EvalSpec`, for the exporters' receiver and for `best_metric`.
+        eval_spec: Its `EvalSpec`, or a list of them.
         hooks: Its training hooks, in addition to those of a `TrainSpec`.
         serving_input_receiver_fn: What the export takes. By default that is what the first
             exporter's does, or else features like those of the input.
         steps: The steps of each run. More of them reach the end of a pass, or a late hook.
-        skip: The checks to leave out: `repeat`, `replicas`, `micro_batches`, `resume`, `export`.
+        skip: The checks to leave out: `repeat`, `replicas`, `micro_batches`, `resume`, `export`,
+            `evaluation`.
     """
     check_int("steps", steps, 2)
     skipped = [skip] if isinstance(skip, str) else list(skip)
     for name in skipped:
-        check_choice("skip", name, CHECKS)
+        check_choice("skip", name, (*CHECKS, EVALUATION))
     job = _job(estimator, input_fn, eval_spec, hooks, serving_input_receiver_fn, steps)
     strategy = _like_own_strategy(estimator)
     at_once = 2 if runtime_of(strategy).device(Task()).type == "cpu" else 1
     threads = max(1, min(torch.get_num_threads(), os.cpu_count() or 1) // 2)
-    findings = {}
+    findings, names = {}, (*CHECKS, EVALUATION) if job.eval_specs else CHECKS
     with (
         tempfile.TemporaryDirectory(prefix="torchest-verify-") as scratch,
         ThreadPoolExecutor(at_once) as pool,
         Trials(job, scratch, threads) as trials,
     ):
         processes.warm_up(interpreter=1)
-        checks = _Checks(job, strategy, steps, [name for name in CHECKS if name not in skipped])
+        checks = _Checks(job, strategy, steps, [name for name in names if name not in skipped])
         checks.start(trials, pool)
-        for name in CHECKS:
+        for name in names:
             result = ("skip", "You asked to skip it.") if name in skipped else checks.result(name)
             findings[name] = Finding(name, *result)  # type: ignore[arg-type]
             click.echo(findings[name])
@@ -95,25 +96,25 @@ def verify(
 def _job(
     estimator: Estimator,
     input_fn: Input | TrainSpec,
-    eval_spec: EvalSpec | None,
+    eval_spec: EvalSpecs | None,
     hooks: Iterable[Hook] | None,
     receiver_fn: ReceiverFn | None,
     steps: int,
 ) -> VerifiedJob:
     if not isinstance(estimator, Estimator):
         raise ConfigTypeError(f"estimator must be a te.Estimator, but is {estimator!r}.")
-    if not isinstance(eval_spec, EvalSpec | None):
-        raise ConfigTypeError(f"eval_spec must be a te.EvalSpec, but is {eval_spec!r}.")
+    sets = [] if eval_spec is None else listed_specs(eval_spec)
     spec = input_fn if isinstance(input_fn, TrainSpec) else TrainSpec(input_fn)
     given = [*spec.hooks, *instances("hooks", hooks, Hook)]
     criterion = None
-    if eval_spec is not None:
-        criterion = Criterion.of(eval_spec.best_metric or "loss", eval_spec.best_mode)
-        stock = (own for own in eval_spec.exporters if isinstance(own, StockExporter))
+    if sets:
+        leading = leading_spec(sets)
+        criterion = Criterion.of(leading.best_metric or "loss", leading.best_mode)
+        stock = (own for one in sets for own in one.exporters if isinstance(own, StockExporter))
         receiver_fn = receiver_fn or next((own.serving_input_receiver_fn for own in stock), None)
     limits = TrainLimits(None if spec.max_steps else steps, spec.max_steps, None, None)
     kept = [hook for hook in given if not isinstance(hook, _LEFT_OUT)]
-    return VerifiedJob(estimator, spec.input_fn, kept, limits, criterion, receiver_fn)
+    return VerifiedJob(estimator, spec.input_fn, kept, limits, criterion, receiver_fn, sets)
 
 
 def _like_own_strategy(estimator: Estimator) -> Strategy:
@@ -165,7 +166,7 @@ class _Checks:
             trial = Trial("saving", steps - saved, strategy, interpreter=1)
             return Trace() if self._trace("saving").error else trials.run(trial)
 
-        saving = Trial("saving", steps, strategy, save_after=saved, exports="export" in wanted)
+        saving = Trial("saving", steps, strategy, save_after=saved, checks=wanted)
         queued["saving"] = pool.submit(trials.run, saving)
         queued["plain"] = pool.submit(trials.run, Trial("plain", steps, strategy, interpreter=1))
         if "replicas" in wanted or "micro_batches" in wanted:
@@ -183,8 +184,11 @@ class _Checks:
             if name != self._wanted[0]:
                 return "skip", "It needs a job that runs."
             return "FAIL", f"The job does not run. {error or 'It trains no step.'}"
-        if name == "export":
-            return saving.export or ("skip", "The job ended before it saved a checkpoint.")
+        if name in ("export", EVALUATION):
+            return saving.results.get(name) or (
+                "skip",
+                "The job ended before it saved a checkpoint.",
+            )
         repeat = check_repeat(plain, saving)
         if name == "repeat" or repeat[0] != "ok":
             return repeat if name in ("repeat", self._wanted[0]) else _UNREPEATABLE

@@ -1,6 +1,7 @@
 """`JobContext`: the object behind an `Estimator`, which the rest of torchest works with."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -157,7 +158,7 @@ class JobContext:
         """The checkpoint at `path`. By default that is the newest, or else the warm start."""
         if not path and self.warm_start is not None and not latest_checkpoint(self.model_dir):
             return self.warm_start.whole_checkpoint() or self.warm_start
-        if path == BEST and not is_complete(BEST):
+        if path and os.fspath(path) == BEST and not is_complete(BEST):
             path = files.join(self.model_dir, BEST)
         return open_checkpoint(path or self.model_dir, verify)
 

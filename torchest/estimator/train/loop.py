@@ -265,7 +265,9 @@ class TrainLoop:
 
     def _evaluate(self, final: bool) -> None:
         state, evaluator = self._state, self._job.evaluator
-        if evaluator is None or not (final or state.call.last_evaluated < self._run.global_step):
+        # A step may come here twice, and be due for another set once it has ended a pass.
+        since = min(state.call.last_evaluated, state.call.first_step)
+        if evaluator is None or not (final or since < self._run.global_step):
             return
         with phase("evaluation"), state.evaluation_weights():
             evaluations = evaluator(self._eval_target(), final, state.call.last_evaluated)
@@ -308,4 +310,5 @@ class TrainLoop:
             self._state.call.seed,
             lambda: self._checkpoints.path,
             lambda: self._control.preempt,
+            ended_epoch=self._state.input.ended_epoch,
         )

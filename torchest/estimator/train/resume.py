@@ -13,7 +13,7 @@ from typing import Any
 from torchest.checkpoint.snapshot import SavedState, Snapshot
 from torchest.core import seeds
 from torchest.core.errors import ConfigError
-from torchest.distribute.engine import StepPlan
+from torchest.distribute.engine import EvalSchedule, StepPlan
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.train.changed_params import param_checksums
 from torchest.state.call_state import CallState, Phase, TrainLimits
@@ -101,6 +101,7 @@ def plan_resume(
     *,
     is_inherited: bool = False,
     retried: Collection[str | None] = (),
+    evaluations: tuple[EvalSchedule, ...] = (),
 ) -> ResumePlan:
     """Plans a call that follows `checkpoint`.
 
@@ -156,5 +157,6 @@ def plan_resume(
         None if epochs is None else max(call.first_epoch + epochs, position.epoch + 1),
         config.save_checkpoints_steps,
         config.save_checkpoints_epochs,
+        evaluations,
     )
     return ResumePlan(start, call, before, position, plan, saved)

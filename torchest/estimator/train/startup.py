@@ -31,6 +31,10 @@ from torchest.step.step_options import StepOptions
 
 logger = logging.getLogger(__name__)
 
+_NO_EPOCHS = (
+    "every_n_epochs would never evaluate, since the training input has no end. Use every_n_steps, "
+    "or replace the input's repeat() with TrainSpec(epochs=None)."
+)
 _OTHER_DATA = (
     "The last call was interrupted after %d epoch(s) of other data, and this one trains only the "
     "epochs that were left. To train all of them, pass resume_input=False."
@@ -48,6 +52,8 @@ def start_call(
     if job.warm_start is not None and resume.saved is None:
         job.warm_start.apply(module.model, seed, replica.task.rank)
     inputs = open_input(job, config, replica, seed)
+    if inputs.source.endless and any(own.epochs for own in resume.plan.evaluations):
+        raise ConfigError(_NO_EPOCHS)
     resume = _adapt_to_data(resume, inputs, job, config, replica)
     resume.record_data(inputs.identity, job.evaluator is not None)
     setup = _build_state(job, config, resume, module, inputs)
@@ -162,7 +168,13 @@ def _agree_on_resume(
                 "manifest. Restore the files, or start again in a new model_dir."
             )
         resume = plan_resume(
-            limits, config, params, checkpoint, is_inherited=own is None, retried=retried
+            limits,
+            config,
+            params,
+            checkpoint,
+            is_inherited=own is None,
+            retried=retried,
+            evaluations=job.evaluator.schedules if job.evaluator else (),
         )
         if (limit := config.max_restarts_without_progress) is not None and not is_replanned:
             count_start(job.model_dir, limit, own.step if own else None, own.step if own else 0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torchest.cluster.health.status_file import HeartbeatWriter
 from torchest.core.ranking import Criterion
+from torchest.distribute.engine import EvalSchedule
 from torchest.estimator.evaluation import EvalTarget
 from torchest.estimator.factories import ModelFactories
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
@@ -20,9 +21,11 @@ class EvalCallback(Protocol):
 
     Attributes:
         criterion: What ranks its evaluations.
+        schedules: When it needs a checkpoint, beside the config's intervals.
     """
 
     criterion: Criterion
+    schedules: tuple[EvalSchedule, ...]
 
     def begin(self, target: EvalTarget | None, heartbeat: HeartbeatWriter | None) -> None:
         """Called before the first step, or without a `target` on joining a running call."""

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from torchest.checkpoint.folder import latest_checkpoint, weights_of
-from torchest.checkpoint.layout import step_of
+from torchest.checkpoint.layout import checkpoint_path, step_of
 from torchest.checkpoint.ownership import check_owner
 from torchest.checkpoint.reading import Checkpoint
 from torchest.core import files
-from torchest.core.errors import ConfigError
+from torchest.core.errors import CheckpointError, ConfigError
 from torchest.core.ranking import Criterion
+from torchest.distribute.engine import EvalSchedule
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
 from torchest.estimator.run_config import saves_checkpoints
+from torchest.state.input_state import InputState
 from torchest.training.eval_results import EvalRecord, EvalResultStore
 from torchest.training.evaluation.best_checkpoint import update_best
 from torchest.training.exporters import BestExporter, StockExporter
@@ -35,17 +37,25 @@ class CheckpointEvaluator:
         store: The results so far.
         last: The record that this process has made or seen last.
         criterion: What ranks the evaluations.
+        spec: What it was asked for.
+        schedule: When it evaluates, if it does not follow the checkpoints.
+        skips_none: Whether an evaluator task must take each checkpoint that is due, in turn.
     """
 
     def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
-        if (spec.exporters or spec.best_metric) and not saves_checkpoints(estimator.config):
-            who = "Exporters need" if spec.exporters else "best_metric needs"
+        settings = ("best_metric", "every_n_steps", "every_n_epochs")
+        needs = [name for name in settings if getattr(spec, name)]
+        if (spec.exporters or needs) and not saves_checkpoints(estimator.config):
+            who = "Exporters need" if spec.exporters else f"{needs[0]} needs"
             raise ConfigError(f"{who} checkpoints, but the RunConfig turns them off.")
         self.criterion = Criterion.of(spec.best_metric or "loss", spec.best_mode, "best_")
+        schedule = EvalSchedule(spec.every_n_steps, spec.every_n_epochs)
+        self.schedule = schedule if any(schedule) else None
+        self.skips_none = spec.every_checkpoint or self.schedule is not None
         self._measured: tuple[int, str] | None = None  # what this process evaluated last
         self.store = EvalResultStore(estimator.eval_dir(spec.name))
         self.last: EvalRecord | None = None
-        self._estimator, self._spec = estimator, spec
+        self._estimator, self.spec = estimator, spec
         self._evaluation = context_of(estimator).evaluation(
             spec.input_fn, spec.steps, spec.hooks, spec.name
         )
@@ -53,11 +63,21 @@ class CheckpointEvaluator:
 
     def start_clock(self) -> None:
         """Starts to count `start_delay_secs`."""
-        self._not_before = time.monotonic() + self._spec.start_delay_secs
+        self._not_before = time.monotonic() + self.spec.start_delay_secs
 
     def is_due(self) -> bool:
         """Whether the delay and the throttle allow an evaluation now."""
         return time.monotonic() >= self._not_before
+
+    def is_due_for(self, target: EvalTarget) -> bool:
+        """Whether the checkpoint that training has just saved is to be evaluated."""
+        if (schedule := self.schedule) is None:
+            return self.is_due()
+        return schedule.includes_step(target.step) or schedule.includes_epoch(target.ended_epoch)
+
+    def awaits(self, step: int) -> bool:
+        """Whether the checkpoint of `step` must not be skipped, and is still to be evaluated."""
+        return self.skips_none and step > 0 and self._is_scheduled(step) and not self.done(step)
 
     def open_input(self, target: EvalTarget) -> None:
         """Opens the input now, so that its errors appear before the first checkpoint."""
@@ -65,7 +85,7 @@ class CheckpointEvaluator:
 
     def dry_run_exports(self) -> None:
         """Dry-runs the exporters, so that their errors appear before the first checkpoint."""
-        for exporter in self._spec.exporters:
+        for exporter in self.spec.exporters:
             exporter.rehearse(self._estimator)
 
     def process(self, target: EvalTarget, final: bool, stores: bool = True) -> EvalRecord | None:
@@ -84,7 +104,7 @@ class CheckpointEvaluator:
         if record is not None and final and self._measured != (target.step, weights):
             if (metrics := self._evaluation(target, quiet=True)) is None:
                 return None
-            if not group.broadcast(_agree(metrics, record.metrics)):
+            if not group.broadcast(results_agree(metrics, record.metrics)):
                 logger.info("The stored result of step %d is out of date.", target.step)
                 record = None
         if record is None:
@@ -93,7 +113,7 @@ class CheckpointEvaluator:
             exports = stored.exports if stored and not stores else {}
             data = self._evaluation.identity()
             record = EvalRecord(target.step, weights, metrics, exports, data=data)
-            self._not_before = started + self._spec.throttle_secs
+            self._not_before = started + self.spec.throttle_secs
             self._measured = target.step, weights
         if path is not None and stores:
             self._store(record, stored, path, final)
@@ -105,7 +125,7 @@ class CheckpointEvaluator:
         if (weights := weights_of(self._estimator.model_dir, step)) is None:
             return None  # it has just been pruned, or is damaged
         record = self.store.read(step, weights)
-        names = {exporter.name for exporter in self._spec.exporters}
+        names = {exporter.name for exporter in self.spec.exporters}
         return record if record is not None and names <= record.exports.keys() else None
 
     def is_complete(self) -> bool:
@@ -120,8 +140,19 @@ class CheckpointEvaluator:
         """What `train_and_evaluate` returns for `last`."""
         if self.last is None:
             return None
-        exports = [self.last.exports.get(exporter.name) for exporter in self._spec.exporters]
+        exports = [self.last.exports.get(exporter.name) for exporter in self.spec.exporters]
         return dict(self.last.metrics), exports
+
+    def _is_scheduled(self, step: int) -> bool:
+        if self.schedule is None or self.schedule.includes_step(step):
+            return True
+        if not self.schedule.epochs:
+            return False
+        try:
+            saved = Checkpoint(checkpoint_path(self._estimator.model_dir, step)).state("input")
+        except CheckpointError:
+            return False  # it has just been pruned, or is damaged
+        return self.schedule.includes_epoch(InputState.from_state(saved).ended_epoch)
 
     def _store(self, record: EvalRecord, stored: EvalRecord | None, path: str, final: bool) -> None:
         """Runs the exporters, and saves the record after each so that a restart can resume."""
@@ -134,10 +165,12 @@ class CheckpointEvaluator:
                 written = copy.deepcopy(record)
 
         check_owner(estimator.model_dir)
-        if self._spec.best_metric is not None:  # first, so that a recorded best is never pruned
+        if self.spec.best_metric is not None:  # first, so that a recorded best is never pruned
             update_best(estimator.model_dir, self.criterion, self.store, record)
         write()
-        for exporter in self._spec.exporters:
+        # An evaluator that returns catches up on steps that the trainers have passed.
+        is_late = self.skips_none and not final and self.store.steps()[-1] > record.step
+        for exporter in self.spec.exporters:
             earlier = record.exports.get(exporter.name)
             is_stock = isinstance(exporter, StockExporter)
             # A stock exporter finds its own export again, or replaces a damaged one.
@@ -146,6 +179,9 @@ class CheckpointEvaluator:
                 continue
             if isinstance(exporter, BestExporter):
                 exporter.data = record.data
+            elif is_late:  # the newest export is served, so it must not have older weights
+                record.exports[exporter.name] = None
+                continue
             folder = files.join(estimator.model_dir, "export", exporter.name)
             made = exporter.export(estimator, folder, path, dict(record.metrics), final)
             if made and made != earlier:
@@ -156,10 +192,12 @@ class CheckpointEvaluator:
         write()
 
 
-def _agree(first: Any, second: Any) -> bool:
+def results_agree(first: Any, second: Any) -> bool:
     """Whether two results are the same, up to the rounding of another number of replicas."""
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_agree(first[k], second[k]) for k in first)
+        return first.keys() == second.keys() and all(
+            results_agree(first[k], second[k]) for k in first
+        )
     try:
         is_close = np.allclose(first, second, rtol=1e-5, atol=1e-9, equal_nan=True)
         return is_close and np.shape(first) == np.shape(second)

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -29,16 +29,24 @@ from torchest.estimator.run_config import (
     task_of,
 )
 from torchest.state.call_state import TrainLimits
-from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator
-from torchest.training.specs import EvalSpec
+from torchest.training.evaluation.eval_sets import EvalSets
+from torchest.training.specs import EvalSpecs
 
 logger = logging.getLogger(__name__)
+
+
+class _Work(NamedTuple):
+    """A checkpoint, whether it is the job's last, and the names of the sets to evaluate it on."""
+
+    step: int
+    final: bool
+    names: list[str | None]
 
 
 def run_evaluator(
     estimator: Estimator,
     limits: TrainLimits,
-    spec: EvalSpec,
+    specs: EvalSpecs,
     should_continue: Callable[[dict[str, Any] | None], bool] | None = None,
     required: bool = True,
 ) -> Any:
@@ -70,7 +78,7 @@ def run_evaluator(
         present,
         task.launcher.running(task, with_store),
     ):
-        follower = _EvaluatorTask(estimator, limits, spec, watch, present, required)
+        follower = _EvaluatorTask(estimator, limits, specs, watch, present, required)
         if not works:
             return follower.stand_by()
         return runtime.execute(settings, functools.partial(follower.follow, should_continue))
@@ -81,25 +89,24 @@ class _EvaluatorTask:
         self,
         estimator: Estimator,
         limits: TrainLimits,
-        spec: EvalSpec,
+        specs: EvalSpecs,
         watch: ChiefMonitor,
         heartbeat: HeartbeatWriter,
         required: bool,
     ) -> None:
-        self._estimator, self._limits, self._spec = estimator, limits, spec
+        self._estimator, self._limits = estimator, limits
         self._model_dir, self._watch, self._heartbeat = estimator.model_dir, watch, heartbeat
-        self._checkpoint_evaluator = CheckpointEvaluator(estimator, spec)
+        self._sets = sets = EvalSets(estimator, specs)
+        self._skips_none = any(own.skips_none for own in sets)
         self._required = required
         self._last: int | None = None  # the final step, if the chief has ended without naming it
         self._passed: set[int] = set()
         # The result of a job that has finished already is checked before it is returned.
-        is_finished = required and self._checkpoint_evaluator.is_complete()
-        self._unchecked = (
-            self._checkpoint_evaluator.last.step
-            if is_finished and self._checkpoint_evaluator.last
-            else None
-        )
-        self._checkpoint_evaluator.last, self._is_over = None, False
+        last = sets.leading.last if required and sets.is_complete() else None
+        self._unchecked = None if last is None else last.step
+        for own in sets:
+            own.last = None
+        self._is_over = False
         self._model: nn.Module | None = None
 
     def follow(self, should_continue: Callable[[Any], bool] | None, replica: Replica) -> Any:
@@ -107,20 +114,21 @@ class _EvaluatorTask:
             return self._follow(should_continue, replica)
 
     def _follow(self, should_continue: Callable[[Any], bool] | None, replica: Replica) -> Any:
-        evaluator = self._checkpoint_evaluator
-        evaluator.start_clock()
+        evaluator = self._sets.leading
+        for own in self._sets:
+            own.start_clock()
         while should_continue is None or should_continue(
             evaluator.last and dict(evaluator.last.metrics)
         ):
-            step, final, result = replica.from_chief(self._next)
-            if step is None:
+            work, result = replica.from_chief(self._next)
+            if work is None:
                 return result
-            checkpoint = Checkpoint(checkpoint_path(self._model_dir, step))
-            self._checkpoint_evaluator.process(self._target(checkpoint, replica), final)
+            checkpoint = Checkpoint(checkpoint_path(self._model_dir, work.step))
+            self._sets.process(self._target(checkpoint, replica), work.final, work.names)
             self._heartbeat.update(step=None)
-            if final and replica.from_chief(lambda: self._is_over):
+            if work.final and replica.from_chief(lambda: self._is_over):
                 break
-        return evaluator.result()
+        return self._sets.result()
 
     def stand_by(self) -> Any:
         try:
@@ -128,33 +136,29 @@ class _EvaluatorTask:
         except JobFinished as over:
             return over.result
 
-    def _next(self) -> tuple[int | None, bool, Any]:
+    def _next(self) -> tuple[_Work | None, Any]:
         """Waits for a checkpoint to evaluate and claims it, or else returns the job's result."""
         try:
             while True:
                 self._check_over()
-                if (choice := self._choose()) is not None and self._claim(choice[0]):
-                    return *choice, None
+                if (work := self._choose()) is not None and self._claim(work.step):
+                    return work, None
                 progress.tick()
                 time.sleep(files.poll_secs(self._model_dir))
         except JobFinished as over:
             step, self._is_over = self._unchecked, True
             if step is not None and [step] == self._kept_steps()[-1:]:
-                return step, True, None
-            return None, False, over.result
+                return _Work(step, True, self._sets.names()), None
+            return None, over.result
 
     def _check_over(self) -> None:
-        status, evaluator, limit = (
-            self._watch.status(),
-            self._checkpoint_evaluator,
-            self._limits.max_steps,
-        )
+        status, limit = self._watch.status(), self._limits.max_steps
         newest = self._kept_steps()[-1:]
         at_limit = limit is not None and newest and newest[0] >= limit
         is_last = at_limit or [self._last] == newest or (status and [status.step] == newest)
-        if is_last and evaluator.is_complete():
+        if is_last and self._sets.is_complete():
             mark_run_seen(status.token if status else None)
-            raise JobFinished(evaluator.result())
+            raise JobFinished(self._sets.result())
         try:
             (self._watch.check_alive if self._required else self._watch.check)()
         except JobFinished as over:
@@ -165,7 +169,7 @@ class _EvaluatorTask:
             if self._last is None:
                 raise
 
-    def _choose(self) -> tuple[int, bool] | None:
+    def _choose(self) -> _Work | None:
         status = self._watch.status()
         if status is not None and status.takes_over and self._required:
             return None
@@ -173,21 +177,31 @@ class _EvaluatorTask:
         steps = [step for step in self._kept_steps() if step or step == last]
         if steps and limit is not None and steps[-1] >= limit:
             last = steps[-1]  # no need to wait for the chief to say so
-        for step in steps if self._spec.every_checkpoint else steps[-1:]:
-            if step == last or not (step in self._passed or self._checkpoint_evaluator.done(step)):
-                return (
-                    (step, step == last)
-                    if last is not None or self._checkpoint_evaluator.is_due()
-                    else None
-                )
-            self._passed.add(step)
+        ready = [own for own in self._sets if last is not None or own.is_due()]
+        by_epoch = any(own.spec.every_n_epochs for own in self._sets)
+        for step in steps if self._skips_none else steps[-1:]:
+            if step == last:
+                return _Work(step, True, self._sets.names())
+            if step in self._passed:
+                continue
+            is_newest = step == steps[-1]
+            waiting = [
+                own
+                for own in self._sets
+                if (own.awaits(step) if own.skips_none else is_newest and not own.done(step))
+            ]
+            if names := [own.spec.name for own in waiting if own in ready]:
+                return _Work(step, False, names)
+            # The newest checkpoint is amended if its step turns out to have ended a pass.
+            if not waiting and not (is_newest and by_epoch):
+                self._passed.add(step)
         return None
 
     def _kept_steps(self) -> list[int]:
         state = folder.get_checkpoint_state(self._model_dir)
         listed = [step_of(path) for path in state.all_model_checkpoint_paths] if state else []
         steps = [step for step in listed if step is not None]
-        if steps and self._spec.every_checkpoint and not self._estimator.config.keep_checkpoint_max:
+        if steps and self._skips_none and not self._estimator.config.keep_checkpoint_max:
             # When nothing is pruned, only the newest is listed.
             return [step for step in folder.steps_on_disk(self._model_dir) if step <= steps[-1]]
         return steps

@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
+from torchest.checkpoint.folder import steps_on_disk
 from torchest.cluster.health.status_file import EVALUATOR, FAILED, HeartbeatReader, HeartbeatWriter
 from torchest.cluster.topology import cluster_spec as roles
 from torchest.core import files
-from torchest.core.errors import ReplicaError
+from torchest.core.errors import ReplicaError, listing
 from torchest.core.polling import poll
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
@@ -14,8 +15,8 @@ from torchest.estimator.run_config import (
     saves_checkpoints,
     task_of,
 )
-from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator, Result
-from torchest.training.specs import EvalSpec
+from torchest.training.evaluation.eval_sets import EvalSets
+from torchest.training.specs import EvalSpecs
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +27,11 @@ _SILENT_SECS = 15.0
 class InlineEvaluator:
     """What the training loop calls after each checkpoint. The chief decides for all replicas."""
 
-    def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
-        self._estimator, self._spec, self._config = estimator, spec, estimator.config
-        self._checkpoint_evaluator = CheckpointEvaluator(estimator, spec)
-        self.criterion = self._checkpoint_evaluator.criterion
+    def __init__(self, estimator: Estimator, specs: EvalSpecs) -> None:
+        self._estimator, self._config = estimator, estimator.config
+        self._sets = EvalSets(estimator, specs)
+        self.criterion = self._sets.leading.criterion
+        self.schedules = tuple(own.schedule for own in self._sets if own.schedule is not None)
         self._heartbeat: HeartbeatWriter | None = None
         self._finished_at: int | None = None  # the step at which an earlier run ended, if any
         self._evaluator: HeartbeatReader | None = None
@@ -42,41 +44,47 @@ class InlineEvaluator:
     def begin(self, target: EvalTarget | None, heartbeat: HeartbeatWriter | None) -> None:
         """Finds mistakes before training starts."""
         self._heartbeat = heartbeat
-        self._checkpoint_evaluator.start_clock()
+        for own in self._sets:
+            own.start_clock()
         if target is None:
             return
         self._finished_at = target.step if self._evaluator and self.is_complete() else None
-        if not task_of(self._config).count(roles.EVALUATOR):  # only that task may have the data
-            self._checkpoint_evaluator.open_input(target)
-        if target.is_writer:
-            self._checkpoint_evaluator.dry_run_exports()
+        for own in self._sets:
+            if not task_of(self._config).count(roles.EVALUATOR):  # only that may have the data
+                own.open_input(target)
+            if target.is_writer:
+                own.dry_run_exports()
 
     def __call__(
         self, target: EvalTarget, final: bool, last_seen_step: int
     ) -> list[dict[str, Any]]:
         """Evaluates and exports if that is due. Returns the results after `last_seen_step`."""
-        group, evaluator = target.replica.group, self._checkpoint_evaluator
+        group, evaluator = target.replica.group, self._sets.leading
         if final and group.broadcast(self._finished_at == target.step):
             self._check_result(target)
             return []
-        ours = group.broadcast(group.rank == 0 and self._should_evaluate_here(target, final))
+        ours = group.broadcast(self._due(target, final, last_seen_step) if group.rank == 0 else [])
         results = {}
         if self._evaluator is not None:
             steps = [
                 step for step in evaluator.store.steps() if last_seen_step < step <= target.step
             ]
             results = {r.step: r.metrics for r in map(evaluator.store.read, steps) if r is not None}
-        if ours and (record := evaluator.process(target, final)) and record.step > last_seen_step:
+        is_whole = self._sets.process(target, final, ours)
+        record = evaluator.last if is_whole and evaluator.spec.name in ours else None
+        if record is not None and record.step > last_seen_step:
             results[record.step] = record.metrics
+        if final and ours and self._evaluator is not None:
+            self._warn_of_missed_steps(target.step)
         return group.broadcast(list(results.values()))
 
-    def result(self) -> Result | None:
+    def result(self) -> Any:
         """The last evaluation, and its exports."""
-        return self._checkpoint_evaluator.result()
+        return self._sets.result()
 
     def is_complete(self) -> bool:
         """Whether the newest checkpoint has been reviewed as a job's last."""
-        return self._checkpoint_evaluator.is_complete()
+        return self._sets.is_complete()
 
     def complete(self, heartbeat: HeartbeatWriter | None) -> None:
         """Reviews the newest checkpoint as the last, in this process alone."""
@@ -92,21 +100,34 @@ class InlineEvaluator:
 
     def is_pinned(self, step: int) -> bool:
         """Whether the evaluator is busy with the checkpoint of `step`, or is yet to get to it."""
-        if self._evaluator is None or not self._has_evaluator(fresh=True):
+        if self._evaluator is None:
             return False
+        if not self._has_evaluator(fresh=True):  # one that was there may return, and catch up
+            was_there = self._evaluator.look() is not None
+            return was_there and any(own.awaits(step) for own in self._sets if own.schedule)
         status = self._evaluator.look()
         if status is not None and status.step == step:
             return True
-        return (
-            self._spec.every_checkpoint and step > 0 and not self._checkpoint_evaluator.done(step)
-        )
+        return any(own.awaits(step) for own in self._sets)
+
+    def _warn_of_missed_steps(self, last: int) -> None:
+        earlier = [step for step in steps_on_disk(self._estimator.model_dir) if step < last]
+        scheduled = [own for own in self._sets if own.schedule]
+        missed = [step for step in earlier if any(own.awaits(step) for own in scheduled)]
+        if missed and self._evaluator is not None and self._evaluator.look() is not None:
+            logger.warning(
+                "evaluator:0 did not return to evaluate these steps, so none of them counts as the "
+                "best: %s. Their checkpoints are kept, for evaluate(checkpoint_path=...).",
+                listing(missed, 20),
+            )
 
     def _check_result(self, target: EvalTarget) -> None:
         """Measures a finished job's result again. An evaluator, if any, stores what it finds."""
         has_evaluator = task_of(self._config).count(roles.EVALUATOR) > 0
         stores = target.replica.group.broadcast(self._config.is_chief and not has_evaluator)
         try:
-            self._checkpoint_evaluator.open_input(target)
+            for own in self._sets:
+                own.open_input(target)
         except Exception as error:
             if not has_evaluator:
                 raise
@@ -116,12 +137,20 @@ class InlineEvaluator:
                 error,
             )
             return
-        self._checkpoint_evaluator.process(target, final=True, stores=stores)
+        self._sets.process(target, True, self._sets.names(), stores)
 
-    def _should_evaluate_here(self, target: EvalTarget, final: bool) -> bool:
+    def _due(self, target: EvalTarget, final: bool, last_seen_step: int) -> list[str | None]:
+        """The names of the sets that the trainers are to evaluate now."""
         self._raise_evaluators_error()
-        if not final:
-            return not self._check_evaluator() and self._checkpoint_evaluator.is_due()
+        if final:
+            return self._sets.names() if self._takes_final_evaluation(target) else []
+        if self._check_evaluator():
+            return []
+        seen = self._sets.leading if last_seen_step >= target.step else None
+        return [own.spec.name for own in self._sets if own is not seen and own.is_due_for(target)]
+
+    def _takes_final_evaluation(self, target: EvalTarget) -> bool:
+        """Waits for the evaluator, if there is one, and tells whether it has left the work."""
         if self._evaluator is None or self._heartbeat is None:
             return True
         target.checkpoint()  # it must be there before anyone is told of it

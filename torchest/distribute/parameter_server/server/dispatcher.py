@@ -308,10 +308,7 @@ class Dispatcher:
         )
 
     def _next_limit(self) -> float:
-        plan, limits = self._plan, [float("inf")]
-        if every := plan.save_every_steps:
-            limits.append(self._issued + every - (self._issued - plan.first_step) % every)
-        return min(*limits, plan.last_step or limits[0])
+        return min(self._plan.next_save(self._issued), self._plan.last_step or float("inf"))
 
     def _start_pass(self) -> None:
         first = self._cursors[0]
