@@ -77,7 +77,10 @@ PUBLIC = {
         root_mean_squared_error top_k_accuracy
     """,
     "torchest.optim": "Ftrl",
-    "torchest.summary": "histogram image is_recording scalar text",
+    "torchest.summary": """
+        Histogram Image JsonLinesTracker LogEntry MLflowTracker TensorBoardTracker TrackedRun
+        Tracker WandbTracker histogram image is_recording scalar text
+    """,
 }
 EXTRAS = {"pyarrow", "google_crc32c", "starlette", "uvicorn", "s3fs", "zmq", "sklearn", "pandas"}
 
@@ -125,7 +128,7 @@ def test_importing_loads_no_extra():
     command = [sys.executable, "-c", "import sys, torchest; print(*sys.modules)"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "torchest" in loaded
-    assert {*loaded} & {*EXTRAS, "tensorflow"} == set()
+    assert {*loaded} & {*EXTRAS, "tensorflow", "mlflow", "wandb"} == set()
 
 
 @pytest.mark.processes

@@ -3,6 +3,7 @@
 Each job must end with all tasks at 0, with every checkpoint always readable, and with each row of
 its input applied exactly once on every replica and server. No update may be made twice unless a
 server or every replica has died. A mirrored job must end with the weights of an undisturbed one.
+Each step that was due must have been evaluated or kept, and the best checkpoint must be there.
 Of every five jobs, one runs on a network with delay and loss, and one on S3. In every other
 job, the workers of parameter servers run ahead.
 """

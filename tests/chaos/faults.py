@@ -10,13 +10,23 @@ from collections import Counter, defaultdict
 import torch
 
 import torchest as te
-from tests.chaos.job import CLUSTERS, EXACT, SPARE_STEPS, STEP_TIMEOUT_SECS, TIMEOUT_SECS, Job
+from tests.chaos.job import (
+    CLUSTERS,
+    EVAL_STEPS,
+    EXACT,
+    SPARE_STEPS,
+    STEP_TIMEOUT_SECS,
+    TIMEOUT_SECS,
+    Job,
+)
 from tests.chaos.operator import Operator
+from tests.summary import stores
 from tests.support import toy
 from tests.support.network import LossyNetwork, Network
 from torchest.checkpoint import folder as checkpoints
 from torchest.checkpoint import layout
 from torchest.checkpoint.reading import Checkpoint
+from torchest.training.eval_results import EvalResultStore
 
 STEPS_PER_STRIKE = {"mirrored": 10, "min_replicas": 16, "sharded": 10, "rpc": 50, "zmq": 50}
 MOMENTS = ["alone"] * 3 + ["step"] * 3 + ["recovery"] * 3 + ["save"] * 2 + ["export"]
@@ -190,8 +200,21 @@ def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):
     return report
 
 
+def check_reports(job):
+    """Each step that was due has a result, or waits for one. The tracker has had one run."""
+    store = EvalResultStore(f"{job.model_dir}/eval_ranked")
+    losses = {step: store.read(step).metrics["loss"] for step in store.steps()}
+    due = {*range(EVAL_STEPS, job.steps, EVAL_STEPS), job.steps}
+    assert due - {*checkpoints.steps_on_disk(job.model_dir)} <= losses.keys() <= due, job.folder
+    best = int(te.load_variable(f"{job.model_dir}/best", "global_step"))
+    assert losses[best] == min(losses.values()), job.folder
+    lines = stores.lines(job.folder / "jsonl")
+    assert len({line["id"] for line in lines if line["event"] == "begin"}) == 1, job.folder
+
+
 def check_result(job, result, network):
-    metrics, (export,) = result
+    metrics, (export,) = result["newest"]
+    check_reports(job)
     assert metrics["global_step"] == checkpoints.steps_on_disk(job.model_dir)[-1] == job.steps
     assert te.export.load(export)({"x": toy.X})["logits"].shape == (toy.ROWS, 3)
     weights = toy.weights(job.estimator())

@@ -23,7 +23,7 @@ CLUSTERS = {
 }
 EXACT = ("mirrored", "sharded")
 TIMEOUT_SECS, STEP_TIMEOUT_SECS = 2, 12
-BATCH, SAVE_STEPS, SPARE_STEPS = 4, 10, 35
+BATCH, SAVE_STEPS, EVAL_STEPS, SPARE_STEPS = 4, 10, 25, 35
 
 
 class Model(torch.nn.Module):
@@ -104,6 +104,7 @@ class Job:
             save_checkpoints_steps=SAVE_STEPS,
             keep_checkpoint_max=2,
             ema_decay=0.9 if self.strategy in EXACT else None,
+            trackers=te.summary.JsonLinesTracker(self.folder / "jsonl"),
             timeout_secs=TIMEOUT_SECS,
             startup_timeout_secs=60,
             step_timeout_secs=STEP_TIMEOUT_SECS,
@@ -152,5 +153,10 @@ class Job:
         return te.train_and_evaluate(
             self.estimator(),
             te.TrainSpec(self.rows, self.steps, [Pace()], [Saving()]),
-            te.EvalSpec(toy.batches, exporters=exporter, throttle_secs=2),
+            [
+                te.EvalSpec(toy.batches, name="newest", exporters=exporter, throttle_secs=2),
+                te.EvalSpec(
+                    toy.batches, name="ranked", every_n_steps=EVAL_STEPS, best_metric="loss"
+                ),
+            ],
         )

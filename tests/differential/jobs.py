@@ -144,7 +144,9 @@ def _clip(parameters, limit):
         gradient.mul_(min(1.0, limit / (float(norm) + 1e-6)))
 
 
-def with_torchest(job, folder, replicas=None, crash_at=None, seen=None, shards=None, **settings):
+def with_torchest(
+    job, folder, replicas=None, crash_at=None, seen=None, shards=None, sets=None, **settings
+):
     """The weights that torchest trains. `seen` gets the row numbers that this process uses."""
     decode = inputs.STRUCTURES[job.structure][1]
 
@@ -175,7 +177,13 @@ def with_torchest(job, folder, replicas=None, crash_at=None, seen=None, shards=N
         **settings,
     )
     hooks = [training.HOOKS[name]() for name in job.hooks]
-    estimator.train(job.input_fn, [*hooks, toy.At(crash_at, toy.crash, rank=0)], epochs=EPOCHS)
+    hooks.append(toy.At(crash_at, toy.crash, rank=0))
+    if sets is None:
+        estimator.train(job.input_fn, hooks, epochs=EPOCHS)
+    else:
+        te.train_and_evaluate(
+            estimator, te.TrainSpec(job.input_fn, None, hooks, epochs=EPOCHS), sets
+        )
     return toy.weights(estimator)
 
 

@@ -14,12 +14,13 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import HealthCheck, event, given, reject, settings
+from hypothesis import HealthCheck, assume, event, given, reject, settings
 from hypothesis import strategies as st
 
 import torchest as te
-from tests.differential.jobs import by_hand, jobs, passes_of, with_torchest
+from tests.differential.jobs import EPOCHS, by_hand, jobs, passes_of, with_torchest
 from tests.differential.layers import COUPLING_LAYERS
+from tests.summary import stores
 from tests.support import toy
 from torchest.step.compiled import program
 
@@ -165,4 +166,29 @@ def test_across_a_resume(job, data):
         found = with_torchest(job, folder, **how)
     assert [record.getMessage() for record in warnings] == []
     toy.assert_same_bits(found, trained(job, replicas=replicas))
+    assert_matches(job, found, wanted)
+
+
+@examples(12)
+@given(jobs(), st.data())
+def test_with_scheduled_evaluations_and_a_tracker(job, data):
+    # A plateau would follow the evaluations, and those have no gradients to penalise.
+    assume(job.schedule != "plateau" and job.loss != "gradient_penalty")
+    wanted, per_pass = hand_written(job), job.steps // EPOCHS
+    steps, epochs = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 2))
+    sets = [
+        te.EvalSpec(job.input_fn, name="steps", every_n_steps=steps, best_metric="loss"),
+        te.EvalSpec(job.input_fn, name="epochs", every_n_epochs=epochs),
+    ]
+    how = {"sets": sets, "trackers": te.summary.JsonLinesTracker(), "keep_checkpoint_max": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        with pytest.raises(toy.Crash):
+            with_torchest(job, folder, crash_at=data.draw(st.integers(1, job.steps)), **how)
+        found = with_torchest(job, folder, **how)
+        lines, best = stores.lines(f"{folder}/jsonl"), f"{folder}/best"
+        for name, every in (("epochs", epochs * per_pass), ("steps", steps)):
+            curve = stores.curve_in_lines(lines, f"eval_{name}", "loss")
+            assert [step for step, _ in curve] == [*range(every, job.steps, every), job.steps]
+        assert te.load_variable(best, "global_step") == min(curve, key=lambda point: point[1])[0]
+    toy.assert_same_bits(found, trained(job))
     assert_matches(job, found, wanted)

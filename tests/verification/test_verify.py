@@ -330,3 +330,20 @@ def test_a_wrong_loss_weight_and_a_penalty_in_a_sum_are_named(verify):
 def test_a_squeeze_that_drops_the_axis_of_one_row_is_found(verify):
     report = verify("export", model_fn=predicting(lambda logits: logits.squeeze()))
     assert report.findings["export"].status == "FAIL", report
+
+
+def unseeded_rows():
+    return [({"x": toy.X * np.random.default_rng().random()}, toy.Y)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"input_fn": toy.batches, "best_metric": "auc", "best_mode": "max"}, "accuracy, loss"),
+        ({"input_fn": unseeded_rows}, "another result each time"),
+    ],
+)
+def test_a_set_that_cannot_rank_checkpoints_is_named(tmp_path, arguments, words):
+    sets = [te.EvalSpec(toy.batches, name="sound"), te.EvalSpec(name="faulty", **arguments)]
+    report = te.verify(toy.estimator(tmp_path), eights, sets, steps=2, skip=CHECKS)
+    assert_found(report, "FAIL", "evaluation", "'faulty'", words)

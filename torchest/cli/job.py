@@ -23,6 +23,7 @@ from torchest.cli.schema import (
     ExporterSection,
     Section,
     StrategySection,
+    TrackerSection,
     TrainSection,
     validate,
 )
@@ -65,8 +66,10 @@ class Job:
             strategy = _strategy(self.file.strategy)
         with self._document.with_location("run", "eval_distribute"):
             evaluating = _strategy(self.file.run.eval_distribute or StrategySection())
+        given = enumerate(self.file.run.trackers)
+        trackers = [self._tracker(own, ("run", "trackers", number)) for number, own in given]
         with self._document.with_location("run"):
-            settings = self.file.run.given("eval_distribute")
+            settings = {**self.file.run.given("eval_distribute"), "trackers": trackers}
             return RunConfig(**settings, train_distribute=strategy, eval_distribute=evaluating)
 
     @functools.cached_property
@@ -172,6 +175,11 @@ class Job:
                 raise ConfigError(f"{name} is no argument of a {section.type}. Remove it.")
             return kind(**arguments)
 
+    def _tracker(self, section: TrackerSection | Call, path: KeyPath) -> Any:
+        if isinstance(section, TrackerSection):
+            section = Call(call=f"torchest.summary:{section.type}", **section.model_extra or {})
+        return self._instantiate(section, path, has_estimator=False)
+
     def import_ref(self, call: Call, path: KeyPath) -> Any:
         """Imports what `call` names, and binds the arguments that the file gives it."""
         try:
@@ -190,12 +198,12 @@ class Job:
             return functools.partial(_optimizer_for, found, arguments)
         return functools.partial(found, **arguments) if arguments else found
 
-    def _instantiate(self, call: Call, path: KeyPath) -> Any:
+    def _instantiate(self, call: Call, path: KeyPath, has_estimator: bool = True) -> Any:
         """Calls what `call` names, passing this job's `estimator` if it has that argument."""
         factory = self.import_ref(call, path)
         if not callable(factory):
             return factory
-        if "estimator" in _signature(factory).parameters:
+        if has_estimator and "estimator" in _signature(factory).parameters:
             factory = functools.partial(factory, estimator=self.estimator)
         try:
             _signature(factory).bind()

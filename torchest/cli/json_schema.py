@@ -39,13 +39,15 @@ def job_schema() -> Schema:
     whole = JobFile.model_json_schema(schema_generator=_WithVariables)
     parts, sections = whole["$defs"], whole["properties"]
     type_alone = {
-        name: parts[name]["properties"]["type"] for name in ("StrategySection", "ExporterSection")
+        name: parts[name]["properties"]["type"]
+        for name in ("StrategySection", "ExporterSection", "TrackerSection")
     }
     other_forms: dict[str, list[Schema]] = {
         "Call": [_REFERENCE],
         "RunSection": [{"type": "null"}],
         "StrategySection": [type_alone["StrategySection"], {"type": "null"}],
         "ExporterSection": [type_alone["ExporterSection"], {"$ref": "#/$defs/Call"}],
+        "TrackerSection": [type_alone["TrackerSection"], {"$ref": "#/$defs/Call"}],
     }
     for name, forms in other_forms.items():
         parts[name] = {"anyOf": [parts[name], *forms]}

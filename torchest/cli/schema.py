@@ -102,6 +102,22 @@ class StrategySection(Section):
         return {"type": value} if isinstance(value, str) else value
 
 
+class TrackerSection(Section):
+    """A stock tracker. Any other key is an argument of its class."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["JsonLinesTracker", "MLflowTracker", "TensorBoardTracker", "WandbTracker"]
+
+
+def _unless_call(value: Any, validate: Any) -> Any:
+    """Takes a class name alone for its `type`, and `module:name` for the user's own class."""
+    if isinstance(value, str) and ":" not in value:
+        return validate({"type": value})
+    is_call = isinstance(value, str) or (isinstance(value, dict) and "call" in value)
+    return Call.model_validate(value) if is_call else validate(value)
+
+
 class RunSection(Section):
     """The arguments of `RunConfig`."""
 
@@ -133,6 +149,9 @@ class RunSection(Section):
     gpu_fast_paths: bool = False
     ema_decay: Float | None = None
     sync_batch_norm: bool = False
+    trackers: list[Annotated[TrackerSection, WrapValidator(_unless_call)]] = Field(
+        default_factory=list
+    )
 
 
 class InputSection(Section):
@@ -176,14 +195,6 @@ class ExporterSection(Section):
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     compare_fn: Call | None = None
-
-
-def _unless_call(value: Any, validate: Any) -> Any:
-    """Takes a class name alone for its `type`, and `module:name` for the user's own exporter."""
-    if isinstance(value, str) and ":" not in value:
-        return validate({"type": value})
-    is_call = isinstance(value, str) or (isinstance(value, dict) and "call" in value)
-    return Call.model_validate(value) if is_call else validate(value)
 
 
 class EvalSection(Section):

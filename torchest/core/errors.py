@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -117,6 +118,12 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which did not import ({error}). "
             f'In the torchest checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Raises as `import_extra` would for a missing package, without importing one that is there."""
+    if importlib.util.find_spec(module) is None:
+        import_extra(module, extra)
 
 
 def suggest(name: object, choices: Iterable[str], limit: int = 12) -> str:

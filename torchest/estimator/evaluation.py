@@ -26,11 +26,12 @@ from torchest.estimator.eval_totals import EvalTotals, heads_had_no_weight, resu
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
 from torchest.estimator.run_config import RunConfig, takes_gpu_fast_paths
+from torchest.estimator.tracking.reports import report
 from torchest.metrics.readback import Readback
 from torchest.state.input_state import InputState
 from torchest.summary import values
+from torchest.summary.entries import LogEntry
 from torchest.summary.recording import recording
-from torchest.summary.writer import get_writer
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ class Evaluation:
             results = {**results_of(all_totals), "global_step": target.step}
             if target.is_writer and not quiet:
                 _warn_unless_measured(results, all_totals)
-                self._write(results, summaries, target.checkpoint())
+                self._write(results, summaries, target)
             hooks.after_evaluate(dict(results))
             hooks.end()
         return results
@@ -205,16 +206,16 @@ class Evaluation:
         totals.compact(readback)
         return totals
 
-    def _write(self, results: dict[str, Any], summaries: dict[str, Any], path: str | None) -> None:
-        step = results["global_step"]
+    def _write(
+        self, results: dict[str, Any], summaries: dict[str, Any], target: EvalTarget
+    ) -> None:
+        step, path, model_dir = target.step, target.checkpoint(), target.config.model_dir or ""
         scalars = {k: v for k, v in results.items() if isinstance(v, numbers.Real)}
         del scalars["global_step"]
         summaries.update({name: values.scalar(name, value) for name, value in scalars.items()})
         if path is not None:
             summaries["checkpoint_path"] = values.text("checkpoint_path", path)
-        writer = get_writer(self._folder)
-        writer.add_values(step, summaries.values())
-        writer.flush()
+        report(model_dir, LogEntry(step, summaries, source=files.split(self._folder)[1]))
         shown = ", ".join(f"{name} {value:.6g}" for name, value in scalars.items())
         logger.info("Evaluated step %d: %s", step, shown)
 

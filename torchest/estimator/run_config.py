@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.model_fn import AUTOCAST_DTYPES
 from torchest.distribute.replica import RuntimeSettings
 from torchest.distribute.strategy import Strategy
+from torchest.summary.tracker import Tracker
 
 _UNSET: Any = object()
 _SAVE_TRIGGERS = ("save_checkpoints_steps", "save_checkpoints_secs", "save_checkpoints_epochs")
@@ -102,6 +103,8 @@ class RunConfig:
         ema_decay: Keeps a moving average of the weights with this decay for each step, such as
             0.999. Evaluation, prediction and exports use the averages.
         sync_batch_norm: Whether BatchNorm takes its statistics from the rows of all replicas.
+        trackers: Where parameters, summaries and metrics go, beside the event files in
+            `model_dir`: instances of `te.summary.Tracker`.
     """
 
     def __init__(
@@ -137,6 +140,7 @@ class RunConfig:
         gpu_fast_paths: bool = False,
         ema_decay: float | None = None,
         sync_batch_norm: bool = False,
+        trackers: Iterable[Tracker] | None = None,
         **others: Any,
     ) -> None:
         self._environment = read_environment()
@@ -172,6 +176,7 @@ class RunConfig:
         self.gpu_fast_paths = gpu_fast_paths
         self.ema_decay = ema_decay
         self.sync_batch_norm = sync_batch_norm
+        self.trackers = _checked_trackers(trackers)
         for name in others:
             raise self._unknown(name, ConfigTypeError)
         self._check()
@@ -184,6 +189,8 @@ class RunConfig:
             changes["random_seed"] = _one_seed(changes.get("random_seed"), seed)
         if "model_dir" in changes:
             changes["model_dir"] = _agreed_model_dir(changes["model_dir"], None)
+        if "trackers" in changes:
+            changes["trackers"] = _checked_trackers(changes["trackers"])
         if any(changes.get(name) is not None for name in _SAVE_TRIGGERS):
             changes = {**dict.fromkeys(_SAVE_TRIGGERS), **changes}
         other = copy.copy(self)
@@ -401,6 +408,15 @@ def runtime_settings(config: RunConfig) -> RuntimeSettings:
         has_steps=True,
         deterministic=config.deterministic,
     )
+
+
+def _checked_trackers(given: Any) -> tuple[Tracker, ...]:
+    trackers = tuple(given) if isinstance(given, Iterable) else () if given is None else (given,)
+    if not all(isinstance(tracker, Tracker) for tracker in trackers):
+        raise ConfigTypeError(f"trackers must be instances of te.summary.Tracker, not {given!r}.")
+    for tracker in trackers:
+        check_number("A tracker's timeout_secs", tracker.timeout_secs)
+    return trackers
 
 
 def _one_seed(seed: int | None, other_spelling: int | None) -> int | None:

@@ -17,7 +17,7 @@ from torchest.core.estimator_spec import ModeKeys
 from torchest.core.phases import named_in_trace, watch_phases
 from torchest.estimator.hooks import Hook, Run
 from torchest.metrics import Metric
-from torchest.summary import values
+from torchest.summary.event_values import event_value
 from torchest.summary.writer import get_writer
 
 logger = logging.getLogger(__name__)
@@ -218,7 +218,7 @@ class StepCounterHook(Hook):
             self._timer.restart(step)
             logger.info("Step %d: %.1f steps/s", step, steps / secs)
             writer = get_writer(self._output_dir or run.config.model_dir or "")
-            writer.add_values(step, [values.scalar("global_step/sec", steps / secs)])
+            writer.add_values(step, [event_value("global_step/sec", steps / secs)])
 
 
 class ProfilerHook(Hook):

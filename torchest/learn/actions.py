@@ -32,7 +32,7 @@ from torchest.learn.graph import graph_event
 from torchest.learn.monitors import BaseMonitor, device_of, replace_monitors_with_hooks
 from torchest.metrics import Metric
 from torchest.state.model_state import restore_model
-from torchest.summary import values
+from torchest.summary.event_values import event_value
 from torchest.summary.writer import get_writer
 
 Outputs = Mapping[str, Callable[..., Any]]
@@ -196,9 +196,8 @@ def evaluate(
             results[name] = results[name].merge(value) if merges else value
     results = {name: v.result() if isinstance(v, Metric) else v for name, v in results.items()}
     writer = get_writer(output_dir)
-    writer.add_values(
-        step, [values.scalar(k, v) for k, v in results.items() if isinstance(v, numbers.Real)]
-    )
+    scalars = {k: float(v) for k, v in results.items() if isinstance(v, numbers.Real)}
+    writer.add_values(step, [event_value(name, value) for name, value in scalars.items()])
     writer.flush()
     return results, step
 

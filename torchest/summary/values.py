@@ -1,21 +1,20 @@
-"""Tensors and text as the protocol buffers that TensorBoard reads."""
+"""Tensors and text as the values of an `LogEntry`."""
 
 import io
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
-from PIL import Image
-from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
 
 from torchest.core import nest
 from torchest.core.errors import ModelFnError
+from torchest.summary.entries import Histogram, Image
 
-Value: Any = summary_pb2.Summary.Value
 _HISTOGRAM_BINS = 30
 
 
-def scalar(tag: str, value: Any) -> Any:
+def scalar(tag: str, value: Any) -> float:
     """One number."""
     array = _array(value.result() if hasattr(value, "merge") else value)  # duck-types a Metric
     if array.size != 1:
@@ -23,28 +22,24 @@ def scalar(tag: str, value: Any) -> Any:
             f"The summary {tag!r} needs one number, but got shape {list(array.shape)}. "
             "Take its mean, or use te.summary.histogram."
         )
-    return Value(tag=tag, simple_value=float(array.item()))
+    return float(array.item())
 
 
-def histogram(tag: str, value: Any) -> Any:
+def histogram(tag: str, value: Any) -> Histogram:
     """The distribution of the finite values."""
     array = _array(value).astype(np.float64).ravel()
     array = array[np.isfinite(array)]
-    result = Value(tag=tag)
-    result.histo.num = array.size
-    if array.size:
-        # Halved, so that no width overflows. Values that are too close for bins share one.
-        edges = 2 * np.linspace(array.min() / 2, array.max() / 2, _HISTOGRAM_BINS + 1)
-        edges = np.unique([array.min(), *edges[1:-1].clip(array.min(), array.max()), array.max()])
-        counts, edges = np.histogram(array, edges if len(edges) > 1 else edges.repeat(2))
-        result.histo.min, result.histo.max = array.min(), array.max()
-        result.histo.sum, result.histo.sum_squares = array.sum(), array @ array
-        result.histo.bucket.extend(counts.tolist())
-        result.histo.bucket_limit.extend(edges[1:].tolist())
-    return result
+    if not array.size:
+        return Histogram()
+    # Halved, so that no width overflows. Values that are too close for bins share one.
+    edges = 2 * np.linspace(array.min() / 2, array.max() / 2, _HISTOGRAM_BINS + 1)
+    edges = np.unique([array.min(), *edges[1:-1].clip(array.min(), array.max()), array.max()])
+    counts, edges = np.histogram(array, edges if len(edges) > 1 else edges.repeat(2))
+    sums = float(array.sum()), float(array @ array)
+    return Histogram(tuple(edges.tolist()), tuple(counts.tolist()), *sums)
 
 
-def image(tag: str, value: Any) -> Any:
+def image(tag: str, value: Any) -> Image:
     """One image, as a PNG."""
     array = _array(value)
     array = array[None] if array.ndim == 2 else array
@@ -58,21 +53,14 @@ def image(tag: str, value: Any) -> Any:
     pixels = array.round().clip(0, 255).astype(np.uint8).transpose(1, 2, 0)
     height, width, channels = pixels.shape
     png = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if channels == 1 else pixels).save(png, "PNG")
-    result = Value(tag=tag)
-    result.image.height, result.image.width, result.image.colorspace = height, width, channels
-    result.image.encoded_image_string = png.getvalue()
-    return result
+    PIL.Image.fromarray(pixels[..., 0] if channels == 1 else pixels).save(png, "PNG")
+    return Image(png.getvalue(), height, width, channels)
 
 
-def text(tag: str, value: Any) -> Any:
-    """A string."""
+def text(tag: str, value: Any) -> str:
+    """A string that UTF-8 can hold."""
     data = value if isinstance(value, bytes) else str(value).encode(errors="replace")
-    result = Value(
-        tag=tag, tensor=tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[data])
-    )
-    result.metadata.plugin_data.plugin_name = "text"
-    return result
+    return data.decode(errors="replace")
 
 
 def _array(value: Any) -> np.ndarray:

@@ -42,9 +42,9 @@ class EventWriter:
         self._flushed_at = 0.0
         self._is_failing = False
 
-    def add_values(self, step: int, values: Iterable[Any]) -> None:
-        """Adds the results of `summary.values` functions."""
-        event = _Event(step=step)
+    def add_values(self, step: int, values: Iterable[Any], wall_time: float = 0.0) -> None:
+        """Adds `Summary.Value` protocol buffers, as of `wall_time` or else of now."""
+        event = _Event(step=step, wall_time=wall_time)
         event.summary.value.extend(values)
         if event.summary.value:
             self.add_event(event)
@@ -104,7 +104,7 @@ class EventWriter:
 
 
 def _record(event: Any) -> bytes:
-    event.wall_time = time.time()
+    event.wall_time = event.wall_time or time.time()
     framed = io.BytesIO()
     RecordWriter(framed).write(event.SerializeToString())
     return framed.getvalue()

@@ -148,6 +148,7 @@ def _in_scratch(estimator: Estimator, trial: Trial, folder: str, threads: int) -
         eval_distribute=None,
         num_cores=threads,
         compile=False,
+        trackers=(),
         **trial.settings,
     )
     return with_context(estimator, config=config)

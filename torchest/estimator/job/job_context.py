@@ -31,6 +31,7 @@ from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.job.recovery import run_with_recovery
 from torchest.estimator.run_config import RunConfig, as_task, runtime_settings, task_of
+from torchest.estimator.tracking.reports import tracking
 from torchest.estimator.train.training_job import EvalCallback, TrainingJob
 from torchest.estimator.warm_start.start import WarmStart, seed_of
 from torchest.export.receivers import ReceiverFn
@@ -135,7 +136,8 @@ class JobContext:
             settings = dataclasses.replace(settings, task=Task())
         chosen = None if alone else self.config.eval_distribute
         runtime = runtime_of(chosen or self.train_strategy())
-        return runtime.for_evaluation(settings.task, chosen is not None).execute(settings, job)
+        with tracking(self.config, self.factories.params, trains=False):
+            return runtime.for_evaluation(settings.task, chosen is not None).execute(settings, job)
 
     def eval_target(
         self,

@@ -35,6 +35,7 @@ from torchest.estimator.run_config import (
     saves_checkpoints,
     task_of,
 )
+from torchest.estimator.tracking.reports import tracking
 from torchest.estimator.train.changed_params import warn_of_changes
 from torchest.estimator.train.rollback import later_than, set_aside_later
 from torchest.estimator.train.trainer import Trainer
@@ -51,7 +52,11 @@ def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
     task = task_of(job.config)
     task.check()
     in_cluster = task.launcher.restarts_one_task
-    with exit_codes.with_exit_code(), outages.waiting(job.config.timeout_secs):
+    with (
+        exit_codes.with_exit_code(),
+        tracking(job.config, job.factories.params, trains=True),
+        outages.waiting(job.config.timeout_secs),
+    ):
         if not in_cluster and _is_trained(job) and _needs_no_writes(job):
             return _finished_result(job)  # it writes nothing, so it needs no lock
         job = dataclasses.replace(job, min_replicas=runtime.min_replicas_for(task))

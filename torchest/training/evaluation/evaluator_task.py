@@ -28,6 +28,7 @@ from torchest.estimator.run_config import (
     runtime_settings,
     task_of,
 )
+from torchest.estimator.tracking.reports import tracking
 from torchest.state.call_state import TrainLimits
 from torchest.training.evaluation.eval_sets import EvalSets
 from torchest.training.specs import EvalSpecs
@@ -74,6 +75,7 @@ def run_evaluator(
     with_store = training is None or runtime_of(training).needs_stores()
     with (
         exit_codes.with_exit_code(),
+        tracking(config, estimator.params, trains=False),
         outages.waiting(config.timeout_secs),
         present,
         task.launcher.running(task, with_store),

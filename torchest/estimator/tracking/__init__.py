@@ -1,0 +1,1 @@
+"""Getting what a job reports to its trackers, without ever waiting for them."""

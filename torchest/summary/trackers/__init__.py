@@ -1,0 +1,1 @@
+"""The trackers that come with torchest. Each imports its library only when it begins."""
