@@ -128,7 +128,8 @@ def test_a_killed_job_goes_on_in_the_same_run(tmp_path, cluster, strategy):
             path = folder / "jsonl/chief.jsonl"
             return path.exists() and '"step": 5' in path.read_text()
 
-        wait_for(lambda: has_arrived() and 4 in toy.saved_steps(folder), "steps 4 and 5")
+        wait_for(has_arrived, "step 5")
+        wait_for(lambda: te.latest_checkpoint(folder).endswith("-4"), "the checkpoint")
         os.kill(os.getpid(), signal.SIGKILL)
 
     def job(*hooks):
