@@ -93,11 +93,16 @@ class Job:
 
 
 @pytest.mark.parametrize(
-    "replicas", [None, pytest.param(2, marks=pytest.mark.processes)], ids=["alone", "mirrored"]
+    "strategy",
+    [
+        None,
+        pytest.param(te.distribute.MirroredStrategy, marks=pytest.mark.processes),
+        pytest.param(te.distribute.FullyShardedStrategy, marks=pytest.mark.processes),
+    ],
 )
-def test_each_set_is_evaluated_when_it_is_due_and_hooks_follow_the_ranked_one(tmp_path, replicas):
+def test_each_set_is_evaluated_when_it_is_due_and_hooks_follow_the_ranked_one(tmp_path, strategy):
     job = Job(tmp_path)
-    results = job.run(replicas=replicas)
+    results = job.run(train_distribute=strategy and strategy(2, num_gpus=0))
     job.check(results)
     assert job.seen["training"].notes.read() == job.seen["valid"].notes.read()
     assert toy.saved_steps(job.folder) == [3, STEPS]
