@@ -218,7 +218,7 @@ def check_result(job, result, network):
     assert metrics["global_step"] == checkpoints.steps_on_disk(job.model_dir)[-1] == job.steps
     assert te.export.load(export)({"x": toy.X})["logits"].shape == (toy.ROWS, 3)
     weights = toy.weights(job.estimator())
-    tally = weights["tally.weight"].flatten()
+    tally = torch.from_numpy(te.load_variable(job.model_dir, "tally.weight")).flatten()
     wrong = ((tally - 1).abs() > 1e-3).nonzero().flatten().tolist()
     assert not wrong, f"In {job.folder}, rows {wrong} were applied {tally[wrong]} times."
     if job.strategy in (*EXACT, "min_replicas"):

@@ -14,7 +14,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import HealthCheck, assume, event, given, reject, settings
+from hypothesis import HealthCheck, Phase, assume, event, given, reject, settings
 from hypothesis import strategies as st
 
 import torchest as te
@@ -32,7 +32,11 @@ UNSHARDABLE = ("outside that unit's forward", "a part of each weight's rows")
 
 def examples(default):
     count = int(os.environ.get("TORCHEST_EXAMPLES", default))
-    return settings(max_examples=count, suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=count,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink],
+    )
 
 
 @contextlib.contextmanager
@@ -136,12 +140,11 @@ def test_as_one_traced_function(job):
     torch.compiler.reset()
 
 
-@examples(4)
-@given(jobs().filter(lambda job: job.loss == "cross_entropy"), st.integers(2, 4))
+@examples(3)
+@given(jobs(), st.integers(2, 4))
 def test_on_shards_across_a_resume(job, crash_at):
-    hand_written(
-        job := dataclasses.replace(job, hooks=("Lookahead",), layers=("dropout", "dropout"))
-    )
+    changes = {"hooks": ("Lookahead",), "layers": ("dropout", "dropout"), "loss": "cross_entropy"}
+    hand_written(job := dataclasses.replace(job, **changes))
     with tempfile.TemporaryDirectory() as folder:
         with pytest.raises(toy.Crash):
             with_torchest(

@@ -66,7 +66,8 @@ def tensor_checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int
         if not torch.nn.parameter.is_lazy(tensor):
             bits = _bits(local(tensor)).reshape(-1)
             # The sum detects a changed value, and the sample detects a changed order.
-            found[name] = int(bits.sum()), batch_checksum(bits[:_SAMPLED_VALUES])
+            # It is a copy, since FSDP cannot free memory that NumPy has seen.
+            found[name] = int(bits.sum()), batch_checksum(bits[:_SAMPLED_VALUES].clone())
     return found
 
 

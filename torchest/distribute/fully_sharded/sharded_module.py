@@ -11,17 +11,19 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchest.cluster.collectives.group import ProcessGroup
 from torchest.core import nest, progress
+from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import ConfigError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import FETCHED, ModelFnModule
 from torchest.core.shards import is_sharded
-from torchest.core.torch_internals import release_mesh, uncompiled
+from torchest.core.torch_internals import edit_marks, release_mesh, uncompiled
 from torchest.distribute.fully_sharded.units import replicated
 from torchest.distribute.mirrored.replicated import check_same_model
 from torchest.distribute.replica import Replica
 from torchest.nn.meta_init import Blueprint
 from torchest.step.gradients import zeros_in_place_of
 
+_FIRST_CHECKED, _CHECKED_EVERY = 2, 500
 _USED_OUTSIDE = (
     "model_fn uses a unit's weights outside that unit's forward, where each replica has only some "
     "of their rows. Leave that module out of shard_modules. For a penalty on all weights, use the "
@@ -82,6 +84,30 @@ class _Root(nn.Module):
         return spec.loss, spec  # FSDP starts its backward from the tensors that it can see
 
 
+class _EditCheck:
+    """Refuses a forward pass that changes a unit's gathered weights, which are only a copy."""
+
+    def __init__(self, unit: str) -> None:
+        self._unit, self._calls = unit, 0
+
+    def begin(self, gathered: list[torch.Tensor]) -> None:
+        self._gathered, self._calls = gathered, self._calls + 1
+        self._before = self._marks()
+
+    def end(self) -> None:
+        if self._marks() != self._before:
+            raise ModelFnError(
+                f"{self._unit} changes weights in its forward pass, as an Embedding with max_norm "
+                "does, and sharded replicas would lose that. Make the change in a hook."
+            )
+
+    def _marks(self) -> Any:
+        # Only a checksum notices a change through `.data`, but it reads every value.
+        is_thorough = self._calls <= _FIRST_CHECKED or self._calls % _CHECKED_EVERY == 0
+        named = {str(number): tensor for number, tensor in enumerate(self._gathered)}
+        return edit_marks(self._gathered), is_thorough and tensor_checksums(named)
+
+
 class ShardedModule(ModelFnModule):
     """Runs `model_fn` on a model whose units are sharded, and shards the rest of it.
 
@@ -101,10 +127,12 @@ class ShardedModule(ModelFnModule):
         _shard(root, replica)
         for unit, name in {**units, root: "model_fn"}.items():
             places = list(_own_parameters(unit, units))
-            announce = functools.partial(self._before_unit, name)
+            announce, edits = functools.partial(self._before_unit, name), _EditCheck(name)
             unit.register_forward_pre_hook(uncompiled(announce), prepend=True)
-            unit.register_forward_pre_hook(uncompiled(functools.partial(self._watch, places)))
-            after = functools.partial(self._after_unit, name)
+            unit.register_forward_pre_hook(
+                uncompiled(functools.partial(self._watch, places, edits))
+            )
+            after = functools.partial(self._after_unit, name, edits)
             unit.register_forward_hook(uncompiled(after), prepend=True)
 
     def forward(
@@ -143,8 +171,11 @@ class ShardedModule(ModelFnModule):
     def _before_unit(self, name: str, *_: Any) -> None:
         self.agree(name)
 
-    def _watch(self, places: list[tuple[nn.Module, str, nn.Parameter]], *_: Any) -> None:
+    def _watch(
+        self, places: list[tuple[nn.Module, str, nn.Parameter]], edits: _EditCheck, *_: Any
+    ) -> None:
         """Hooks the gathered parameters, which are other objects than the sharded ones."""
+        edits.begin([getattr(owner, name) for owner, name, own in places if is_sharded(own)])
         for owner, name, parameter in places:
             gathered = getattr(owner, name)
             gathered.requires_grad_(parameter.requires_grad)
@@ -157,7 +188,10 @@ class ShardedModule(ModelFnModule):
             self.used.add(key)
         return zeros_in_place_of(gradient) if gradient is not None and self.discards else None
 
-    def _after_unit(self, name: str, unit: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _after_unit(
+        self, name: str, edits: _EditCheck, unit: nn.Module, inputs: Any, outputs: Any
+    ) -> None:
+        edits.end()
         if unit is self._root:
             self.agree("the end of model_fn")
         elif tensors := [t for t in _tensors(outputs) if t.requires_grad]:
