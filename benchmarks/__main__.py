@@ -64,6 +64,14 @@ def process(stack, rounds):
     compare("Census, the whole process", "seconds", sides, ("<=", 0.5), rounds)
 
 
+def sharded(stack, rounds):
+    kinds = {"mirrored": "MirroredStrategy", "fully sharded": "FullyShardedStrategy"}
+    sides = {label: cold("sharding.memory", kind) for label, kind in kinds.items()}
+    compare("200M parameters on 4 replicas", "peak MB", sides, ("<=", 0.4), 1)
+    sides = {"hand-written FSDP2": cold("sharding.hand_written"), "torchest": cold("sharding.ours")}
+    compare("200M parameters on 4 shards", "ms per step", sides, ("<=", 1.05), min(rounds, 3))
+
+
 def checkpoint(stack, rounds):
     names = {
         "torch.save and fsync": "ours.stall_of_torch_save",
@@ -90,6 +98,7 @@ COMPARISONS = [
     loader,
     dataset,
     replicas,
+    sharded,
     census,
     compiled,
     process,

@@ -27,7 +27,13 @@ from torchest.step.compiled import program
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
-UNSHARDABLE = ("outside that unit's forward", "a part of each weight's rows")
+UNSHARDABLE = (
+    "must run the same units",
+    "takes a gradient through the unit",
+    "changes weights in its forward",
+    "outside that unit's forward",
+    "a part of each weight's rows",
+)
 
 
 def examples(default):

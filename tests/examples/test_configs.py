@@ -86,3 +86,26 @@ def test_distilbert_judges_adjectives_that_it_was_not_tuned_on(run):
     result = run("sentiment")
     assert result["accuracy"] >= 0.9
     assert result["global_step"] == 30
+
+
+def test_the_convnet_learns_on_two_replicas_what_it_learns_on_one(run, tmp_path):
+    together = run("convnet", quiet=True)
+    alone = run("convnet", "strategy.num_replicas=1", f"run.model_dir={tmp_path}/alone")
+    assert together["accuracy"] >= 0.97
+    assert together["loss"] == pytest.approx(alone["loss"], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs peft")
+def test_lora_agrees_in_one_process_on_two_replicas_and_on_two_shards(run, tmp_path):
+    def adapters(kind, replicas):
+        folder = tmp_path / f"{kind}-{replicas}"
+        strategy = f"strategy.type={kind}", f"strategy.num_replicas={replicas}"
+        loss = run("lora", *strategy, f"run.model_dir={folder}", "train.max_steps=5")["loss"]
+        names = [name for name, _ in te.list_variables(folder) if "lora_" in name]
+        return loss, {name: te.load_variable(folder, name) for name in names}
+
+    alone = adapters("mirrored", 1)
+    for kind in ("mirrored", "fully_sharded"):
+        torch.testing.assert_close(adapters(kind, 2), alone, rtol=0, atol=2e-4)

@@ -39,6 +39,9 @@ def shard_units(blueprint: Blueprint, units: list[nn.Module], replica: Replica) 
         own = [t for t in (*module.parameters(), *module.buffers()) if not is_sharded(t)]
         blueprint.fill(own)
         module.to(device)
+        for tensor in own:
+            if not (tensor.is_sparse or tensor.is_contiguous()):  # FSDP refuses channels_last
+                tensor.data = tensor.data.contiguous()
         group.broadcast_(
             [parameter for parameter in module.parameters() if not is_sharded(parameter)]
         )
@@ -85,7 +88,7 @@ class _Root(nn.Module):
 
 
 class _EditCheck:
-    """Refuses a forward pass that changes a unit's gathered weights, which are only a copy."""
+    """Refuses a forward pass that changes or keeps gathered weights, which are a passing copy."""
 
     def __init__(self, unit: str) -> None:
         self._unit, self._calls = unit, 0
@@ -94,7 +97,13 @@ class _EditCheck:
         self._gathered, self._calls = gathered, self._calls + 1
         self._before = self._marks()
 
-    def end(self) -> None:
+    def end(self, outputs: list[torch.Tensor]) -> None:
+        memory = {weight.untyped_storage().data_ptr() for weight in self._gathered} - {0}
+        if any(not x.is_sparse and x.untyped_storage().data_ptr() in memory for x in outputs):
+            raise ModelFnError(
+                f"The unit {self._unit} returns a view of its weights, which are freed when it has "
+                "run. Return a clone, or leave that module out of shard_modules."
+            )
         if self._marks() != self._before:
             raise ModelFnError(
                 f"{self._unit} changes weights in its forward pass, as an Embedding with max_norm "
@@ -121,7 +130,7 @@ class ShardedModule(ModelFnModule):
         vars(self).update(vars(plain))
         self.group = replica.group
         self.used: set[int] = set()
-        self.discards, self.counts = False, True
+        self.discards, self.counts, self._is_in_model_fn = False, True, False
         units = {m: repr(path) for path, m in self.model.named_modules() if hasattr(m, "unshard")}
         root = vars(self)["_root"] = _Root(self.model)
         _shard(root, replica)
@@ -140,12 +149,15 @@ class ShardedModule(ModelFnModule):
     ) -> EstimatorSpec:
         call = functools.partial(ModelFnModule.forward, self, features, labels, mode, global_step)
         root: Any = self._root
+        self._is_in_model_fn = True
         try:
             loss, spec = root(call)
         except RuntimeError as error:
             if "DTensor" in str(error):
                 raise ModelFnError(_USED_OUTSIDE) from error
             raise
+        finally:
+            self._is_in_model_fn = False
         if is_sharded(loss):
             raise ModelFnError(_USED_OUTSIDE)
         if loss is None or not loss.requires_grad:
@@ -171,6 +183,14 @@ class ShardedModule(ModelFnModule):
     def _before_unit(self, name: str, *_: Any) -> None:
         self.agree(name)
 
+    def _before_backward(self, name: str, *_: Any) -> None:
+        if self._is_in_model_fn:  # FSDP would free weights that the real backward pass still needs
+            raise ModelFnError(
+                f"model_fn takes a gradient through the unit {name}, as a gradient penalty does, "
+                "which sharded units cannot do. Leave it out of shard_modules, or give that as []."
+            )
+        self.agree(f"the backward pass of {name}")
+
     def _watch(
         self, places: list[tuple[nn.Module, str, nn.Parameter]], edits: _EditCheck, *_: Any
     ) -> None:
@@ -191,11 +211,11 @@ class ShardedModule(ModelFnModule):
     def _after_unit(
         self, name: str, edits: _EditCheck, unit: nn.Module, inputs: Any, outputs: Any
     ) -> None:
-        edits.end()
+        edits.end([] if unit is self._root else _tensors(outputs))
         if unit is self._root:
             self.agree("the end of model_fn")
         elif tensors := [t for t in _tensors(outputs) if t.requires_grad]:
-            announce = functools.partial(self._before_unit, f"the backward pass of {name}")
+            announce = functools.partial(self._before_backward, name)
             torch.autograd.graph.register_multi_grad_hook(tensors, announce, mode="any")
 
 

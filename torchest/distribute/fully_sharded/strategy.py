@@ -1,6 +1,7 @@
 """`FullyShardedStrategy`: for a model that is too large for each replica to hold."""
 
 import dataclasses
+import gc
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -66,6 +67,8 @@ class FullyShardedRuntime(MirroredRuntime):
     trainers_hold_all: ClassVar[bool] = False
 
     def prepare_model(self, build: Callable[[], Blueprint], replica: Replica) -> nn.Module:
+        for _ in range(2):  # FSDP's nested cycles would keep the model of a lost group alive
+            gc.collect()
         blueprint = build()
         units = choose_units(blueprint.model, self.shard_modules)
         if not isinstance(replica.group, ProcessGroup):
