@@ -9,7 +9,15 @@ from typing import Any
 
 from torchest.estimator.run_config import RunConfig
 
-_SETTINGS = ("random_seed", "precision", "compile", "clip_grad_norm", "micro_batch_size")
+_SETTINGS = (
+    "random_seed",
+    "precision",
+    "compile",
+    "clip_grad_norm",
+    "micro_batch_size",
+    "ema_decay",
+    "sync_batch_norm",
+)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # it would make a value differ at each restart
 _DEPTH, _CHARACTERS = 4, 500
 
