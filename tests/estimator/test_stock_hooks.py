@@ -109,7 +109,7 @@ def test_the_profiler_traces_whole_steps(tmp_path):
     traces = sorted((tmp_path / "profile").iterdir())
     assert [trace.name for trace in traces] == ["timeline-3.json", "timeline-6.json"]
     names = [event["name"] for event in json.loads(traces[1].read_text())["traceEvents"]]
-    assert names.count("aten::tanh") == names.count("Optimizer.step#SGD.step") == 1
+    assert [names.count(own) for own in ("aten::tanh", "forward", "backward", "update")] == [1] * 4
 
 
 def test_an_error_in_a_traced_step_leaves_the_profiler_off(tmp_path):
