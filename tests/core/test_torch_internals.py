@@ -56,15 +56,6 @@ def test_only_an_edited_tensor_gets_a_new_mark(internals):
     assert [a == b for a, b in zip(before, after, strict=True)] == [True, False]
 
 
-def test_a_parameter_can_be_swapped_for_a_tensor_and_back(internals):
-    table = nn.Embedding(3, 1)
-    weight = table.weight
-    internals.swap_parameter(table, "weight", torch.tensor([[7.0]]))
-    assert table(torch.tensor([0])).item() == 7
-    internals.swap_parameter(table, "weight", weight)
-    assert table.get_parameter("weight") is weight
-
-
 def test_a_false_condition_raises(internals):
     internals.assert_on_device(torch.tensor(True), "unseen")
     with pytest.raises(RuntimeError, match="out of range"):

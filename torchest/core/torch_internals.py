@@ -132,15 +132,6 @@ def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
 
 
-def swap_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Replaces a parameter with `tensor`, which may be a plain tensor."""
-    if (parameters := probe(module, "_parameters")) is not None:
-        parameters[name] = tensor
-    else:
-        delattr(module, name)
-        setattr(module, name, tensor)
-
-
 def module_versions(state_dict: Any) -> Any:
     """The versions of the modules that wrote `state_dict`, which their loading code may ask for."""
     return probe(state_dict, "_metadata")

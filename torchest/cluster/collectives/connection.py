@@ -14,6 +14,7 @@ from torchest.cluster.collectives.default_group import (
     CONNECT_TIMEOUT,
     CancellableStore,
     init_default_group,
+    new_group,
 )
 from torchest.cluster.collectives.group import Group, ProcessGroup
 from torchest.cluster.collectives.rendezvous import Admission, Meeting, rendezvous
@@ -105,7 +106,7 @@ class _Connection:
             os.environ.update({k: v for k, v in _SURVIVABLE_NCCL.items() if k not in os.environ})
         with addresses.binding_to(addresses.interface_towards(task.launcher.peer_hosts(task))):
             if dist.is_initialized():  # the user's own default group stays as it is
-                self._handle = dist.new_group(backend=self._backend, timeout=CONNECT_TIMEOUT)
+                self._handle = new_group(self._backend, self._check_members)
             else:
                 rank, size = members.index(task.rank), len(members)
                 self._handle = init_default_group(self._backend, store, rank, size)

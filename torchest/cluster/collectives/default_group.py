@@ -1,4 +1,4 @@
-"""Making torch's default group, in a way that ends soon if a member dies meanwhile."""
+"""Making torch's process groups, in a way that ends soon if a member dies meanwhile."""
 
 import functools
 import sys
@@ -38,19 +38,24 @@ def init_default_group(backend: str, store: "CancellableStore", rank: int, size:
     return dist.group.WORLD
 
 
-def _run_cancellably(connect: Callable[[], None], check: Callable[[], None]) -> None:
+def new_group(backend: str, check_members: Callable[[], None]) -> Any:
+    """Returns a new group of all the members of the user's own default group."""
+    connect = functools.partial(dist.new_group, backend=backend, timeout=CONNECT_TIMEOUT)
+    return _run_cancellably(connect, check_members)
+
+
+def _run_cancellably(connect: Callable[[], Any], check: Callable[[], None]) -> Any:
     """Calls `connect` on a thread, which is left behind if `check` raises.
 
     Nothing interrupts gloo while it waits for a member that has just died. If that wait ever ends,
     the thread must not go on to install its group, so it exits at its next Python call.
     """
-    done, is_left = futures.Future[None](), threading.Event()
+    done, is_left = futures.Future[Any](), threading.Event()
 
     def run() -> None:
         sys.setprofile(lambda *_: is_left.is_set() and sys.exit())
         try:
-            connect()
-            done.set_result(None)
+            done.set_result(connect())
         except Exception as error:
             done.set_exception(error)
 
@@ -61,7 +66,7 @@ def _run_cancellably(connect: Callable[[], None], check: Callable[[], None]) -> 
     except BaseException:
         is_left.set()
         raise
-    done.result()
+    return done.result()
 
 
 class CancellableStore(dist.Store):

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
-from torchest.core.torch_internals import OUR_FORWARD, swap_parameter, uncompiled
+from torchest.core.torch_internals import OUR_FORWARD, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin, fit
 from torchest.nn.embedding import check_ids
@@ -134,8 +134,7 @@ class RemoteTable:
             self._fetched.append((ids, rows, padding))
         inverse = torch.from_numpy(lookup.inverse.reshape(values.shape)).to(given)
         own_settings = {"padding_idx": module.padding_idx, "sparse": module.sparse}
-        vars(module).update(padding_idx=padding, sparse=False)
-        swap_parameter(module, "weight", rows)
+        vars(module).update(padding_idx=padding, sparse=False, weight=rows)  # hides the parameter
         try:
             return (
                 forward(inverse, *args[1:], **kwargs)
@@ -144,4 +143,4 @@ class RemoteTable:
             )
         finally:
             vars(module).update(own_settings)
-            swap_parameter(module, "weight", self._weight)
+            del vars(module)["weight"]
