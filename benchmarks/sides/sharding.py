@@ -1,5 +1,6 @@
 """A model of 200M parameters with Adam, on four replicas."""
 
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -21,7 +22,15 @@ def model():
     return nn.Sequential(*(block() for _ in range(BLOCKS)))
 
 
+@functools.cache
+def _bare_megabytes():
+    import torch.distributed.fsdp  # noqa: F401
+
+    return _megabytes("VmRSS")
+
+
 def on_meta():
+    _bare_megabytes()
     with torch.device("meta"):
         return model()
 
@@ -58,16 +67,17 @@ def memory(kind):
     """The largest peak of any replica above its bare interpreter, through a save and a restore."""
     strategy = getattr(te.distribute, kind)(RANKS, num_gpus=0)
 
-    def replica(folder):
-        import torch.distributed.fsdp  # noqa: F401
+    peaks = []
 
-        bare, estimator = _megabytes("VmRSS"), _estimator(strategy, folder, saves=True)
-        for _ in range(2):
-            estimator.train(batches, steps=2)
-        return _megabytes("VmHWM") - bare
+    class Peak(te.Hook):
+        def end(self, run):
+            own = torch.tensor([_megabytes("VmHWM") - _bare_megabytes()])
+            peaks.extend(te.distribute.get_strategy().gather(own).tolist())
 
     with tempfile.TemporaryDirectory() as folder:
-        return {"peak MB": max(strategy.launch(replica, (folder,)))}
+        for _ in range(2):
+            _estimator(strategy, folder, saves=True).train(batches, [Peak()], steps=2)
+    return {"peak MB": max(peaks)}
 
 
 def ours():
