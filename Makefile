@@ -41,6 +41,7 @@ bench: install .venv-peers .venv-tensorflow  ## Against hand-written loops and o
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.input
 	$(BIN)/python -m benchmarks.table
+	$(BIN)/python -m benchmarks.dynamic_table
 	$(BIN)/python -m benchmarks.traffic
 
 gpu:  ## The GPU tests and benchmark, into build/gpu-report.md. It installs nothing.

@@ -15,27 +15,28 @@ from torchest.cluster.transport.addresses import LOOPBACK, Address, reserve_port
 TASKS = [("worker", 0), ("worker", 1), ("ps", 0), ("ps", 1)]
 
 
-def run(rows):
+def run(name, *arguments, tasks=TASKS):
+    """The results of the side `name` on each task of a cluster."""
     with contextlib.ExitStack() as stack:
-        folder, cluster, sides = stack.enter_context(tempfile.TemporaryDirectory()), {}, []
-        for role, _ in TASKS:
+        cluster, sides = {}, []
+        for role, _ in tasks:
             port = stack.enter_context(reserve_port(Address(LOOPBACK, 0))).getsockname()[1]
             cluster.setdefault(role, []).append(f"{LOOPBACK}:{port}")
-        for role, index in TASKS:
+        for role, index in tasks:
             tf_config = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
             sides.append(
-                stack.enter_context(
-                    contextlib.closing(Side("table.task", 1, {"TF_CONFIG": tf_config}))
-                )
+                stack.enter_context(contextlib.closing(Side(name, 1, {"TF_CONFIG": tf_config})))
             )
-            sides[-1].start(folder, rows)
+            sides[-1].start(*arguments)
         return [side.result() for side in sides]
 
 
 if __name__ == "__main__":
     step_times = []
     for rows in (2_000_000, 20_000_000):
-        results, share = run(rows), rows * WIDTH * 4 / 2**20  # half the weights, and as much state
+        with tempfile.TemporaryDirectory() as folder:
+            results = run("table.task", folder, rows)
+        share = rows * WIDTH * 4 / 2**20  # half the weights, and as much state
         step_times.append(statistics.mean(result["ms"] for result in results[:2]))
         print(f"{rows:,} rows: {step_times[-1]:.2f} ms per step on each worker")
         for (role, index), result in zip(TASKS, results, strict=True):

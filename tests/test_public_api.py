@@ -19,7 +19,7 @@ PUBLIC = {
         FinalExporter Head Hook InputError LatestExporter LinearClassifier LinearEstimator
         LinearRegressor LoggingTensorHook LogisticRegressionHead ModeKeys ModelFnError
         MultiClassHead MultiHead MultiLabelHead NanLossDuringTrainingError NotFoundError
-        MismatchError StalledError
+        MismatchError StalledError TableFullError
         PeerLostError PoissonRegressionHead ProfilerHook RegressionHead ReplicaError Run RunConfig
         StepCounterHook StopAtStepHook TorchestError TrainSpec VocabInfo WarmStartSettings
         __version__ copy_checkpoint data distribute export feature_column get_checkpoint_state
@@ -47,7 +47,7 @@ PUBLIC = {
     "torchest.distribute": """
         ClusterCoordinator DistributedDataset DistributedIterator DistributionStrategy Embedding
         EmbeddingBag InputContext InputOptions InputReplicationMode InputWorkers MirroredStrategy
-        FullyShardedStrategy
+        DynamicEmbedding FullyShardedStrategy
         MultiWorkerMirroredStrategy OneDeviceStrategy Optional ParameterServerStrategy
         PerWorkerValues ReduceOp RemoteValue ReplicaContext Server SharedModel Strategy TensorSpec
         TowerContext Variable VariableAggregation VariableSynchronization get_cross_replica_context
@@ -60,6 +60,7 @@ PUBLIC = {
     """,
     "torchest.feature_column": """
         DenseFeatures FeatureColumn FeatureEncoder LinearModel Standardize bucketized_column
+        categorical_column_with_dynamic_ids
         categorical_column_with_hash_bucket categorical_column_with_identity
         categorical_column_with_vocabulary_file categorical_column_with_vocabulary_list
         classifier_parse_example_spec crossed_column embedding_column indicator_column

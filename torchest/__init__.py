@@ -42,6 +42,7 @@ from torchest.core.errors import (
     PeerLostError,
     ReplicaError,
     StalledError,
+    TableFullError,
     TorchestError,
 )
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
@@ -118,6 +119,7 @@ __all__ = [
     "StalledError",
     "StepCounterHook",
     "StopAtStepHook",
+    "TableFullError",
     "TorchestError",
     "TrainSpec",
     "VocabInfo",

@@ -13,15 +13,16 @@ import torchest as te
 WIDTH, BATCH, IDS_PER_ROW, STEPS = 32, 256, 8, 1500
 
 
+class Times(te.Hook):
+    def __init__(self):
+        self.times = []
+
+    def after_step(self, run):
+        self.times.append(time.perf_counter())
+
+
 def task(folder, rows):
     """One task's part. Adagrad keeps one value for each weight."""
-
-    class Times(te.Hook):
-        def __init__(self):
-            self.times = []
-
-        def after_step(self, run):
-            self.times.append(time.perf_counter())
 
     def batches():
         while True:

@@ -3,7 +3,8 @@
 Tensors belong to sections, and no file mixes sections, so loading a model reads no optimizer state.
 A tensor is stored as slices of rows, which different processes may have written.
 State that changes after the commit goes into an amendment, beside the manifest.
-Frozen tensors are in files of `model_dir/shared`, which any number of manifests may name.
+Frozen tensors are in files of `model_dir/shared`, which any number of manifests may name. So are
+the rows of dynamic tables, as `row_links` describes.
 """
 
 import os
@@ -14,10 +15,11 @@ from typing_extensions import NotRequired, TypedDict
 
 from torchest.core import files
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST, AMENDMENT = "manifest.json", "amendment.json"
 MODEL, OPTIMIZER, STATE = "model", "optimizer", "state"
 AVERAGE = "model_average"  # its files count as the model's
+ROW_IDS, ROW_VALUES, ROW_SLOTS = ROW_SECTIONS = "model_ids", "model_rows", "optimizer_rows"
 SHARED, ABANDONED = "shared", "abandoned"  # folders in `model_dir`
 _NAME = re.compile(r"model\.ckpt-(\d+)")
 

@@ -16,6 +16,7 @@ from torchest.checkpoint.layout import (
     FORMAT_VERSION,
     MANIFEST,
     MODEL,
+    ROW_IDS,
     SHARED,
     STATE,
     Entry,
@@ -26,8 +27,8 @@ from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
 
 _COPY_WHOLE = (
-    " It holds frozen weights that several checkpoints share. To move such a checkpoint, use "
-    "te.copy_checkpoint, or copy the whole model_dir."
+    " It holds frozen weights or table rows that several checkpoints share. To move such a "
+    "checkpoint, use te.copy_checkpoint, or copy the whole model_dir."
 )
 
 
@@ -64,7 +65,8 @@ class Checkpoint:
     @property
     def weights_id(self) -> str:
         """A unique id of these weights, even within a step, since file names are never reused."""
-        return min((name for name in self.index.files if name.startswith(MODEL)), default="")
+        rows_only = repr(self.created) if self.entries(ROW_IDS) else ""
+        return min((n for n in self.index.files if n.startswith(MODEL)), default=rows_only)
 
     def entries(self, section: str) -> dict[str, Entry]:
         """The tensors of a section, by name."""

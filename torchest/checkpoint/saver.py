@@ -49,7 +49,7 @@ class Saver:
     def save(self, snapshot: Snapshot) -> None:
         """Starts to save `snapshot`. Its tensors may be changed as soon as this returns."""
         self.wait()
-        snapshot = self._without_frozen(snapshot)
+        snapshot = self._without_rows(self._without_frozen(snapshot))
         tensors = {identity(t): t for s in snapshot.sections.values() for t in s.values()}
         streamed = sum(tensor.nbytes for tensor in tensors.values()) > COPY_BUDGET_BYTES
         sections = snapshot.sections if streamed else self._copy(snapshot.sections)
@@ -95,6 +95,13 @@ class Saver:
         if self._shared.has_written and snapshot.check is not None:
             snapshot.check({layout.MODEL: frozen})
         return dataclasses.replace(snapshot, sections={**snapshot.sections, layout.MODEL: weights})
+
+    def _without_rows(self, snapshot: Snapshot) -> Snapshot:
+        """Stores the changed rows of dynamic tables at once, since a copy could be of any size."""
+        if snapshot.write_rows is not None:
+            snapshot.written.add(snapshot.write_rows(self._model_dir, snapshot.step))
+        rest = {k: v for k, v in snapshot.sections.items() if k not in layout.ROW_SECTIONS}
+        return dataclasses.replace(snapshot, sections=rest, write_rows=None)
 
     def _submit(self, snapshot: Snapshot, write: Callable[[str, Snapshot], None]) -> None:
         loose: dict[str, torch.Tensor] = {}

@@ -26,6 +26,8 @@ class Snapshot:
         check: Called with the sections before they are written. It raises to prevent the save.
         path: Where it came from.
         frozen: The names of the model's tensors that are likely to be as they were last time.
+        write_rows: Writes what has changed of the dynamic tables into a `model_dir`, in place of
+            their sections.
     """
 
     step: int
@@ -35,6 +37,7 @@ class Snapshot:
     check: Callable[[Sections], None] | None = None
     path: str = "in memory"
     frozen: Collection[str] = ()
+    write_rows: Callable[[str, int], Index] | None = None
 
     def entries(self, section: str) -> dict[str, Entry]:
         """See `Checkpoint.entries`."""

@@ -62,9 +62,9 @@ class Packer:
         files: The size and the checksum of each file that has been written.
     """
 
-    def __init__(self, path: str, prefix: str) -> None:
+    def __init__(self, path: str, prefix: str, file_bytes: int | None = None) -> None:
         self.files: dict[str, dict[str, int]] = {}
-        self._path = path
+        self._path, self._file_bytes = path, file_bytes or FILE_BYTES
         # Names are never reused: the folder may hold a committed checkpoint of the same step.
         self._stem = f"{prefix}-{uuid.uuid4().hex[:8]}"
         self._held: dict[str, torch.Tensor] = {}
@@ -77,23 +77,24 @@ class Packer:
         for name, value in tensors.items():
             key = identity(value.rows if isinstance(value, Shard) else value)
             if key not in stored:
-                stored[key] = self._add(name, value)
+                stored[key] = self.add(name, value)
             entries[name] = stored[key]
-        self._flush()
+        self.flush()
         return entries
 
     @property
     def _file(self) -> str:
         return f"{self._stem}-{len(self.files):05d}.safetensors"
 
-    def _add(self, name: str, value: torch.Tensor | Shard) -> Entry:
+    def add(self, name: str, value: torch.Tensor | Shard) -> Entry:
+        """Takes one tensor, which must not change before the next `flush`."""
         tensor, offset = (value.rows, value.start) if isinstance(value, Shard) else (value, 0)
         shape = [value.total_rows, *tensor.shape[1:]] if isinstance(value, Shard) else tensor.shape
         entry = Entry(dtype=codec.dtype_name(tensor.dtype), shape=list(shape), slices=[])
         if not tensor.numel():
             return entry
         rows = len(tensor) if tensor.ndim else 1
-        per_slice = max(1, FILE_BYTES // (tensor.nbytes // rows))
+        per_slice = max(1, self._file_bytes // (tensor.nbytes // rows))
         for start in range(0, rows, per_slice):
             stop = min(start + per_slice, rows)
             piece = tensor[start:stop] if tensor.ndim else tensor
@@ -104,16 +105,17 @@ class Packer:
 
     def _store(self, own: Slice, piece: torch.Tensor) -> Slice:
         """`own`, with the place of `piece` filled in."""
-        if self._bytes + piece.nbytes > FILE_BYTES:
-            self._flush()
+        if self._bytes + piece.nbytes > self._file_bytes:
+            self.flush()
         self._held[own["key"]] = piece
         self._bytes += piece.nbytes
         return {**own, "file": self._file}
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Writes what it holds."""
         if not self._held:
             return
-        chunks = _as_safetensors(self._held)
+        chunks = as_safetensors(self._held)
         files.write(files.join(self._path, self._file), *chunks)
         crc32 = functools.reduce(lambda so_far, chunk: zlib.crc32(chunk, so_far), chunks, 0)
         self.files[self._file] = {"bytes": sum(map(len, chunks)), "crc32": crc32}
@@ -132,7 +134,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def _as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryview]:
+def as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryview]:
     """The pieces of a safetensors file, which share the memory of `tensors`.
 
     `safetensors.torch.save` would copy them while holding the GIL, which stalls training.

@@ -9,6 +9,7 @@ import click
 
 from torchest.checkpoint import layout
 from torchest.checkpoint.folder import latest_checkpoint, steps_on_disk
+from torchest.checkpoint.inspection import variables_in
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cli.output import print_json
 from torchest.core import files
@@ -64,7 +65,7 @@ def _checkpoints(model_dir: str) -> Iterator[Row]:
 def _variables(model_dir: str) -> Iterator[Row]:
     path = latest_checkpoint(model_dir)
     try:
-        entries = Checkpoint(path).entries(layout.MODEL) if path else {}
+        entries = variables_in(Checkpoint(path)) if path else {}
     except CheckpointError:  # it is shown among the checkpoints
         return
     for name, entry in entries.items():

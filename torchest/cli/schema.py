@@ -149,6 +149,7 @@ class RunSection(Section):
     gpu_fast_paths: bool = False
     ema_decay: Float | None = None
     sync_batch_norm: bool = False
+    max_table_bytes: Int | None = None
     trackers: list[Annotated[TrackerSection, WrapValidator(_unless_call)]] = Field(
         default_factory=list
     )

@@ -55,6 +55,10 @@ class NanLossDuringTrainingError(TorchestError, RuntimeError):
     """The loss or a weight was NaN or infinite. Nothing of that step was saved."""
 
 
+class TableFullError(TorchestError, RuntimeError):
+    """A dynamic table has outgrown its memory."""
+
+
 class ClusterError(TorchestError, RuntimeError):
     """The tasks of a job could not work together."""
 

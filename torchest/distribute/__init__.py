@@ -33,6 +33,7 @@ from torchest.distribute.variables import (
     VariableSynchronization,
     variable,
 )
+from torchest.nn.dynamic.dynamic_embedding import DynamicEmbedding
 from torchest.nn.embedding import Embedding, EmbeddingBag
 
 MultiWorkerMirroredStrategy = MirroredStrategy
@@ -50,6 +51,7 @@ __all__ = [
     "DistributedDataset",
     "DistributedIterator",
     "DistributionStrategy",
+    "DynamicEmbedding",
     "Embedding",
     "EmbeddingBag",
     "FullyShardedStrategy",

@@ -24,7 +24,7 @@ class StopReason(enum.Enum):
     STEPS = "it reached its last step"
     INPUT = "its input ended"
     STOPPED = "a hook or a listener asked it to stop"
-    PREEMPTED = "it received a signal"
+    PREEMPTED = "it was interrupted"
 
 
 class EvalSchedule(NamedTuple):
@@ -78,11 +78,16 @@ class StepPlan:
 
 @dataclass
 class ControlFlags:
-    """What this replica's hooks, timers and signal handlers have asked for."""
+    """What this replica's hooks, timers and signal handlers have asked for.
+
+    Attributes:
+        overflow: Why a dynamic table needs the job to end. It then ends as if it were preempted.
+    """
 
     stop: bool = False
     checkpoint: bool = False
     preempt: bool = False
+    overflow: str | None = None
 
 
 class StepDecision(NamedTuple):

@@ -53,7 +53,8 @@ class SynchronousEngine(Engine):
             self._backup.save()
         try:
             totals = self._train_step.backward(batch, self.reader.template)
-            requests = control.stop, control.checkpoint, control.preempt, self._group.has_applicants
+            preempt = control.preempt or control.overflow is not None
+            requests = control.stop, control.checkpoint, preempt, self._group.has_applicants
             own = StepFlags(batch is not None, self._halting, *requests)
             self._flags = flags = self._train_step.reduce(totals, own)
         except RuntimeError:
@@ -73,6 +74,7 @@ class SynchronousEngine(Engine):
         self.reader.advance()
 
     def end_step(self, control: ControlFlags) -> StepDecision:
+        control.overflow = self._train_step.dynamic.overflow
         decision = self._decide(control)
         self._is_mid_call = decision.stop_reason in (None, StopReason.PREEMPTED)
         return decision
@@ -103,7 +105,8 @@ class SynchronousEngine(Engine):
         flags, plan, step = self._flags, self._plan, self._state.step
         stop, save, preempt = bool(flags.stop), bool(flags.checkpoint), bool(flags.preempt)
         if self._group.size == 1:  # with no one to agree with, the latest requests count at once
-            stop, save, preempt = control.stop, save or control.checkpoint, control.preempt
+            stop, save = control.stop, save or control.checkpoint
+            preempt = control.preempt or control.overflow is not None
             control.checkpoint = False
         if flags.has_batch and not flags.halt:
             if step == plan.last_step:

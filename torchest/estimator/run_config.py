@@ -103,6 +103,8 @@ class RunConfig:
         ema_decay: Keeps a moving average of the weights with this decay for each step, such as
             0.999. Evaluation, prediction and exports use the averages.
         sync_batch_norm: Whether BatchNorm takes its statistics from the rows of all replicas.
+        max_table_bytes: The most memory that the dynamic tables of one process may take. Near it,
+            or when the machine's memory runs low, the job saves and raises `TableFullError`.
         trackers: Where parameters, summaries and metrics go, beside the event files in
             `model_dir`: instances of `te.summary.Tracker`.
     """
@@ -140,6 +142,7 @@ class RunConfig:
         gpu_fast_paths: bool = False,
         ema_decay: float | None = None,
         sync_batch_norm: bool = False,
+        max_table_bytes: int | None = None,
         trackers: Iterable[Tracker] | None = None,
         **others: Any,
     ) -> None:
@@ -176,6 +179,7 @@ class RunConfig:
         self.gpu_fast_paths = gpu_fast_paths
         self.ema_decay = ema_decay
         self.sync_batch_norm = sync_batch_norm
+        self.max_table_bytes = max_table_bytes
         self.trackers = _checked_trackers(trackers)
         for name in others:
             raise self._unknown(name, ConfigTypeError)
@@ -337,6 +341,7 @@ class RunConfig:
             raise ConfigError(f"gpu_memory_fraction is at most 1, not {self.gpu_memory_fraction}.")
         for name in ("clip_grad_norm", "step_timeout_secs"):
             check_number(name, getattr(self, name), optional=True)
+        check_int("max_table_bytes", self.max_table_bytes, optional=True)
         check_number("ema_decay", self.ema_decay, zero=True, optional=True)
         if (self.ema_decay or 0) >= 1:
             raise ConfigError(f"ema_decay must be below 1, such as 0.999, not {self.ema_decay}.")

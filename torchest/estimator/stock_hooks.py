@@ -17,6 +17,7 @@ from torchest.core.estimator_spec import ModeKeys
 from torchest.core.phases import named_in_trace, watch_phases
 from torchest.estimator.hooks import Hook, Run
 from torchest.metrics import Metric
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.summary.event_values import event_value
 from torchest.summary.writer import get_writer
 
@@ -151,7 +152,7 @@ def _labelled(tensors: Any) -> dict[str, Watched]:
 
 
 def _look_up(name: str, run: Run) -> Any:
-    spec, known = run.spec, run.model.state_dict()
+    spec, known = run.spec, fixed_state(run.model)
     if spec is not None:
         named = isinstance(spec.predictions, Mapping)
         known.update(spec.predictions if named else {"predictions": spec.predictions})

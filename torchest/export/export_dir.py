@@ -13,7 +13,7 @@ from torchest.core import files, outages
 from torchest.core.errors import CheckpointError, CorruptCheckpointError, ExportError
 from torchest.core.logs import warn_once
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SIGNATURE = "signature.json"
 _DRAFT = ".draft-"
 _CHUNK_BYTES = 2**24

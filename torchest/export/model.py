@@ -14,6 +14,7 @@ from torchest.data.formats.example import parse_example
 from torchest.export import export_dir
 from torchest.export.inputs import coerce_features, count_rows
 from torchest.export.signature import EXAMPLES, Output, Signature
+from torchest.export.table_files import SortedRows, read_table
 from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
@@ -116,8 +117,10 @@ def load(path: files.PathLike) -> ExportedModel:
     saved = export_dir.read_signature(path)
     for name, expected in saved["files"].items():
         _verify(path, name, expected)
+    tables = [read_table(files.join(path, name)) for name in saved.get("tables", ())]
     try:
-        program = as_function(torch.export.load(io.BytesIO(files.read(files.join(path, PROGRAM)))))
+        exported = torch.export.load(io.BytesIO(files.read(files.join(path, PROGRAM))))
+        program = as_function(exported, tables)
     except Exception as error:
         raise ExportError(
             f"torch {torch.__version__} cannot load {path}, which torch {saved['torch']} wrote: "
@@ -130,10 +133,14 @@ def load(path: files.PathLike) -> ExportedModel:
     return ExportedModel(program, encoder, Signature.from_json(saved), path, saved["global_step"])
 
 
-def as_function(program: torch.export.ExportedProgram) -> Callable[..., Sequence[torch.Tensor]]:
-    """`program`, ready to be called."""
+def as_function(
+    program: torch.export.ExportedProgram, tables: Sequence[SortedRows] = ()
+) -> Callable[..., Sequence[torch.Tensor]]:
+    """`program`, ready to be called on the features. Its dynamic `tables` follow those."""
     arguments = len(program.graph_signature.user_inputs)
-    return program.module(check_guards=arguments <= _MOST_GUARDED_ARGUMENTS)
+    module = program.module(check_guards=arguments <= _MOST_GUARDED_ARGUMENTS)
+    held = [tensor for table in tables for tensor in table]
+    return (lambda *features: module(*features, *held)) if held else module
 
 
 def _verify(path: str, name: str, expected: dict[str, int]) -> None:

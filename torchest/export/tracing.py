@@ -23,6 +23,7 @@ from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.blocks import TYPES
 from torchest.feature_column.vocabulary import VocabularyIds
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 
 _ADVICE = (
     "In mode PREDICT, compute with tensors only: use torch.where in place of an `if` on a value, "
@@ -81,6 +82,13 @@ def trace(
     }
     axes = tuple(_dynamic_axes(name, tensor, receiver) for name, tensor in tensors.items())
     dynamic = torch.export.Dim.DYNAMIC
+    links = list(dynamic_tables(module.model).values())
+    # An example is saved with the program, so it cannot be the table itself.
+    tables = [
+        tensor
+        for weight in (link.table.weight for link in links)
+        for tensor in (torch.arange(2), weight.new_zeros(2, weight.shape[1]))
+    ]
     must_vary = [(i, axis) for i, own in enumerate(axes) for axis in own if own[axis] is dynamic]
     outputs: dict[str, Output] = {}
 
@@ -91,7 +99,9 @@ def trace(
 
         def forward(self, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
             features: dict[str, Any] = {name: _Opaque(name) for name in receiver.inputs}
-            features.update(zip(tensors, values, strict=True))
+            features.update(zip(tensors, values, strict=False))
+            for link, at in zip(links, range(len(tensors), len(values), 2), strict=True):
+                link.traced = values[at], values[at + 1]
             sizes = [values[place].shape[axis] for place, axis in must_vary]
             results = []
             for name, value in predict(self.module, features, receiver, step).items():
@@ -100,10 +110,13 @@ def trace(
             _refuse_fixed_sizes(sizes, _RNN_ADVICE + _ADVICE if has_rnn else _ADVICE)
             return tuple(results)
 
-    with as_export_error(), _quiet_on_failure(), torch.no_grad():
-        program = torch.export.export(
-            Program(), tuple(tensors.values()), dynamic_shapes=(axes,), strict=False
-        )
+    examples, axes = (*tensors.values(), *tables), (*axes, *[{0: dynamic}] * len(tables))
+    try:
+        with as_export_error(), _quiet_on_failure(), torch.no_grad():
+            program = torch.export.export(Program(), examples, dynamic_shapes=(axes,), strict=False)
+    finally:
+        for link in links:
+            link.traced = None
     if all(output.feature for output in outputs.values()):
         raise ExportError("The model cannot be exported: none of its predictions is a tensor.")
     signature = Signature(receiver.inputs, tuple(tensors), outputs, receiver.parse_spec)

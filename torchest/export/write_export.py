@@ -15,8 +15,10 @@ from torchest.core.model_fn import ModelFnModule
 from torchest.export import export_dir, tracing
 from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel, as_function
 from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, resolve_receiver
+from torchest.export.table_files import SortedRows, write_tables
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.normalizers import serialize_program
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import Table
 
 Assets = Mapping[str, files.PathLike]
@@ -49,7 +51,8 @@ def write_export(
     _check_assets(assets or {})
     _check_finite(module.model)
     receiver = resolve_receiver(receiver_fn, module.model)
-    traced, encoder_files = _checked_trace(module, receiver, checkpoint.step)
+    tables = _sorted_tables(module)
+    traced, encoder_files = _checked_trace(module, receiver, checkpoint.step, tables)
     contents = {PROGRAM: _serialized(traced.program)}
     contents |= {files.join(ENCODER, name): data for name, data in encoder_files.items()}
     copied = {files.join(ASSETS, posixpath.normpath(n)): file for n, file in (assets or {}).items()}
@@ -60,12 +63,15 @@ def write_export(
             files.write(files.join(folder, name), data)
         for name, source in copied.items():
             files.copy(source, files.join(folder, name))
+        table_files = write_tables(folder, tables)
+        names = (*contents, *copied, *table_files)
         content = {
             "global_step": checkpoint.step,
             "weights": checkpoint.weights_id,
             "torch": torch.__version__,
             **traced.signature.to_json(),
-            "files": {n: export_dir.checksum(files.join(folder, n)) for n in (*contents, *copied)},
+            "tables": table_files,
+            "files": {name: export_dir.checksum(files.join(folder, name)) for name in names},
         }
         path = files.join(folder, export_dir.SIGNATURE)
         write_document(path, "export", export_dir.FORMAT_VERSION, content)
@@ -87,9 +93,13 @@ def dry_run_export(
         rows = table.initial_rows.make(0, table.num_embeddings) if small else one_row
         table.weight = nn.Parameter(rows, table.weight.requires_grad)
     if small:
-        _serialized(_checked_trace(module, receiver, 0)[0].program)
+        _serialized(_checked_trace(module, receiver, 0, _sorted_tables(module))[0].program)
     else:
         _saved(tracing.trace(module, receiver, 0).encoder)
+
+
+def _sorted_tables(module: ModelFnModule) -> list[SortedRows]:
+    return [link.sorted_rows() for link in dynamic_tables(module.model).values()]
 
 
 def _check_finite(model: nn.Module) -> None:
@@ -108,7 +118,7 @@ def _check_finite(model: nn.Module) -> None:
 
 
 def _checked_trace(
-    module: ModelFnModule, receiver: Receiver, step: int
+    module: ModelFnModule, receiver: Receiver, step: int, tables: list[SortedRows]
 ) -> tuple[tracing.Traced, dict[str, bytes]]:
     """A trace of `module` and its encoder's files, checked against `module`'s predictions."""
     batches = [nest.take_rows(receiver.example, np.arange(n)) for n in (EXAMPLE_ROWS, 1)]
@@ -122,7 +132,8 @@ def _checked_trace(
         traced = tracing.trace(module, receiver, step, read)
         encoder_files = _saved(traced.encoder)
         encoder = FeatureEncoder.from_files(encoder_files.__getitem__)
-        model = ExportedModel(as_function(traced.program), encoder, traced.signature, "", step)
+        function = as_function(traced.program, tables)
+        model = ExportedModel(function, encoder, traced.signature, "", step)
         for batch, wanted in zip(batches, expected, strict=True):
             seeds.seed_all(0)
             try:

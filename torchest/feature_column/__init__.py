@@ -2,6 +2,7 @@
 
 from torchest.feature_column.builders import (
     bucketized_column,
+    categorical_column_with_dynamic_ids,
     categorical_column_with_hash_bucket,
     categorical_column_with_identity,
     categorical_column_with_vocabulary_file,
@@ -30,6 +31,7 @@ __all__ = [
     "LinearModel",
     "Standardize",
     "bucketized_column",
+    "categorical_column_with_dynamic_ids",
     "categorical_column_with_hash_bucket",
     "categorical_column_with_identity",
     "categorical_column_with_vocabulary_file",

@@ -196,7 +196,29 @@ class CategoricalBlock:
         return np.array([(bag.column.num_buckets, bag.first_row) for bag in self.bags]).T
 
 
-Block = NumericBlock | CategoricalBlock
+@dataclass(frozen=True)
+class DynamicBlock:
+    """One column of dynamic ids. No id is left over to stand for padding, so a weight of 0 does."""
+
+    column: CategoricalColumn
+    combiner: str
+    plain_keys = ()
+    leaves = ("ids", "weights")
+
+    @property
+    def columns(self) -> tuple[CategoricalColumn, ...]:
+        """Its one column."""
+        return (self.column,)
+
+    def encode(self, raw: RawBatch) -> EncodedTensors:
+        """The padded `ids`, and the `weights` that combine them."""
+        ids, present, given = self.column.ids(raw)
+        weights = _weights(self.combiner, given, present.copy())
+        arrays = {"ids": np.where(present, ids, 0), "weights": weights}
+        return {name: torch.from_numpy(_widened(array, 0)) for name, array in arrays.items()}
+
+
+Block = NumericBlock | CategoricalBlock | DynamicBlock
 
 
 def _beyond(column: CategoricalColumn, raw: RawBatch) -> InputError:

@@ -16,6 +16,7 @@ from torchest.feature_column import columns, hashing
 from torchest.feature_column.columns import CategoricalColumn, FeatureColumn
 from torchest.feature_column.feature_types import kind_of
 from torchest.feature_column.vocabulary import check_vocabulary, read_vocabulary
+from torchest.nn.dynamic.dynamic_embedding import check_policy
 
 COMBINERS = ("mean", "sqrtn", "sum")
 Initializer = Callable[[torch.Tensor], Any] | torch.Tensor | np.ndarray
@@ -98,6 +99,26 @@ def categorical_column_with_hash_bucket(
     return columns.HashedColumn(key, _dtype(key, dtype, "text", "integers"), int(hash_bucket_size))
 
 
+def categorical_column_with_dynamic_ids(
+    key: str,
+    dtype: Any = str,
+    min_count: int = 1,
+    steps_to_live: int | None = None,
+    max_rows: int | None = None,
+) -> CategoricalColumn:
+    """A feature of text or of integers, each of whose values gets a row of its own in training.
+
+    It is for embeddings and linear models. Text is keyed by its 64-bit fingerprint, so among four
+    billion texts, two may share a row. See `te.distribute.DynamicEmbedding` for the last three
+    arguments.
+    """
+    _check_key(key)
+    check_policy(min_count, steps_to_live, max_rows)
+    limits = (limit and int(limit) for limit in (steps_to_live, max_rows))
+    name = _dtype(key, dtype, "text", "integers")
+    return columns.DynamicIdsColumn(key, name, int(min_count), *limits)
+
+
 def categorical_column_with_vocabulary_list(
     key: str,
     vocabulary_list: Sequence[str] | Sequence[int],
@@ -171,6 +192,9 @@ def crossed_column(
             raise ConfigError(f"A cross has no weights, so it cannot take {key.name!r}.")
         if not isinstance(key, str):
             _check_categorical("crossed_column", key)
+            _refuse_dynamic(
+                "crossed_column", key, "Cross the raw feature: write its name as the key."
+            )
         flat += key.keys if isinstance(key, columns.CrossedColumn) else [key]
     seed = int(hash_key or hashing.DEFAULT_CROSS_KEY) % 2**64
     return columns.CrossedColumn(tuple(flat), int(hash_bucket_size), seed)
@@ -189,6 +213,7 @@ def weighted_categorical_column(
 def indicator_column(categorical_column: CategoricalColumn) -> FeatureColumn:
     """How often each id occurs in a row, or the sum of its weights: one-hot, for a single value."""
     _check_categorical("indicator_column", categorical_column)
+    _refuse_dynamic("indicator_column", categorical_column, "Use embedding_column.")
     return columns.IndicatorColumn(categorical_column)
 
 
@@ -241,6 +266,12 @@ def shared_embeddings(
         )
     for column in categorical_columns:
         _check_categorical("shared_embeddings", column)
+    dynamic = map(columns.dynamic_ids_of, categorical_columns)
+    if len({own and (kind_of(own.dtype), own.policy) for own in dynamic}) > 1:
+        raise ConfigError(
+            "Columns that share vectors with one of dynamic ids must all have dynamic ids, and "
+            "the same dtype, min_count, steps_to_live and max_rows."
+        )
     if len({column.num_buckets for column in categorical_columns}) > 1:
         sizes = listing(f"{c.name!r} has {c.num_buckets}" for c in categorical_columns)
         raise ConfigError(f"Columns that share vectors need equally many ids, but {sizes}.")
@@ -262,6 +293,7 @@ def _vectors(
     check_number("max_norm", max_norm, optional=True)
     shape = (readers[0].num_buckets, int(dimension))
     if isinstance(initializer, (torch.Tensor, np.ndarray, list)):
+        _refuse_dynamic("An array as the initializer", readers[0], "Use warm_start_from.")
         initializer = torch.as_tensor(initializer, dtype=torch.float32).detach()
         if initializer.shape != shape:
             raise ConfigError(
@@ -287,6 +319,13 @@ def _check_categorical(function: str, column: object) -> None:
         raise ConfigError(
             f"{function} takes a categorical column, but got {what}. Make one with "
             "bucketized_column, crossed_column or a categorical_column_with_* function."
+        )
+
+
+def _refuse_dynamic(what: str, column: CategoricalColumn, fix: str) -> None:
+    if columns.dynamic_ids_of(column):
+        raise ConfigError(
+            f"{what} needs a fixed number of ids, but {column.name!r} has dynamic ones. {fix}"
         )
 
 

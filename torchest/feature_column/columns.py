@@ -213,6 +213,32 @@ class HashedColumn(_KeyedColumn):
 
 
 @dataclass(frozen=True)
+class DynamicIdsColumn(_KeyedColumn):
+    """See `categorical_column_with_dynamic_ids`. Any int64 is one of its ids."""
+
+    min_count: int
+    steps_to_live: int | None
+    max_rows: int | None
+
+    @property
+    def num_buckets(self) -> int:  # type: ignore[override]
+        return 0
+
+    @property
+    def policy(self) -> tuple[int, int | None, int | None]:
+        """How its table admits and evicts ids."""
+        return self.min_count, self.steps_to_live, self.max_rows
+
+    def _ids_of(self, cells: PaddedValues, raw: RawBatch) -> np.ndarray:
+        return raw.hashes(self.key).view(np.int64) if cells.kind == "text" else cells.values
+
+
+def dynamic_ids_of(column: FeatureColumn) -> DynamicIdsColumn | None:
+    """The column of dynamic ids that `column` is, or is made of."""
+    return next((part for part in column.walk() if isinstance(part, DynamicIdsColumn)), None)
+
+
+@dataclass(frozen=True)
 class VocabularyColumn(_KeyedColumn):
     """See `categorical_column_with_vocabulary_list`."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchest.feature_column import columns
+from torchest.feature_column.feature_types import kind_of
 from torchest.feature_column.normalizers import sample_normalizer
 
 
@@ -38,6 +39,8 @@ def describe(column: columns.FeatureColumn) -> dict[str, Any]:
             return own if default is None else own | {"default_value": default}
         case columns.HashedColumn():
             return {"kind": "hashed", "hash_bucket_size": column.num_buckets}
+        case columns.DynamicIdsColumn():
+            return {"kind": "dynamic ids", "dtype": kind_of(column.dtype)}
         case columns.VocabularyColumn():
             return {
                 "kind": "vocabulary",

@@ -22,7 +22,7 @@ from torchest.feature_column.table_layout import DenseLayout, LinearLayout, as_c
 
 FILE_NAME = "encoder.json"
 FORMAT = "torchest.feature_encoder"
-VERSION = 2
+VERSION = 3
 _DTYPES: dict[str, DType] = {"text": str, "integers": torch.int64, "floats": torch.float64}
 
 

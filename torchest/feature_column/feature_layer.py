@@ -134,7 +134,7 @@ class FeatureLayer(nn.Module, Described):
 
     def _encode(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
         exporting = torch.compiler.is_exporting()
-        if exporting and any(isinstance(block, CategoricalBlock) for _, block in self.blocks):
+        if exporting and not all(isinstance(block, NumericBlock) for _, block in self.blocks):
             raise ConfigError(
                 "Categorical columns cannot be traced from raw features. Give torch.export the "
                 "encoded ones: te.feature_column.FeatureEncoder.of(model)(features)."

@@ -11,16 +11,25 @@ from torch import nn
 
 from torchest.core.checks import check_int
 from torchest.core.whole_graph import is_traced
-from torchest.feature_column.blocks import CategoricalBlock, NumericBlock
-from torchest.feature_column.columns import EmbeddingColumn, EmbeddingSpec, FeatureColumn
+from torchest.feature_column.blocks import CategoricalBlock, DynamicBlock, NumericBlock
+from torchest.feature_column.columns import (
+    EmbeddingColumn,
+    EmbeddingSpec,
+    FeatureColumn,
+    dynamic_ids_of,
+)
 from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.table_layout import DenseLayout, LinearLayout
 from torchest.nn.descriptions import RowRange
+from torchest.nn.dynamic.dynamic_embedding import DynamicEmbedding
 from torchest.nn.embedding import Embedding, EmbeddingBag
 
 
 class Rows(NamedTuple):
-    """Where a column's weights are: the `state_dict` key within its layer, and the rows there."""
+    """Where a column's weights are: the `state_dict` key within its layer, and the rows there.
+
+    The rows of a dynamic table have no numbers, so they are an empty slice.
+    """
 
     parameter: str
     rows: slice
@@ -47,8 +56,13 @@ class DenseFeatures(FeatureLayer):
         self.out_features = sum(sum(source.widths.values()) for source in layout.sources)
         self.tables = nn.ModuleDict()
         for block, _, spec in layout.sources:
-            if spec is not None and isinstance(block, CategoricalBlock):
-                self.tables[_table_name(spec)] = _make_table(block, spec, sparse)
+            if spec is None or (name := _table_name(spec.name)) in self.tables:
+                continue
+            if isinstance(block, CategoricalBlock):
+                self.tables[name] = _make_table(block, spec, sparse)
+            elif isinstance(block, DynamicBlock):
+                table = _make_dynamic_table(block, spec.dimension, _initializer(spec))
+                self.tables[name] = table.requires_grad_(spec.trainable)
         self._order, self._sizes = _concat_plan(layout)
 
     def forward(
@@ -57,15 +71,16 @@ class DenseFeatures(FeatureLayer):
         cols_to_output_tensors: MutableMapping[FeatureColumn, torch.Tensor] | None = None,
     ) -> torch.Tensor:
         """A `[rows, out_features]` tensor. `cols_to_output_tensors` is given each column's part."""
-        tables, pieces = iter(self.tables.values()), []
+        pieces = []
         sources = zip(self.layout.sources, self.encoded(features), self._sizes, strict=True)
         for source, leaves, sizes in sources:
             if isinstance(source.block, NumericBlock):
                 values = leaves["values"]
-            elif source.vectors is None:
+            elif (spec := source.vectors) is not None:
+                add_up: Any = _sum_dynamic if isinstance(source.block, DynamicBlock) else _sum_rows
+                values = add_up(self.tables[_table_name(spec.name)], spec.max_norm, **leaves)
+            elif isinstance(source.block, CategoricalBlock):
                 values = self._count(source.block, **leaves)
-            else:
-                values = _sum_rows(next(tables), source.vectors.max_norm, **leaves)
             pieces.append(values.split_with_sizes(sizes, 1) if len(sizes) > 1 else (values,))
         output = torch.cat([pieces[source][run] for source, run in self._order], 1)
         if cols_to_output_tensors is not None:
@@ -85,8 +100,8 @@ class DenseFeatures(FeatureLayer):
         """Where the vectors of each embedding column are, by the column's name."""
         found: dict[str, Rows] = {}
         for source in self.layout.sources:
-            if source.vectors is not None and isinstance(source.block, CategoricalBlock):
-                parameter = f"tables.{_table_name(source.vectors)}.weight"
+            if source.vectors is not None and not isinstance(source.block, NumericBlock):
+                parameter = f"tables.{_table_name(source.vectors.name)}.weight"
                 found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
         return found
 
@@ -112,22 +127,34 @@ def _concat_plan(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[
     return order, sizes
 
 
-def _table_name(spec: EmbeddingSpec) -> str:
-    name = spec.name.replace(".", "%2E")  # a dot would read as a submodule
+def _table_name(name: str) -> str:
+    name = name.replace(".", "%2E")  # a dot would read as a submodule
     return f"{name}_embedding" if hasattr(nn.ModuleDict, name) else name
 
 
-def _rows(parameter: str, block: CategoricalBlock) -> list[Rows]:
+def _rows(parameter: str, block: CategoricalBlock | DynamicBlock) -> list[Rows]:
+    if isinstance(block, DynamicBlock):
+        return [Rows(parameter, slice(0, 0))]
     stops = (bag.first_row + bag.column.num_buckets for bag in block.bags)
     return [Rows(parameter, slice(b.first_row, s)) for b, s in zip(block.bags, stops, strict=True)]
 
 
+def _initializer(vectors: EmbeddingSpec) -> Any:
+    if vectors.initializer is not None:
+        return vectors.initializer
+    std = vectors.dimension**-0.5
+    return functools.partial(nn.init.trunc_normal_, std=std, a=-2 * std, b=2 * std)
+
+
+def _make_dynamic_table(block: DynamicBlock, width: int, initializer: Any) -> DynamicEmbedding:
+    column = dynamic_ids_of(block.column)
+    assert column is not None
+    return DynamicEmbedding(width, *column.policy, initializer)
+
+
 def _make_table(block: CategoricalBlock, vectors: EmbeddingSpec, sparse: bool) -> nn.Module:
-    initializer = vectors.initializer
-    if initializer is None:
-        std = vectors.dimension**-0.5
-        initializer = functools.partial(nn.init.trunc_normal_, std=std, a=-2 * std, b=2 * std)
-    elif isinstance(initializer, torch.Tensor):
+    initializer = _initializer(vectors)
+    if isinstance(initializer, torch.Tensor):
         initializer = F.pad(initializer, (0, 0, 0, 1))
     make: Callable[..., nn.Module] = Embedding
     if vectors.max_norm is None:
@@ -156,19 +183,32 @@ def _sum_rows(
     if max_norm is None:
         sums = table(ids, offsets, weights)
     else:
-        found = table(ids)
-        lengths = torch.linalg.vector_norm(found, dim=1, keepdim=True)
-        found = found * (max_norm / lengths.clamp_min(max_norm))
+        found = _clipped(table(ids), max_norm)
         each = torch.arange(ids.shape[0], device=ids.device)
         sums = F.embedding_bag(each, found, offsets, mode="sum", per_sample_weights=weights)
     return sums if starts is None else sums.reshape(rows, starts.shape[1] * sums.shape[1])
+
+
+def _sum_dynamic(
+    table: nn.Module, max_norm: float | None, ids: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """Looks up and sums the rows of an encoded `DynamicBlock`."""
+    found = table(ids, weights != 0)
+    found = found if max_norm is None else _clipped(found, max_norm)
+    return (found * weights.unsqueeze(-1)).sum(1)
+
+
+def _clipped(rows: torch.Tensor, max_norm: float) -> torch.Tensor:
+    lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return rows * (max_norm / lengths.clamp_min(max_norm))
 
 
 class LinearModel(FeatureLayer):
     """A weighted sum of the columns, plus a bias. All weights start at zero.
 
     Args:
-        feature_columns: Columns of any kind. The categorical ones share one table.
+        feature_columns: Columns of any kind. The categorical ones share one table, except for
+            those of dynamic ids.
         units: The width of the output.
         sparse_combiner: How to combine a row's ids within a column; see `embedding_column`.
         sparse: As for `DenseFeatures`.
@@ -184,8 +224,8 @@ class LinearModel(FeatureLayer):
     ) -> None:
         check_int("units", units)
         layout = LinearLayout(feature_columns, sparse_combiner)
-        blocks = [layout.bags] if layout.bags else []
-        columns = layout.bags.columns if layout.bags else ()
+        blocks = layout.categorical_blocks
+        columns = [column for block in blocks for column in block.columns]
         super().__init__(columns, blocks, sparse_combiner=sparse_combiner)
         self._bags = layout.bags
         self.bias = nn.Parameter(torch.zeros(units))
@@ -199,6 +239,14 @@ class LinearModel(FeatureLayer):
                 initializer=nn.init.zeros_,
                 sparse=sparse,
             )
+        self._dynamic = {own.column.name: own for own in layout.dynamic}
+        if layout.dynamic:
+            self.tables = nn.ModuleDict(
+                {
+                    _table_name(name): _make_dynamic_table(block, units, nn.init.zeros_)
+                    for name, block in self._dynamic.items()
+                }
+            )
         if layout.dense:
             self.dense = DenseFeatures(layout.dense, sparse=sparse)
             self.dense.refuses_non_finite = True
@@ -209,9 +257,11 @@ class LinearModel(FeatureLayer):
         output: torch.Tensor = self.bias
         if self.dense is not None:
             output = torch.addmm(output, self.dense(features), self.kernel)
+        encoded = iter(self.encoded(features) if self.blocks else ())
         if self.table is not None:
-            (leaves,) = self.encoded(features)
-            output = output + _sum_rows(self.table, None, **leaves)
+            output = output + _sum_rows(self.table, None, **next(encoded))
+        for table in self.tables.values() if self._dynamic else ():
+            output = output + _sum_dynamic(table, None, **next(encoded))
         return output
 
     def weight_rows(self) -> dict[str, Rows]:
@@ -221,6 +271,8 @@ class LinearModel(FeatureLayer):
         if self._bags is not None:
             names = (column.name for column in self._bags.columns)
             found.update(zip(names, _rows("table.weight", self._bags), strict=True))
+        for name, block in self._dynamic.items():
+            (found[name],) = _rows(f"tables.{_table_name(name)}.weight", block)
         return dict(sorted(found.items()))
 
     def named_rows(self) -> dict[str, RowRange]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchest.core.checks import check_choice
 from torchest.core.errors import ConfigError, ConfigTypeError
-from torchest.feature_column.blocks import Bag, Block, CategoricalBlock, NumericBlock
+from torchest.feature_column.blocks import Bag, Block, CategoricalBlock, DynamicBlock, NumericBlock
 from torchest.feature_column.builders import COMBINERS
 from torchest.feature_column.columns import (
     BucketizedColumn,
@@ -17,6 +17,7 @@ from torchest.feature_column.columns import (
     FeatureColumn,
     IndicatorColumn,
     NumericColumn,
+    dynamic_ids_of,
 )
 
 
@@ -77,7 +78,8 @@ class DenseLayout:
 
     Attributes:
         columns: The columns, sorted by name.
-        sources: One for the numbers, one for the indicators, and one for each embedding table.
+        sources: One for the numbers, one for the indicators, one for each embedding table of a
+            fixed size, and one for each column of dynamic ids.
         spans: Where each column is in the output, by name.
     """
 
@@ -101,7 +103,7 @@ class DenseLayout:
                     "Wrap it in embedding_column or indicator_column."
                 )
         _check_names({column.vectors for columns in tables.values() for column in columns})
-        self.sources = [_embedded(columns) for columns in tables.values()]
+        self.sources = [source for columns in tables.values() for source in _embedded(columns)]
         if numeric:
             widths = {column.name: column.width for column in numeric}
             self.sources.append(BlockOutput(NumericBlock(tuple(numeric)), widths))
@@ -126,12 +128,12 @@ def _check_names(tables: set[EmbeddingSpec]) -> None:
 
 def _table_kind(vectors: EmbeddingSpec) -> object:
     """Embeddings with the same key share one table, so one lookup serves all their columns."""
-    if vectors.initializer is not None:
+    if vectors.initializer is not None or not vectors.count:  # as dynamic ids have
         return vectors
     return vectors.dimension, vectors.max_norm, vectors.trainable
 
 
-def _embedded(columns: list[EmbeddingColumn]) -> BlockOutput:
+def _embedded(columns: list[EmbeddingColumn]) -> list[BlockOutput]:
     readers = collections.Counter(column.vectors for column in columns)
     for vectors, count in readers.items():
         if count != vectors.readers:
@@ -140,17 +142,27 @@ def _embedded(columns: list[EmbeddingColumn]) -> BlockOutput:
                 f"{count} of them, and layers do not share weights. Give one layer all of them, "
                 "and take their outputs apart with cols_to_output_tensors."
             )
+    if dynamic_ids_of(columns[0]):
+        return [
+            BlockOutput(
+                DynamicBlock(c.categorical_column, c.combiner),
+                {c.name: c.vectors.dimension},
+                c.vectors,
+            )
+            for c in columns
+        ]
     rows = dict(zip(readers, _stacked(vectors.count for vectors in readers), strict=True))
     bags = tuple(Bag(c.categorical_column, rows[c.vectors].start, c.combiner) for c in columns)
     block = CategoricalBlock(bags, sum(vectors.count for vectors in readers), apart=len(bags) > 1)
-    return BlockOutput(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)
+    return [BlockOutput(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)]
 
 
 class LinearLayout:
     """The columns of a `LinearModel`.
 
     Attributes:
-        bags: The categorical columns, all in one table, if there are any.
+        bags: The categorical columns of a fixed size, all in one table, if there are any.
+        dynamic: Those of dynamic ids, which have a table each.
         dense: The other columns.
     """
 
@@ -159,10 +171,17 @@ class LinearLayout:
         columns = _by_name(feature_columns)
         categorical = [column for column in columns if isinstance(column, CategoricalColumn)]
         self.dense = [column for column in columns if not isinstance(column, CategoricalColumn)]
-        self.bags = _one_table(categorical, sparse_combiner, strict=True) if categorical else None
+        self.dynamic = [DynamicBlock(c, sparse_combiner) for c in categorical if dynamic_ids_of(c)]
+        fixed = [column for column in categorical if not dynamic_ids_of(column)]
+        self.bags = _one_table(fixed, sparse_combiner, strict=True) if fixed else None
+
+    @property
+    def categorical_blocks(self) -> list[Block]:
+        """`bags`, and then `dynamic`."""
+        return [self.bags, *self.dynamic] if self.bags else [*self.dynamic]
 
     @property
     def blocks(self) -> list[Block]:
         """All that has to be encoded for the layer."""
         dense = DenseLayout(self.dense).blocks if self.dense else []
-        return [self.bags, *dense] if self.bags else dense
+        return [*self.categorical_blocks, *dense]

@@ -7,6 +7,8 @@ import torch.fx
 from tensorboard.compat.proto import event_pb2, graph_pb2
 from torch import nn
 
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
+
 
 def graph_event(model: nn.Module) -> Any:
     """The operations of `model`, or just its parts if its `forward` cannot be traced."""
@@ -37,5 +39,5 @@ def _operations(model: nn.Module) -> list[tuple[str, str, list[str]]]:
 
 def _parts(model: nn.Module) -> list[tuple[str, str, list[str]]]:
     root = type(model).__name__
-    names = [f"state/{key.replace('.', '/')}" for key in model.state_dict()]
+    names = [f"state/{key.replace('.', '/')}" for key in fixed_state(model)]
     return [*((name, "Tensor", []) for name in names), (root, root, names)]

@@ -18,6 +18,7 @@ from torchest.estimator.evaluation import EvalTarget, Evaluation
 from torchest.estimator.hooks import Hook, Run
 from torchest.estimator.input_fn import Input
 from torchest.estimator.run_config import task_of
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.optim.modes import evaluation_weights
 
 
@@ -195,7 +196,7 @@ class _MonitorHook(Hook):
         if self._wanted:
             predictions = run.spec.predictions if run.spec else None
             offered = {
-                **run.model.state_dict(),
+                **fixed_state(run.model),
                 **(predictions if isinstance(predictions, Mapping) else {}),
                 **output,
             }

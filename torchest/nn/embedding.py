@@ -25,12 +25,17 @@ _building = threading.local()
 @contextlib.contextmanager
 def defer_table_allocation() -> Iterator[None]:
     """Tables that are built inside allocate no rows, because parameter servers will hold them."""
-    before = getattr(_building, "deferred", False)
+    before = is_allocation_deferred()
     _building.deferred = True
     try:
         yield
     finally:
         _building.deferred = before
+
+
+def is_allocation_deferred() -> bool:
+    """Whether this thread is in `defer_table_allocation`."""
+    return getattr(_building, "deferred", False)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class Table(nn.Module):
             int(torch.randint(2**62, ())),
             self.padding_idx,
         )
-        held = 0 if sparse and getattr(_building, "deferred", False) else num_embeddings
+        held = 0 if sparse and is_allocation_deferred() else num_embeddings
         self.weight = nn.Parameter(self.initial_rows.make(0, held))
 
     def extra_repr(self) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 from torchest.core import nest
 from torchest.core.errors import NanLossDuringTrainingError, listing
 from torchest.core.shards import local
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 
 _ADVICE = (
     "A finite loss can have such a gradient, as sqrt, log and norm have at 0. Find the operation "
@@ -32,7 +33,7 @@ class FiniteCheck:
     def of(cls, model: nn.Module) -> "FiniteCheck":
         """The check of the `state_dict` of `model`."""
         buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-        return cls(model.state_dict(), buffers)
+        return cls(fixed_state(model), buffers)
 
     def gained(self, weights: Mapping[str, Any]) -> list[str]:
         """The names of the `weights` that have gained non-finite values."""
@@ -52,7 +53,7 @@ class FiniteCheck:
 
     def explain(self, model: nn.Module, batch: Any) -> str | None:
         """Why a loss is not finite, if the weights of `model` or its `batch` show that."""
-        if found := self.gained(model.state_dict()):
+        if found := self.gained(fixed_state(model)):
             return f"An earlier update left {listing(found, 3)} NaN or infinite. {_ADVICE}"
         features, labels = nest.features_and_labels(batch)
         named = (*nest.named_leaves(features, "features"), *nest.named_leaves(labels, "labels"))

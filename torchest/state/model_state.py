@@ -17,15 +17,17 @@ from torchest.core.errors import CheckpointError, listing
 from torchest.core.shards import is_sharded, local, own_rows, sharded_like
 from torchest.core.torch_internals import module_versions, set_module_versions
 from torchest.nn import descriptions
+from torchest.nn.dynamic.dynamic_embedding import fixed_state, skipping_dynamic_tables
 from torchest.nn.embedding import Table
 from torchest.nn.replica_variable import variables_of
+from torchest.state.saved_tables import SavedTables, misfits
 
 _WORTH_SHARING_BYTES = 2**18
 
 
 def capture_model(model: nn.Module, group: Group) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The model's live tensors, and the rest of its state. All of `group` call this together."""
-    state = model.state_dict()
+    state = fixed_state(model)
     for key in [key for key, value in state.items() if is_lazy(value)]:
         del state[key]  # it has no values until the first batch
     tensors = {k: v for k, v in state.items() if torch.is_tensor(v) and v.layout is torch.strided}
@@ -56,15 +58,17 @@ def restore_model(
     elsewhere: Mapping[str, Sequence[int]] | None = None,
     *,
     averaged: bool = False,
+    tables: SavedTables | None = None,
 ) -> None:
     """Loads `checkpoint` into `model`, except for the remote tensors named in `elsewhere`.
 
-    If `averaged`, a weight of which the checkpoint has a moving average gets that.
+    If `averaged`, a weight of which the checkpoint has a moving average gets that. If the model's
+    dynamic `tables` are given, they get their optimizer's state too.
     """
     averages = checkpoint.entries(AVERAGE) if averaged else {}
     elsewhere = elsewhere or {}
     check_fit(model, checkpoint, elsewhere)
-    saved, live = checkpoint.state("model"), model.state_dict()
+    saved, live = checkpoint.state("model"), fixed_state(model)
     state: Any = OrderedDict({**{k: v for k, v in live.items() if is_lazy(v)}, **saved["extra"]})
     set_module_versions(state, saved["metadata"])
     for key in checkpoint.entries(MODEL):
@@ -74,7 +78,12 @@ def restore_model(
         )
         if torch.is_tensor(live[key]) and not key.endswith("_extra_state"):
             check_cast(local(state[key]), live[key].dtype, f"{key!r} in {checkpoint.path}")
-    model.load_state_dict(state)
+    with skipping_dynamic_tables():
+        model.load_state_dict(state)
+    if tables is None:
+        SavedTables.of(model).restore(checkpoint, slots=False)
+    else:
+        tables.restore(checkpoint, slots=True)
     for path, part in descriptions.described_in(model).items():
         part.adopt_input_types(saved.get("input_types", {}).get(path, {}))
     if group is None:
@@ -102,7 +111,7 @@ def frozen_keys(model: nn.Module, optimizers: Collection[Optimizer]) -> set[str]
     }
     sizes = {
         key: value.nbytes
-        for key, value in model.state_dict(keep_vars=True).items()
+        for key, value in fixed_state(model, keep_vars=True).items()
         if torch.is_tensor(value) and value.layout is torch.strided and not is_lazy(value)
         if id(value) not in trained
         and (isinstance(value, nn.Parameter) or value.nbytes >= _WORTH_SHARING_BYTES)
@@ -120,7 +129,7 @@ def check_fit(
     """
     saved = checkpoint.state("model")
     _check_columns(model, checkpoint, saved.get("descriptions", {}))
-    entries, extra, live = checkpoint.entries(MODEL), saved["extra"], model.state_dict()
+    entries, extra, live = checkpoint.entries(MODEL), saved["extra"], fixed_state(model)
     elsewhere = {
         f"{path}.weight".removeprefix("."): (table.num_embeddings, table.embedding_dim)
         for path, table in model.named_modules(remove_duplicate=False)
@@ -139,6 +148,7 @@ def check_fit(
             for key, shape in shapes.items()
             if shape != entries[key]["shape"]
         ],
+        "tables differ:": misfits(model, checkpoint),
     }
     if found := [f"{what} {listing(keys, 3)}" for what, keys in problems.items() if keys]:
         raise CheckpointError(

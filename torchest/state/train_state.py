@@ -14,6 +14,7 @@ from torchest.cluster.collectives.group import Group
 from torchest.core import nest
 from torchest.core.checksums import batch_checksum, tensor_checksums
 from torchest.nn.descriptions import COLUMNS, column_rows
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import evaluation_weights, with_modes
 from torchest.state.averages import Averages
@@ -23,6 +24,7 @@ from torchest.state.input_state import InputState
 from torchest.state.model_flags import ModelFlags
 from torchest.state.model_state import capture_model, frozen_keys, restore_model
 from torchest.state.optimizer_state import OptimizerState
+from torchest.state.saved_tables import SavedTables
 
 
 @dataclass
@@ -44,6 +46,7 @@ class TrainState:
         input: The position in the input. The engine updates it before each `state_dict`.
         flags: Which parameters are frozen, and which modules are in eval mode.
         optimizer_state: Saves and restores the optimizers, the schedulers and the scaler.
+        tables: Saves and restores the dynamic tables.
     """
 
     model: nn.Module
@@ -57,11 +60,12 @@ class TrainState:
     input: InputState = field(default_factory=InputState)
     flags: ModelFlags = field(init=False)
     optimizer_state: OptimizerState = field(init=False)
+    tables: SavedTables = field(init=False)
 
     def __post_init__(self) -> None:
         for optimizer in with_modes(self.optimizers.values()):
             optimizer.train()
-        self.flags = ModelFlags(self.model)
+        self.flags, self.tables = ModelFlags(self.model), SavedTables.of(self.model)
         self.optimizer_state = OptimizerState(
             self.model, self.optimizers, self.lr_schedulers, self.scaler
         )
@@ -82,11 +86,12 @@ class TrainState:
             "flags": self.flags.state_dict(),
             COLUMNS: column_rows(self.model),
         }
-        sections = {MODEL: weights, OPTIMIZER: slots}
+        sections = {MODEL: weights, OPTIMIZER: slots, **self.tables.sections()}
         if self.averages is not None:
             sections[AVERAGE] = self.averages.state_dict()
         frozen = frozen_keys(self.model, self.optimizers.values())
-        return Snapshot(self.step, sections, values, frozen=frozen)
+        write_rows = self.tables.write if self.tables else None
+        return Snapshot(self.step, sections, values, frozen=frozen, write_rows=write_rows)
 
     def evaluation_weights(self) -> AbstractContextManager[None]:
         """Gives the model the weights that are to be evaluated, for the length of the block."""
@@ -106,7 +111,7 @@ class TrainState:
             hooks: If False, neither are the hooks, nor the flags that they have changed.
         """
         if tensors:
-            restore_model(self.model, saved, group)
+            restore_model(self.model, saved, group, tables=self.tables)
             if self.averages is not None:
                 self.averages.load_state_dict(saved)
         self.optimizer_state.restore(saved, slots=tensors)
@@ -119,7 +124,7 @@ class TrainState:
 
     def checksums(self) -> dict[str, int]:
         """A checksum of each part that no all-reduce keeps equal on all replicas, by its name."""
-        own = self.model.state_dict(keep_vars=True)
+        own = fixed_state(self.model, keep_vars=True)
         tensors = {k: v for k, v in own.items() if torch.is_tensor(v) and not v.requires_grad}
         found = {repr(name): hash(sums) for name, sums in tensor_checksums(tensors).items()}
         found |= {repr(k): batch_checksum(v) for k, v in own.items() if not torch.is_tensor(v)}
@@ -128,7 +133,7 @@ class TrainState:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """All tensors of the model and of the optimizers."""
-        found = dict(self.model.state_dict())
+        found = dict(fixed_state(self.model))
         for name, optimizer in self.optimizers.items():
             found.update(nest.named_leaves(optimizer.state_dict()["state"], name))
         return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}

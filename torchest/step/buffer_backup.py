@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from torchest.core.torch_internals import foreach
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.nn.replica_variable import ReplicaVariable
 
 
@@ -13,7 +14,7 @@ class BufferBackup:
     """Keeps a copy of all that forward can change and that a checkpoint would hold."""
 
     def __init__(self, model: nn.Module) -> None:
-        saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+        saved = {id(value) for value in fixed_state(model, keep_vars=True).values()}
         self._buffers = [
             (module, name)
             for module in model.modules()

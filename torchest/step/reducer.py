@@ -86,6 +86,10 @@ class Reducer:
         """Sums the gradients and `totals` in place, and returns the sum of `flags`."""
         return flags
 
+    def all_gather(self, value: Any) -> list[Any]:
+        """The `value` of each replica whose gradients are summed."""
+        return [value]
+
     def remote_gradients(self, optimizers: Sequence[str] | None = None) -> list[torch.Tensor]:
         """The gradients that are on no local parameter: all, or those that `optimizers` apply."""
         return []

@@ -4,6 +4,7 @@ from torch import nn
 
 from torchest.core.logs import warn_once
 from torchest.core.model_fn import ModelFnModule
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import sparse_tables
 from torchest.state.train_state import TrainState
 from torchest.step.compiled.backends import CudaGraphs, WholeStep
@@ -25,6 +26,8 @@ def choose_shortcuts(
             return [GuardedStep(module, CudaGraphs(options.compile))]
         warn_once(__name__, f"{CudaGraphs.usual}, because {obstacle}.")
     if not options.fast_paths or module.device.type != "cpu" or state.scaler is not None:
+        return []
+    if dynamic_tables(state.model):
         return []
     found: list[Shortcut | None] = []
     model, model_fn, read_rows = module.model, module.model_fn.fn, reducer.row_reader()

@@ -19,6 +19,7 @@ from torchest.core.estimator_spec import EstimatorSpec
 from torchest.core.model_fn import graph_nodes
 from torchest.core.torch_internals import saved_by
 from torchest.nn.batch_statistics import SYNCHRONIZED, uses_batch_statistics
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.step.local_batch import LocalBatch
 
 logger = logging.getLogger(__name__)
@@ -170,7 +171,7 @@ class SplitChecks:
         )
 
     def _buffers(self) -> dict[str, torch.Tensor]:
-        stored = self._model.state_dict().keys()
+        stored = fixed_state(self._model).keys()
         return {name: buffer for name, buffer in self._model.named_buffers() if name in stored}
 
 

@@ -16,4 +16,5 @@ class StepOptions(NamedTuple):
     micro_batch_size: int | None = None
     cuda_graphs: bool = False
     gpu_fast_paths: bool = False
+    max_table_bytes: int | None = None
     may_update_early: bool = False

@@ -12,6 +12,7 @@ from torchest.core.model_fn import ModelFnModule, check_ownership, graph_nodes
 from torchest.core.phases import phase
 from torchest.optim.fused import fast_optimizer_step
 from torchest.state.train_state import TrainState
+from torchest.step.dynamic_step import DynamicStep
 from torchest.step.gradients import backward_zeros, clip_norm_, gradients_of, scale_
 from torchest.step.local_batch import LocalBatch
 from torchest.step.micro_batches import MicroBatch, MicroBatcher
@@ -25,6 +26,7 @@ from torchest.step.step_options import StepOptions
 _UNKNOWN_WEIGHT = 1024.0
 # The checks that walk the model or its graph run in the first steps, and then rarely.
 _FIRST_INSPECTED, _INSPECTED_EVERY = 4, 500
+_NOTHING = contextlib.nullcontext()
 
 
 class StepResult(NamedTuple):
@@ -45,7 +47,11 @@ class StepResult(NamedTuple):
 
 
 class TrainStep:
-    """Trains `state`. One step is `backward`, `reduce`, `normalize`, `clip` and `update`."""
+    """Trains `state`. One step is `backward`, `reduce`, `normalize`, `clip` and `update`.
+
+    Attributes:
+        dynamic: The same for the dynamic tables. It is false if there are none.
+    """
 
     def __init__(
         self,
@@ -58,6 +64,7 @@ class TrainStep:
         self._state, self._options, self._device = state, options, module.device
         self._batcher, self._checks, self._reducer = batcher, batcher.checks, reducer
         self._forward: Forward = torch.compile(module) if options.compile else module
+        self.dynamic = DynamicStep(state, options.max_table_bytes)
         self._shortcuts = choose_shortcuts(state, module, options, reducer)
         self._has_updated = False  # whether a shortcut has made this step's update already
         self._parameters = list(state.model.parameters())
@@ -87,11 +94,16 @@ class TrainStep:
             self._state.averages.before_step()
         for parameter in self._parameters:
             parameter.grad = None
-        with self._watching(batch, micro_batches) if watches else contextlib.nullcontext(), batcher:
+        with (
+            self.dynamic.recording() if self.dynamic else _NOTHING,
+            self._watching(batch, micro_batches) if watches else _NOTHING,
+            batcher,
+        ):
             is_done = is_whole and self._take_shortcut(micro_batches[0], totals, watches)
             forward = reducer.wrap_forward(self._forward, is_plain and is_whole and not is_done)
             for micro_batch in batcher.run([] if is_done else micro_batches):
-                self._accumulate(forward, micro_batch, totals, inspect)
+                with _NOTHING if micro_batch.rows else self.dynamic.standing_in():
+                    self._accumulate(forward, micro_batch, totals, inspect)
         if reducer.sums_replicas and totals.spec is not None:
             self._checks.check_count(totals.spec, batch)
         if is_cut and batcher.has_combined:
@@ -105,6 +117,7 @@ class TrainStep:
             flags = flags._replace(has_findings=True)
         with phase("reduction"):
             reduced = self._reducer.reduce(totals, flags)
+            self.dynamic.reduce(self._reducer.all_gather)
         if reduced.has_findings:
             self._checks.report()
         return reduced
@@ -112,8 +125,10 @@ class TrainStep:
     def normalize(self, totals: LossTotals) -> StepResult:
         """Turns the summed gradients into those of one call of `model_fn` on all the rows."""
         optimizers, scaler, loss = self._state.optimizers, self._state.scaler, totals.batch_loss
+        if self.dynamic:
+            self.dynamic.stage()
         if totals.nominal_weight is not None and not totals.summed and totals.weight:
-            gradients = [*gradients_of(self._parameters), *self._reducer.remote_gradients()]
+            gradients = [*gradients_of(self._parameters), *self._remote_gradients()]
             scale_(gradients, totals.nominal_weight / totals.weight)
         names = tuple([name for name in optimizers if name in totals.optimize])
         if scaler is not None:
@@ -128,17 +143,18 @@ class TrainStep:
     def clip(self, result: StepResult) -> None:
         """Clips the gradients of all optimizers that are to step, by one norm."""
         if (max_norm := self._options.clip_grad_norm) is not None and not self._has_updated:
-            remote = self._reducer.remote_gradients(result.optimize)
+            remote = self._remote_gradients(result.optimize)
             clip_norm_(self._parameters_of(result.optimize), remote, max_norm, self._reducer.norm)
 
     def update(self, result: StepResult) -> None:
         """Steps the optimizers and the schedulers, and counts the step."""
         state, scaler = self._state, self._state.scaler
-        for name in () if self._has_updated else result.optimize:
-            if scaler is None:
-                self._optimizer_steps[name]()
-            else:
-                scaler.step(state.optimizers[name])
+        with self.dynamic.updating(result.optimize) if self.dynamic else _NOTHING:
+            for name in () if self._has_updated else result.optimize:
+                if scaler is None:
+                    self._optimizer_steps[name]()
+                else:
+                    scaler.step(state.optimizers[name])
         if scaler is not None and result.optimize:
             scaler.update()
         if state.averages is not None:
@@ -199,7 +215,7 @@ class TrainStep:
             elif roots:
                 torch.autograd.backward(roots)
             elif loss.requires_grad and not self._is_reentrant:  # autograd.grad refuses nesting
-                backward_zeros(loss, self._parameters)
+                backward_zeros(loss, [*self._parameters, *self.dynamic.leaves()])
             return
         if optimize and optimize not in self._checked:
             self._check_loss(loss, rows, is_first)
@@ -233,6 +249,10 @@ class TrainStep:
         hooks_layers = is_sliced and not self._options.compile
         rows = [micro_batch.rows for micro_batch in micro_batches if micro_batch.rows]
         return self._checks.watching_layers(rows, hooks_layers, self._batcher.size is not None)
+
+    def _remote_gradients(self, optimizers: Sequence[str] | None = None) -> list[torch.Tensor]:
+        by_id = self.dynamic.remote_gradients(optimizers).values()
+        return [*self._reducer.remote_gradients(optimizers), *(own.values for own in by_id)]
 
     def _parameters_of(self, names: Sequence[str]) -> list[torch.Tensor]:
         groups = (group for name in names for group in self._state.optimizers[name].param_groups)

@@ -27,9 +27,9 @@ def loops() -> "Loops | None":
         return importlib.import_module(f"{__name__}._loops")
     except ImportError as error:
         logger.warning(
-            "torchest's C extension did not load (%s), so slower NumPy code parses records and "
-            "hashes text, with equal results. To build it, install a C compiler and then torchest "
-            "again. TORCHEST_NATIVE=0 hides this message.",
+            "torchest's C extension did not load (%s), so slower NumPy code parses records, "
+            "hashes text and looks up ids, with equal results. To build it, install a C compiler "
+            "and then torchest again. TORCHEST_NATIVE=0 hides this message.",
             error,
         )
         return None

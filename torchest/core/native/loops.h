@@ -94,3 +94,7 @@ PyObject *bucket_text(PyObject *module, PyObject *args);
 // fingerprints.c
 PyObject *fingerprint_text(PyObject *module, PyObject *args);
 PyObject *fingerprint_integers(PyObject *module, PyObject *args);
+
+// ids.c
+PyObject *probe_ids(PyObject *module, PyObject *args);
+PyObject *place_ids(PyObject *module, PyObject *args);

@@ -13,6 +13,8 @@ static PyMethodDef functions[] = {
     FUNCTION(bucket_text, "The table rows of hashed and crossed columns, and each one's width."),
     FUNCTION(cell_marks, "-1 and the offsets of delimiters and line feeds, and the number of lines."),
     FUNCTION(cell_integers, "The integers in some cells, and which columns have nothing else."),
+    FUNCTION(probe_ids, "The slot of each id in an id-to-row map, or -1."),
+    FUNCTION(place_ids, "Puts consecutive rows into the free slots of their ids."),
     {0},
 };
 

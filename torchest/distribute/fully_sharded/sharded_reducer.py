@@ -1,5 +1,7 @@
 """`ShardedReducer`: all that FSDP leaves to be combined after backward."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -80,6 +82,9 @@ class ShardedReducer(Reducer):
 
     def row_reader(self) -> ReadRows | None:
         return None
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return self._group.all_gather(value)
 
     def check_replicas(self, step: int) -> None:
         self._drift_check(step)

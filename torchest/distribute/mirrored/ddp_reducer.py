@@ -77,6 +77,9 @@ class DDPReducer(Reducer):
     def reduce(self, totals: LossTotals, flags: StepFlags) -> StepFlags:
         return self._tally.unpack(self._all_reduce(self._tally.pack(totals, flags)), totals)
 
+    def all_gather(self, value: Any) -> list[Any]:
+        return self._group.all_gather(value)
+
     def check_replicas(self, step: int) -> None:
         self._drift_check(step)
 

@@ -8,6 +8,7 @@ from torch import nn
 from torchest.cluster.collectives.group import Group
 from torchest.core.errors import ModelFnError
 from torchest.core.torch_internals import sparse_parts
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.nn.replica_variable import ReplicaVariable
 from torchest.step.reducer import LossTotals, StepFlags
 
@@ -17,7 +18,7 @@ class Tally:
 
     def __init__(self, group: Group, model: nn.Module, optimizers: list[str]) -> None:
         self._group, self._optimizers = group, optimizers
-        persistent = {id(value) for value in model.state_dict(keep_vars=True).values()}
+        persistent = {id(value) for value in fixed_state(model, keep_vars=True).values()}
         self._buffers = [
             (module, name)
             for module in model.modules()
@@ -52,7 +53,7 @@ class Tally:
 
 def check_same_model(model: nn.Module, group: Group) -> None:
     """Raises unless the replicas have built the same tensors."""
-    stored = model.state_dict().keys()
+    stored = fixed_state(model).keys()
     tensors = [*model.named_parameters(), *(b for b in model.named_buffers() if b[0] in stored)]
     if any(nn.parameter.is_lazy(tensor) for _, tensor in tensors):
         raise ModelFnError(

@@ -38,6 +38,7 @@ from torchest.distribute.parameter_server.worker import server_variable
 from torchest.distribute.parameter_server.worker.parameter_client import initial_values
 from torchest.distribute.replica import RuntimeSettings, using_resources
 from torchest.distribute.strategy import runtime_of
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 
 logger = logging.getLogger(__name__)
 
@@ -152,6 +153,11 @@ class ClusterCoordinator:
         self, model: nn.Module, optimizer: Optimizer | Mapping[str, Optimizer]
     ) -> SharedModel:
         """Moves a model to the servers, where a new optimizer of the same settings trains it."""
+        if tables := dynamic_tables(model):
+            raise ConfigError(
+                f"A shared model cannot have the dynamic table {next(iter(tables))!r}, since "
+                "nothing would save its rows. Train it with an Estimator."
+            )
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
         key, placement = uuid.uuid4().hex, place(model, optimizers, len(self._servers))
         shards = ((n, initial_values(model, placement, n)) for n in range(placement.servers))

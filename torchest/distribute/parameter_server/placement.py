@@ -1,6 +1,5 @@
 """Which server holds which parameter, as plain values that both sides can read."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
+from torchest.core.optimizer_copy import build_optimizer
 from torchest.data.source import Partition
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import sparse_tables
 from torchest.state.model_state import frozen_keys
 from torchest.state.optimizer_state import hyperparameters
@@ -26,6 +27,7 @@ class ParameterInfo:
         dtype: Its type.
         server: The server that holds it, or None for a table, which is sharded by row over all.
         is_frozen: Whether checkpoints are to share it for as long as it does not change.
+        is_dynamic: Whether it is a table that is sharded by id. Its shape then has no rows.
     """
 
     keys: tuple[str, ...]
@@ -33,6 +35,7 @@ class ParameterInfo:
     dtype: torch.dtype
     server: int | None
     is_frozen: bool = False
+    is_dynamic: bool = False
 
     @property
     def name(self) -> str:
@@ -57,10 +60,7 @@ class OptimizerConfig:
         ]
         if not any(group["params"] for group in groups):
             return None
-        accepted = inspect.signature(self.kind).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-        settings = {k: v for k, v in self.defaults.items() if takes_any or k in accepted}
-        return self.kind(groups, **settings)
+        return build_optimizer(self.kind, self.defaults, groups)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,12 @@ class Placement:
     @property
     def tables(self) -> list[ParameterInfo]:
         """The parameters that are sharded by row."""
-        return [placed for placed in self.parameters if placed.server is None]
+        return [p for p in self.parameters if p.server is None and not p.is_dynamic]
+
+    @property
+    def dynamic_tables(self) -> list[ParameterInfo]:
+        """The parameters that are sharded by id."""
+        return [placed for placed in self.parameters if placed.is_dynamic]
 
     def dense_on(self, server: int) -> list[ParameterInfo]:
         """The parameters that `server` holds whole."""
@@ -106,10 +111,15 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
         owners[id(parameter)] = server = loads.index(min(loads))
         loads[server] += parameter.nbytes
     shapes = {id(p): tuple(p.shape) for p in dense} | tables
-    frozen = frozen_keys(model, optimizers.values())
+    frozen, dynamic = frozen_keys(model, optimizers.values()), dynamic_tables(model)
     parameters = [
         ParameterInfo(
-            tuple(keys[id(p)]), shapes[id(p)], p.dtype, owners.get(id(p)), keys[id(p)][0] in frozen
+            tuple(keys[id(p)]),
+            shapes[id(p)],
+            p.dtype,
+            owners.get(id(p)),
+            keys[id(p)][0] in frozen,
+            keys[id(p)][0] in dynamic,
         )
         for p in model.parameters()
         if id(p) in shapes
@@ -140,7 +150,7 @@ def _table_shapes(model: nn.Module, keys: dict[int, list[str]]) -> Iterator[tupl
                 f"The sparse table {name!r} {cause}, so it cannot be sharded by row on parameter "
                 "servers. Make it dense, with sparse=False."
             )
-        yield id(table.weight), (table.num_embeddings, table.embedding_dim)
+        yield id(table.weight), (getattr(table, "num_embeddings", 0), table.embedding_dim)
 
 
 def _dry_run_optimizer(name: str, placement: Placement) -> None:

@@ -172,7 +172,7 @@ def _train_with_retries(
             alive = trainer.members and [rank for rank in trainer.members if rank not in lost]
             admission = dataclasses.replace(admission, survivors=alive)
         if outcome.interruption is not None:
-            logger.info("%s exits, since the job was signalled.", task.name)
+            logger.info("%s exits, since the job was interrupted.", task.name)
             raise outcome.interruption
     return outcome
 

@@ -9,6 +9,7 @@ from torchest.checkpoint.layout import MODEL, OPTIMIZER
 from torchest.checkpoint.snapshot import Snapshot
 from torchest.core import progress, seeds
 from torchest.core.checksums import tensor_checksums
+from torchest.core.errors import TableFullError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.phases import phase
 from torchest.distribute.engine import ControlFlags, EngineSetup, StepDecision, StopReason
@@ -27,6 +28,7 @@ from torchest.estimator.train.resume import ResumePlan, Start
 from torchest.estimator.train.rollback import set_aside_later
 from torchest.estimator.train.startup import planned_last_step
 from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.state.call_state import Phase
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.optimizer_state import skipping_known_groups
@@ -123,6 +125,9 @@ class TrainLoop:
             decision = self._pending = self._pending or self._train_to_next_decision()
             if decision.save or self._is_early():
                 self._inspect()
+            if decision.stop_reason is StopReason.PREEMPTED:
+                reasons = self._replica.group.all_gather(self._control.overflow)
+                self._control.overflow = next(filter(None, reasons), None)
             if decision.stop_reason is StopReason.PREEMPTED and self._others_go_on():
                 self._checkpoints.save()
                 self._pending, self._replica.group.will_regroup = None, True
@@ -162,7 +167,7 @@ class TrainLoop:
 
     def _others_go_on(self) -> bool:
         """Whether a signal ends only the workers that it was sent to."""
-        is_elastic = self._job.min_replicas is not None
+        is_elastic = self._job.min_replicas is not None and self._control.overflow is None
         return is_elastic and not self._replica.group.broadcast(self._control.preempt)
 
     def _round(self) -> StepDecision:
@@ -230,14 +235,16 @@ class TrainLoop:
                 logger.warning(_CHANGED_TOO_LATE)
         if run.is_chief and run.config.max_restarts_without_progress is not None:
             forget_starts(job.model_dir)
-        is_finished, result, token = self._engine.finish(
+        is_finished, result, token, overflow = self._engine.finish(
             (
                 state.call.phase is Phase.FINISHED,
                 job.evaluator.result() if job.evaluator else None,
                 job.heartbeat.token if job.heartbeat else None,
+                self._control.overflow,
             )
         )
-        return TrainOutcome(result, token, None if is_finished else self._preemption.exception())
+        interruption = TableFullError(overflow) if overflow else self._preemption.exception()
+        return TrainOutcome(result, token, None if is_finished else interruption)
 
     def _save_last(self, stop_reason: StopReason) -> None:
         """Saves the last checkpoint. The call is finished only when that has been evaluated too."""
@@ -246,7 +253,7 @@ class TrainLoop:
         if stop_reason is not StopReason.PREEMPTED:
             call.advance(Phase.ENDED if self._job.evaluator else Phase.FINISHED)
         if not saves_checkpoints(self._run.config):
-            self._finite(self._state.step, self._state.model.state_dict(), {})
+            self._finite(self._state.step, fixed_state(self._state.model), {})
         self._checkpoints.save(tensors=self._must_rewrite)
         if call.phase is Phase.ENDED:
             self._evaluate(final=True)

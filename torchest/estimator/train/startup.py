@@ -116,6 +116,7 @@ def _build_state(
             config.micro_batch_size,
             config.cuda_graphs,
             config.gpu_fast_paths,
+            config.max_table_bytes,
             may_update_early=not (job.dry or overrides(job.hooks, "before_update")),
         ),
         inputs=inputs,

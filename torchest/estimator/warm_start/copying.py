@@ -64,7 +64,7 @@ class Copy:
                 into[:, kept] = chunk[:, self.old_ids[kept]].to(into)
 
     def _read(self, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
-        key, shape, first_row = self.stored
+        key, shape, first_row, _ = self.stored
         if self.axes is not None:
             values = self._rows(0, shape[0]).permute(self.axes)[start:stop]
         else:

@@ -76,10 +76,11 @@ class SourceComparison:
         }
         for path, layer in self._layers.items():
             for name, settings in layer.describe().items():
-                if "vocabulary" not in settings or not (own := self._own_rows(path, name)):
+                own = self._own_rows(path, name)
+                if own is None or not ("vocabulary" in settings or own.is_dynamic):
                     continue
                 old = by_old_name.get(renames.get(own, _name(path, name)), {})
-                was, now = old.get("vocabulary"), settings["vocabulary"]
+                was, now = old.get("vocabulary"), settings.get("vocabulary")
                 if own in infos:
                     yield from _disagreements(own, infos[own], was, now)
                 elif own in renames and was not in (None, now):
@@ -107,7 +108,7 @@ class SourceComparison:
         return own
 
 
-def _disagreements(own: Target, info: VocabInfo, was: str | None, now: str) -> Iterator[str]:
+def _disagreements(own: Target, info: VocabInfo, was: str | None, now: str | None) -> Iterator[str]:
     sides = ("old_vocab", "the checkpoint", was), ("new_vocab", "the model", now)
     for (side, holder, recorded), words in zip(sides, info.read_vocabularies(), strict=True):
         if recorded is None or recorded == summarize(words):

@@ -11,6 +11,7 @@ import torch
 from torchest.checkpoint import layout
 from torchest.checkpoint.best import BEST
 from torchest.checkpoint.folder import latest_checkpoint, open_checkpoint
+from torchest.checkpoint.row_reader import RowReader
 from torchest.checkpoint.tensorflow import TensorFlowCheckpoint, is_tensorflow_checkpoint
 from torchest.core import files
 from torchest.core.errors import CheckpointError, CorruptCheckpointError
@@ -18,11 +19,12 @@ from torchest.nn.descriptions import COLUMNS
 
 
 class Stored(NamedTuple):
-    """A variable in a source: the rows from `first_row` on of the tensor `key`."""
+    """A variable in a source: the rows from `first_row` of the tensor `key`, or a dynamic table."""
 
     key: str
     shape: tuple[int, ...]
     first_row: int = 0
+    is_dynamic: bool = False
 
 
 class WeightSource(abc.ABC):
@@ -52,8 +54,13 @@ class TorchestSource(WeightSource):
         self.path = self.checkpoint.path
         entries = self.checkpoint.entries(layout.MODEL)
         self.variables = {key: Stored(key, tuple(e["shape"])) for key, e in entries.items()}
+        for key, like in RowReader(self.checkpoint).tables.items():
+            self.variables[key] = Stored(key, tuple(like.shape), is_dynamic=True)
         for name, (key, start, stop) in (self.checkpoint.state(COLUMNS) or {}).items():
-            self.variables[name] = Stored(key, (stop - start, *entries[key]["shape"][1:]), start)
+            whole = self.variables[key]
+            self.variables[name] = whole._replace(
+                shape=(stop - start, *whole.shape[1:]), first_row=start
+            )
 
     def read(self, key: str, start: int, stop: int) -> torch.Tensor:
         return torch.atleast_1d(self.checkpoint.tensor(layout.MODEL, key, start, stop))

@@ -21,6 +21,7 @@ from torchest.estimator.warm_start import meaning, sources
 from torchest.estimator.warm_start.copying import Copy, WarmRows
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
 from torchest.estimator.warm_start.sources import Stored, TensorFlowSource, TorchestSource
+from torchest.estimator.warm_start.table_origins import plan_table, start_table
 from torchest.estimator.warm_start.targets import OtherNames, Target, targets_of
 from torchest.nn.embedding import InitialRows
 
@@ -97,7 +98,9 @@ class WarmStart:
         for warning in filter(None, warnings if rank == 0 else ()):
             warn_once(__name__, warning)
         for target, copy in copies.items():
-            if (table := target.remote_table) is not None:
+            if target.is_dynamic:
+                start_table(model, target, copy, vocabularies.get(target))
+            elif (table := target.remote_table) is not None:
                 table.initial_rows = WarmRows.of(table.initial_rows, copy)
             elif rank and is_summed(target.owner):
                 target.tensor.zero_()  # the first replica carries the whole sum
@@ -170,6 +173,8 @@ def _plan(
     seed: int,
 ) -> Copy:
     stored = _find(target, source, old_name)
+    if target.is_dynamic or stored.is_dynamic:
+        return plan_table(target, source, stored, vocabulary)
     axes, old_shape = None, stored.shape
     if isinstance(source, TensorFlowSource) and target.is_kernel and len(old_shape) > 1:
         *window, inputs, outputs = range(len(old_shape))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchest.nn.descriptions import column_rows
+from torchest.nn.dynamic.dynamic_embedding import DynamicEmbedding, dynamic_tables, fixed_state
 from torchest.nn.embedding import Table
 
 OtherNames = Callable[[str], Sequence[str]]
@@ -38,6 +39,11 @@ class Target:
         return owner if is_weight and not len(self.tensor) else None  # type: ignore[return-value]
 
     @property
+    def is_dynamic(self) -> bool:
+        """Whether it is a dynamic table."""
+        return isinstance(self.owner, DynamicEmbedding)
+
+    @property
     def whole_shape(self) -> tuple[int, ...]:
         """The shape of the tensor, wherever its rows are."""
         table = self.remote_table
@@ -52,8 +58,8 @@ class Target:
     def is_table(self) -> bool:
         """Whether it is an embedding, or a bare parameter that may be used as one."""
         if self.rows is not None:
-            return isinstance(self.owner, Table)
-        tables = (Table, nn.Embedding, nn.EmbeddingBag)
+            return isinstance(self.owner, Table | DynamicEmbedding)
+        tables = (Table, DynamicEmbedding, nn.Embedding, nn.EmbeddingBag)
         containers = (nn.ParameterDict, nn.ParameterList)
         is_layer = type(self.owner).__module__.startswith(("torch.", "torchest."))
         return isinstance(self.owner, (*tables, *containers)) or not is_layer
@@ -68,7 +74,8 @@ class Target:
 
 def targets_of(model: nn.Module, other_names: OtherNames) -> Iterator[Target]:
     """Each dense tensor of `model` once. A tensor that feature columns share is split by column."""
-    state = model.state_dict(keep_vars=True)
+    state = fixed_state(model, keep_vars=True)
+    state |= {key: link.table.weight for key, link in dynamic_tables(model).items()}
     modules = dict(model.named_modules(remove_duplicate=False))
     columns: dict[str, dict[str, range]] = {}
     for name, (key, start, stop) in column_rows(model).items():

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from torchest.distribute.parameter_server.worker.lookahead import Lookahead
+from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup
 
 
 def taught():
-    lookahead = Lookahead(10)
+    lookahead = Lookahead(lambda ids: Lookup.within(10, ids))
     lookahead.begin_step([["a", "b"], torch.tensor([1.0, 2.0]), torch.tensor([1, 2])], {})
     lookahead.learn(np.array([1, 2]))
     return lookahead
@@ -50,7 +50,10 @@ def test_ids_out_of_range_are_left_for_their_own_step_to_refuse():
 
 @pytest.mark.parametrize("shape", [(2, 3), (2, 3, 2)])
 def test_a_column_of_a_leaf_is_found_even_if_another_looked_like_it_at_first(shape):
-    lookahead, alike = Lookahead(20), torch.zeros(shape, dtype=torch.int64)
+    lookahead, alike = (
+        Lookahead(lambda ids: Lookup.within(20, ids)),
+        torch.zeros(shape, dtype=torch.int64),
+    )
     distinct = torch.arange(alike.numel()).view(shape)
     found = []
     for ids in (alike, distinct, distinct, distinct):

@@ -74,7 +74,7 @@ class Claim(NamedTuple):
         end: The first position that does not exist, if it has come to that.
         leases: How many positions of further global batches to send along.
         holds: Whether it has other tickets still to use.
-        stop, checkpoint, preempt: Its requests.
+        stop, checkpoint, preempt, overflow: Its requests.
         resumes: From the chief: the checkpoint is taken, and these are the optimizers' settings.
     """
 
@@ -88,6 +88,7 @@ class Claim(NamedTuple):
     stop: bool = False
     checkpoint: bool = False
     preempt: bool = False
+    overflow: str | None = None
     resumes: Any = None
 
 
@@ -280,7 +281,7 @@ class Dispatcher:
             self.decision, self._settings = None, claim.resumes
             self._checkpoints_taken += 1
             self._limit = self._next_limit()
-        if claim.stop or (claim.preempt and rank == 0):
+        if claim.stop or claim.overflow or (claim.preempt and rank == 0):
             self._wish = self._wish or (StopReason.STOPPED if claim.stop else StopReason.PREEMPTED)
         if claim.checkpoint or self._wish:
             self._limit = self._issued

@@ -3,7 +3,6 @@
 import threading
 from typing import Literal, TypeVar
 
-import numpy as np
 import torch
 
 from torchest.checkpoint.layout import Index
@@ -15,6 +14,7 @@ from torchest.distribute.parameter_server.server.parameter_shard import (
     Lookups,
     ParameterShard,
     Push,
+    RowRequest,
     ShardValues,
 )
 from torchest.distribute.parameter_server.service_host import ServiceHost
@@ -46,9 +46,9 @@ class ParameterService:
         """See `ParameterShard.pull`."""
         return self._shard(key).pull(lookups)
 
-    def lookup(self, key: str, table: str, rows: np.ndarray) -> torch.Tensor:
+    def lookup(self, key: str, request: RowRequest) -> torch.Tensor:
         """See `ParameterShard.lookup`."""
-        return self._shard(key).lookup(table, rows)
+        return self._shard(key).lookup(request)
 
     def push(
         self, key: str, push: Push, lookups: Lookups, piggyback: RpcCall[R] | None

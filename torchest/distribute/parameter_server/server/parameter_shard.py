@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,11 @@ from torchest.checkpoint.writing import Shard, write_section
 from torchest.core import files
 from torchest.distribute.parameter_server.flat_layout import FlatLayout
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
+from torchest.distribute.parameter_server.server.dynamic_shard import (
+    DynamicPush,
+    DynamicShard,
+    DynamicStart,
+)
 from torchest.nn.embedding import InitialRows
 from torchest.optim.fused import fast_optimizer_step
 from torchest.state.finite_check import FiniteCheck
@@ -38,6 +44,7 @@ class InitialValues:
     values: dict[str, torch.Tensor | InitialRows] = field(default_factory=dict)
     checkpoint: str | None = None
     fast_paths: bool = True
+    dynamic: DynamicStart = field(default_factory=DynamicStart)
 
 
 class Push(NamedTuple):
@@ -52,6 +59,7 @@ class Push(NamedTuple):
         rows: For each table that was used: distinct row numbers, and their gradients.
         attempt: See `Ticket`.
         spared: The servers that are not sent this step, since it changes nothing there.
+        dynamic: The part for the dynamic tables, if there are any.
     """
 
     serial: int
@@ -62,6 +70,7 @@ class Push(NamedTuple):
     rows: dict[str, tuple[np.ndarray, torch.Tensor]]
     attempt: int = 0
     spared: tuple[int, ...] = ()
+    dynamic: DynamicPush | None = None
 
 
 class ShardValues(NamedTuple):
@@ -71,15 +80,25 @@ class ShardValues(NamedTuple):
         dense: Its flat dense values.
         rows: The rows that were asked for.
         refused: Whether the push that this answers came too late, from a worker taken for dead.
+        overflow: See `DynamicShard`.
     """
 
     version: int
     dense: list[torch.Tensor]
     rows: list[torch.Tensor]
     refused: bool = False
+    overflow: str | None = None
 
 
-Lookups = Sequence[tuple[str, np.ndarray]]  # tables, each with the numbers of rows on this server
+class RowRequest(NamedTuple):
+    """Rows of a table, by their numbers on this server. A dynamic table takes ids instead."""
+
+    table: str
+    rows: np.ndarray
+    trains: bool = False  # see `DynamicTable.read`
+
+
+Lookups = Sequence[RowRequest]
 
 
 class ParameterShard:
@@ -101,7 +120,8 @@ class ParameterShard:
             p.name: view for p, view in zip(self._flat.parameters, self._views, strict=True)
         }
         self._tables = {t.name: self._first(t, origin, checkpoint) for t in placement.tables}
-        self._tensors |= self._tables
+        self._dynamic = DynamicShard(placement, server, origin.dynamic, checkpoint)
+        self._tensors |= self._tables | {k: own.weight for k, own in self._dynamic.tables.items()}
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
         self._steps = {
@@ -118,10 +138,10 @@ class ParameterShard:
         with self._lock:
             return self._values(lookups)
 
-    def lookup(self, table: str, rows: np.ndarray) -> torch.Tensor:
-        """Some rows of a table, by their numbers on this server."""
+    def lookup(self, request: RowRequest) -> torch.Tensor:
+        """Some rows of a table."""
         with self._lock:
-            return self._tables[table].index_select(0, torch.from_numpy(rows))
+            return self._read(*request)
 
     def push(self, push: Push, lookups: Lookups = ()) -> ShardValues:
         """Applies an update unless it has been applied already, and then does as `pull`."""
@@ -153,14 +173,19 @@ class ParameterShard:
         No ticket is out meanwhile, and a late push is fenced, so nothing is locked or copied.
         """
         own = [placed for placed in self._placement.parameters if placed.name in self._tensors]
-        weights = {key: self._slice(p, self._tensors[p.name]) for p in own for key in p.keys}
+        weights = {
+            key: self._slice(p, self._tensors[p.name])
+            for p in own
+            if not p.is_dynamic
+            for key in p.keys
+        }
         tensors: dict[str, Any] = {}
         others: dict[str, Slots] = {}
         for name, optimizer in self._optimizers.items():
             slots: Slots = {}
             for placed in own:
                 for slot, value in optimizer.state.get(self._tensors[placed.name], {}).items():
-                    if placed.server is None and isinstance(value, torch.Tensor) and value.ndim:
+                    if self._rows(placed) and isinstance(value, torch.Tensor) and value.ndim:
                         key = slot_key(name, placed.name, slot)
                         tensors[key] = self._slice(placed, value.to_dense())
                     elif placed.server is not None or self._server == 0:  # all have the same count
@@ -178,11 +203,18 @@ class ParameterShard:
             self._shared = self._shared or SharedTensors(files.split(path)[0])
             index.add(self._shared.write(frozen))
         index.add(write_section(path, OPTIMIZER, tensors))
+        if self._dynamic.saved:
+            index.add(self._dynamic.saved.write(files.split(path)[0], step_of(path) or 0))
         return index, others
 
     def _values(self, lookups: Lookups, refused: bool = False) -> ShardValues:
-        rows = [self._tables[name].index_select(0, torch.from_numpy(own)) for name, own in lookups]
-        return ShardValues(self._version, [flat.clone() for flat in self._dense], rows, refused)
+        dense, rows = [flat.clone() for flat in self._dense], [self._read(*own) for own in lookups]
+        return ShardValues(self._version, dense, rows, refused, self._dynamic.overflow)
+
+    def _read(self, table: str, rows: np.ndarray, trains: bool = False) -> torch.Tensor:
+        if table in self._dynamic.tables:
+            return self._dynamic.read(table, rows, trains)
+        return self._tables[table].index_select(0, torch.from_numpy(rows))
 
     def _apply(self, push: Push) -> None:
         for view, gradient in zip(self._views, self._flat.unpack(push.dense), strict=True):
@@ -197,15 +229,18 @@ class ParameterShard:
                 weight.grad = torch.sparse_coo_tensor(
                     indices, values, weight.shape, check_invariants=False, is_coalesced=True
                 )
-        for name, groups in push.settings.items():
-            if (optimizer := self._optimizers.get(name)) is not None:
-                for group, settings in zip(optimizer.param_groups, groups, strict=True):
-                    group.update(settings)
+        stepping = {name: self._optimizers[name] for name in push.settings if name in self._steps}
+        for name, optimizer in stepping.items():
+            for group, settings in zip(optimizer.param_groups, push.settings[name], strict=True):
+                group.update(settings)
+        with self._dynamic.updating(push.dynamic, stepping) if push.dynamic else nullcontext():
+            for name in stepping:
                 self._steps[name]()
         self._version += 1
 
     def _rows(self, placed: ParameterInfo) -> tuple[int, ...]:
-        return self._placement.rows_on(placed, self._server) if placed.server is None else ()
+        is_split = placed.server is None and not placed.is_dynamic
+        return self._placement.rows_on(placed, self._server) if is_split else ()
 
     def _slice(self, placed: ParameterInfo, tensor: torch.Tensor) -> torch.Tensor | Shard:
         rows = self._rows(placed)

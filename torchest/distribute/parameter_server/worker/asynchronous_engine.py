@@ -19,6 +19,7 @@ from torchest.distribute.parameter_server.server.dispatcher import (
     Dispatcher,
     Ticket,
 )
+from torchest.distribute.parameter_server.server.dynamic_shard import DynamicPush
 from torchest.distribute.parameter_server.server.job_service import (
     JobService,
 )
@@ -100,7 +101,7 @@ class AsynchronousEngine(Engine):
         if leaves and self._leaving is None:  # the others go on, but first a checkpoint is taken
             self._leaving = self._reply.checkpoints_taken, time.monotonic() + _PREEMPTED_SECS
             control.checkpoint = True
-        if not self._tickets or control.stop or control.checkpoint or control.preempt:
+        if not self._tickets or any(vars(control).values()):
             self._land()
             self._reader.fill(1, self._reply.has_leases)
             self._claim_alone(control)
@@ -131,7 +132,7 @@ class AsynchronousEngine(Engine):
             self._scheduled_step += 1
 
     def end_step(self, control: ControlFlags) -> StepDecision:
-        reply = self._reply
+        reply, control.overflow = self._reply, self._client.overflow
         if self._tickets or self._unconfirmed:
             return StepDecision()
         if self._leaving and (
@@ -142,6 +143,7 @@ class AsynchronousEngine(Engine):
             return StepDecision()
         self._catch_up(reply.step)
         self._client.pull()
+        control.overflow = self._client.overflow
         self._saving, self._leaving = self.saves_here, None
         return StepDecision(self.saves_here, reply.decision.stop_reason)
 
@@ -221,8 +223,11 @@ class AsynchronousEngine(Engine):
             coming = reader.batches[:depth]
         if waits := not (ahead.overlaps and held and client.has_rows_for(reader.batches[0])):
             client.forget_rows()
-        rows = self._reducer.rows
-        self._in_flight = client.push(self._ticket, result.optimize, rows, piggyback, coming)
+        rows, by_id = self._reducer.rows, None
+        if dynamic := self._train_step.dynamic:
+            gradients = dynamic.remote_gradients(result.optimize)
+            by_id = DynamicPush(self._ticket.step + 1, gradients, list(dynamic.trainers))
+        self._in_flight = client.push(self._ticket, result.optimize, rows, piggyback, coming, by_id)
         self._unconfirmed.append(self._ticket.serial)
         if waits:
             self._land()

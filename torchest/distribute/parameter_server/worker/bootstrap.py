@@ -10,6 +10,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute.engine import EngineSetup
 from torchest.distribute.parameter_server.placement import Placement, place
 from torchest.distribute.parameter_server.server.dispatcher import Dispatcher
+from torchest.distribute.parameter_server.server.dynamic_shard import DynamicStart
 from torchest.distribute.parameter_server.server.job_service import (
     JobService,
     ServedJob,
@@ -21,6 +22,7 @@ from torchest.distribute.parameter_server.server.parameter_shard import InitialV
 from torchest.distribute.parameter_server.service_host import ServiceHost, call_slowly
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.parameter_client import initial_values
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.optim.modes import with_modes
 from torchest.state.input_state import InputState, ShardCursor
 from torchest.state.model_state import restore_model
@@ -75,12 +77,15 @@ def bootstrap(
 
 
 def _send_model(servers: list[Peer], key: str, setup: EngineSetup, placement: Placement) -> None:
+    specs = {name: link.table.spec for name, link in dynamic_tables(setup.state.model).items()}
+
     def load_shard(server: int) -> RpcCall[None]:
         if setup.saved is not None:
             first = InitialValues(checkpoint=setup.saved.path)
         else:
             first = initial_values(setup.state.model, placement, server)
         first.fast_paths = setup.options.fast_paths
+        first.dynamic = DynamicStart(specs, setup.state.step, setup.options.max_table_bytes)
         return call_of(ParameterService.load_shard, key, placement, server, first)
 
     if setup.model_dir_id is not None:

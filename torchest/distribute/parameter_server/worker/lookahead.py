@@ -5,7 +5,7 @@ One step reveals which, and the worker reads its next batch before it pushes. Pr
 used only if their ids match those of the real call.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ class Lookup:
     """One call of a table.
 
     Attributes:
-        ids: The distinct ids, sorted.
+        ids: The distinct ids, sorted by server and then by value.
         inverse: Where in `ids` each of the given ones is.
         rows: The rows of `ids`, once they have been fetched.
     """
@@ -36,16 +36,21 @@ class Lookup:
         """The lookup of the flat ids `given`, which `fit` a table of `rows` rows."""
         return cls(*distinct(given.astype(np.int64, copy=False), rows))
 
+    @classmethod
+    def within(cls, rows: int, given: np.ndarray) -> "Lookup | None":
+        """Like `of`, but None if `given` do not fit."""
+        return cls.of(given, rows) if fit(given, rows) else None
+
     def is_of(self, given: np.ndarray) -> bool:
         """Whether `given` are the ids that this was made from."""
         return self.ids.take(self.inverse).tobytes() == given.astype(np.int64, copy=False).tobytes()
 
 
 class Lookahead:
-    """Predicts the lookups in one table, which has `rows` rows."""
+    """Predicts the lookups in one table. `plan` makes that of some flat ids, if they are valid."""
 
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, plan: Callable[[np.ndarray], Lookup | None]) -> None:
+        self._plan = plan
         self._origins: set[Origin] = set()  # what the table is called on
         self._misleading: set[Origin] = set()  # those whose prefetched rows once went unused
         self._leaves: Sequence[Any] = ()
@@ -56,8 +61,8 @@ class Lookahead:
         expected = {}
         for origin in self._origins:
             given = _ids_at(origin, leaves)
-            if given is not None and fit(given, self._rows):
-                expected[origin] = Lookup.of(given, self._rows)
+            if given is not None and (lookup := self._plan(given)) is not None:
+                expected[origin] = lookup
         return expected
 
     def begin_step(self, leaves: Sequence[Any], expected: dict[Origin, Lookup]) -> None:

@@ -14,6 +14,7 @@ from torchest.core.errors import ModelFnError
 from torchest.distribute.parameter_server.flat_layout import FlatLayout
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.dispatcher import Ticket
+from torchest.distribute.parameter_server.server.dynamic_shard import DynamicPush
 from torchest.distribute.parameter_server.server.parameter_service import (
     ParameterService,
 )
@@ -21,11 +22,14 @@ from torchest.distribute.parameter_server.server.parameter_shard import (
     InitialValues,
     Lookups,
     Push,
+    RowRequest,
     ShardValues,
 )
 from torchest.distribute.parameter_server.worker.lookahead import Lookup, Origin
+from torchest.distribute.parameter_server.worker.remote_dynamic_table import RemoteDynamicTable
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
 from torchest.distribute.parameter_server.worker.sparing import Sparing
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import Table
 from torchest.state.optimizer_state import hyperparameters
 from torchest.step.local_batch import LocalBatch
@@ -64,7 +68,8 @@ class ParameterClient:
     `fast_paths`, rows are fetched ahead, and servers that a step leaves alone are not called.
 
     Attributes:
-        tables: The sharded tables.
+        tables: The tables that are sharded by row.
+        overflow: Why a server's dynamic tables need the job to stop, if they do.
         staleness: How many other updates came between the last push and the values it came from.
         refused: Whether a server has refused the last push.
     """
@@ -98,6 +103,15 @@ class ParameterClient:
             )
             for placed in placement.tables
         ]
+        self._dynamic = {
+            name: RemoteDynamicTable(name, link, len(servers), self._fetch)
+            for name, link in dynamic_tables(model).items()
+        }
+        self._all_tables: list[RemoteTable | RemoteDynamicTable] = [
+            *self.tables,
+            *self._dynamic.values(),
+        ]
+        self.overflow: str | None = None
         for optimizer in optimizers.values():
             optimizer.state.clear()
 
@@ -124,9 +138,9 @@ class ParameterClient:
         if batch is not None and self.has_rows_for(batch):
             _, leaves, lookups = self._expected.pop(0)
         else:
-            leaves, lookups = self._leaves(batch), [{} for _ in self.tables]
+            leaves, lookups = self._leaves(batch), [{} for _ in self._all_tables]
             self.forget_rows()
-        for table, expected in zip(self.tables, lookups, strict=True):
+        for table, expected in zip(self._all_tables, lookups, strict=True):
             table.begin_step(leaves, expected)
         self._step_versions = self._versions
 
@@ -149,6 +163,7 @@ class ParameterClient:
         rows: RowGradients,
         piggyback: RpcCall[R] | None = None,
         coming: Sequence[LocalBatch] = (),
+        dynamic: DynamicPush | None = None,
     ) -> Callable[[], R | None]:
         """Sends each server one message, with the gradients for the optimizers `names`.
 
@@ -163,6 +178,7 @@ class ParameterClient:
                 "once. Put the group into the optimizer factory, with its parameters frozen."
             )
         split = {t.name: t.by_server(*rows[t.name]) for t in self.tables if t.name in rows}
+        by_id = self._split(dynamic)
         ahead, wanted = self._expect(coming)
         spared = self._sparing.choose(settings, split, wanted, piggyback is not None)
         (serial, _, floor, attempt), before, replies = ticket, self._step_versions, {}
@@ -170,7 +186,9 @@ class ParameterClient:
             if number not in spared:
                 own = {name: parts[number] for name, parts in split.items()}
                 dense, untouched = self._dense_gradients(number)
-                push = Push(serial, floor, settings, dense, untouched, own, attempt, spared)
+                push = Push(
+                    serial, floor, settings, dense, untouched, own, attempt, spared, by_id[number]
+                )
                 extra = None if number else piggyback
                 call = call_of(ParameterService.push, self._key, push, wanted[number], extra)
                 replies[number] = server.send(call)
@@ -188,8 +206,17 @@ class ParameterClient:
 
         return finish
 
+    def _split(self, push: DynamicPush | None) -> Sequence[DynamicPush | None]:
+        if push is None:
+            return [None] * len(self._servers)
+        parts = {name: self._dynamic[name].by_server(own) for name, own in push.gradients.items()}
+        return [
+            push._replace(gradients={name: own[server] for name, own in parts.items()})
+            for server in range(len(self._servers))
+        ]
+
     def _leaves(self, batch: LocalBatch | None) -> list[Any]:
-        return nest.leaves(batch.value) if batch and self.tables and self._fast_paths else []
+        return nest.leaves(batch.value) if batch and self._all_tables and self._fast_paths else []
 
     def _expect(self, coming: Sequence[LocalBatch]) -> tuple[list[Lookup], list[Lookups]]:
         """The lookups of those batches that are not expected yet, and each server's part."""
@@ -197,13 +224,13 @@ class ParameterClient:
         wanted: list[Any] = [[] for _ in self._servers]
         for batch in coming[len(self._expected) :]:
             leaves = self._leaves(batch)
-            lookups = [table.lookahead.expect(leaves) for table in self.tables]
+            lookups = [table.lookahead.expect(leaves) for table in self._all_tables]
             self._expected.append(_Expected(batch, leaves, lookups))
-            for table, expected in zip(self.tables, lookups, strict=True):
+            for table, expected in zip(self._all_tables, lookups, strict=True):
                 for lookup in expected.values():
                     ahead.append(lookup)
-                    for own, numbers in zip(wanted, table.own_numbers(lookup.ids), strict=True):
-                        own.append((table.name, numbers))
+                    for own, request in zip(wanted, table.requests(lookup.ids), strict=True):
+                        own.append(request)
         return ahead, wanted
 
     def _dense_gradients(self, server: int) -> tuple[list[torch.Tensor], list[int]]:
@@ -216,11 +243,12 @@ class ParameterClient:
             gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
         return self._flats[server].pack(gradients), untouched
 
-    def _fetch(self, server: int, table: str, rows: np.ndarray) -> Callable[[], torch.Tensor]:
-        return self._servers[server].send(call_of(ParameterService.lookup, self._key, table, rows))
+    def _fetch(self, server: int, request: RowRequest) -> Callable[[], torch.Tensor]:
+        return self._servers[server].send(call_of(ParameterService.lookup, self._key, request))
 
     def _receive(self, values: dict[int, ShardValues], ahead: list[Lookup]) -> None:
         for number, fresh in values.items():
+            self.overflow = self.overflow or fresh.overflow
             if parameters := self._dense[number]:
                 flats = [flat.to(parameters[0].device) for flat in fresh.dense]
                 with torch.no_grad():

@@ -12,12 +12,13 @@ from torchest.core.errors import ModelFnError
 from torchest.core.model_fn import FETCHED
 from torchest.core.torch_internals import OUR_FORWARD, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
+from torchest.distribute.parameter_server.server.parameter_shard import RowRequest
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin, fit
 from torchest.nn.embedding import check_ids
 from torchest.nn.row_access import UsedRows
 
 _Rows = tuple[np.ndarray, torch.Tensor]  # ids, and a row of values for each
-Fetch = Callable[[int, str, np.ndarray], Callable[[], torch.Tensor]]
+Fetch = Callable[[int, RowRequest], Callable[[], torch.Tensor]]
 
 
 class RemoteTable:
@@ -35,7 +36,8 @@ class RemoteTable:
         modules: Sequence[nn.Module],
         fetch: Fetch,
     ) -> None:
-        self.name, self.lookahead = placed.name, Lookahead(placed.shape[0])
+        self.name = placed.name
+        self.lookahead = Lookahead(functools.partial(Lookup.within, placed.shape[0]))
         self._placed, self._fetch = placed, fetch
         self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
         self._weight = modules[0].get_parameter("weight")
@@ -82,6 +84,10 @@ class RemoteTable:
         parts = np.split(ids, ids.searchsorted(self._starts[1:]))
         return [own - start for own, start in zip(parts, self._starts, strict=True)]
 
+    def requests(self, ids: np.ndarray) -> list[RowRequest]:
+        """What to ask each server for, to get the rows of the sorted `ids`."""
+        return [RowRequest(self.name, own) for own in self.own_numbers(ids)]
+
     def by_server(self, ids: np.ndarray, values: torch.Tensor) -> list[_Rows]:
         """Each server's `own_numbers`, with its rows of `values`."""
         numbers = self.own_numbers(ids)
@@ -92,8 +98,8 @@ class RemoteTable:
 
     def read(self, ids: np.ndarray) -> torch.Tensor:
         """The rows of the sorted `ids`."""
-        wanted = enumerate(self.own_numbers(ids))
-        replies = [self._fetch(server, self.name, own) for server, own in wanted if len(own)]
+        wanted = enumerate(self.requests(ids))
+        replies = [self._fetch(server, request) for server, request in wanted if len(request.rows)]
         parts = [reply() for reply in replies] or [self._weight.detach().cpu()]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

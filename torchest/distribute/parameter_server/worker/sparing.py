@@ -25,6 +25,7 @@ class Sparing:
             for name, optimizer in placement.optimizers.items()
             if any(tables.intersection(members) for members in optimizer.members)
         }
+        is_allowed &= not placement.dynamic_tables  # their rows age with every step
         is_allowed &= all(kind in _BY_ROW for kind in self._of_tables.values())
         self._servers = placement.servers
         self._bare = [n for n in range(self._servers) if is_allowed and not placement.dense_on(n)]
@@ -58,7 +59,7 @@ class Sparing:
             for server in self._bare
             if not (needs_first and server == 0)
             and not any(len(parts[server][0]) for parts in gradients.values())
-            and not any(len(numbers) for _, numbers in lookups[server])
+            and not any(len(request.rows) for request in lookups[server])
         )
         return spared[1:] if len(spared) == self._servers else spared
 

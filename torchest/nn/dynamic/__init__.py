@@ -1,0 +1,1 @@
+"""Embedding tables that are keyed by raw ids, and that grow and forget."""
