@@ -71,7 +71,11 @@ def wrong_arguments(loops, rng):
     columns = tuple(itertools.starmap(column, rng.choices(columns, k=len(columns) + 1)))
     length = twins.checksummed((number(4) % 2**64).to_bytes(8, "little"))
     text, starts, stops = words(2 * rows)
+    slots, ids = (np.array(rng.choices(range(60), k=rng.randrange(50))) for _ in range(2))
+    slots, ids = bytearray(slots.astype(np.uint32)), exact(ids.astype(np.int64).tobytes())
     calls = [
+        (loops.probe_ids, slots, exact(np.arange(rng.randrange(70)).tobytes()), ids),
+        (loops.place_ids, slots, ids, number(3) % 2**32),
         (loops.parse_examples, spans(records), columns, rng.random() < 0.5),
         (loops.bucket_text, tuple(bag() for _ in range(rng.randrange(3))), number(rows), 7),
         (loops.cell_marks, exact(bytes(rng.choices(b"a,\n", k=rng.randrange(200)))), ord(",")),

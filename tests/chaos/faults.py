@@ -221,6 +221,9 @@ def check_result(job, result, network):
     tally = torch.from_numpy(te.load_variable(job.model_dir, "tally.weight")).flatten()
     wrong = ((tally - 1).abs() > 1e-3).nonzero().flatten().tolist()
     assert not wrong, f"In {job.folder}, rows {wrong} were applied {tally[wrong]} times."
+    torch.testing.assert_close(
+        weights["by_id.weight"], torch.ones(len(tally) // 2, 1), rtol=0, atol=1e-3
+    )
     if job.strategy in (*EXACT, "min_replicas"):
         (calm := job.folder / "undisturbed").mkdir()
         again = dataclasses.replace(job, folder=calm, model_dir=str(calm / "run"), pause=0)

@@ -27,12 +27,16 @@ BATCH, SAVE_STEPS, EVAL_STEPS, SPARE_STEPS = 4, 10, 25, 35
 
 
 class Model(torch.nn.Module):
-    """`tally` has two rows for each row of the input, and two servers hold one of them each."""
+    """`tally` has two rows for each row of the input, and two servers hold one of them each.
+
+    `by_id` is a dynamic table that counts in the same way.
+    """
 
     def __init__(self, rows, is_exact):
         super().__init__()
         self.net, self.rows = toy.net(dropout=0.3 * is_exact), rows
         self.tally = te.distribute.Embedding(2 * rows, 1, initializer=torch.nn.init.zeros_)
+        self.by_id = te.distribute.DynamicEmbedding(1, initializer=torch.nn.init.zeros_)
         self.base = torch.nn.Parameter(torch.randn(2**16), requires_grad=False)  # a shared file
         self.register_buffer("mean", torch.zeros(4) if is_exact else None)
 
@@ -51,6 +55,7 @@ def model_fn(features, labels, mode, model):
     loss = F.cross_entropy(logits, labels)
     if mode == te.ModeKeys.TRAIN:  # each update adds 1 to the tally of each of its rows
         loss = loss - model.tally(torch.cat([features["id"], features["id"] + model.rows])).mean()
+        loss = loss - model.by_id(features["id"]).mean() / 2
     return te.EstimatorSpec(mode, loss=loss)
 
 
@@ -98,7 +103,7 @@ class Job:
             model=lambda: Model(self.steps * BATCH, self.strategy in EXACT),
             optimizer=lambda model: {
                 "net": torch.optim.Adagrad(model.net.parameters(), 0.05),
-                "tally": CountedSGD(model.tally.parameters(), 2 * BATCH),
+                "tally": CountedSGD([model.tally.weight, model.by_id.weight], 2 * BATCH),
             },
             train_distribute=strategy if "TF_CONFIG" in os.environ else None,
             save_checkpoints_steps=SAVE_STEPS,

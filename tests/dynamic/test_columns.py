@@ -145,7 +145,7 @@ def test_a_table_of_few_rows_is_exported_too(tmp_path, rows):
 
 
 def test_a_stored_export_of_format_3_gives_its_answers(tmp_path):
-    folder = Path(__file__).parent / "export_version_3"
+    folder = Path(__file__).parents[1] / "export/formats/version_3"
     model = te.export.load(shutil.copytree(folder, tmp_path / "export"))
     expected = json.loads((folder / "assets.extra/answers.json").read_text())
     np.testing.assert_allclose(model(FEATURES)["predictions"], expected, atol=1e-6)

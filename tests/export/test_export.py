@@ -204,8 +204,8 @@ def test_damage_and_a_newer_format_are_told_apart(trained, tmp_path):
     (path / "program.pt2").write_bytes((path / "program.pt2").read_bytes()[:-1])
     with pytest.raises(te.ExportError, match=r"damaged: program\.pt2"):
         te.export.load(path)
-    write_document(str(path / "signature.json"), "export", 3, {})
-    with pytest.raises(te.ExportError, match=r"version 3.*Upgrade"):
+    write_document(str(path / "signature.json"), "export", 4, {})
+    with pytest.raises(te.ExportError, match=r"version 4.*Upgrade"):
         te.export.load(path)
 
 

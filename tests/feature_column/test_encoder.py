@@ -163,8 +163,8 @@ def test_a_newer_or_damaged_encoder_file_is_refused(tmp_path):
     fc.FeatureEncoder(dense=[fc.numeric_column("x")]).save(tmp_path)
     path = tmp_path / "encoder.json"
     text = path.read_text()
-    path.write_text(json.dumps({**json.loads(text), "version": 3}))
-    with pytest.raises(ConfigError, match=r"version 3.*Upgrade torchest"):
+    path.write_text(json.dumps({**json.loads(text), "version": 4}))
+    with pytest.raises(ConfigError, match=r"version 4.*Upgrade torchest"):
         fc.FeatureEncoder.load(tmp_path)
     for damaged in text[:-9], text.replace('"shape"', '"shaep"'):
         path.write_text(damaged)

@@ -26,21 +26,21 @@ PIECE_BYTES = 2**22  # rows are written and read in pieces of about this size
 Stores = Mapping[str, KeyedRows]
 
 
-class Part(NamedTuple):
+class IdPart(NamedTuple):
     """Which of the ids a process holds: those whose `owners` among `total` is `number`."""
 
     number: int = 0
     total: int = 1
 
 
-WHOLE = Part()
+WHOLE = IdPart()
 
 
 class LinkKey(NamedTuple):
     """The name of one tensor of a link."""
 
     store: str
-    part: Part
+    part: IdPart
     link: int
     column: str
 
@@ -48,7 +48,7 @@ class LinkKey(NamedTuple):
     def parse(cls, name: str) -> "LinkKey":
         """The reverse of `str`."""
         store, part, link, column = name.rsplit("/", 3)
-        return cls(store, Part(*map(int, part.split("-of-"))), int(link), column)
+        return cls(store, IdPart(*map(int, part.split("-of-"))), int(link), column)
 
     def __str__(self) -> str:
         return f"{self.store}/{self.part.number}-of-{self.part.total}/{self.link}/{self.column}"

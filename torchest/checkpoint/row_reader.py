@@ -15,8 +15,8 @@ from torchest.checkpoint.row_links import (
     PIECE_BYTES,
     REMOVED,
     WHOLE,
+    IdPart,
     LinkKey,
-    Part,
     link_entries,
 )
 from torchest.checkpoint.snapshot import SavedState
@@ -55,7 +55,7 @@ class RowReader:
         return store
 
     def load(
-        self, stores: Mapping[str, KeyedRows], part: Part = WHOLE, slots: bool = False
+        self, stores: Mapping[str, KeyedRows], part: IdPart = WHOLE, slots: bool = False
     ) -> None:
         """Gives `stores` their `part` of the ids, in order, from however many parts were saved."""
         links = self._links(stores, part)
@@ -72,13 +72,13 @@ class RowReader:
         for link in links:
             self._replay_values(link, stores[link.store])
 
-    def _links(self, stores: Collection[str], part: Part) -> list[LinkKey]:
+    def _links(self, stores: Collection[str], part: IdPart) -> list[LinkKey]:
         """The ids of each link that may have any of `part`, in the order in which to read them."""
         links = [key for key in self._entries if key.column == IDS and key.store in stores]
         links = [key for key in links if key.part == part or key.part.total != part.total]
         return sorted(links, key=lambda key: (key.part, key.link))
 
-    def _replay_ids(self, link: LinkKey, store: KeyedRows, part: Part) -> None:
+    def _replay_ids(self, link: LinkKey, store: KeyedRows, part: IdPart) -> None:
         for _, ids in self._pieces(link._replace(column=REMOVED), store):
             store.remove((found := store.find(ids))[found >= 0])
         for _, ids in self._pieces(link, store):

@@ -15,8 +15,8 @@ from torchest.checkpoint.row_links import (
     REMOVED,
     SECTORS,
     WHOLE,
+    IdPart,
     LinkKey,
-    Part,
     Stores,
     link_entries,
     sectors_of,
@@ -32,7 +32,7 @@ _SCANNED_IDS = 2**17
 class RowWriter:
     """Saves `stores`, which hold `part` of their tables' ids."""
 
-    def __init__(self, stores: Stores, part: Part = WHOLE) -> None:
+    def __init__(self, stores: Stores, part: IdPart = WHOLE) -> None:
         self._stores, self._part = stores, part
         self._links: dict[int, Index] = {}
 

@@ -181,6 +181,7 @@ class TrainSection(Section):
     max_steps: Int | None = None
     epochs: Int | None = 1
     resume_input: bool | None = None
+    span: str | None = None
     hooks: list[Call] = Field(default_factory=list)
     saving_listeners: list[Call] = Field(default_factory=list)
 

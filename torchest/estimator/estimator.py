@@ -112,6 +112,7 @@ class Estimator:
         *,
         epochs: int | None = 1,
         resume_input: bool | None = None,
+        span: str | None = None,
     ) -> "Estimator":
         """Trains from the newest checkpoint until the first limit is reached. Returns self.
 
@@ -127,8 +128,10 @@ class Estimator:
             epochs: The most passes over the input for this call. None repeats it.
             resume_input: Whether to resume from the checkpoint's input position. By default it
                 resumes if the last call was interrupted, and otherwise starts a new pass.
+            span: A name for this call's data, such as its date. A span that has been trained is
+                not trained again, and one that was interrupted is finished before another begins.
         """
-        limits = TrainLimits(steps, max_steps, epochs, resume_input)
+        limits = TrainLimits(steps, max_steps, epochs, resume_input, span)
         if self.config.coordinator_mode is CoordinatorMode.STANDALONE_CLIENT:
             logger.warning("train() runs here. Only train_and_evaluate goes to the remote_cluster.")
         self._job_context.train(input_fn, limits, hooks, saving_listeners)

@@ -1,8 +1,8 @@
 """What a checkpoint records of the call of `train` that saved it."""
 
 import enum
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError
@@ -16,6 +16,7 @@ class TrainLimits:
     max_steps: int | None = None
     epochs: int | None = 1
     resume_input: bool | None = None
+    span: str | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.max_steps is not None:
@@ -26,6 +27,15 @@ class TrainLimits:
             raise ConfigTypeError(
                 f"resume_input must be True, False or None, but is {self.resume_input!r}."
             )
+        if self.span is not None and not (isinstance(self.span, str) and self.span.strip()):
+            raise ConfigError(f"span must be a name such as '2030-01-31', but is {self.span!r}.")
+
+
+class TrainedSpan(NamedTuple):
+    """The step at which a span's call ended, and the identity of its input, if that has one."""
+
+    last_step: int
+    data: str | None
 
 
 class Phase(enum.IntEnum):
@@ -54,6 +64,8 @@ class CallState:
         stopped: Whether a hook or a listener ended it.
         data: The identity of its input, if that has one.
         history_from: The step from which evaluations count toward early stopping.
+        span: The name of its data, if it or an earlier attempt at it was given one.
+        earlier_spans: Those of all calls before it.
     """
 
     id: str
@@ -68,6 +80,8 @@ class CallState:
     stopped: bool = False
     data: str | None = None
     history_from: int = 0
+    span: str | None = None
+    earlier_spans: dict[str, TrainedSpan] = field(default_factory=dict)
 
     def advance(self, phase: Phase) -> None:
         """Moves to `phase`, unless the call is past it."""
@@ -76,6 +90,12 @@ class CallState:
     def reads_other_data(self, data: str | None) -> bool:
         """Whether this call's input is known to differ from the one whose identity is `data`."""
         return None not in (data, self.data) and data != self.data
+
+    def spans_at(self, step: int) -> dict[str, TrainedSpan]:
+        """`earlier_spans`, and this call's own if it has trained anything by `step`."""
+        if self.span is None or step == self.first_step:
+            return dict(self.earlier_spans)
+        return {**self.earlier_spans, self.span: TrainedSpan(step, self.data)}
 
     def to_state(self) -> dict[str, Any]:
         """Plain values for a checkpoint."""
@@ -88,6 +108,8 @@ class CallState:
         """The reverse of `to_state`."""
         fields = {key: value for key, value in state.items() if key not in _STORED_PHASES}
         fields["limits"] = TrainLimits(**state["limits"])
+        spans = state.get("earlier_spans", {})
+        fields["earlier_spans"] = {name: TrainedSpan(*own) for name, own in spans.items()}
         fields["last_evaluated"] = fields.pop("reviewed")
         reached = (phase for key, phase in _STORED_PHASES.items() if state[key])
         return cls(**fields, phase=max(reached, default=Phase.TRAINING))

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchest.checkpoint.layout import Index
 from torchest.checkpoint.reading import Checkpoint
-from torchest.checkpoint.row_links import WHOLE, LinkKey, Part, as_sections, counts_store
+from torchest.checkpoint.row_links import WHOLE, IdPart, LinkKey, as_sections, counts_store
 from torchest.checkpoint.row_reader import RowReader
 from torchest.checkpoint.row_writer import RowWriter
 from torchest.checkpoint.snapshot import SavedState, Sections
@@ -20,7 +20,7 @@ from torchest.state.finite_check import FiniteCheck
 class SavedTables:
     """`tables`, by the names of their parameters. They hold `part` of the ids."""
 
-    def __init__(self, tables: Mapping[str, DynamicTable], part: Part = WHOLE) -> None:
+    def __init__(self, tables: Mapping[str, DynamicTable], part: IdPart = WHOLE) -> None:
         self._tables, self._part = tables, part
         self._stores: dict[str, KeyedRows] = {}
         for name, table in tables.items():

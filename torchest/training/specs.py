@@ -24,9 +24,11 @@ class TrainSpec:
         *,
         epochs: int | None = 1,
         resume_input: bool | None = None,
+        span: str | None = None,
     ) -> None:
         self.input_fn = InputFn(input_fn).given
         self.max_steps, self.epochs, self.resume_input = max_steps, epochs, resume_input
+        self.span = span
         self.hooks = instances("hooks", hooks, Hook)
         self.saving_listeners = instances(
             "saving_listeners", saving_listeners, CheckpointSaverListener
@@ -36,7 +38,7 @@ class TrainSpec:
 
 def limits_of(spec: TrainSpec) -> TrainLimits:
     """The limits of `spec`, checked."""
-    return TrainLimits(None, spec.max_steps, spec.epochs, spec.resume_input)
+    return TrainLimits(None, spec.max_steps, spec.epochs, spec.resume_input, spec.span)
 
 
 class EvalSpec:

@@ -28,7 +28,8 @@ class JobFinished(BaseException):
 def describe_job(task: Task, limits: TrainLimits) -> dict[str, Any]:
     """What tells one job in a `model_dir` from another."""
     trainers = [job for job in sorted(task.cluster.jobs) if job != "evaluator"]
-    return {**vars(limits), "cluster": [task.cluster.job_tasks(job) for job in trainers]}
+    given = {k: v for k, v in vars(limits).items() if k != "span" or v}  # as earlier notices were
+    return {**given, "cluster": [task.cluster.job_tasks(job) for job in trainers]}
 
 
 def mark_run_seen(token: str | None) -> None:

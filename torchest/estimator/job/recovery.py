@@ -29,6 +29,7 @@ from torchest.estimator.job.chief_monitor import (
     describe_job,
     mark_run_seen,
 )
+from torchest.estimator.job.finished_spans import finished_span, report_finished
 from torchest.estimator.job.model_dir_lock import lock_model_dir
 from torchest.estimator.run_config import (
     runtime_settings,
@@ -57,6 +58,10 @@ def run_with_recovery(job: TrainingJob, runtime: Runtime) -> Any:
         tracking(job.config, job.factories.params, trains=True),
         outages.waiting(job.config.timeout_secs),
     ):
+        if (span := finished_span(job.model_dir, job.limits.span)) and not span.is_last:
+            if job.config.is_chief:
+                report_finished(job, span)
+            return job.evaluator and job.evaluator.stored_result(span.trained.last_step)
         if not in_cluster and _is_trained(job) and _needs_no_writes(job):
             return _finished_result(job)  # it writes nothing, so it needs no lock
         job = dataclasses.replace(job, min_replicas=runtime.min_replicas_for(task))
@@ -201,6 +206,8 @@ def _describe(job: TrainingJob, task: Task) -> dict[str, Any]:
 
 
 def _is_trained(job: TrainingJob) -> bool:
+    if finished_span(job.model_dir, job.limits.span):
+        return True
     max_steps = job.limits.max_steps
     if max_steps is None:
         return False
@@ -226,9 +233,11 @@ def _finished_result(job: TrainingJob, owns_folder: bool = False) -> Any:
     if owns_folder:
         set_aside_later(job.model_dir, newest.step)
     if job.config.is_chief:
-        logger.info(
-            "Nothing to train: %s has reached max_steps=%s.", job.model_dir, job.limits.max_steps
-        )
+        if span := finished_span(job.model_dir, job.limits.span):
+            report_finished(job, span)
+        else:
+            message = "Nothing to train: %s has reached max_steps=%s."
+            logger.info(message, job.model_dir, job.limits.max_steps)
         warn_of_changes(newest, job.factories.params)
     if job.evaluator is None:
         return None

@@ -16,7 +16,7 @@ from torchest.core.errors import ConfigError
 from torchest.distribute.engine import EvalSchedule, StepPlan
 from torchest.estimator.run_config import RunConfig
 from torchest.estimator.train.changed_params import param_checksums
-from torchest.state.call_state import CallState, Phase, TrainLimits
+from torchest.state.call_state import CallState, Phase, TrainedSpan, TrainLimits
 from torchest.state.input_state import InputState
 
 
@@ -124,6 +124,7 @@ def plan_resume(
             )
     before = None if is_inherited else last
     start = decide_start(before, limits, before is not None and before.id in retried)
+    spans = _earlier_spans(last, limits, step, is_inherited) if last else {}
     if start is Start.NEW_PASS:
         position = InputState(position.epoch + position.is_mid_pass)
     position.insisted = limits.resume_input is True
@@ -138,6 +139,8 @@ def plan_resume(
         first_step=step,
         first_epoch=position.epoch,
         last_evaluated=step,
+        span=limits.span,
+        earlier_spans=spans,
     )
     if before is not None and start is Start.RESUME:
         call = replace(
@@ -148,6 +151,8 @@ def plan_resume(
             first_epoch=before.first_epoch,
             last_evaluated=before.last_evaluated,
             phase=min(before.phase, Phase.STOPPING),
+            span=limits.span or before.span,
+            earlier_spans=before.earlier_spans,
         )
     epochs = limits.epochs
     plan = StepPlan(
@@ -160,3 +165,27 @@ def plan_resume(
         evaluations,
     )
     return ResumePlan(start, call, before, position, plan, saved)
+
+
+def _earlier_spans(
+    last: CallState, limits: TrainLimits, step: int, is_inherited: bool
+) -> dict[str, TrainedSpan]:
+    """The spans before a new call that follows `last`. Refuses to mix two, or to repeat one."""
+    spans, is_unfinished = last.spans_at(step), last.phase < Phase.ENDED
+    if limits.span is None:
+        return spans
+    if limits.span == last.span and is_unfinished and not is_inherited:
+        return last.earlier_spans
+    if limits.span in spans:
+        raise ConfigError(
+            f"The model has been trained on the span {limits.span!r} already, by step "
+            f"{spans[limits.span].last_step}. Give the name of the new data."
+        )
+    adopts = limits.resume_input and last.span is None
+    if is_unfinished and limits.resume_input is not False and not adopts:
+        what = "A call without a span" if last.span is None else f"The span {last.span!r}"
+        raise ConfigError(
+            f"{what} was interrupted at step {step}, so {limits.span!r} cannot begin. Run that "
+            "again first, or pass resume_input=False to leave the rest of it untrained."
+        )
+    return spans

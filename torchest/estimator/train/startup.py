@@ -25,7 +25,7 @@ from torchest.estimator.train.changed_params import param_checksums, warn_of_cha
 from torchest.estimator.train.restart_limit import count_start
 from torchest.estimator.train.resume import ResumePlan, plan_resume
 from torchest.estimator.train.training_job import TrainingJob
-from torchest.state.call_state import Phase, TrainLimits
+from torchest.state.call_state import CallState, Phase, TrainLimits
 from torchest.state.hook_state import HookState
 from torchest.step.step_options import StepOptions
 
@@ -38,6 +38,10 @@ _NO_EPOCHS = (
 _OTHER_DATA = (
     "The last call was interrupted after %d epoch(s) of other data, and this one trains only the "
     "epochs that were left. To train all of them, pass resume_input=False."
+)
+_REPEATED_DATA = (
+    "The span %r seems to have the same data as %r, which is now trained on again. Check that the "
+    "input names each span's own files."
 )
 
 
@@ -56,6 +60,8 @@ def start_call(
         raise ConfigError(_NO_EPOCHS)
     resume = _adapt_to_data(resume, inputs, job, config, replica)
     resume.record_data(inputs.identity, job.evaluator is not None)
+    if config.is_chief:
+        _warn_of_repeated_data(resume.call)
     setup = _build_state(job, config, resume, module, inputs)
     state = setup.state
     if resume.saved is not None:
@@ -131,6 +137,12 @@ def _build_state(
         },
         synchronous_hooks=[type(h).__name__ for h in job.hooks if h.needs_synchronous_steps],
     )
+
+
+def _warn_of_repeated_data(call: CallState) -> None:
+    alike = [name for name, own in call.earlier_spans.items() if own.data == call.data]
+    if alike and call.span and call.data:
+        logger.warning(_REPEATED_DATA, call.span, alike[-1])
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -44,6 +44,9 @@ class EvalCallback(Protocol):
     def result(self) -> Any:
         """What the job returns, after the final call."""
 
+    def stored_result(self, step: int) -> Any:
+        """What the job returned when it ended at `step`."""
+
     def is_pinned(self, step: int) -> bool:
         """Whether the checkpoint of `step` is still needed."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchest.checkpoint.row_links import PIECE_BYTES, Part, counts_store
+from torchest.checkpoint.row_links import PIECE_BYTES, IdPart, counts_store
 from torchest.checkpoint.row_reader import RowReader
 from torchest.core import nest
 from torchest.core.errors import CheckpointError, ConfigError
@@ -34,7 +34,7 @@ class FromDynamic:
 
     def __call__(self, table: DynamicTable, number: int, parts: int) -> None:
         stores = {self.key: table.rows, counts_store(self.key): table.counts}
-        RowReader(self.source.checkpoint).load(stores, Part(number, parts))
+        RowReader(self.source.checkpoint).load(stores, IdPart(number, parts))
         table.after_load(self.source.checkpoint.step)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.evaluation import EvalTarget
+from torchest.training.eval_results import EvalRecord
 from torchest.training.evaluation.checkpoint_evaluator import CheckpointEvaluator
 from torchest.training.specs import EvalSpec, EvalSpecs, leading_spec, listed_specs
 
@@ -46,3 +47,9 @@ class EvalSets:
             return self.leading.result()
         results = {own.spec.name: own.result() for own in self}
         return results if all(results.values()) else None
+
+    def stored_result(self, step: int) -> Any:
+        """Like `result`, for an earlier `step`. A set that was not evaluated has only the step."""
+        for own in self:
+            own.last = own.store.read(step) or EvalRecord(step, "", {"global_step": step})
+        return self.result()

@@ -23,6 +23,7 @@ from torchest.distribute.strategy import OneDeviceStrategy, runtime_of
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
 from torchest.estimator.job.chief_monitor import ChiefMonitor, JobFinished, mark_run_seen
+from torchest.estimator.job.finished_spans import finished_span
 from torchest.estimator.run_config import (
     environment_of,
     runtime_settings,
@@ -56,6 +57,8 @@ def run_evaluator(
     `should_continue` gets each result, starting with None, and may end this sooner. Unless the
     evaluator is `required`, the chief does not wait for it, and it never gives up on the chief.
     """
+    if (span := finished_span(estimator.model_dir, limits.span)) and not span.is_last:
+        return EvalSets(estimator, specs).stored_result(span.trained.last_step)
     config = estimator.config
     task, node = task_of(config), environment_of(config).node
     settings = dataclasses.replace(runtime_settings(config), task=node)
@@ -96,7 +99,9 @@ class _EvaluatorTask:
         heartbeat: HeartbeatWriter,
         required: bool,
     ) -> None:
-        self._estimator, self._limits = estimator, limits
+        span = finished_span(estimator.model_dir, limits.span)
+        self._max_steps = span.trained.last_step if span else limits.max_steps
+        self._estimator = estimator
         self._model_dir, self._watch, self._heartbeat = estimator.model_dir, watch, heartbeat
         self._sets = sets = EvalSets(estimator, specs)
         self._skips_none = any(own.skips_none for own in sets)
@@ -154,7 +159,7 @@ class _EvaluatorTask:
             return None, over.result
 
     def _check_over(self) -> None:
-        status, limit = self._watch.status(), self._limits.max_steps
+        status, limit = self._watch.status(), self._max_steps
         newest = self._kept_steps()[-1:]
         at_limit = limit is not None and newest and newest[0] >= limit
         is_last = at_limit or [self._last] == newest or (status and [status.step] == newest)
@@ -175,7 +180,7 @@ class _EvaluatorTask:
         status = self._watch.status()
         if status is not None and status.takes_over and self._required:
             return None
-        last, limit = status.step if status else self._last, self._limits.max_steps
+        last, limit = status.step if status else self._last, self._max_steps
         steps = [step for step in self._kept_steps() if step or step == last]
         if steps and limit is not None and steps[-1] >= limit:
             last = steps[-1]  # no need to wait for the chief to say so

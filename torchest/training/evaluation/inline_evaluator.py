@@ -98,6 +98,10 @@ class InlineEvaluator:
 
         context_of(self._estimator).with_target(None, review, alone=True)
 
+    def stored_result(self, step: int) -> Any:
+        """See `EvalCallback`."""
+        return self._sets.stored_result(step)
+
     def is_pinned(self, step: int) -> bool:
         """Whether the evaluator is busy with the checkpoint of `step`, or is yet to get to it."""
         if self._evaluator is None:

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchest.checkpoint.reading import Checkpoint
-from torchest.checkpoint.row_links import Part
+from torchest.checkpoint.row_links import IdPart
 from torchest.data.source import Partition
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.nn.dynamic.dynamic_table import DynamicTable, IdGradients, TableSpec
@@ -46,7 +46,7 @@ class DynamicShard:
     def __init__(
         self, placement: Placement, server: int, start: DynamicStart, checkpoint: Checkpoint | None
     ) -> None:
-        part = Part(server, placement.servers)
+        part = IdPart(server, placement.servers)
         self.tables: dict[str, DynamicTable] = {}
         for placed in placement.dynamic_tables:
             weight = torch.empty(placed.shape, dtype=placed.dtype)
@@ -90,7 +90,7 @@ class DynamicShard:
         self.overflow = self.overflow or self._guard.overflow()
 
 
-def _share_of(spec: TableSpec, part: Part) -> TableSpec:
+def _share_of(spec: TableSpec, part: IdPart) -> TableSpec:
     if spec.max_rows is None:
         return spec
     start, stop = Partition(*part).bounds(spec.max_rows)
