@@ -13,7 +13,7 @@ import torchest as te
 from benchmarks.sides.table import Times
 
 WIDTH, BATCH, IDS_PER_ROW = 16, 512, 26
-FILL_BATCH, TIMED_STEPS = 2**11, 400  # while it fills, a row has `IDS_PER_ROW` new ids
+TIMED_STEPS = 400
 SPREAD = 0x5851F42D4C957F2D  # odd, so that ids stay distinct when they wrap around
 
 
@@ -40,8 +40,8 @@ def task(folder, ids, is_dynamic, fills):
     spread = SPREAD if is_dynamic else 1
 
     def batches():
-        for first in range(0, ids, size := FILL_BATCH * IDS_PER_ROW) if fills else ():
-            yield _labelled((torch.arange(first, first + size) % ids * spread).view(FILL_BATCH, -1))
+        for first in range(0, ids, size := BATCH * IDS_PER_ROW) if fills else ():
+            yield _labelled((torch.arange(first, first + size) % ids * spread).view(BATCH, -1))
         for _ in range(0 if fills else TIMED_STEPS):
             yield _labelled(torch.randint(ids, (BATCH, IDS_PER_ROW)) * spread)
 

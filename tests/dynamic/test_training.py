@@ -120,6 +120,23 @@ def test_evaluation_and_prediction_make_no_rows_and_read_zeros(tmp_path):
     assert [row["y"] for row in estimator.predict([new])] == [state["out.bias"].item()] * 2
 
 
+def test_a_table_that_a_hook_puts_back_after_the_last_evaluation_is_saved(tmp_path):
+    class PutBack(te.Hook):
+        kept = None
+
+        def after_evaluate(self, run, metrics):
+            if run.global_step == 13 and self.kept:
+                run.model.table.load_state_dict(self.kept)
+                self.kept = {}
+            elif self.kept is None:
+                self.kept = run.model.table.state_dict()
+
+    estimator, spec = jobs.estimator(tmp_path), te.EvalSpec(jobs.batches, every_n_steps=5)
+    te.train_and_evaluate(estimator, te.TrainSpec(jobs.batches, 13, [PutBack()]), spec)
+    early = estimator.load_model(tmp_path / "model.ckpt-5").state_dict()
+    assert torch.equal(toy.weights(estimator)["table.weight"], early["table.weight"])
+
+
 def test_a_frozen_table_neither_grows_nor_forgets(tmp_path):
     freeze = toy.At(5, lambda run: run.model.table.requires_grad_(False))
     early = toy.weights(jobs.estimator(tmp_path / "a").train(jobs.batches, steps=5))

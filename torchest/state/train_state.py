@@ -14,7 +14,7 @@ from torchest.cluster.collectives.group import Group
 from torchest.core import nest
 from torchest.core.checksums import batch_checksum, tensor_checksums
 from torchest.nn.descriptions import COLUMNS, column_rows
-from torchest.nn.dynamic.dynamic_embedding import fixed_state
+from torchest.nn.dynamic.dynamic_embedding import dynamic_tables, fixed_state
 from torchest.optim.lr_schedulers import LRSchedulers
 from torchest.optim.modes import evaluation_weights, with_modes
 from torchest.state.averages import Averages
@@ -132,8 +132,9 @@ class TrainState:
         return found | {f"the state of the hook {key.removesuffix('#1')}": n for key, n in hooks}
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """All tensors of the model and of the optimizers."""
+        """All tensors of the model and of the optimizers. A count stands for a dynamic table."""
         found = dict(fixed_state(self.model))
+        found |= {k: torch.tensor(own.table.loads) for k, own in dynamic_tables(self.model).items()}
         for name, optimizer in self.optimizers.items():
             found.update(nest.named_leaves(optimizer.state_dict()["state"], name))
         return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}

@@ -1,6 +1,8 @@
 """`Server`: a task's endpoint on its cluster port."""
 
 import contextlib
+import ctypes
+import platform
 import signal
 import threading
 import time
@@ -35,6 +37,7 @@ from torchest.distribute.replica import RuntimeSettings, take_resources
 _INFORM_SECS = 1.0  # a failed job's servers stay this long: two heartbeats, to tell the workers why
 _LAST_REPLY_SECS = 0.05  # for the reply to `close` to leave
 _SIGNALLED_SECS = 25.0  # torchrun kills its workers 30 s after its signal
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 _host: list[ServiceHost] = []
 
@@ -46,9 +49,16 @@ def open_endpoint(task: Task, transport: Transport, timeouts: Timeouts) -> Servi
             services = [lambda _: ExecutorService(task, transport, timeouts)]
             _host.append(ServiceHost(task.name, services))
         else:
+            _share_one_heap()
             _host.append(ServiceHost(task.name, [ParameterService, JobService]))
     directory.publish(task, transport, _host[0].answer, timeouts)
     return _host[0]
+
+
+def _share_one_heap() -> None:
+    """By default glibc gives each thread a heap, and each keeps what its largest call needed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def serve_one_job(

@@ -80,7 +80,7 @@ class _Staged:
     rows: np.ndarray  # -1 for those that this step makes
     trained: np.ndarray | slice  # the places of those that have a gradient
     waiting: np.ndarray  # a mask of `gradients`
-    traits: Traits = field(default_factory=lambda: Traits({}, True))
+    traits: Traits = field(default_factory=lambda: Traits({}))
 
 
 class DynamicTable:
@@ -92,10 +92,11 @@ class DynamicTable:
         rows: The embeddings, with a column for each of the optimizer's slots.
         counts: How often each id without a row has been trained on.
         step: The last step that is complete.
+        loads: How often its contents have been replaced.
     """
 
     def __init__(self, spec: TableSpec, weight: torch.Tensor) -> None:
-        self.spec, self.weight, self.step = spec, weight, 0
+        self.spec, self.weight, self.step, self.loads = spec, weight, 0, 0
         self.name = "a DynamicEmbedding"
         self.rows = KeyedRows(weight)
         self.counts = KeyedRows(torch.empty(0, dtype=torch.int64, device="cpu"))
@@ -158,13 +159,14 @@ class DynamicTable:
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Gives `optimizer` its state for the staged rows."""
-        if self.weight.grad is None:
+        if (staged := self._staged) is None or self.weight.grad is None:
             self.unstage()
-        if (staged := self._staged) is None:
             return
         staged.traits = self.traits(optimizer)
         if not staged.traits.is_lazy:
             self._stage_all_rows(staged)
+        elif staged.traits.takes_dense:
+            self.weight.grad = _dense(self.weight.grad)
         state, is_new = optimizer.state.get(self.weight, {}), torch.from_numpy(staged.rows < 0)
         for name, (initial, is_sparse) in staged.traits.slots.items():
             if name not in state or SLOT + name not in self.rows.columns:
@@ -207,7 +209,7 @@ class DynamicTable:
     def after_load(self, step: int) -> None:
         """Call it when `rows` and `counts` have been filled, as they were after `step`."""
         self.unstage()
-        self.step = step
+        self.step, self.loads = step, self.loads + 1
         for evictor in self._evictors:
             evictor.forget()
 
@@ -276,6 +278,15 @@ def _take(column: GrowingArray, rows: np.ndarray) -> torch.Tensor:
     if len(column.bits):
         return column.take(rows)
     return torch.empty(len(rows), *column.bits.shape[1:], dtype=column.dtype, device="cpu")
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    is_whole = gradient.is_sparse and gradient.is_coalesced()
+    return (
+        gradient.values()
+        if is_whole and gradient.values().shape == gradient.shape
+        else gradient.to_dense()
+    )
 
 
 def _no_rows(like: torch.Tensor) -> torch.Tensor:

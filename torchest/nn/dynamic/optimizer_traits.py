@@ -22,10 +22,17 @@ class Slot(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """An optimizer's `slots` by name, and whether a step involves only rows with a gradient."""
+    """What an optimizer does with a table.
+
+    Attributes:
+        slots: Its state for each row, by name.
+        is_lazy: Whether a step involves only the rows that have a gradient.
+        takes_dense: Whether it treats those alike if their gradient is dense, which is quicker.
+    """
 
     slots: dict[str, Slot]
-    is_lazy: bool
+    is_lazy: bool = True
+    takes_dense: bool = False
 
 
 def traits_of(
@@ -48,21 +55,37 @@ def traits_of(
         and torch.allclose(alone[name].to_dense(), value.to_dense()[:2])
         for name, value in second.items()
     )
-    return Traits(slots, is_lazy)
+    return Traits(slots, is_lazy, is_lazy and _takes_dense(optimizer, group, dtype))
+
+
+def _takes_dense(optimizer: Optimizer, group: dict[str, Any], dtype: torch.dtype) -> bool:
+    gradients = [torch.tensor([[0.0, 1, -2], [3, 0.5, 0]], dtype=dtype)] * 2
+    sparse = _steps(optimizer, group, [gradient.to_sparse(1) for gradient in gradients])[-1]
+    try:
+        dense = _steps(optimizer, group, gradients)[-1]
+        return all(torch.allclose(dense[name], value) for name, value in sparse.items())
+    except Exception:  # as SparseAdam raises
+        return False
 
 
 def _trial(
     optimizer: Optimizer, group: dict[str, Any], dtype: torch.dtype, rows: int
 ) -> list[dict[str, torch.Tensor]]:
     """The weight, as "", and the slots: after a step on row 0, and after one on row 1."""
-    weight = torch.arange(1, 3 * rows + 1, dtype=dtype).view(rows, 3).clone().requires_grad_()
+    gradients = torch.eye(2, rows, dtype=dtype)[:, :, None].expand(2, rows, 3)
+    return _steps(optimizer, group, [gradient.to_sparse(1) for gradient in gradients])
+
+
+def _steps(
+    optimizer: Optimizer, group: dict[str, Any], gradients: list[torch.Tensor]
+) -> list[dict[str, torch.Tensor]]:
+    like = gradients[0]
+    weight = (torch.arange(like.numel()).view(like.shape) + 1).to(like.dtype).requires_grad_()
     settings = {key: value for key, value in group.items() if key != "param_names"}
     settings |= {"params": [weight], "lr": 0.5}  # a schedule may hold the real rate at 0
     copy, states = build_optimizer(type(optimizer), optimizer.defaults, [settings]), []
-    for row in range(2):
-        gradient = torch.zeros_like(weight)
-        gradient[row] = 1
-        weight.grad = gradient.to_sparse(1)
+    for gradient in gradients:
+        weight.grad = gradient.clone()
         copy.step()
         found = {"": weight, **copy.state.get(weight, {})}
         states.append({k: v.detach().clone() for k, v in found.items() if getattr(v, "ndim", 0)})
