@@ -65,7 +65,12 @@ PUBLIC = {
         categorical_column_with_vocabulary_file categorical_column_with_vocabulary_list
         classifier_parse_example_spec crossed_column embedding_column indicator_column
         make_parse_example_spec numeric_column regressor_parse_example_spec shared_embeddings
-        weighted_categorical_column
+        weighted_categorical_column SequenceFeatures sequence_numeric_column
+        sequence_categorical_column_with_dynamic_ids
+        sequence_categorical_column_with_hash_bucket
+        sequence_categorical_column_with_identity
+        sequence_categorical_column_with_vocabulary_file
+        sequence_categorical_column_with_vocabulary_list
     """,
     "torchest.learn": """
         BaseMonitor EveryN Experiment ValidationMonitor clear_summary_writers evaluate

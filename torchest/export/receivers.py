@@ -17,6 +17,8 @@ from torchest.export.inputs import coerce_features, count_rows
 from torchest.export.signature import BARE_INPUT, TEXT, Input
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.raw import as_column, read_cells
+from torchest.feature_column.raw_sequences import without_steps
+from torchest.feature_column.sequence_features import step_sizes
 
 EXAMPLE_ROWS = 3  # torch.export takes an axis of size 1 to be fixed
 _EXAMPLE_LENGTH = 5
@@ -85,13 +87,15 @@ def resolve_receiver(receiver_fn: ReceiverFn | None, model: torch.nn.Module) -> 
     """Calls `receiver_fn`. Without one, the inputs are those that the model's columns read."""
     spec = FeatureEncoder.of(model).feature_spec
     if receiver_fn is None and spec:
-        return _from_spec(spec, parses=False)
+        return _with_whole_steps(_from_spec(spec, parses=False), model)
     receiver = receiver_fn() if callable(receiver_fn) else None
     if not isinstance(receiver, Receiver):
         raise ConfigError(
             "serving_input_receiver_fn must say what the export takes; only feature columns can do "
             "without one. Pass te.export.build_raw_serving_input_receiver_fn(example_features)."
         )
+    if receiver.parse_spec:
+        return _with_whole_steps(receiver, model)
     # Floats from Python lists are float32, unless a column reads them in a wider type.
     wide = {
         name: replace(given, dtype="float64")
@@ -112,7 +116,7 @@ def _infer_input(name: str, value: Any, axes: Iterable[int] | int) -> Input:
     if isinstance(value, torch.Tensor) and not value.is_sparse:
         dtype, shape = dtype_name(value.dtype), list[int | None](value.shape[1:])
     else:
-        cells = read_cells(value, f"Feature {name!r}")
+        cells = read_cells(without_steps(value), f"Feature {name!r}")
         dtype = {"text": "str", "integers": "int64", "floats": "float32"}[cells.kind]
         if cells.ragged:
             return Input(dtype, ragged=True)
@@ -144,6 +148,16 @@ def _from_spec(spec: Spec, parses: bool) -> Receiver:
         {name: _dummy_rows(wanted) for name, wanted in inputs.items()}, inputs
     )
     return Receiver(inputs, example, parse_spec=spec if parses else None)
+
+
+def _with_whole_steps(receiver: Receiver, model: torch.nn.Module) -> Receiver:
+    """Gives a made-up example equally many steps in sequences of any shape."""
+    filled = {
+        name: [row * size for row in receiver.example[name]]
+        for name, size in step_sizes(model).items()
+        if name in receiver.inputs and receiver.inputs[name].ragged
+    }
+    return replace(receiver, example=receiver.example | filled)
 
 
 def _dummy_rows(spec: Input) -> list[Any]:

@@ -22,6 +22,7 @@ from torchest.export.receivers import Receiver
 from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.blocks import TYPES
+from torchest.feature_column.sequence_features import step_leaves
 from torchest.feature_column.vocabulary import VocabularyIds
 from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 
@@ -36,7 +37,8 @@ _PACKED_ADVICE = (
 )
 _RNN_ADVICE = (
     "If an RNN, LSTM or GRU runs along that axis, torch.export needs it to have a fixed length: "
-    "leave it out of dynamic_axes, and pad to that length. "
+    "leave it out of dynamic_axes, and pad to that length. For sequence columns, give a raw "
+    "receiver an example that is padded into arrays. "
 )
 
 
@@ -82,6 +84,11 @@ def trace(
     }
     axes = tuple(_dynamic_axes(name, tensor, receiver) for name, tensor in tensors.items())
     dynamic = torch.export.Dim.DYNAMIC
+    for name, keys in step_leaves(module.model).items():
+        if any(own.ragged or None in own.shape for own in (receiver.inputs[k] for k in keys)):
+            rows, steps, *rest = tensors[name].shape  # an axis of size 1 would count as fixed
+            tensors[name] = tensors[name].new_zeros(rows, max(steps, 2), *rest)
+            axes[list(tensors).index(name)][1] = dynamic
     links = list(dynamic_tables(module.model).values())
     # An example is saved with the program, so it cannot be the table itself.
     tables = [

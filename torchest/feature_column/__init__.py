@@ -23,12 +23,22 @@ from torchest.feature_column.parsing import (
     make_parse_example_spec,
     regressor_parse_example_spec,
 )
+from torchest.feature_column.sequence_builders import (
+    sequence_categorical_column_with_dynamic_ids,
+    sequence_categorical_column_with_hash_bucket,
+    sequence_categorical_column_with_identity,
+    sequence_categorical_column_with_vocabulary_file,
+    sequence_categorical_column_with_vocabulary_list,
+    sequence_numeric_column,
+)
+from torchest.feature_column.sequence_features import SequenceFeatures
 
 __all__ = [
     "DenseFeatures",
     "FeatureColumn",
     "FeatureEncoder",
     "LinearModel",
+    "SequenceFeatures",
     "Standardize",
     "bucketized_column",
     "categorical_column_with_dynamic_ids",
@@ -43,6 +53,12 @@ __all__ = [
     "make_parse_example_spec",
     "numeric_column",
     "regressor_parse_example_spec",
+    "sequence_categorical_column_with_dynamic_ids",
+    "sequence_categorical_column_with_hash_bucket",
+    "sequence_categorical_column_with_identity",
+    "sequence_categorical_column_with_vocabulary_file",
+    "sequence_categorical_column_with_vocabulary_list",
+    "sequence_numeric_column",
     "shared_embeddings",
     "weighted_categorical_column",
 ]

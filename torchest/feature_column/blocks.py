@@ -146,8 +146,8 @@ class CategoricalBlock:
                     weights[span] = _weights(bag.combiner, own, kept[span])
                     if has_own:
                         ids[span][~kept[span]] = self.padding
-            arrays["weights"] = _widened(weights, 0)
-        arrays = {"ids": _widened(ids, self.padding), **arrays}
+            arrays["weights"] = widened(weights, 0)
+        arrays = {"ids": widened(ids, self.padding), **arrays}
         if self.apart:
             arrays["starts"] = np.full((len(ids), len(widths)), starts[:-1])
         if self.plain_keys:
@@ -215,7 +215,7 @@ class DynamicBlock:
         ids, present, given = self.column.ids(raw)
         weights = _weights(self.combiner, given, present.copy())
         arrays = {"ids": np.where(present, ids, 0), "weights": weights}
-        return {name: torch.from_numpy(_widened(array, 0)) for name, array in arrays.items()}
+        return {name: torch.from_numpy(widened(array, 0)) for name, array in arrays.items()}
 
 
 Block = NumericBlock | CategoricalBlock | DynamicBlock
@@ -243,6 +243,7 @@ def _weights(combiner: str, given: np.ndarray | None, kept: np.ndarray) -> np.nd
     return np.divide(weights, total, out=weights, where=kept)
 
 
-def _widened(array: np.ndarray, fill: int) -> np.ndarray:
+def widened(array: np.ndarray, fill: int) -> np.ndarray:
+    """`array`, padded so that an export does not take its width to be fixed."""
     short = _MIN_WIDTH - array.shape[1]
     return np.pad(array, [(0, 0), (0, short)], constant_values=fill) if short > 0 else array

@@ -15,6 +15,7 @@ from torchest.data.features import FixedLenFeature, as_dtype, dtype_name
 from torchest.feature_column import columns, hashing
 from torchest.feature_column.columns import CategoricalColumn, FeatureColumn
 from torchest.feature_column.feature_types import kind_of
+from torchest.feature_column.sequence_columns import is_sequence
 from torchest.feature_column.vocabulary import check_vocabulary, read_vocabulary
 from torchest.nn.dynamic.dynamic_embedding import check_policy
 
@@ -192,6 +193,7 @@ def crossed_column(
             raise ConfigError(f"A cross has no weights, so it cannot take {key.name!r}.")
         if not isinstance(key, str):
             _check_categorical("crossed_column", key)
+            _refuse_sequence("crossed_column", key)
             _refuse_dynamic(
                 "crossed_column", key, "Cross the raw feature: write its name as the key."
             )
@@ -205,6 +207,7 @@ def weighted_categorical_column(
 ) -> CategoricalColumn:
     """A categorical column whose values are weighted by the matching values of a feature."""
     _check_categorical("weighted_categorical_column", categorical_column)
+    _refuse_sequence("weighted_categorical_column", categorical_column)
     _check_key(weight_feature_key)
     name = _dtype(weight_feature_key, dtype, "integers", "floats")
     return columns.WeightedColumn(categorical_column, weight_feature_key, name)
@@ -257,7 +260,8 @@ def shared_embeddings(
 ) -> list[FeatureColumn]:
     """An `embedding_column` for each of several columns, all with the same vectors.
 
-    They go into one layer together. `shared_embedding_collection_name` names their table.
+    They go into one layer together. If some are sequences, that is a `SequenceFeatures`, and the
+    others are its `context_columns`. `shared_embedding_collection_name` names their table.
     """
     check_choice("combiner", combiner, COMBINERS)
     if not isinstance(categorical_columns, (list, tuple)) or not categorical_columns:
@@ -319,6 +323,14 @@ def _check_categorical(function: str, column: object) -> None:
         raise ConfigError(
             f"{function} takes a categorical column, but got {what}. Make one with "
             "bucketized_column, crossed_column or a categorical_column_with_* function."
+        )
+
+
+def _refuse_sequence(function: str, column: CategoricalColumn) -> None:
+    if is_sequence(column):
+        raise ConfigError(
+            f"{function} cannot take the sequence column {column.name!r}. Give that to "
+            "embedding_column, shared_embeddings or indicator_column."
         )
 
 

@@ -12,6 +12,7 @@ import torch
 from torchest.feature_column import columns
 from torchest.feature_column.feature_types import kind_of
 from torchest.feature_column.normalizers import sample_normalizer
+from torchest.feature_column.sequence_columns import SequenceColumn, SequenceNumericColumn
 
 
 def describe(column: columns.FeatureColumn) -> dict[str, Any]:
@@ -48,6 +49,12 @@ def describe(column: columns.FeatureColumn) -> dict[str, Any]:
                 "num_oov_buckets": column.num_oov_buckets,
                 "default_value": column.default_value,
             }
+        case SequenceColumn():
+            own = describe(column.categorical_column)
+            return own | {"kind": f"sequence of {own['kind']}"}
+        case SequenceNumericColumn():
+            own = {"kind": "sequence of numeric", "default_value": _numbers(column.padding)}
+            return describe(column.source_column) | own
         case columns.CrossedColumn():
             return _describe_cross(column)
         case columns.WeightedColumn() | columns.IndicatorColumn():

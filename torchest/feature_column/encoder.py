@@ -12,12 +12,14 @@ from torchest.core import files, flat
 from torchest.core.errors import ConfigError
 from torchest.data.features import DType, Feature, VarLenFeature
 from torchest.feature_column import serialization
-from torchest.feature_column.blocks import TYPES, Block, NumericBlock
+from torchest.feature_column.blocks import TYPES, NumericBlock
 from torchest.feature_column.columns import FeatureColumn, NumericColumn
 from torchest.feature_column.feature_layer import FeatureLayer
 from torchest.feature_column.feature_types import FeatureType
 from torchest.feature_column.normalizers import TracedNormalizer
 from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.sequence_blocks import AnyBlock
+from torchest.feature_column.sequence_layout import SequenceLayout
 from torchest.feature_column.table_layout import DenseLayout, LinearLayout, as_columns
 
 FILE_NAME = "encoder.json"
@@ -27,7 +29,7 @@ _DTYPES: dict[str, DType] = {"text": str, "integers": torch.int64, "floats": tor
 
 
 class FeatureEncoder:
-    """Turns raw features into the few tensors that `DenseFeatures` and `LinearModel` work on.
+    """Turns raw features into the few tensors that the layers of feature columns work on.
 
     Those layers do this themselves for each batch. An encoder does it ahead of them: once for a
     whole dataset, in `Dataset.map`, or in front of an exported model. Its tensors have rows on
@@ -38,6 +40,8 @@ class FeatureEncoder:
         linear: The columns of a `LinearModel`.
         sparse_combiner: That of the `LinearModel`.
         keep: Raw features to pass on even though a column reads them.
+        sequence: The columns of a `SequenceFeatures`.
+        context: Its `context_columns`.
     """
 
     def __init__(
@@ -47,22 +51,26 @@ class FeatureEncoder:
         linear: Iterable[FeatureColumn] = (),
         sparse_combiner: str = "sum",
         keep: Iterable[str] = (),
+        sequence: Iterable[FeatureColumn] = (),
+        context: Iterable[FeatureColumn] = (),
     ) -> None:
         self._keep = [keep] if isinstance(keep, str) else list(keep)
-        self._blocks: dict[str, Block] = {}
+        self._blocks: dict[str, AnyBlock] = {}
         self._specs: dict[str, Feature] = {}
         self._typed: set[str] = set()  # the features whose type matters to a column
         self._types: dict[str, FeatureType] = {}  # those that training saw for plain keys
         self._version = VERSION
         dense, linear = as_columns(dense), as_columns(linear)
-        blocks = DenseLayout(dense).blocks if dense else []
+        sequence, context = as_columns(sequence), as_columns(context)
+        blocks: list[AnyBlock] = [*DenseLayout(dense).blocks] if dense else []
         blocks += LinearLayout(linear, sparse_combiner).blocks if linear else []
+        blocks += SequenceLayout(sequence, context).blocks if sequence or context else []
         for block in blocks:
             self._add(serialization.key_of(block), block)
 
     @classmethod
     def of(cls, model: nn.Module, *, keep: Iterable[str] = ()) -> "FeatureEncoder":
-        """The encoder for every `DenseFeatures` and `LinearModel` in `model`.
+        """The encoder for every `DenseFeatures`, `LinearModel` and `SequenceFeatures` in `model`.
 
         It converts the raw keys of crosses to the types that the model was trained on.
         """
@@ -82,7 +90,7 @@ class FeatureEncoder:
             if known.kind == "text":  # a reader that guessed numbers would lose zeros and signs
                 self._typed.add(name)
 
-    def _add(self, key: str, block: Block) -> None:
+    def _add(self, key: str, block: AnyBlock) -> None:
         if self._blocks.setdefault(key, block) != block:
             raise ConfigError(
                 "Two layers have columns that differ only in their normalizer_fn, and the "

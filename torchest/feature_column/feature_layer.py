@@ -1,4 +1,4 @@
-"""What `DenseFeatures` and `LinearModel` share: getting a batch's encoded features, checked."""
+"""What the layers of columns share: getting a batch's encoded features, checked."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,6 @@ from torchest.core.errors import ConfigError, InputError
 from torchest.core.torch_internals import uncompiled
 from torchest.feature_column.blocks import (
     TYPES,
-    Block,
     CategoricalBlock,
     EncodedTensors,
     NumericBlock,
@@ -19,8 +18,11 @@ from torchest.feature_column.columns import FeatureColumn
 from torchest.feature_column.description import describe
 from torchest.feature_column.feature_types import TYPE_CODES, FeatureType, type_changed
 from torchest.feature_column.raw import RawBatch
+from torchest.feature_column.sequence_blocks import AnyBlock
 from torchest.feature_column.serialization import key_of
 from torchest.nn.descriptions import Described, Description
+
+_ALL = slice(None)
 
 
 class FeatureLayer(nn.Module, Described):
@@ -34,7 +36,7 @@ class FeatureLayer(nn.Module, Described):
     """
 
     def __init__(
-        self, columns: Sequence[FeatureColumn], blocks: Sequence[Block], **settings: Any
+        self, columns: Sequence[FeatureColumn], blocks: Sequence[AnyBlock], **settings: Any
     ) -> None:
         super().__init__()
         self.columns = columns
@@ -73,8 +75,8 @@ class FeatureLayer(nn.Module, Described):
     def _is_training(self) -> bool:
         return self.training or torch.is_grad_enabled()  # a frozen layer may be in eval mode
 
-    def encoded(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
-        """The leaves of each block, on the layer's device."""
+    def encoded(self, features: Mapping[str, Any], which: slice = _ALL) -> list[EncodedTensors]:
+        """The leaves of each of the blocks `which`, on the layer's device."""
         given = features.keys() if isinstance(features, Mapping) else set()
         naming = None
         for keys, names in self._namings:
@@ -82,10 +84,12 @@ class FeatureLayer(nn.Module, Described):
                 naming = names
                 break
         if naming and (not self._must_check_types() or uncompiled(self._types_match)(features)):
-            found = [{leaf: features[key] for leaf, key in names.items()} for names in naming]
+            found = [
+                {leaf: features[key] for leaf, key in names.items()} for names in naming[which]
+            ]
         else:
             # torch.compile traces callees even after it has fallen back to eager here.
-            found = uncompiled(self._encode)(features)
+            found = uncompiled(self._encode)(features, which)
         return [{name: self._place(leaf) for name, leaf in leaves.items()} for leaves in found]
 
     def _must_check_types(self) -> bool:
@@ -132,7 +136,7 @@ class FeatureLayer(nn.Module, Described):
         if self._is_training and len(self._types) < len(self._plain_keys):
             self.adopt_input_types(types)
 
-    def _encode(self, features: Mapping[str, Any]) -> list[EncodedTensors]:
+    def _encode(self, features: Mapping[str, Any], which: slice) -> list[EncodedTensors]:
         exporting = torch.compiler.is_exporting()
         if exporting and not all(isinstance(block, NumericBlock) for _, block in self.blocks):
             raise ConfigError(
@@ -140,9 +144,9 @@ class FeatureLayer(nn.Module, Described):
                 "encoded ones: te.feature_column.FeatureEncoder.of(model)(features)."
             )
         raw = RawBatch(features, self._types, self.training)
-        found = [block.encode(raw) for _, block in self.blocks]
+        found = [block.encode(raw) for _, block in self.blocks[which]]
         self._learn(raw.types)
-        for (_, block), leaves in zip(self.blocks, found, strict=True):
+        for (_, block), leaves in zip(self.blocks[which], found, strict=True):
             leaves.pop(TYPES, None)
             if isinstance(block, NumericBlock) and leaves["values"].is_cpu and not exporting:
                 refuse = self.refuses_non_finite and self.training
@@ -156,7 +160,7 @@ class FeatureLayer(nn.Module, Described):
         return leaf if in_place else leaf.to(like.device, dtype)
 
 
-def _naming(blocks: Sequence[tuple[str, Block]]) -> tuple[set[str], list[dict[str, str]]]:
+def _naming(blocks: Sequence[tuple[str, AnyBlock]]) -> tuple[set[str], list[dict[str, str]]]:
     """The keys of all encoded features, and for each block those keys by leaf."""
     names = [{leaf: f"{key}/{leaf}" for leaf in block.leaves} for key, block in blocks]
     return {key for own in names for key in own.values()}, names

@@ -1,28 +1,30 @@
 """The modules that turn features into a model's input, or straight into logits."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from torchest.core.checks import check_int
-from torchest.core.whole_graph import is_traced
 from torchest.feature_column.blocks import CategoricalBlock, DynamicBlock, NumericBlock
 from torchest.feature_column.columns import (
     EmbeddingColumn,
-    EmbeddingSpec,
     FeatureColumn,
-    dynamic_ids_of,
 )
 from torchest.feature_column.feature_layer import FeatureLayer
+from torchest.feature_column.lookups import (
+    initializer_of,
+    make_dynamic_table,
+    make_table,
+    sum_dynamic,
+    sum_rows,
+    table_name,
+)
 from torchest.feature_column.table_layout import DenseLayout, LinearLayout
 from torchest.nn.descriptions import RowRange
-from torchest.nn.dynamic.dynamic_embedding import DynamicEmbedding
-from torchest.nn.embedding import Embedding, EmbeddingBag
+from torchest.nn.embedding import EmbeddingBag
 
 
 class Rows(NamedTuple):
@@ -56,12 +58,12 @@ class DenseFeatures(FeatureLayer):
         self.out_features = sum(sum(source.widths.values()) for source in layout.sources)
         self.tables = nn.ModuleDict()
         for block, _, spec in layout.sources:
-            if spec is None or (name := _table_name(spec.name)) in self.tables:
+            if spec is None or (name := table_name(spec.name)) in self.tables:
                 continue
             if isinstance(block, CategoricalBlock):
-                self.tables[name] = _make_table(block, spec, sparse)
+                self.tables[name] = make_table(block.padding, spec, sparse)
             elif isinstance(block, DynamicBlock):
-                table = _make_dynamic_table(block, spec.dimension, _initializer(spec))
+                table = make_dynamic_table(block.column, spec.dimension, initializer_of(spec))
                 self.tables[name] = table.requires_grad_(spec.trainable)
         self._order, self._sizes = _concat_plan(layout)
 
@@ -77,8 +79,8 @@ class DenseFeatures(FeatureLayer):
             if isinstance(source.block, NumericBlock):
                 values = leaves["values"]
             elif (spec := source.vectors) is not None:
-                add_up: Any = _sum_dynamic if isinstance(source.block, DynamicBlock) else _sum_rows
-                values = add_up(self.tables[_table_name(spec.name)], spec.max_norm, **leaves)
+                add_up: Any = sum_dynamic if isinstance(source.block, DynamicBlock) else sum_rows
+                values = add_up(self.tables[table_name(spec.name)], spec.max_norm, **leaves)
             elif isinstance(source.block, CategoricalBlock):
                 values = self._count(source.block, **leaves)
             pieces.append(values.split_with_sizes(sizes, 1) if len(sizes) > 1 else (values,))
@@ -101,7 +103,7 @@ class DenseFeatures(FeatureLayer):
         found: dict[str, Rows] = {}
         for source in self.layout.sources:
             if source.vectors is not None and not isinstance(source.block, NumericBlock):
-                parameter = f"tables.{_table_name(source.vectors.name)}.weight"
+                parameter = f"tables.{table_name(source.vectors.name)}.weight"
                 found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
         return found
 
@@ -127,80 +129,11 @@ def _concat_plan(layout: DenseLayout) -> tuple[list[tuple[int, int]], list[list[
     return order, sizes
 
 
-def _table_name(name: str) -> str:
-    name = name.replace(".", "%2E")  # a dot would read as a submodule
-    return f"{name}_embedding" if hasattr(nn.ModuleDict, name) else name
-
-
 def _rows(parameter: str, block: CategoricalBlock | DynamicBlock) -> list[Rows]:
     if isinstance(block, DynamicBlock):
         return [Rows(parameter, slice(0, 0))]
     stops = (bag.first_row + bag.column.num_buckets for bag in block.bags)
     return [Rows(parameter, slice(b.first_row, s)) for b, s in zip(block.bags, stops, strict=True)]
-
-
-def _initializer(vectors: EmbeddingSpec) -> Any:
-    if vectors.initializer is not None:
-        return vectors.initializer
-    std = vectors.dimension**-0.5
-    return functools.partial(nn.init.trunc_normal_, std=std, a=-2 * std, b=2 * std)
-
-
-def _make_dynamic_table(block: DynamicBlock, width: int, initializer: Any) -> DynamicEmbedding:
-    column = dynamic_ids_of(block.column)
-    assert column is not None
-    return DynamicEmbedding(width, *column.policy, initializer)
-
-
-def _make_table(block: CategoricalBlock, vectors: EmbeddingSpec, sparse: bool) -> nn.Module:
-    initializer = _initializer(vectors)
-    if isinstance(initializer, torch.Tensor):
-        initializer = F.pad(initializer, (0, 0, 0, 1))
-    make: Callable[..., nn.Module] = Embedding
-    if vectors.max_norm is None:
-        make = functools.partial(EmbeddingBag, mode="sum")
-    shape = block.padding + 1, vectors.dimension
-    table = make(*shape, padding_idx=block.padding, initializer=initializer, sparse=sparse)
-    return table.requires_grad_(vectors.trainable)
-
-
-def _sum_rows(
-    table: nn.Module,
-    max_norm: float | None,
-    ids: torch.Tensor,
-    weights: torch.Tensor | None = None,
-    starts: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Looks up and sums the table rows of an encoded `CategoricalBlock`, for each column."""
-    if is_traced() and starts is None and max_norm is None:
-        return table(ids, None, weights)
-    # With 2-D ids, torch's own offsets would make an export fail for a batch of one row.
-    rows, width = ids.shape
-    offsets = torch.arange(rows, device=ids.device) * width
-    if starts is not None:
-        offsets = (offsets[:, None] + starts).flatten()
-    ids, weights = ids.flatten(), None if weights is None else weights.flatten()
-    if max_norm is None:
-        sums = table(ids, offsets, weights)
-    else:
-        found = _clipped(table(ids), max_norm)
-        each = torch.arange(ids.shape[0], device=ids.device)
-        sums = F.embedding_bag(each, found, offsets, mode="sum", per_sample_weights=weights)
-    return sums if starts is None else sums.reshape(rows, starts.shape[1] * sums.shape[1])
-
-
-def _sum_dynamic(
-    table: nn.Module, max_norm: float | None, ids: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """Looks up and sums the rows of an encoded `DynamicBlock`."""
-    found = table(ids, weights != 0)
-    found = found if max_norm is None else _clipped(found, max_norm)
-    return (found * weights.unsqueeze(-1)).sum(1)
-
-
-def _clipped(rows: torch.Tensor, max_norm: float) -> torch.Tensor:
-    lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-    return rows * (max_norm / lengths.clamp_min(max_norm))
 
 
 class LinearModel(FeatureLayer):
@@ -243,7 +176,7 @@ class LinearModel(FeatureLayer):
         if layout.dynamic:
             self.tables = nn.ModuleDict(
                 {
-                    _table_name(name): _make_dynamic_table(block, units, nn.init.zeros_)
+                    table_name(name): make_dynamic_table(block.column, units, nn.init.zeros_)
                     for name, block in self._dynamic.items()
                 }
             )
@@ -259,9 +192,9 @@ class LinearModel(FeatureLayer):
             output = torch.addmm(output, self.dense(features), self.kernel)
         encoded = iter(self.encoded(features) if self.blocks else ())
         if self.table is not None:
-            output = output + _sum_rows(self.table, None, **next(encoded))
+            output = output + sum_rows(self.table, None, **next(encoded))
         for table in self.tables.values() if self._dynamic else ():
-            output = output + _sum_dynamic(table, None, **next(encoded))
+            output = output + sum_dynamic(table, None, **next(encoded))
         return output
 
     def weight_rows(self) -> dict[str, Rows]:
@@ -272,7 +205,7 @@ class LinearModel(FeatureLayer):
             names = (column.name for column in self._bags.columns)
             found.update(zip(names, _rows("table.weight", self._bags), strict=True))
         for name, block in self._dynamic.items():
-            (found[name],) = _rows(f"tables.{_table_name(name)}.weight", block)
+            (found[name],) = _rows(f"tables.{table_name(name)}.weight", block)
         return dict(sorted(found.items()))
 
     def named_rows(self) -> dict[str, RowRange]:

@@ -89,7 +89,7 @@ class RawBatch:
             return value.to_dense()
         value = flat.to_objects(value)
         if hasattr(self.features[key], "to_numpy") and _holds_objects(value):
-            value = [np.nan if _is_missing(row) else row for row in value]
+            value = [np.nan if is_missing(row) else row for row in value]
         return read_numbers(value, f"Feature {key!r}")
 
     def equal_tensors(self, keys: Sequence[str]) -> list[torch.Tensor] | None:
@@ -289,7 +289,7 @@ def _sparse_rows(tensor: torch.Tensor) -> list[Any]:
 
 def _read_ragged(rows: Any, what: str) -> PaddedValues:
     listed = np.fromiter((isinstance(row, ROW_TYPES) for row in rows), bool, len(rows))
-    rows = [row if type(row) is list else _as_list(row) for row in rows]
+    rows = [row if type(row) is list else as_list(row) for row in rows]
     items = list(itertools.chain.from_iterable(rows))
     joined, given = _read_items(items, set(map(type, items)), what)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -304,15 +304,17 @@ def _padding(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.full(shape, "" if np.dtype(dtype).kind == "O" else 0, dtype)
 
 
-def _as_list(row: Any) -> list[Any]:
+def as_list(row: Any) -> list[Any]:
+    """The values of a row, which may be a list, an array, one value or a missing one."""
     if isinstance(row, (np.ndarray, torch.Tensor)):
         return row.reshape(-1).tolist()
     if isinstance(row, (list, tuple)):
         return list(row)
-    return [] if _is_missing(row) else [row]
+    return [] if is_missing(row) else [row]
 
 
-def _is_missing(item: Any) -> bool:
+def is_missing(item: Any) -> bool:
+    """Whether a Python object stands for no value."""
     if isinstance(item, (float, np.floating)):
         return item != item
     return item is None or type(item).__name__ == "NAType"  # pandas.NA, without importing pandas
@@ -323,7 +325,7 @@ def _read_items(items: Any, types: set[type], what: str) -> tuple[np.ndarray, np
     if types <= {str}:
         return nest.object_array(items), present
     if types != {int}:
-        present = ~np.fromiter(map(_is_missing, items), bool, len(items))
+        present = ~np.fromiter(map(is_missing, items), bool, len(items))
         items = list(itertools.compress(items, present))
         types = set(map(type, items))
 

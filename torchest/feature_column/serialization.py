@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from torchest.feature_column import blocks, columns
+from torchest.feature_column import blocks, columns, sequence_blocks, sequence_columns
 from torchest.feature_column.normalizers import Standardize, TracedNormalizer, sample_normalizer
 
 # These names and the fields of these classes are the stored format.
@@ -15,6 +15,10 @@ _TYPES: dict[str, type] = {
     "bags": blocks.CategoricalBlock,
     "bag": blocks.Bag,
     "dynamic_bag": blocks.DynamicBlock,
+    "sequences": sequence_blocks.SequenceBlock,
+    "step_bag": sequence_blocks.StepBag,
+    "sequence": sequence_columns.SequenceColumn,
+    "sequence_numeric": sequence_columns.SequenceNumericColumn,
     "numeric": columns.NumericColumn,
     "bucketized": columns.BucketizedColumn,
     "identity": columns.IdentityColumn,
@@ -56,7 +60,7 @@ def from_json(data: Any, fetch: Callable[[str], TracedNormalizer]) -> Any:
     return _TYPES[data["type"]](**fields)
 
 
-def key_of(block: blocks.Block, version: int = 2) -> str:
+def key_of(block: sequence_blocks.AnyBlock, version: int = 2) -> str:
     """A key for a block's encoded features, hashed from its columns' settings.
 
     An encoder and a layer that were built separately, from equal columns, thus agree on where the

@@ -19,6 +19,7 @@ from torchest.feature_column.columns import (
     NumericColumn,
     dynamic_ids_of,
 )
+from torchest.feature_column.sequence_columns import is_sequence
 
 
 def as_columns(feature_columns: Iterable[FeatureColumn] | FeatureColumn) -> list[FeatureColumn]:
@@ -35,7 +36,8 @@ def as_columns(feature_columns: Iterable[FeatureColumn] | FeatureColumn) -> list
     return columns  # type: ignore[return-value]
 
 
-def _by_name(feature_columns: Iterable[FeatureColumn]) -> list[FeatureColumn]:
+def by_name(feature_columns: Iterable[FeatureColumn]) -> list[FeatureColumn]:
+    """The columns, sorted. There must be some, and their names must differ."""
     columns = sorted(as_columns(feature_columns), key=lambda column: column.name)
     if not columns:
         raise ConfigError("feature_columns is empty. Give at least one column.")
@@ -48,7 +50,18 @@ def _by_name(feature_columns: Iterable[FeatureColumn]) -> list[FeatureColumn]:
     return columns
 
 
-def _stacked(sizes: Iterable[int]) -> list[slice]:
+def _without_sequences(columns: list[FeatureColumn]) -> list[FeatureColumn]:
+    for column in filter(is_sequence, columns):
+        raise ConfigError(
+            f"{column.name!r} is a sequence column, which DenseFeatures, LinearModel and the "
+            "ready-made estimators cannot take. Give it to a SequenceFeatures in a model of your "
+            "own. To ignore the order of its values, use the function without sequence_."
+        )
+    return columns
+
+
+def stacked(sizes: Iterable[int]) -> list[slice]:
+    """Where parts of these sizes lie when each follows the one before."""
     edges = itertools.accumulate(sizes, initial=0)
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
@@ -56,7 +69,7 @@ def _stacked(sizes: Iterable[int]) -> list[slice]:
 def _one_table(
     columns: list[CategoricalColumn], combiner: str, *, strict: bool
 ) -> CategoricalBlock:
-    rows = _stacked(column.num_buckets for column in columns)
+    rows = stacked(column.num_buckets for column in columns)
     bags = (Bag(column, own.start, combiner) for column, own in zip(columns, rows, strict=True))
     return CategoricalBlock(tuple(bags), rows[-1].stop, strict=strict)
 
@@ -84,7 +97,7 @@ class DenseLayout:
     """
 
     def __init__(self, feature_columns: Iterable[FeatureColumn]) -> None:
-        self.columns = _by_name(feature_columns)
+        self.columns = _without_sequences(by_name(feature_columns))
         numeric: list[NumericColumn] = []
         counted: dict[str, CategoricalColumn] = {}
         tables: dict[object, list[EmbeddingColumn]] = collections.defaultdict(list)
@@ -102,7 +115,7 @@ class DenseLayout:
                     f"The column {column.name!r} is categorical, and a dense layer needs numbers. "
                     "Wrap it in embedding_column or indicator_column."
                 )
-        _check_names({column.vectors for columns in tables.values() for column in columns})
+        check_table_names({column.vectors for columns in tables.values() for column in columns})
         self.sources = [source for columns in tables.values() for source in _embedded(columns)]
         if numeric:
             widths = {column.name: column.width for column in numeric}
@@ -112,11 +125,12 @@ class DenseLayout:
             widths = {name: column.num_buckets for name, column in counted.items()}
             self.sources.append(BlockOutput(block, widths))
         widths = dict(sorted(item for source in self.sources for item in source.widths.items()))
-        self.spans = dict(zip(widths, _stacked(widths.values()), strict=True))
+        self.spans = dict(zip(widths, stacked(widths.values()), strict=True))
         self.blocks = [source.block for source in self.sources]
 
 
-def _check_names(tables: set[EmbeddingSpec]) -> None:
+def check_table_names(tables: set[EmbeddingSpec]) -> None:
+    """Refuses tables that would have one name."""
     for name, count in collections.Counter(vectors.name for vectors in tables).items():
         if count > 1:
             raise ConfigError(
@@ -133,15 +147,21 @@ def _table_kind(vectors: EmbeddingSpec) -> object:
     return vectors.dimension, vectors.max_norm, vectors.trainable
 
 
-def _embedded(columns: list[EmbeddingColumn]) -> list[BlockOutput]:
-    readers = collections.Counter(column.vectors for column in columns)
-    for vectors, count in readers.items():
+def check_readers(columns: list[EmbeddingColumn]) -> None:
+    """Refuses the embeddings of a layer if they share vectors with columns that it lacks."""
+    for vectors, count in collections.Counter(column.vectors for column in columns).items():
         if count != vectors.readers:
             raise ConfigError(
                 f"{vectors.readers} columns share the vectors {vectors.name!r}, but this layer has "
                 f"{count} of them, and layers do not share weights. Give one layer all of them, "
-                "and take their outputs apart with cols_to_output_tensors."
+                "and take their outputs apart with cols_to_output_tensors. If some are sequences, "
+                "give the others to their SequenceFeatures as context_columns."
             )
+
+
+def _embedded(columns: list[EmbeddingColumn]) -> list[BlockOutput]:
+    check_readers(columns)
+    readers = list(dict.fromkeys(column.vectors for column in columns))
     if dynamic_ids_of(columns[0]):
         return [
             BlockOutput(
@@ -151,7 +171,7 @@ def _embedded(columns: list[EmbeddingColumn]) -> list[BlockOutput]:
             )
             for c in columns
         ]
-    rows = dict(zip(readers, _stacked(vectors.count for vectors in readers), strict=True))
+    rows = dict(zip(readers, stacked(vectors.count for vectors in readers), strict=True))
     bags = tuple(Bag(c.categorical_column, rows[c.vectors].start, c.combiner) for c in columns)
     block = CategoricalBlock(bags, sum(vectors.count for vectors in readers), apart=len(bags) > 1)
     return [BlockOutput(block, {c.name: c.vectors.dimension for c in columns}, columns[0].vectors)]
@@ -168,7 +188,7 @@ class LinearLayout:
 
     def __init__(self, feature_columns: Iterable[FeatureColumn], sparse_combiner: str) -> None:
         check_choice("sparse_combiner", sparse_combiner, COMBINERS)
-        columns = _by_name(feature_columns)
+        columns = _without_sequences(by_name(feature_columns))
         categorical = [column for column in columns if isinstance(column, CategoricalColumn)]
         self.dense = [column for column in columns if not isinstance(column, CategoricalColumn)]
         self.dynamic = [DynamicBlock(c, sparse_combiner) for c in categorical if dynamic_ids_of(c)]
