@@ -80,7 +80,7 @@ PUBLIC = {
     "torchest.learn.learn_runner": "run",
     "torchest.metrics": """
         Metric accuracy auc collect mean mean_absolute_error mean_squared_error precision recall
-        root_mean_squared_error top_k_accuracy
+        root_mean_squared_error top_k_accuracy f1_score grouped_auc ndcg
     """,
     "torchest.optim": "Ftrl",
     "torchest.summary": """

@@ -6,8 +6,10 @@ Each function takes one batch and returns a `Metric` for `EstimatorSpec(eval_met
 
 from torchest.metrics.curves import auc
 from torchest.metrics.metric import Metric, collect
+from torchest.metrics.ranking import grouped_auc, ndcg
 from torchest.metrics.ratios import (
     accuracy,
+    f1_score,
     mean,
     mean_absolute_error,
     mean_squared_error,
@@ -22,9 +24,12 @@ __all__ = [
     "accuracy",
     "auc",
     "collect",
+    "f1_score",
+    "grouped_auc",
     "mean",
     "mean_absolute_error",
     "mean_squared_error",
+    "ndcg",
     "precision",
     "recall",
     "root_mean_squared_error",

@@ -110,10 +110,11 @@ def collect(fn: Callable[..., Any], *values: Any) -> Metric:
         raise ConfigTypeError("collect takes a function and then its values: collect(fn, a, b).")
     if any(nest.leaf_rows(value) is None for value in values):
         raise ModelFnError("Each value for collect must be a tensor, an array or a list of rows.")
-    return CollectedRows((((), tuple(map(_kept, values))),), fn)
+    return CollectedRows((((), tuple(map(kept, values))),), fn)
 
 
-def _kept(value: Any) -> Any:
+def kept(value: Any) -> Any:
+    """A tensor as an array, which `now` gives. Anything else is returned as it is."""
     if not isinstance(value, torch.Tensor):
         return value
     readback = readback_for(value)

@@ -98,6 +98,13 @@ def recall(labels: Any, predictions: Any, weights: Any = None, threshold: float 
 
 
 @deferred_when_traced
+def f1_score(labels: Any, predictions: Any, weights: Any = None, threshold: float = 0.5) -> Metric:
+    """The harmonic mean of the `precision` and the `recall` of all rows."""
+    true, positive, weight = _decisions(labels, predictions, weights, threshold)
+    return _mean(true & positive, weight * true + weight * positive)
+
+
+@deferred_when_traced
 def mean_absolute_error(labels: Any, predictions: Any, weights: Any = None) -> Metric:
     """The mean distance between labels and predictions."""
     return _mean(_errors(labels, predictions).abs(), weights)
@@ -120,8 +127,8 @@ def binary_labels(labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if labels.dtype != torch.bool:
         refuse_if(
             (labels != 0) & (labels != 1) & (weight != 0),
-            "precision, recall and auc take labels of 0 and 1. For one class among several, "
-            "pass `labels == that_class`.",
+            "f1_score, grouped_auc, precision, recall and auc take labels of 0 and 1. For one "
+            "class among several, pass `labels == that_class`.",
         )
     return labels.bool()
 
