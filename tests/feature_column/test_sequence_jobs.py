@@ -1,6 +1,10 @@
 """Sequence columns in a job: strategies, checkpoints, warm starts and exports."""
 
+import json
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +13,7 @@ from torch import nn
 import torchest as te
 from tests.support import toy
 from torchest import feature_column as fc
+from torchest.export.serving import protocol
 
 WORDS = ["a", "b", "c"]
 _generator = np.random.default_rng(0)
@@ -123,8 +128,24 @@ def test_an_export_takes_sequences_of_any_length(trained, tmp_path, example):
         found = model(rows(start, stop))
         np.testing.assert_allclose(found["y"], expected[start:stop], atol=1e-5)
         assert found["length"].tolist() == LENGTHS[start:stop]
+    request = {"inputs": rows(2, 5) | {"item": FEATURES["item"][2:5].tolist()}}
+    served = json.loads(protocol.answer(model, "predict", json.dumps(request).encode()))
+    np.testing.assert_allclose(served["outputs"]["y"], expected[2:5], atol=1e-5)
     with pytest.raises(te.InputError, match="equally many steps"):
         model(rows(4, 5) | {"seen": [[1, 2]]})
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_the_list_columns_of_files_are_sequences(trained, tmp_path, kind):
+    features = FEATURES | {"tags": FEATURES["kind"]}
+    table, path = pa.table(features), tmp_path / f"rows.{kind}"
+    if kind == "parquet":
+        pq.write_table(table, path)
+    else:
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in table.to_pylist()))
+    read = getattr(te.data.Dataset, f"from_{kind}")
+    found = [row["y"] for row in trained.predict(lambda: read(path).batch(3))]
+    np.testing.assert_allclose(found, predictions(trained, features), atol=1e-5)
 
 
 def test_an_export_parses_examples(trained, tmp_path):

@@ -114,7 +114,7 @@ def _mean_area(average: str, rows: Ranking) -> float:
     above -= above[_starts(owners)][owners]
     pairs = np.bincount(owners, positives) * np.bincount(owners, negatives)  # 1, up to rounding
     areas = np.bincount(owners, negatives * (above + positives / 2)) / np.where(is_mixed, pairs, 1)
-    shares = {"rows": totals[0] + totals[1], "positives": totals[0], "uniform": 1.0}[average]
+    shares = {"rows": totals[0] + totals[1], "positives": totals[0], "uniform": is_mixed}[average]
     return _average(areas.clip(0, 1), is_mixed * shares)
 
 
