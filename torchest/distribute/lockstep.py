@@ -57,8 +57,12 @@ class LockstepBatcher(MicroBatcher):
         return self.has_combined or self._has_own_collectives
 
     @property
+    def synchronizes_layers(self) -> bool:
+        return any(map(uses_batch_statistics, self._synchronized))
+
+    @property
     def _has_own_collectives(self) -> bool:
-        return self._is_sharded or any(map(uses_batch_statistics, self._synchronized))
+        return self._is_sharded or self.synchronizes_layers
 
     @property
     def has_combined(self) -> bool:

@@ -19,6 +19,7 @@ from torchest.nn.batch_statistics import (
     UsesMoments,
     local_moments,
 )
+from torchest.step.gradients import without_gradient
 
 
 def synchronize_batch_norms(model: nn.Module) -> None:
@@ -86,7 +87,13 @@ def _global_moments(values: Tensor, axes: list[int]) -> Moments:
         sums = torch.zeros_like(sums)
     sums = reduction.reduce(replica.group, "sum", sums, None, replica.collectives)
     count = int(sums[0, 0].detach())
-    mean, square = (sums.detach() if replica.is_standing_in else sums)[1:] / max(count, 1)
+    if replica.is_standing_in and sums.requires_grad:  # it joins the backward pass, with nothing
+        sums.register_hook(lambda own: None if own is None else torch.zeros_like(own))
+    if sums.requires_grad and replica.collectives is not None:
+        # This handle needs a saved tensor. So under activation checkpointing, a replica without a
+        # loss recomputes the layer, and repeats the sum above, when the others do.
+        replica.collectives.append(without_gradient(sums.square()))
+    mean, square = sums[1:] / max(count, 1)
     return (square - mean.square()).clamp_min(0).to(values.dtype), mean.to(values.dtype), count
 
 

@@ -47,6 +47,25 @@ def backward_zeros(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> No
             parameter.backward(zeros_in_place_of(gradient))
 
 
+def without_gradient(loss: torch.Tensor) -> torch.Tensor:
+    """A root from which backward visits all that is behind `loss`, but brings it no gradient.
+
+    Not even one of 0, which would turn NaN in a mean over nothing.
+    """
+    root: torch.Tensor = _NoGradient.apply(loss)
+    return root
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor) -> torch.Tensor:
+        return loss.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        return None
+
+
 def zeros_in_place_of(gradient: torch.Tensor) -> torch.Tensor:
     """Zeros like `gradient`. If that is sparse, they are in the same rows."""
     zeros = gradient.clone().coalesce() if gradient.is_sparse else gradient.clone()

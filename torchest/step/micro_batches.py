@@ -71,6 +71,11 @@ class MicroBatcher:
         """Yields the micro-batches to call `model_fn` on."""
         return iter(micro_batches)
 
+    @property
+    def synchronizes_layers(self) -> bool:
+        """Whether layers call collectives, which activation checkpointing repeats in backward."""
+        return False
+
     def take_collectives(self) -> list[torch.Tensor]:
         """A handle on each collective that `model_fn` has called since this was last asked.
 

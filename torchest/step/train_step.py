@@ -13,7 +13,13 @@ from torchest.core.phases import phase
 from torchest.optim.fused import fast_optimizer_step
 from torchest.state.train_state import TrainState
 from torchest.step.dynamic_step import DynamicStep
-from torchest.step.gradients import backward_zeros, clip_norm_, gradients_of, scale_
+from torchest.step.gradients import (
+    backward_zeros,
+    clip_norm_,
+    gradients_of,
+    scale_,
+    without_gradient,
+)
 from torchest.step.local_batch import LocalBatch
 from torchest.step.micro_batches import MicroBatch, MicroBatcher
 from torchest.step.nan_guard import CHECK_STEPS, guard_for
@@ -198,18 +204,20 @@ class TrainStep:
         # The other replicas' gradients for our rows arrive in the collectives' backward pass.
         roots = self._batcher.take_collectives()
         if not rows:
+            roots += self._nested_roots(loss)
             if self._batcher.backward_has_collectives:
                 self._reducer.backward_without_loss(loss, roots, has_rows=False)
             elif roots:
                 torch.autograd.backward(roots)
             return
         if inspect and loss.requires_grad:
-            self._is_reentrant |= any("Checkpoint" in node.name() for node in graph_nodes(loss))
+            self._is_reentrant |= _nests_backward(loss)
             if nominal is not None:
                 self._checks.check_loss(spec, rows)
         is_first, optimize = totals.spec is None, self._optimizers_for(spec)
         weight = self._count(spec, micro_batch, totals)
         if not weight:
+            roots += self._nested_roots(loss)
             if self._batcher.backward_has_collectives:
                 self._reducer.backward_without_loss(loss, roots, has_rows=True)
             elif roots:
@@ -228,6 +236,11 @@ class TrainStep:
             with phase("backward"):
                 torch.autograd.backward(roots)
         self._add_loss(spec, weight, totals)
+
+    def _nested_roots(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """Leads to the collectives under a reentrant checkpoint, which have no handles yet."""
+        is_needed = self._batcher.synchronizes_layers and _nests_backward(loss)
+        return [without_gradient(loss)] if is_needed else []
 
     def _count(self, spec: EstimatorSpec, micro_batch: MicroBatch, totals: LossTotals) -> float:
         """Notes what `spec` asks for, and returns the weight of its loss."""
@@ -283,3 +296,7 @@ class TrainStep:
                 "`model` argument, outside torch.no_grad() and without detach()."
             )
         check_ownership(loss, self._state.model, rows)
+
+
+def _nests_backward(loss: torch.Tensor) -> bool:
+    return any("Checkpoint" in node.name() for node in graph_nodes(loss))

@@ -124,6 +124,7 @@ class ShardedModule(ModelFnModule):
         used: The ids of the parameters that this replica's rows have given a gradient.
         discards: While it is set, every gradient that is computed here is replaced by zeros.
         counts: Whether those gradients count for `used`.
+        counts_all: Whether a parameter counts even if backward reaches it without a gradient.
     """
 
     def __init__(self, plain: ModelFnModule, replica: Replica) -> None:
@@ -131,6 +132,7 @@ class ShardedModule(ModelFnModule):
         self.group = replica.group
         self.used: set[int] = set()
         self.discards, self.counts, self._is_in_model_fn = False, True, False
+        self.counts_all = False
         units = {m: repr(path) for path, m in self.model.named_modules() if hasattr(m, "unshard")}
         root = vars(self)["_root"] = _Root(self.model)
         _shard(root, replica)
@@ -204,7 +206,7 @@ class ShardedModule(ModelFnModule):
                 gathered.register_hook(functools.partial(self._on_gradient, id(parameter)))
 
     def _on_gradient(self, key: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is not None and self.counts:
+        if self.counts_all or (gradient is not None and self.counts):
             self.used.add(key)
         return zeros_in_place_of(gradient) if gradient is not None and self.discards else None
 

@@ -10,7 +10,7 @@ from torchest.distribute.fully_sharded.sharded_module import ShardedModule
 from torchest.distribute.mirrored.drift_check import DriftCheck
 from torchest.distribute.mirrored.replicated import Tally, sum_by_gathering
 from torchest.nn.row_access import ReadRows
-from torchest.step.gradients import gradients_of
+from torchest.step.gradients import gradients_of, without_gradient
 from torchest.step.reducer import LossTotals, Reducer, StepFlags
 
 
@@ -38,9 +38,13 @@ class ShardedReducer(Reducer):
         if not has_rows:
             _set_gradients(self._replicated, [None] * len(kept))
         try:
-            super().backward_without_loss(loss, roots, has_rows)
+            if module.discards:
+                super().backward_without_loss(loss, roots, has_rows)
+            else:
+                module.counts_all = True
+                torch.autograd.backward([without_gradient(loss), *roots])
         finally:
-            module.discards, module.counts = False, True
+            module.discards, module.counts, module.counts_all = False, True, False
         if not has_rows:  # or a sparse table would count the stand-in's rows as used
             _set_gradients(self._replicated, kept)
 
