@@ -114,6 +114,14 @@ def test_a_copy_needs_nothing_else_and_a_plain_copy_says_so(tmp_path, root):
         te.copy_checkpoint(copy, copy)
 
 
+def test_a_copy_into_a_model_dir_is_refused(tmp_path):
+    older = job(tmp_path / "other").train(toy.batches, steps=1).model_dir
+    job(tmp_path).train(toy.batches, steps=2)
+    with pytest.raises(te.CheckpointError, match="is a job's model_dir"):
+        te.copy_checkpoint(older, tmp_path)
+    assert te.load_variable(tmp_path, "global_step") == 2
+
+
 def test_a_frozen_weight_that_turns_nan_is_not_saved(tmp_path):
     spoil = toy.At(2, lambda run: run.model[0][1].bias.data.fill_(torch.nan))
     with pytest.raises(te.NanLossDuringTrainingError, match=r"0\.1\.bias"):

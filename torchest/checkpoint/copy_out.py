@@ -4,7 +4,7 @@ import os
 
 from torchest.checkpoint import layout
 from torchest.checkpoint.documents import write_document
-from torchest.checkpoint.folder import open_checkpoint
+from torchest.checkpoint.folder import STATE_FILE, open_checkpoint
 from torchest.checkpoint.writing import naming_write_errors
 from torchest.core import files
 from torchest.core.errors import CheckpointError
@@ -22,6 +22,8 @@ def copy_checkpoint(source: files.PathLike, target: files.PathLike) -> str:
     checkpoint, target = open_checkpoint(source), os.fspath(target)
     if layout.is_complete(target):
         raise CheckpointError(f"{target} holds a checkpoint already. Choose a new folder.")
+    if files.exists(files.join(target, STATE_FILE)):  # the copy would hide its checkpoints
+        raise CheckpointError(f"{target} is a job's model_dir. Choose a new folder.")
     with naming_write_errors(target):
         files.make_folder(target)
         for name in checkpoint.index.files:
