@@ -147,6 +147,11 @@ def saved_by(node: Any, name: str) -> Any:
     return probe(node, f"_saved_{name}")
 
 
+def node_number(node: Any) -> int | None:
+    """A number that grows with each autograd node that a thread makes, if this torch tells it."""
+    return None if (number := probe(node, "_sequence_nr")) is None else int(number())
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Raises `RuntimeError` unless `condition` holds. It does not wait for a GPU if it can."""
     if check := probe(torch, "_assert_async"):

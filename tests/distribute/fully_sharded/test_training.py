@@ -1,6 +1,7 @@
 """Sharded replicas against one process."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -226,6 +227,67 @@ def test_without_units_all_weights_can_be_used_anywhere_and_compiled(tmp_path, m
     toy.assert_close(
         *(toy.weights(each.train(toy.batches, steps=1)) for each in (together, alone)), 1e-5
     )
+
+
+class Leaking(nn.Module):
+    """A unit that a gradient enters by another way than a plain output."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.linear, self.gain, self.way = nn.Linear(2, 2), nn.Parameter(torch.randn(2)), way
+
+    def forward(self, x):
+        y = self.linear(x)  # a view, for an input of three axes
+        self.kept = (y * self.gain).square().mean()
+        if self.way == "nothing is returned":
+            return None
+        return types.SimpleNamespace(y=y) if self.way == "in an object" else y
+
+
+def leaky_model_fn(features, labels, mode, model):
+    x, loss = model[0](features["x"].view(-1, 2, 2)), 0
+    model[1](x)  # which the loss does not depend on
+    for unit in model[1:]:
+        y = unit(x)
+        if unit.way == "changed in place":
+            y += x
+        elif unit.way == "in an object":
+            y = y.y
+        else:
+            loss = loss + unit.kept
+        x = x if y is None or unit.way == "the output is dropped" else y
+    return te.EstimatorSpec(mode, loss=loss + F.cross_entropy(x.flatten(1), labels))
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    "way",
+    [
+        "changed in place",
+        "in an object",
+        "beside the output",
+        "the output is dropped",
+    ],
+)
+def test_a_gradient_may_enter_a_unit_by_any_way(tmp_path, way):
+    def model():
+        return nn.ModuleList([nn.Linear(2, 2), Leaking(way), Leaking(way)])
+
+    def trained(name, strategy):
+        own = job(tmp_path / name, strategy, model, model_fn=leaky_model_fn, optimizer=toy.sgd)
+        return toy.weights(own.train(batches))
+
+    toy.assert_close(trained("a", sharded(2)), trained("b", None), 1e-5)
+
+
+@pytest.mark.processes
+def test_a_unit_that_returns_nothing_for_a_loss_that_needs_it_is_refused(tmp_path):
+    def model():
+        return nn.ModuleList([nn.Linear(2, 2), *(Leaking("nothing is returned") for _ in "ab")])
+
+    own = job(tmp_path, sharded(2), model, model_fn=leaky_model_fn, optimizer=toy.sgd)
+    with pytest.raises(te.ModelFnError, match="unit '1', which returns None"):
+        own.train(batches)
 
 
 def names_of_units(model, selectors=None):

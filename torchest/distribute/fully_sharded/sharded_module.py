@@ -17,6 +17,7 @@ from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import FETCHED, ModelFnModule
 from torchest.core.shards import is_sharded
 from torchest.core.torch_internals import edit_marks, release_mesh, uncompiled
+from torchest.distribute.fully_sharded.unit_gates import UnitGates
 from torchest.distribute.fully_sharded.units import replicated
 from torchest.distribute.mirrored.replicated import check_same_model
 from torchest.distribute.replica import Replica
@@ -24,6 +25,7 @@ from torchest.nn.meta_init import Blueprint
 from torchest.step.gradients import zeros_in_place_of
 
 _FIRST_CHECKED, _CHECKED_EVERY = 2, 500
+_DISGUISE = "_torchest_disguise"
 _USED_OUTSIDE = (
     "model_fn uses a unit's weights outside that unit's forward, where each replica has only some "
     "of their rows. Leave that module out of shard_modules. For a penalty on all weights, use the "
@@ -46,7 +48,11 @@ def shard_units(blueprint: Blueprint, units: list[nn.Module], replica: Replica) 
             [parameter for parameter in module.parameters() if not is_sharded(parameter)]
         )
         if module is not model:
+            # FSDP's forward hook comes between these two, and the user's hooks outside them.
+            disguise = vars(module)[_DISGUISE] = _Disguise()
+            module.register_forward_hook(uncompiled(disguise.put_on))
             _shard(module, replica)
+            module.register_forward_hook(uncompiled(disguise.take_off))
         progress.tick()
     return model
 
@@ -82,9 +88,27 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, call: Callable[[], EstimatorSpec]) -> tuple[Any, EstimatorSpec]:
+    def forward(
+        self, call: Callable[[], EstimatorSpec], join: Callable[[Any], Any]
+    ) -> tuple[Any, EstimatorSpec]:
         spec = call()
-        return spec.loss, spec  # FSDP starts its backward from the tensors that it can see
+        return join(spec.loss), spec  # FSDP starts its backward from the tensors that it can see
+
+
+class _Disguise:
+    """Shows FSDP a unit's gate in place of its outputs, whenever `gate` gives one."""
+
+    def __init__(self) -> None:
+        self.gate: Callable[[Any], torch.Tensor | None] = lambda outputs: None
+        self._hidden: list[Any] = []
+
+    def put_on(self, unit: nn.Module, inputs: Any, outputs: Any) -> torch.Tensor | None:
+        gate = self.gate(outputs)
+        self._hidden = [] if gate is None else [outputs]
+        return gate
+
+    def take_off(self, *_: Any) -> Any:
+        return self._hidden.pop() if self._hidden else None
 
 
 class _EditCheck:
@@ -133,6 +157,7 @@ class ShardedModule(ModelFnModule):
         self.used: set[int] = set()
         self.discards, self.counts, self._is_in_model_fn = False, True, False
         self.counts_all = False
+        self._gates = UnitGates(replica.device)
         units = {m: repr(path) for path, m in self.model.named_modules() if hasattr(m, "unshard")}
         root = vars(self)["_root"] = _Root(self.model)
         _shard(root, replica)
@@ -145,6 +170,9 @@ class ShardedModule(ModelFnModule):
             )
             after = functools.partial(self._after_unit, name, edits)
             unit.register_forward_hook(uncompiled(after), prepend=True)
+            if unit is not root:
+                unit.register_forward_pre_hook(uncompiled(self._begin_call), prepend=True)
+                vars(unit)[_DISGUISE].gate = functools.partial(self._end_call, name)
 
     def forward(
         self, features: Any, labels: Any, mode: ModeKeys, global_step: int
@@ -153,13 +181,14 @@ class ShardedModule(ModelFnModule):
         root: Any = self._root
         self._is_in_model_fn = True
         try:
-            loss, spec = root(call)
+            loss, spec = root(call, uncompiled(self._gates.join))
         except RuntimeError as error:
             if "DTensor" in str(error):
                 raise ModelFnError(_USED_OUTSIDE) from error
             raise
         finally:
             self._is_in_model_fn = False
+            self._gates.clear()
         if is_sharded(loss):
             raise ModelFnError(_USED_OUTSIDE)
         if loss is None or not loss.requires_grad:
@@ -185,13 +214,27 @@ class ShardedModule(ModelFnModule):
     def _before_unit(self, name: str, *_: Any) -> None:
         self.agree(name)
 
+    def _begin_call(self, *_: Any) -> None:
+        if self._is_in_model_fn:
+            self._gates.begin()
+
+    def _end_call(self, name: str, outputs: Any) -> torch.Tensor | None:
+        if not self._is_in_model_fn:
+            return None
+        gate = self._gates.end(name, can_open=outputs is not None)  # no hook could put None back
+        if gate is not None and gate.requires_grad:
+            gate.register_hook(functools.partial(self._before_backward, name))
+        return gate
+
     def _before_backward(self, name: str, *_: Any) -> None:
+        self.agree(f"the backward pass of {name}")
+
+    def _refuse_inner_gradient(self, name: str, *_: Any) -> None:
         if self._is_in_model_fn:  # FSDP would free weights that the real backward pass still needs
             raise ModelFnError(
                 f"model_fn takes a gradient through the unit {name}, as a gradient penalty does, "
                 "which sharded units cannot do. Leave it out of shard_modules, or give that as []."
             )
-        self.agree(f"the backward pass of {name}")
 
     def _watch(
         self, places: list[tuple[nn.Module, str, nn.Parameter]], edits: _EditCheck, *_: Any
@@ -217,7 +260,8 @@ class ShardedModule(ModelFnModule):
         if unit is self._root:
             self.agree("the end of model_fn")
         elif tensors := [t for t in _tensors(outputs) if t.requires_grad]:
-            announce = functools.partial(self._before_backward, name)
+            hook = self._refuse_inner_gradient if self._is_in_model_fn else self._before_backward
+            announce = functools.partial(hook, name)
             torch.autograd.graph.register_multi_grad_hook(tensors, announce, mode="any")
 
 

@@ -93,6 +93,14 @@ class ShardedReducer(Reducer):
     def check_replicas(self, step: int) -> None:
         self._drift_check(step)
 
+    def close(self) -> None:
+        # FSDP's nodes refer to their modules. So a result that a module keeps, such as an auxiliary
+        # loss, closes a cycle that Python cannot see, and the model would never be freed.
+        for module in self._module.model.modules():
+            for name, value in vars(module).items():
+                if torch.is_tensor(value) and value.grad_fn is not None:
+                    vars(module)[name] = value.detach()
+
 
 def _holder_of(gradient: torch.Tensor) -> torch.Tensor:
     holder = gradient.detach()
