@@ -122,6 +122,14 @@ def test_unseeded_weights_and_an_unseeded_model_fn_are_told_apart(verify):
     assert_found(verify("repeat", model_fn=shaken), "FAIL", "repeat", "the loss", "model_fn has")
 
 
+def test_synchronized_batch_norm_passes_without_a_warning(verify):
+    report = verify(
+        *SPLITS, model=lambda: nn.Sequential(nn.BatchNorm1d(4), toy.net()), sync_batch_norm=True
+    )
+    assert report.findings["replicas"].status == "ok"
+    assert report.warnings == ()
+
+
 def test_batch_norm_is_named(verify):
     report = verify(*SPLITS, model=lambda: nn.Sequential(nn.BatchNorm1d(4), toy.net()))
     assert_found(report, "FAIL", SPLITS, "BatchNorm ('0')", "LayerNorm")

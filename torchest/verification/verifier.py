@@ -196,7 +196,9 @@ class _Checks:
 
     def warnings(self) -> list[str]:
         """What the trials have logged."""
-        done = (trial.result() for trial in self._queued.values() if trial.done())
+        # Micro-batches run without `sync_batch_norm`, so their warnings are about another job.
+        other = "halves" if self._job.estimator.config.sync_batch_norm else None
+        done = (own.result() for name, own in self._queued.items() if own.done() and name != other)
         return [text for trace in done for _, text in trace.warnings]
 
     def _resume(self, saving: Trace) -> Result:
