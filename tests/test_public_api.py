@@ -26,7 +26,7 @@ PUBLIC = {
         latest_checkpoint
         learn list_variables load_variable metrics optim stop_if_higher_hook stop_if_lower_hook
         stop_if_no_decrease_hook stop_if_no_increase_hook summary supervised train_and_evaluate
-        verify
+        verify compare operations rollback status undo_rollback
     """,
     "torchest.canned": """
         BinaryClassHead DNNClassifier DNNEstimator DNNLinearCombinedClassifier
@@ -37,6 +37,9 @@ PUBLIC = {
     "torchest.checkpoint": """
         CheckpointState copy_checkpoint get_checkpoint_state latest_checkpoint list_variables
         load_variable
+    """,
+    "torchest.operations": """
+        Comparison JobStatus Rollback RunSummary compare rollback status undo_rollback
     """,
     "torchest.cluster": "ClusterSpec",
     "torchest.data": """

@@ -1,6 +1,16 @@
 """TensorFlow's Estimator and tf.distribute, rebuilt on PyTorch."""
 
-from torchest import data, distribute, export, feature_column, learn, metrics, optim, summary
+from torchest import (
+    data,
+    distribute,
+    export,
+    feature_column,
+    learn,
+    metrics,
+    operations,
+    optim,
+    summary,
+)
 from torchest.canned import (
     BinaryClassHead,
     DNNClassifier,
@@ -63,6 +73,7 @@ from torchest.estimator.stock_hooks import (
 )
 from torchest.estimator.supervised import supervised
 from torchest.estimator.warm_start.settings import VocabInfo, WarmStartSettings
+from torchest.operations import compare, rollback, status, undo_rollback
 from torchest.training.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, TrainSpec
 from torchest.training.train_and_evaluate import train_and_evaluate
@@ -125,6 +136,7 @@ __all__ = [
     "VocabInfo",
     "WarmStartSettings",
     "__version__",
+    "compare",
     "copy_checkpoint",
     "data",
     "distribute",
@@ -136,7 +148,10 @@ __all__ = [
     "list_variables",
     "load_variable",
     "metrics",
+    "operations",
     "optim",
+    "rollback",
+    "status",
     "stop_if_higher_hook",
     "stop_if_lower_hook",
     "stop_if_no_decrease_hook",
@@ -144,5 +159,6 @@ __all__ = [
     "summary",
     "supervised",
     "train_and_evaluate",
+    "undo_rollback",
     "verify",
 ]

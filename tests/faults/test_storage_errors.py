@@ -16,7 +16,7 @@ import torchest as te
 from tests.support import toy
 from torchest.core import files, outages, progress
 from torchest.core.errors import StorageUnavailableError
-from torchest.estimator.train.rollback import later_than
+from torchest.estimator.train.set_aside import later_than
 from torchest.export import export_dir
 from torchest.summary.event_reader import read_scalars
 

@@ -26,7 +26,9 @@ def evaluate(job_file: str, overrides: tuple[str, ...], checkpoint: str | None) 
     if job.eval_spec is None:
         raise ConfigError(f"{job_file} has no `eval` section. Add one, with an input_fn.")
     results = {
-        own.name: job.estimator.evaluate(own.input_fn, own.steps, own.hooks, checkpoint, own.name)
+        own.name: job.estimator.evaluate(
+            own.input_fn, own.steps, own.hooks, checkpoint, own.name, slice_by=own.slice_by
+        )
         for own in job.eval_specs
     }
     if job.config.is_chief:

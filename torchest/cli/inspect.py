@@ -12,9 +12,11 @@ from torchest.checkpoint.folder import latest_checkpoint, steps_on_disk
 from torchest.checkpoint.inspection import variables_in
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cli.output import print_json
+from torchest.cli.tables import titled_table
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError, ExportError
 from torchest.export import export_dir
+from torchest.export.signature import Signature
 from torchest.summary.event_reader import read_scalars
 
 Row = dict[str, Any]
@@ -25,6 +27,8 @@ Row = dict[str, Any]
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of tables.")
 def inspect(model_dir: str, as_json: bool) -> None:
     """Show the checkpoints, variables, evaluations and exports in MODEL_DIR.
+
+    Given an export, or a folder of them, it shows the inputs, outputs and files of the newest.
 
     The variables are those of the newest checkpoint. No weights are read, and no code is run.
 
@@ -38,6 +42,10 @@ def inspect(model_dir: str, as_json: bool) -> None:
         "evaluations": list(_evaluations(model_dir)),
         "exports": list(_exports(model_dir)),
     }
+    if not any(report.values()) and (
+        export_dir.is_export(model_dir) or export_dir.list_exports(model_dir)
+    ):
+        report = _one_export(export_dir.find_export(model_dir))
     if not any(report.values()):
         is_one = layout.is_complete(model_dir)
         what = "is one checkpoint" if is_one else "holds no checkpoint or export"
@@ -45,7 +53,7 @@ def inspect(model_dir: str, as_json: bool) -> None:
     if as_json:
         print_json(report)
     else:
-        click.echo("\n\n".join(_table(title, rows) for title, rows in report.items()))
+        click.echo("\n\n".join(titled_table(title, rows) for title, rows in report.items()))
 
 
 def _checkpoints(model_dir: str) -> Iterator[Row]:
@@ -90,15 +98,16 @@ def _exports(model_dir: str) -> Iterator[Row]:
                 yield {"name": name, "path": path, "error": str(error)}
 
 
-def _table(title: str, rows: list[Row]) -> str:
-    if not rows:
-        return f"No {title}."
-    keys = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [keys, *([_cell(row.get(key, "")) for key in keys] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return "\n  ".join((title.capitalize(), *padded))
-
-
-def _cell(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else str(value)
+def _one_export(path: str) -> dict[str, list[Row]]:
+    saved = export_dir.read_signature(path)
+    signature = Signature.from_json(saved)
+    about = {"step": saved["global_step"], "version": saved["version"], "torch": saved["torch"]}
+    return {
+        "exports": [{**about, "path": path}],
+        "inputs": [{"name": name, **vars(own)} for name, own in signature.inputs.items()],
+        "outputs": [
+            {"name": name, "dtype": own.dtype, "shape": own.shape}
+            for name, own in signature.outputs.items()
+        ],
+        "files": [{"name": name, "bytes": own["bytes"]} for name, own in saved["files"].items()],
+    }

@@ -1,6 +1,7 @@
 """`torchest predict`."""
 
 import collections
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -9,22 +10,29 @@ import click
 import numpy as np
 
 from torchest.cli import options, predict_input, predict_output
-from torchest.cli.job import Job
 from torchest.cli.output import show_log
 from torchest.cli.predict_output import Columns
-from torchest.core import files
+from torchest.cli.predict_parts import OutputParts
+from torchest.cli.predictors import Predictor, open_predictor
+from torchest.cluster.collectives.group import Group
+from torchest.cluster.launch.environment import read_environment
+from torchest.core import files, progress
 from torchest.core.errors import ConfigError, ModelFnError, listing, suggest
 from torchest.data.formats import storage
-from torchest.export.tracing import flatten_predictions
+from torchest.distribute import MirroredStrategy
+from torchest.distribute.replica import RuntimeSettings
+from torchest.distribute.strategy import runtime_of
+from torchest.version import __version__
 
 logger = logging.getLogger(__name__)
 
 
 @click.command()
-@options.job_file
+@click.argument("source", metavar="JOB.yaml|EXPORT")
 @click.argument("file")
 @options.overrides
 @options.checkpoint
+@click.option("--signature", metavar="NAME", help="One of an export's.  [default: its default one]")
 @click.option("-o", "--output", metavar="PATH", help="[default: standard output]")
 @click.option(
     "--format",
@@ -50,10 +58,11 @@ logger = logging.getLogger(__name__)
 )
 @click.option("--batch-size", default=1024, type=click.IntRange(1), show_default=True)
 def predict(
-    job_file: str,
+    source: str,
     file: str,
     overrides: tuple[str, ...],
     checkpoint: str | None,
+    signature: str | None,
     output: str | None,
     form: str | None,
     input_format: str | None,
@@ -63,10 +72,11 @@ def predict(
     read: tuple[str, ...],
     batch_size: int,
 ) -> None:
-    """Predict for each row of FILE with the model of JOB.yaml, in order and a batch at a time.
+    """Predict for each row of FILE with the model of JOB.yaml or with an export, in order.
 
     FILE is CSV, JSON Lines, Parquet or TFRecord; a folder or a pattern will do. Its columns are the
-    features. --key, --keep and --read can be repeated.
+    features. --key, --keep and --read can be repeated. Under torchrun the processes share the
+    rows. A run that was killed goes on where it stopped, if it wrote to a file.
 
     \b
     Example:
@@ -75,19 +85,43 @@ def predict(
     show_log(everything=False)
     writer = predict_output.PredictionWriter(output, form, escape_formulas=not raw_cells)
     if output is not None:
-        _refuse_to_replace(output, [job_file, *(found.path for found in storage.find(file))])
-    job = Job(job_file, overrides)
-    rows = predict_input.read_rows(job, checkpoint, file, input_format, keep, read, batch_size)
-    copied: collections.deque[Columns] = collections.deque()
+        _refuse_to_replace(output, [source, *(found.path for found in storage.find(file))])
+    model = open_predictor(source, overrides, checkpoint, signature)
+    rows = predict_input.read_rows(model, file, input_format, keep, read, batch_size)
+    settings = form, input_format, raw_cells, keys, keep, read, batch_size
+    identity = model.identity, storage.find(file), settings, __version__
 
-    def input_fn() -> Iterator[Columns]:
-        for features, kept in rows:
-            copied.append(kept)
-            yield features
+    def score(group: Group) -> None:
+        parts = (
+            OutputParts(output, identity) if output and group.rank == 0 and writer.is_file else None
+        )
+        done = group.broadcast(parts.done if parts else 0)
+        scored = _score(model, itertools.islice(rows, done, None), group)
+        tables = (_table(kept, predictions, keys) for kept, predictions in scored)
+        if group.rank:
+            collections.deque(scored, maxlen=0)
+        elif parts is None:
+            writer.write(_warn_if_nan(tables, keep, 0))
+        else:
+            parts.write(writer, _warn_if_nan(tables, keep, done * batch_size))
+        group.all_gather(None)  # no process succeeds before the output is whole
 
-    batches = job.estimator.predict(input_fn, None, None, checkpoint, yield_single_examples=False)
-    tables = (_table(copied.popleft(), flatten_predictions(batch), keys) for batch in batches)
-    writer.write(_warn_if_nan(tables, keep))
+    task = read_environment().task
+    if task.cluster or task.world_size == 1:
+        score(Group())
+    else:
+        runtime = runtime_of(MirroredStrategy(num_gpus=0))
+        runtime.execute(RuntimeSettings(task), lambda replica: score(replica.group))
+
+
+def _score(
+    model: Predictor, rows: predict_input.Batches, group: Group
+) -> Iterator[tuple[Columns, Columns]]:
+    """Each batch's kept columns and predictions. The processes take the batches in turn."""
+    while batches := list(itertools.islice(rows, group.size)):
+        progress.tick()
+        own = model(batches[group.rank][0]) if group.rank < len(batches) else {}
+        yield from zip((kept for _, kept in batches), group.all_gather(own), strict=False)
 
 
 def _refuse_to_replace(output: str, inputs: list[str]) -> None:
@@ -117,7 +151,9 @@ def _table(copied: Columns, predictions: Columns, keys: tuple[str, ...]) -> Colu
     return table
 
 
-def _warn_if_nan(tables: Iterable[Columns], kept: tuple[str, ...]) -> Iterator[Columns]:
+def _warn_if_nan(
+    tables: Iterable[Columns], kept: tuple[str, ...], skipped: int
+) -> Iterator[Columns]:
     """Yields `tables`, and warns of NaN predictions, which missing input values cause."""
     rows, count, first = 0, 0, 0
     for table in tables:
@@ -127,7 +163,7 @@ def _warn_if_nan(tables: Iterable[Columns], kept: tuple[str, ...]) -> Iterator[C
             if isinstance(column, np.ndarray) and column.dtype.kind == "f":
                 has_nan |= np.isnan(column).reshape(len(column), -1).any(1)
         if has_nan.any() and not count:
-            first = rows + int(has_nan.argmax()) + 1
+            first = skipped + rows + int(has_nan.argmax()) + 1
         rows, count = rows + len(has_nan), count + int(has_nan.sum())
         yield table
     if count:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from ruamel.yaml import YAML, YAMLError
 
-from torchest.canned.estimators import CannedEstimator
-from torchest.cli.job import Job
 from torchest.cli.predict_output import Columns, Kept
+from torchest.cli.predictors import Predictor
 from torchest.core import files
 from torchest.core.errors import ConfigError, InputError, suggest
 from torchest.core.nest import object_array
@@ -20,9 +19,7 @@ from torchest.data import Dataset, FixedLenFeature
 from torchest.data.formats import example, storage
 from torchest.data.ops.scan import Scan
 from torchest.data.streaming import StreamingPipeline
-from torchest.estimator.estimator import context_of
 from torchest.export.serving.protocol import bytes_to_json
-from torchest.feature_column import FeatureEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +41,7 @@ Batches = Iterator[tuple[Columns, Columns]]
 
 
 def read_rows(
-    job: Job,
-    checkpoint: str | None,
+    model: Predictor,
     path: str,
     form: str | None,
     keep: Sequence[str],
@@ -53,13 +49,13 @@ def read_rows(
     batch_size: int,
 ) -> Batches:
     """Each batch of `path`, and its columns in `keep`. `options` are the reader's, as `a=b`."""
-    encoder = FeatureEncoder.of(context_of(job.estimator).load_for_prediction(checkpoint)[1].model)
-    spec, first = encoder.feature_spec, storage.find(path)[0]
+    spec, first = model.spec, storage.find(path)[0]
     name = files.split(first.path)[1].lower()
     if form == "tfrecord" or (form is None and ".tfrecord" in name):
         if not spec:
             raise ConfigError(
-                "Only feature columns say how to parse TFRecord. Use CSV, JSON Lines or Parquet."
+                "Only feature columns or an export say how to parse TFRecord. Use CSV, JSON Lines "
+                "or Parquet."
             )
         return _examples(path, spec, keep, options, batch_size)
     if form is None and first.head(4) == b"PAR1":
@@ -68,10 +64,10 @@ def read_rows(
         form = "jsonl"
     defaults = {name: getattr(feature, "default_value", None) for name, feature in spec.items()}
     settings: dict[str, Any] = {
-        "dtypes": encoder.dtypes,
+        "dtypes": model.dtypes,
         "defaults": {name: v for name, v in defaults.items() if isinstance(v, int | float)},
     }
-    if isinstance(job.estimator, CannedEstimator):  # a custom model_fn may read other columns too
+    if not model.reads_others:
         settings["columns"] = list(spec)
     try:
         rows = _call(_READERS[form or "csv"], path, settings, options)

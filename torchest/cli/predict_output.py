@@ -7,9 +7,10 @@ import json
 import logging
 import os
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
@@ -62,6 +63,7 @@ class PredictionWriter:
     def __init__(self, path: str | None, form: str | None, escape_formulas: bool) -> None:
         name = files.split(path or "")[1].lower()
         self._path, self._escape_formulas, self._escaped = path, escape_formulas, 0
+        self._header: tuple[str, ...] | None = None
         self._compression = None if name.endswith(".zip") else fsspec.utils.infer_compression(name)
         suffix = os.path.splitext(os.path.splitext(name)[0] if self._compression else name)[1][1:]
         if form is None and _NOT_WRITTEN.fullmatch(suffix):
@@ -73,18 +75,62 @@ class PredictionWriter:
         if self._format == "parquet" and path is None:
             raise ConfigError("Parquet is not written to standard output. Give --output.")
 
+    @property
+    def is_file(self) -> bool:
+        """Whether the output is an ordinary file or an object, and no pipe or terminal."""
+        if self._path is None:
+            return False
+        fs, inner = files.locate(self._path)
+        if fs.isdir(inner):
+            raise ConfigError(f"--output must name a file, but {self._path} is a folder.")
+        return not (files.is_local(self._path) and os.path.exists(inner)) or os.path.isfile(inner)
+
     def write(self, tables: Iterable[Columns]) -> None:
         """Writes batches of rows. A file appears only if all of them were written."""
+        self._write(self._path, self._compression, tables)
+        self._warn_of_escapes()
+
+    def write_part(self, path: str, tables: Iterable[Columns], first_part: str | None) -> None:
+        """Writes one part of the output. Compressed streams can be put end to end."""
+        if first_part is not None and self._format in ("csv", "tsv") and self._header is None:
+            with fsspec.open(
+                first_part, "rt", self._compression, "utf-8", "surrogateescape", newline=""
+            ) as file:
+                self._header = tuple(next(csv.reader(file, delimiter=self._delimiter)))
+        self._write(path, None if self._format == "parquet" else self._compression, tables)
+
+    def join(self, parts: Sequence[str]) -> None:
+        """Makes the output of `parts`. It appears only if all of it was written."""
+        assert self._path is not None
+        if not parts:
+            self._write(self._path, self._compression, [])
+        elif self._format == "parquet":
+            with _created(self._path, self._compression) as file:
+                _write_row_groups(file, _stored_row_groups(parts))
+        else:
+            with _created(self._path, None) as file:
+                for part in parts:
+                    with files.open_file(part) as source:
+                        shutil.copyfileobj(source, file)
+        self._warn_of_escapes()
+
+    @property
+    def _delimiter(self) -> str:
+        return "\t" if self._format == "tsv" else ","
+
+    def _write(self, path: str | None, compression: str | None, tables: Iterable[Columns]) -> None:
         with contextlib.ExitStack() as stack:
             stream: IO[str] = sys.stdout
-            if self._path is not None:
-                file = stack.enter_context(_created(self._path, self._compression))
+            if path is not None:
+                file = stack.enter_context(_created(path, compression))
                 if self._format == "parquet":
-                    _write_parquet(file, tables)
+                    _write_row_groups(file, map(_as_arrow, _row_groups(tables)))
                     return
                 text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
                 stream = stack.enter_context(text)
             (_write_json_lines if self._format == "jsonl" else self._write_csv)(stream, tables)
+
+    def _warn_of_escapes(self) -> None:
         if self._escaped:
             logger.warning(
                 "%d cells start like a formula, and were written with ' in front so that a "
@@ -93,19 +139,18 @@ class PredictionWriter:
             )
 
     def _write_csv(self, stream: IO[str], tables: Iterable[Columns]) -> None:
-        delimiter, header = "\t" if self._format == "tsv" else ",", None
         # The writer quotes a cell with a carriage return only if its own line end has one.
         lines = SimpleNamespace(write=lambda line: stream.write(line.removesuffix("\r\n") + "\n"))
-        writer = csv.writer(lines, delimiter=delimiter)
+        writer = csv.writer(lines, delimiter=self._delimiter)
         for table in tables:
             parts = [part for item in table.items() for part in self._flatten_column(*item)]
             names, cells = zip(*parts, strict=True)
-            if header is None:
-                header = names
+            if self._header is None:
                 if len(set(names)) < len(names):
                     raise ConfigError("Two CSV columns would share a name. Use --format jsonl.")
-                writer.writerow(map(self._cell, names))
-            if names != header:
+                self._header = tuple(map(self._cell, names))
+                writer.writerow(self._header)
+            if [name.lstrip("'") for name in names] != [name.lstrip("'") for name in self._header]:
                 raise ConfigError(
                     "The predictions' widths differ between batches. Use --format jsonl."
                 )
@@ -173,8 +218,8 @@ def _write_json_lines(stream: IO[str], tables: Iterable[Columns]) -> None:
             stream.write("{" + ", ".join(map(str.__add__, keys, row)) + "}\n")
 
 
-def _write_parquet(file: IO[bytes], tables: Iterable[Columns]) -> None:
-    pa, pq = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
+def _as_arrow(group: list[Columns]) -> Any:
+    pa = import_extra("pyarrow", "data")
 
     def array(column: Any) -> Any:
         if isinstance(column, Kept):
@@ -184,18 +229,35 @@ def _write_parquet(file: IO[bytes], tables: Iterable[Columns]) -> None:
         offsets = np.arange(len(column) + 1) * column.shape[1]
         return pa.ListArray.from_arrays(offsets, array(column.reshape(-1, *column.shape[2:])))
 
+    parts = [pa.table({name: array(v) for name, v in one.items()}) for one in group]
+    return pa.concat_tables(parts, promote_options="permissive")
+
+
+def _stored_row_groups(parts: Sequence[str]) -> Iterator[Any]:
+    pa, pq = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
+    schemas = []
+    for part in parts:
+        with files.open_file(part) as file:
+            schemas.append(pq.read_schema(file))
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    for part in parts:
+        with files.open_file(part) as file:
+            stored = pq.ParquetFile(file)
+            yield from (stored.read_row_group(n).cast(schema) for n in range(stored.num_row_groups))
+
+
+def _write_row_groups(file: IO[bytes], groups: Iterable[Any]) -> None:
+    pa, pq = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
     with contextlib.ExitStack() as stack:
         writer = None
-        for group in _row_groups(tables):
-            try:
-                parts = [pa.table({name: array(v) for name, v in one.items()}) for one in group]
-                table = pa.concat_tables(parts, promote_options="permissive")
+        try:
+            for table in groups:
                 writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
                 writer.write_table(table.cast(writer.schema))
-            except pa.ArrowException as error:
-                raise ConfigError(
-                    f"A column does not keep to one Parquet type ({error}). Use --format jsonl."
-                ) from None
+        except pa.ArrowException as error:
+            raise ConfigError(
+                f"A column does not keep to one Parquet type ({error}). Use --format jsonl."
+            ) from None
         if writer is None:
             pq.write_table(pa.table({}), file)
 
@@ -218,8 +280,6 @@ def _created(path: str, compression: str | None) -> Iterator[IO[bytes]]:
     """A file that appears only if all of it was written."""
     (fs, inner), compress = files.locate(path), fsspec.compression.compr[compression]
     try:
-        if fs.isdir(inner):
-            raise ConfigError(f"--output must name a file, but {path} is a folder.")
         files.make_folder(files.split(path)[0])
         opened = _local_file(inner) if files.is_local(path) else _remote_file(fs, inner)
         with opened as file, compress(file, mode="w") as stream:

@@ -217,6 +217,7 @@ class EvalSection(Section):
     best_mode: Literal["min", "max"] | None = None
     every_n_steps: Int | None = None
     every_n_epochs: Int | None = None
+    slice_by: list[str] | str | None = None
 
 
 def _one_or_several(value: Any, validate: Any) -> Any:

@@ -144,14 +144,18 @@ class Estimator:
         hooks: Iterable[Hook] | None = None,
         checkpoint_path: files.PathLike | None = None,
         name: str | None = None,
+        *,
+        slice_by: str | Sequence[str] | None = None,
     ) -> dict[str, Any]:
         """Returns the metrics, `loss` and `global_step` of a checkpoint: by default the newest.
 
         Each row counts once. All trainers of a cluster call it together. It reads all of the
         input, or `steps` batches, and writes events into `eval_dir(name)`. Here and in the other
         methods, `checkpoint_path="best"` is the best checkpoint by `EvalSpec.best_metric`.
+
+        With `slice_by`, the result's `"slices"` has all metrics for each value of those features.
         """
-        evaluation = self._job_context.evaluation(input_fn, steps, hooks, name)
+        evaluation = self._job_context.evaluation(input_fn, steps, hooks, name, slice_by)
         results = self._job_context.with_target(checkpoint_path, evaluation)
         assert results is not None  # only an evaluation during training can be abandoned
         return results

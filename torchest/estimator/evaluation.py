@@ -1,6 +1,7 @@
 """Evaluation: each replica goes through its rows alone, and they merge their statistics once."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -15,7 +16,7 @@ from torch import nn
 from torchest.core import files, progress, seeds
 from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, InputError
-from torchest.core.estimator_spec import ModeKeys
+from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import ModelFnModule
 from torchest.distribute.context import InputContext
 from torchest.distribute.input.replica_input import ReplicaInput
@@ -26,9 +27,11 @@ from torchest.estimator.eval_totals import EvalTotals, heads_had_no_weight, resu
 from torchest.estimator.hooks import Hook, Hooks, Run
 from torchest.estimator.input_fn import InputFn
 from torchest.estimator.run_config import RunConfig, takes_gpu_fast_paths
+from torchest.estimator.slices import SLICES, SliceBy, SliceTotals, feature_names, slice_results
 from torchest.estimator.tracking.reports import report
 from torchest.metrics.readback import Readback
 from torchest.state.input_state import InputState
+from torchest.step.local_batch import LocalBatch
 from torchest.summary import values
 from torchest.summary.entries import LogEntry
 from torchest.summary.recording import recording
@@ -95,11 +98,18 @@ class Evaluation:
     """One input to evaluate on, any number of times. Its `input_fn` is called once if it can be."""
 
     def __init__(
-        self, input_fn: InputFn, params: Any, steps: int | None, hooks: Sequence[Hook], folder: str
+        self,
+        input_fn: InputFn,
+        params: Any,
+        steps: int | None,
+        hooks: Sequence[Hook],
+        folder: str,
+        slice_by: SliceBy = None,
     ) -> None:
         check_int("steps", steps, optional=True)
         self._input_fn, self._params = input_fn, params
         self._steps, self._hooks, self._folder = steps, hooks, folder
+        self._slice_by = feature_names(slice_by)
         self._inputs: ReplicaInput | None = None
         self._reader: Replica | None = None
 
@@ -142,7 +152,8 @@ class Evaluation:
         with seeds.claimed(), evaluating(target.module):
             hooks.begin()
             batcher = LockstepBatcher(target.replica, run.model, target.config.micro_batch_size)
-            own = self._accumulate(inputs, target, batcher, run, hooks, summaries)
+            slices = SliceTotals(self._slice_by)
+            own = self._accumulate(inputs, target, batcher, run, hooks, summaries, slices)
             batcher.checks.report()
             all_totals = group.all_gather(own)
             if any(totals.abandoned for totals in all_totals):
@@ -151,6 +162,8 @@ class Evaluation:
             if len(ended) > 1 and not inputs.sharded:
                 raise different_lengths()
             results = {**results_of(all_totals), "global_step": target.step}
+            if slices.names:
+                results[SLICES] = slice_results(group.all_gather(slices))
             if target.is_writer and not quiet:
                 _warn_unless_measured(results, all_totals)
                 self._write(results, summaries, target)
@@ -166,10 +179,15 @@ class Evaluation:
         run: Run,
         hooks: Hooks,
         summaries: dict[str, Any],
+        slices: SliceTotals,
     ) -> EvalTotals:
         replica, totals = target.replica, EvalTotals()
         reader = SyncInputIterator(inputs, replica.group, InputState())
-        defers = replica.device.type != "cpu" and takes_gpu_fast_paths(target.config)
+        defers = (
+            replica.device.type != "cpu"
+            and takes_gpu_fast_paths(target.config)
+            and not slices.names
+        )
         readback = Readback(replica.device) if defers else None
         for number in itertools.islice(itertools.count(), self._steps):
             progress.tick()
@@ -192,6 +210,10 @@ class Evaluation:
                             batcher.checks.check_batch(spec, features, labels)
                         if is_split or number:
                             batcher.checks.check_count(spec, batch)
+                    if rows and slices.names:
+                        _check_sliceable(batch, batcher)
+                        at = number, replica.group.rank, place
+                        slices.add(functools.partial(_call_again, target), features, labels, at)
             if micro_batches is None or (batch is None and not batcher.keeps_in_step):
                 break
             if batch is not None:
@@ -218,6 +240,21 @@ class Evaluation:
         report(model_dir, LogEntry(step, summaries, source=files.split(self._folder)[1]))
         shown = ", ".join(f"{name} {value:.6g}" for name, value in scalars.items())
         logger.info("Evaluated step %d: %s", step, shown)
+
+
+def _call_again(target: EvalTarget, features: Any, labels: Any) -> EstimatorSpec:
+    with recording(None):
+        return target.module(features, labels, ModeKeys.EVAL, target.step)
+
+
+def _check_sliceable(batch: LocalBatch | None, batcher: LockstepBatcher) -> None:
+    if batcher.has_combined:
+        raise ConfigError(
+            "slice_by needs each row's result to depend on that row alone, but model_fn gathers "
+            "or reduces over the batch. Remove slice_by, or do not do that in mode EVAL."
+        )
+    if batch is not None and batch.layout is not None:
+        batch.layout.require_sliceable()
 
 
 def _warn_unless_measured(results: dict[str, Any], all_totals: list[EvalTotals]) -> None:

@@ -8,6 +8,7 @@ from torchest.core.ranking import Criterion
 from torchest.estimator.evaluation import eval_dir
 from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import Input, InputFn
+from torchest.estimator.slices import feature_names
 from torchest.state.call_state import TrainLimits
 from torchest.training.exporters import Exporter
 
@@ -61,6 +62,7 @@ class EvalSpec:
         every_n_steps: Evaluates at each multiple of this many steps, in place of at each
             checkpoint. Such a step is also saved, and an evaluator task skips none of them.
         every_n_epochs: The same, at the end of each multiple of this many passes.
+        slice_by: Features for each of whose values the result's `"slices"` has all metrics too.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class EvalSpec:
         best_mode: str | None = None,
         every_n_steps: int | None = None,
         every_n_epochs: int | None = None,
+        slice_by: str | Sequence[str] | None = None,
     ) -> None:
         check_int("steps", steps, optional=True)
         check_int("every_n_steps", every_n_steps, optional=True)
@@ -94,7 +97,7 @@ class EvalSpec:
             )
         self.every_n_steps, self.every_n_epochs = every_n_steps, every_n_epochs
         self.input_fn = InputFn(input_fn).given
-        self.steps, self.name = steps, name
+        self.steps, self.name, self.slice_by = steps, name, feature_names(slice_by)
         self.hooks = instances("hooks", hooks, Hook)
         self.start_delay_secs, self.throttle_secs = start_delay_secs, throttle_secs
         self.every_checkpoint = every_checkpoint

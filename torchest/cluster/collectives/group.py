@@ -1,6 +1,7 @@
 """The group of synchronous replicas, and what they can do together."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ class Group:
         will_regroup: Set it to say that the job goes on in a new group when this one ends.
         is_broken: Whether one of its collectives has failed.
         mesh: The group as a `DeviceMesh`, once a model has been sharded over it.
+        waited_secs: The time that this replica has spent in its collectives.
     """
 
     rank = 0
@@ -36,6 +38,7 @@ class Group:
     members: Sequence[int] = (0,)
     watchdog: Watchdog | None = None
     mesh: Any = None
+    waited_secs = 0.0
     has_applicants = will_regroup = is_broken = False
 
     def all_gather(self, value: T) -> list[T]:
@@ -77,9 +80,10 @@ class _Collectives:
         self._group = group
 
     def __enter__(self) -> None:
-        pass
+        self._offset = self._group.waited_secs - time.perf_counter()  # so that they may nest
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._group.waited_secs = self._offset + time.perf_counter()
         if error is None and self._group.is_broken:
             raise dist.DistNetworkError("The group was aborted.")  # NCCL's kernels do not say so
         if isinstance(error, RuntimeError) and not isinstance(error, TorchestError):

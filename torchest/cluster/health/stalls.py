@@ -55,7 +55,7 @@ class StallMonitor:
         limit = detector.timeout * (self._warnings + 1)
         if not detector.is_dead("own", limit):
             return False
-        stack = traceback.extract_stack(_frames()[self._thread])
+        stack = stack_of(self._thread)
         waits = watchdog is not None and is_in_collective(stack)
         if waits and not detector.is_dead("any", limit + GRACE_SECS):
             return False
@@ -93,6 +93,11 @@ def watching_for_stalls(
         yield
     finally:
         thread.stop()
+
+
+def stack_of(thread: int) -> traceback.StackSummary:
+    """Where another thread is."""
+    return traceback.extract_stack(_frames()[thread])
 
 
 def _frames() -> dict[int, FrameType]:

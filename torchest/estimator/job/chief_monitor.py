@@ -21,6 +21,8 @@ _seen_runs: set[str | None] = set()
 class JobFinished(BaseException):
     """The job has finished without this task. It is no error, so `except Exception` lets it by."""
 
+    is_success = True
+
     def __init__(self, result: Any) -> None:
         self.result = result
 

@@ -31,6 +31,7 @@ from torchest.estimator.hooks import CheckpointSaverListener, Hook
 from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.job.recovery import run_with_recovery
 from torchest.estimator.run_config import RunConfig, as_task, runtime_settings, task_of
+from torchest.estimator.slices import SliceBy
 from torchest.estimator.tracking.reports import tracking
 from torchest.estimator.train.training_job import EvalCallback, TrainingJob
 from torchest.estimator.warm_start.start import WarmStart, seed_of
@@ -112,12 +113,17 @@ class JobContext:
         return run_with_recovery(job, runtime_of(self.train_strategy()))
 
     def evaluation(
-        self, input_fn: Input, steps: int | None, hooks: Iterable[Hook] | None, name: str | None
+        self,
+        input_fn: Input,
+        steps: int | None,
+        hooks: Iterable[Hook] | None,
+        name: str | None,
+        slice_by: SliceBy = None,
     ) -> Evaluation:
         """An evaluation that can be run on any number of checkpoints."""
         given, checked = self._input(input_fn, ModeKeys.EVAL), instances("hooks", hooks, Hook)
         folder = eval_dir(self.model_dir, name)
-        return Evaluation(given, self.factories.params, steps, checked, folder)
+        return Evaluation(given, self.factories.params, steps, checked, folder, slice_by)
 
     def with_target(
         self, path: files.PathLike | None, use: Callable[[EvalTarget], T], alone: bool = False

@@ -13,6 +13,7 @@ from torchest.checkpoint.layout import MODEL, STATE, step_of
 from torchest.checkpoint.model_dir_id import ensure_model_dir_id, read_model_dir_id
 from torchest.cluster.collectives.rendezvous import Admission
 from torchest.cluster.health.status_file import CHIEF, FINISHED, HeartbeatWriter
+from torchest.cluster.health.task_reports import TaskReporter
 from torchest.cluster.launch import exit_codes
 from torchest.cluster.topology.task import Task
 from torchest.core import files, outages, seeds
@@ -38,7 +39,7 @@ from torchest.estimator.run_config import (
 )
 from torchest.estimator.tracking.reports import tracking
 from torchest.estimator.train.changed_params import warn_of_changes
-from torchest.estimator.train.rollback import later_than, set_aside_later
+from torchest.estimator.train.set_aside import finish_moves, has_moves, later_than, set_aside_later
 from torchest.estimator.train.trainer import Trainer
 from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
 from torchest.estimator.warm_start.start import seed_of
@@ -82,6 +83,7 @@ def _run_chief(job: TrainingJob, runtime: Runtime) -> Any:
         else contextlib.nullcontext(),
         heartbeat,
     ):
+        finish_moves(job.model_dir)
         result = _train(job, runtime, None, lambda: _finished_result(job, owns_folder=True))
         heartbeat.update(state=FINISHED, outcome=result)
     return result
@@ -124,13 +126,23 @@ def _train(
 ) -> Any:
     outcome = None
     if not _is_trained(job):
-        run = functools.partial(_train_with_retries, job, runtime)
+        run = functools.partial(_train_and_report, job, runtime)
         with runtime.started(task_of(job.config), run) as (task, check_children):
             outcome = run(task, check_children, watch)
     if outcome is None:
         return when_trained()
     mark_run_seen(outcome.token)
     return outcome.result
+
+
+def _train_and_report(
+    job: TrainingJob, runtime: Runtime, task: Task, *checks: CancelCheck
+) -> TrainOutcome | None:
+    if not saves_checkpoints(job.config):  # it holds no lock, so the folder may be another job's
+        return _train_with_retries(job, runtime, task, *checks)
+    with TaskReporter(job.model_dir, task) as reporter:
+        job = dataclasses.replace(job, reporter=reporter)
+        return _train_with_retries(job, runtime, task, *checks)
 
 
 def _train_with_retries(
@@ -221,7 +233,8 @@ def _needs_no_writes(job: TrainingJob) -> bool:
     """Whether a trained job has had its final evaluation, and has not been rolled back."""
     step = step_of(latest_checkpoint(job.model_dir) or "") or 0
     is_evaluated = job.evaluator is None or job.evaluator.is_complete()
-    return is_evaluated and not any(later_than(job.model_dir, step))
+    is_settled = not (any(later_than(job.model_dir, step)) or has_moves(job.model_dir))
+    return is_evaluated and is_settled
 
 
 def _finished_result(job: TrainingJob, owns_folder: bool = False) -> Any:

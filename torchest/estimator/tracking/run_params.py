@@ -26,8 +26,13 @@ def run_params(params: Any, config: RunConfig) -> dict[str, Any]:
     """`params` by dotted name, and below `run.` the settings that can change a result."""
     settings = {name: getattr(config, name) for name in _SETTINGS}
     own = params if isinstance(params, Mapping) else getattr(params, "__dict__", params)
-    found = dict(_flatten("", {"run": settings}, 0))
+    found = flattened({"run": settings})
     return {**found, **{name or "params": value for name, value in _flatten("", own, 0)}}
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested `values` by dotted name."""
+    return dict(_flatten("", values, 0))
 
 
 def _flatten(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torchest.checkpoint.layout import MODEL, OPTIMIZER
 from torchest.checkpoint.snapshot import Snapshot
+from torchest.cluster.health.task_reports import StepCounts
 from torchest.core import progress, seeds
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import TableFullError
@@ -19,13 +20,14 @@ from torchest.estimator.evaluation import EvalTarget
 from torchest.estimator.hooks import Hooks, Run
 from torchest.estimator.run_config import as_task, saves_checkpoints
 from torchest.estimator.train.announcements import announce_end, announce_start
+from torchest.estimator.train.call_record import record_call
 from torchest.estimator.train.checkpoint_manager import CheckpointManager
 from torchest.estimator.train.input_wait import InputWait
 from torchest.estimator.train.preemption import Preemption
 from torchest.estimator.train.reporting import Reporter
 from torchest.estimator.train.restart_limit import forget_starts
 from torchest.estimator.train.resume import ResumePlan, Start
-from torchest.estimator.train.rollback import set_aside_later
+from torchest.estimator.train.set_aside import set_aside_later
 from torchest.estimator.train.startup import planned_last_step
 from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
 from torchest.nn.dynamic.dynamic_embedding import fixed_state
@@ -76,7 +78,9 @@ class TrainLoop:
         run.epoch, run.first_step = state.input.epoch, state.call.history_from
         run.last_step = planned_last_step(plan, setup.inputs)
         self._run, self._hooks = run, Hooks(job.hooks, run, config.is_chief)
-        self._input_wait = InputWait(lambda: setup.inputs.waited_secs)
+        self._input_wait = InputWait(
+            lambda: setup.inputs.waited_secs, in_collectives=lambda: self._replica.group.waited_secs
+        )
         resumes = bool(resume.saved or state.step)
         self._reporter = Reporter(config, job.model_dir, state.step, resumes, self._input_wait)
         self._checkpoints = CheckpointManager(job, run, resume, self._snapshot)
@@ -100,6 +104,8 @@ class TrainLoop:
         self._engines.pop_all()  # the last engine's reader may live on in this one
         self._engines.callback(self._engine.close)
         self._replica, self._run.epoch = replica, self._engine.epoch
+        if (reporter := self._job.reporter) is not None:
+            reporter.follow(self._state.call.id, self._counts)
 
     def begin(self) -> None:
         """Calls the hooks' `begin`, and saves and evaluates the state that the call starts from."""
@@ -109,6 +115,7 @@ class TrainLoop:
             announce_start(resume, state.step, job.model_dir, self._replica)
             if saves_checkpoints(self._run.config):  # only now that the checkpoint is known to fit
                 set_aside_later(job.model_dir, resume.step)
+                record_call(job, self._setup, self._runtime.strategy, self._replica.task)
         self._begin_hooks(resume.start is Start.RESUME)
         self._was_at_zero = resume.step > 0 and state.lr_schedulers.is_at_zero()
         if self._engine.saves_here:
@@ -145,6 +152,9 @@ class TrainLoop:
     def close(self) -> None:
         """Releases the input, the hooks and the signals, and lets a write in flight finish."""
         self._stack.close()
+
+    def _counts(self) -> StepCounts:
+        return StepCounts(self._state.step, self._run.last_step, *self._input_wait.totals)
 
     def _begin_hooks(self, is_interrupted_call: bool) -> None:
         with skipping_known_groups(self._state.optimizers.values()):

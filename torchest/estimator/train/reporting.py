@@ -23,7 +23,7 @@ class Reporter:
     def __init__(
         self, config: RunConfig, model_dir: str, step: int, resumes: bool, input_wait: InputWait
     ) -> None:
-        self._input_wait = input_wait if config.is_chief else None
+        self._input_wait, self._is_chief = input_wait, config.is_chief
         self._summary_steps = config.save_summary_steps if config.is_chief else None
         self._log_steps = config.log_step_count_steps if config.is_chief else None
         self._model_dir = model_dir
@@ -49,9 +49,7 @@ class Reporter:
 
     def end_step(self, step: int, result: StepResult, summaries: dict[str, Any] | None) -> None:
         """Writes what is due, now that step number `step` is complete."""
-        if self._input_wait is None:
-            return
-        self._input_wait.end_step()
+        self._input_wait.end_step(self._is_chief)
         if summaries is not None and self._summary_steps:
             curves = {"loss": result.loss, **result.curves}
             curves["input_wait"] = self._input_wait.take_share()

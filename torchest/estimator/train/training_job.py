@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torchest.cluster.health.status_file import HeartbeatWriter
+from torchest.cluster.health.task_reports import TaskReporter
 from torchest.core.ranking import Criterion
 from torchest.distribute.engine import EvalSchedule
 from torchest.estimator.evaluation import EvalTarget
@@ -66,6 +67,7 @@ class TrainingJob:
         criterion: What ranks the job's evaluations, if it has any.
         dry: Whether its steps leave the update out, as some of `verify`'s do.
         min_replicas: The fewest replicas that it continues with, if that is not all of them.
+        reporter: Tells `status` of this process.
     """
 
     factories: ModelFactories
@@ -81,6 +83,7 @@ class TrainingJob:
     dry: bool = False
     min_replicas: int | None = None
     heartbeat: HeartbeatWriter | None = None
+    reporter: TaskReporter | None = None
     retry: RetryState = field(default_factory=RetryState)
 
 

@@ -57,7 +57,7 @@ class CheckpointEvaluator:
         self.last: EvalRecord | None = None
         self._estimator, self.spec = estimator, spec
         self._evaluation = context_of(estimator).evaluation(
-            spec.input_fn, spec.steps, spec.hooks, spec.name
+            spec.input_fn, spec.steps, spec.hooks, spec.name, spec.slice_by
         )
         self._not_before = -math.inf
 

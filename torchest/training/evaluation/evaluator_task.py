@@ -1,5 +1,6 @@
 """The evaluator task: it follows the checkpoints that the chief saves."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,6 +14,7 @@ from torchest.checkpoint import folder
 from torchest.checkpoint.layout import MODEL, STATE, checkpoint_path, is_complete, step_of
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cluster.health.status_file import EVALUATOR, HeartbeatWriter
+from torchest.cluster.health.task_reports import TaskReporter
 from torchest.cluster.launch import exit_codes
 from torchest.core import files, outages, progress
 from torchest.core.errors import CorruptCheckpointError
@@ -81,6 +83,7 @@ def run_evaluator(
         tracking(config, estimator.params, trains=False),
         outages.waiting(config.timeout_secs),
         present,
+        TaskReporter(estimator.model_dir, task) if node.is_chief else contextlib.nullcontext(),
         task.launcher.running(task, with_store),
     ):
         follower = _EvaluatorTask(estimator, limits, specs, watch, present, required)

@@ -1,0 +1,167 @@
+"""`rollback` and its undoing. Nothing is ever deleted: what no longer counts is moved aside."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torchest.checkpoint import codec, layout
+from torchest.checkpoint.best import best_path
+from torchest.checkpoint.documents import read_document, write_document
+from torchest.checkpoint.folder import get_checkpoint_state, latest_checkpoint
+from torchest.checkpoint.reading import Checkpoint
+from torchest.checkpoint.writing import naming_write_errors
+from torchest.cluster.health.task_reports import LIVE
+from torchest.core import files
+from torchest.core.checks import check_int
+from torchest.core.errors import CheckpointError, ConfigError, listing
+from torchest.estimator.job.model_dir_lock import lock_model_dir
+from torchest.estimator.train import set_aside
+from torchest.estimator.train.set_aside import Moves
+from torchest.operations.job_status import status, tasks_of
+from torchest.operations.model_dirs import check_model_dir, kept_steps
+from torchest.summary.event_reader import read_scalars
+from torchest.summary.writer import clear_writers
+
+FORMAT_VERSION = 1
+_RECORD, _UNDONE = "rollback.json", "undone.json"
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """What a rollback, or its undoing, has done. Paths are within `model_dir`.
+
+    Attributes:
+        step: The step that the job now goes on from.
+        folder: Where things were set aside, if any were.
+        set_aside: What was moved there.
+        restored: What was moved back.
+    """
+
+    step: int
+    folder: str | None
+    set_aside: list[str]
+    restored: list[str]
+
+
+def rollback(model_dir: files.PathLike, to: int | str) -> Rollback:
+    """Makes the job go on from the checkpoint of the step `to`, or from the end of that span.
+
+    Later checkpoints, results and exports move into `abandoned`. It is refused while the job runs.
+    If it is killed, the next rollback or the job itself finishes it.
+    """
+    with _holding(model_dir) as folder:
+        set_aside.finish_moves(folder)
+        step = _step_of(folder, to)
+        Checkpoint(layout.checkpoint_path(folder, step)).verify()
+        moves, aside = _moves_aside(folder, step, list(set_aside.later_than(folder, step)))
+        if moves.paths:
+            _write_record(folder, aside, moves)
+        set_aside.make_moves(folder, [moves])
+    later = [source for source, _ in moves.paths]
+    return Rollback(step, aside if later else None, later, [])
+
+
+def undo_rollback(model_dir: files.PathLike) -> Rollback:
+    """Brings back what the last rollback set aside. What was trained since is set aside instead."""
+    with _holding(model_dir) as folder:
+        if any(stage.restores for stage in set_aside.finish_moves(folder)):
+            return Rollback(_listed(folder)[-1], None, [], [])  # an undoing was interrupted
+        if (before := _last_record(folder)) is None:
+            raise ConfigError(f"{folder} has no rollback to undo.")
+        saved = read_document(files.join(folder, before, _RECORD), "rollback", FORMAT_VERSION)
+        step, listed, paths, curves = codec.decode(saved["content"])
+        _check_whole(folder, before, paths)
+        later = list(set_aside.later_than(folder, step))
+        if (
+            best_path("") in paths
+            and best_path("") not in later
+            and files.exists(best_path(folder))
+        ):
+            later.append(best_path(""))
+        away, aside = _moves_aside(folder, step, later)
+        kept = {*kept_steps(folder)}
+        listed = [own for own in listed if own in kept or own > step]
+        back = [(files.join(before, path), path) for path in reversed(paths)]
+        back.append((files.join(before, _RECORD), files.join(before, _UNDONE)))
+        set_aside.make_moves(folder, [*[away] * bool(later), Moves(back, step, curves, listed)])
+    return Rollback(listed[-1], aside if later else None, later, paths)
+
+
+@contextlib.contextmanager
+def _holding(model_dir: files.PathLike) -> Iterator[str]:
+    folder = check_model_dir(model_dir)
+    if running := [task.name for task in tasks_of(folder) if task.state in LIVE]:
+        raise ConfigError(
+            f"The job in {folder} is running ({listing(running)}). Stop all its tasks first. One "
+            "that was killed on another machine counts as running for half a minute."
+        )
+    with lock_model_dir(folder):
+        try:
+            yield folder
+        finally:
+            clear_writers()
+
+
+def _step_of(model_dir: str, to: int | str) -> int:
+    spans, newest = status(model_dir).spans, _listed(model_dir)[-1:]
+    kept = [step for step in kept_steps(model_dir) if not newest or step <= newest[0]]
+    step: Any = spans.get(to, int(to) if to.isdecimal() else None) if isinstance(to, str) else to
+    if step is not None:
+        check_int("to", step, 0)
+    if step in kept:
+        return int(step)
+    usable = [f"{name!r} ({own})" for name, own in spans.items() if own in kept]
+    what = f"no span {to!r}" if step is None else f"no checkpoint of step {step}"
+    pruned = (
+        ", which has been pruned or was never saved"
+        if kept and 0 <= (step or -1) < kept[-1]
+        else ""
+    )
+    raise CheckpointError(
+        f"{model_dir} has {what}{pruned}. It has the steps {listing(kept[::-1], 30) or 'none'}"
+        + (f", and the spans {listing(usable[::-1], 30)}." if usable else ".")
+    )
+
+
+def _listed(model_dir: str) -> list[int]:
+    """The checkpoints that the state file lists, the newest last."""
+    state, newest = (
+        get_checkpoint_state(model_dir),
+        layout.step_of(latest_checkpoint(model_dir) or ""),
+    )
+    steps = map(layout.step_of, state.all_model_checkpoint_paths if state else ())
+    return [] if newest is None else [*(s for s in steps if s is not None and s < newest), newest]
+
+
+def _moves_aside(model_dir: str, step: int, later: list[str]) -> tuple[Moves, str]:
+    aside = set_aside.new_aside()
+    paths = [(path, files.join(aside, path)) for path in later]
+    return Moves(paths, step, {}, [*(own for own in _listed(model_dir) if own < step), step]), aside
+
+
+def _write_record(model_dir: str, aside: str, moves: Moves) -> None:
+    curves = {
+        name: {k: v for k, v in read_scalars(files.join(model_dir, name)).items() if k > moves.step}
+        for name in set_aside.evaluation_names(model_dir)
+    }
+    content = [moves.step, _listed(model_dir), [source for source, _ in moves.paths], curves]
+    with naming_write_errors(path := files.join(model_dir, aside, _RECORD)):
+        write_document(path, "rollback", FORMAT_VERSION, {"content": codec.encode(content)})
+
+
+def _last_record(model_dir: str) -> str | None:
+    """The folder of the last rollback that has been begun, and not undone."""
+    for name in sorted(files.list_names(files.join(model_dir, layout.ABANDONED)), reverse=True):
+        held = files.list_names(files.join(model_dir, aside := files.join(layout.ABANDONED, name)))
+        if _RECORD in held and len(held) > 1:
+            return aside
+    return None
+
+
+def _check_whole(model_dir: str, aside: str, paths: list[str]) -> None:
+    if gone := [path for path in paths if not files.exists(files.join(model_dir, aside, path))]:
+        raise CheckpointError(
+            f"The last rollback cannot be undone, because {files.join(model_dir, aside)} no longer "
+            f"holds {listing(gone)}. Put that back, or remove the folder."
+        )
