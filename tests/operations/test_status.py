@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +115,10 @@ def test_rates_are_those_of_the_last_half_minute_and_a_stall_names_its_place(tmp
         assert (report.steps_per_sec, report.input_wait, report.own_step_secs) == (4, 0.25, 0.125)
         now[0] += 31
         with ThreadPoolExecutor(1) as other:
-            other.submit(reporter.beat).result()
+            gate = threading.Lock()
+            gate.acquire()
+            other.submit(lambda: (time.sleep(0.2), reporter.beat(), gate.release()))
+            gate.acquire()
         (report,) = read_reports(str(tmp_path))
         assert report.state == "stalled"
         assert "No progress for 31 s" in report.message

@@ -4,9 +4,9 @@ Each function takes one batch and returns a `Metric` for `EstimatorSpec(eval_met
 `weights` may be one number, one per row, or one per value.
 """
 
+from torchest.metrics.by_group import grouped_auc, ndcg
 from torchest.metrics.curves import auc
 from torchest.metrics.metric import Metric, collect
-from torchest.metrics.ranking import grouped_auc, ndcg
 from torchest.metrics.ratios import (
     accuracy,
     f1_score,
