@@ -117,7 +117,9 @@ def editor():
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_config_passes_check_and_the_schema(editor, path):
+def test_every_config_passes_check_and_the_schema(editor, path, monkeypatch):
+    for name in ("DAY", "CLICKS"):  # a default would hide that a scheduler has left one out
+        monkeypatch.setenv(name, "given")
     assert "is valid" in torchest("check", path)
     editor.validate(YAML(typ="safe").load(path))
 

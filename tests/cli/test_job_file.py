@@ -277,6 +277,7 @@ _NOT_IN_RUN = {"train_distribute", "experimental_distribute", "master", "others"
             [
                 te.distribute.OneDeviceStrategy,
                 te.distribute.MirroredStrategy,
+                te.distribute.FullyShardedStrategy,
                 te.distribute.ParameterServerStrategy,
             ],
             set(),

@@ -17,7 +17,7 @@ from torchest.cluster.health.stalls import stack_of
 from torchest.cluster.topology.cluster_spec import EVALUATOR, PS
 from torchest.cluster.topology.task import Task
 from torchest.core import files, outages, progress
-from torchest.core.errors import CorruptCheckpointError
+from torchest.core.errors import CheckpointError, CorruptCheckpointError
 from torchest.core.tracebacks import is_in_collective, user_place
 
 FORMAT_VERSION = 1
@@ -107,6 +107,7 @@ class TaskReporter:
         self._report.peers = _peers(task) if task.is_chief else []
         self._trains, self._clock, self._lock = task.is_trainer, clock, threading.Lock()
         self._counts: Callable[[], StepCounts] | None = None
+        self._earlier: bytes | None = None
         self._history: list[tuple[float, StepCounts]] = []
 
     def follow(self, call_id: str, counts: Callable[[], StepCounts]) -> None:
@@ -121,12 +122,18 @@ class TaskReporter:
         report.pid_namespace = pid_namespace()
         self._thread, self._progress = threading.get_ident(), progress.current()
         self._ticks, self._moved_at = self._progress.ticks, self._clock()
+        with contextlib.suppress(Exception), outages.not_waiting():
+            self._earlier = files.read(self._path)
         self.beat()
         self._heartbeat = Heartbeat("report", self._beat_secs, self.beat)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._heartbeat.stop()
+        if isinstance(error, CheckpointError) and self._counts is None and self._earlier:
+            with contextlib.suppress(Exception), outages.not_waiting():
+                files.publish(self._path, self._earlier)  # the checkpoint is another job's
+            return
         self._measure()
         self._report.state, self._report.message, self._counts = FINISHED, None, None
         if error is not None and not getattr(error, "is_success", False):
