@@ -150,6 +150,19 @@ def test_a_loss_that_couples_rows_is_named_and_all_gather_mends_it(verify):
     assert_found(verify("replicas", model_fn=gathering), "ok", "replicas")
 
 
+def test_gathered_rows_fail_in_micro_batches_only_if_the_job_has_them(verify):
+    def loss(logits, labels):
+        everyone = te.distribute.get_replica_context().all_gather(logits, 0)
+        return F.cross_entropy(logits, labels) + torch.logsumexp(logits @ everyone.T, 1).mean()
+
+    report = verify(*SPLITS, model_fn=with_loss(loss))
+    assert_found(report, "ok", "replicas")
+    assert_found(report, "skip", "micro_batches", "all_gather", "micro_batch_size unset")
+    assert report.warnings == ()
+    report = verify("micro_batches", model_fn=with_loss(loss), micro_batch_size=4)
+    assert_found(report, "FAIL", "micro_batches", "all_gather", "micro_batch_size unset")
+
+
 def test_a_missing_loss_weight_is_named_and_giving_it_mends_it(verify):
     def masked(weighted):
         def model_fn(features, labels, mode, model):

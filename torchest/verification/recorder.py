@@ -18,6 +18,7 @@ from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.shards import is_sharded, local, own_rows, whole
 from torchest.data.batches import measure
 from torchest.distribute import get_strategy
+from torchest.distribute.strategy import runtime_of
 from torchest.estimator.hooks import Hook, Run
 from torchest.verification.noise import WithoutNoise, generator_states
 from torchest.verification.report import Result
@@ -73,6 +74,7 @@ class Trace:
         steps: The steps that were completed.
         on_gpu: Whether it ran on a GPU.
         is_coarse: Whether the model computes in half precision.
+        combines_rows: Whether `model_fn` calls `all_gather` or `all_reduce`.
         warnings: What torchest logged, each with the name of its logger.
         error: What ended the trial early, if anything did.
         is_refused: Whether that was a refusal of its input.
@@ -83,6 +85,7 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     on_gpu: bool = False
     is_coarse: bool = False
+    combines_rows: bool = False
     warnings: list[tuple[str, str]] = field(default_factory=list)
     error: str | None = None
     is_refused: bool = False
@@ -128,6 +131,7 @@ class StepRecorder(Hook):
         before = generator_states()
         spec = self._model_fn(**arguments)
         step.draws |= generator_states() != before
+        self.trace.combines_rows |= runtime_of(get_strategy()).current_replica().has_combined
         step.has_loss_weight = getattr(spec, "loss_weight", None) is not None
         step.is_summed = getattr(spec, "loss_reduction", None) == "sum"
         return spec

@@ -37,6 +37,11 @@ _RESUMED_STEPS = 3
 # These hooks cannot change a step's result, and some use files outside the scratch folders.
 _LEFT_OUT = (_EarlyStopping, ProfilerHook, StepCounterHook, StopAtStepHook)
 _UNREPEATABLE: Result = ("skip", "It needs a job that gives the same answer twice.")
+_GATHERS: Result = (
+    "skip",
+    "model_fn combines rows with all_gather or all_reduce, and a micro-batch would see only its "
+    "own. Leave micro_batch_size unset, as it is now.",
+)
 
 
 def verify(
@@ -196,8 +201,9 @@ class _Checks:
 
     def warnings(self) -> list[str]:
         """What the trials have logged."""
-        # Micro-batches run without `sync_batch_norm`, so their warnings are about another job.
-        other = "halves" if self._job.estimator.config.sync_batch_norm else None
+        # If the job cannot have micro-batches, their warnings are about another job.
+        is_other = self._job.estimator.config.sync_batch_norm or self._gathers_whole_batches()
+        other = "halves" if is_other else None
         done = (own.result() for name, own in self._queued.items() if own.done() and name != other)
         return [text for trace in done for _, text in trace.warnings]
 
@@ -217,10 +223,15 @@ class _Checks:
             return "skip", "sync_batch_norm cannot be used with micro-batches."
         halves = self._trace("halves")
         if name == "micro_batches":
-            return check_split(whole, halves, f"in micro-batches of {size}")
+            result = check_split(whole, halves, f"in micro-batches of {size}")
+            return _GATHERS if result[0] == "FAIL" and self._gathers_whole_batches() else result
         if self._job.is_sharded:
             return "skip", "The input_fn takes input_context, so it decides what a replica reads."
         return check_split(whole, self._trace("mirrored"), "on 2 replicas", halves)
+
+    def _gathers_whole_batches(self) -> bool:
+        is_whole = self._job.estimator.config.micro_batch_size is None
+        return is_whole and "whole" in self._queued and self._trace("whole").combines_rows
 
     def _micro_batch_size(self, whole: Trace) -> int | None:
         rows = max((sum(step.rows) for step in whole.steps), default=0)
