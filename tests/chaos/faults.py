@@ -139,6 +139,7 @@ def check_updates(operator, counts):
     job = operator.job
     if "ps:0" in operator.names:  # a server loads its shard at the start and after each rollback
         loads = max(len(job.notes(f"ps:{n}").read()) for n in (0, 1))
+        assert loads, f"The servers of {job.folder} noted no load."
         assert loads - 1 <= operator.state_losses, f"The servers of {job.folder} rolled back."
         return
     taken = [Counter(step for step, *_ in job.notes(name).read()) for name in operator.trainers]

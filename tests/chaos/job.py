@@ -64,7 +64,8 @@ class CountedSGD(torch.optim.SGD):
 
     def __init__(self, params, lr, **settings):
         super().__init__(params, lr, **settings)
-        if name := os.environ.get("CHAOS_SERVER"):
+        # The copies with which a dynamic table tries its optimizer have one parameter.
+        if (name := os.environ.get("CHAOS_SERVER")) and len(self.param_groups[0]["params"]) > 1:
             toy.Notes(name).add(time.time())
 
 
