@@ -1,6 +1,7 @@
 """`DynamicEmbedding` by itself, and in a loop of the user's."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -134,3 +135,17 @@ def test_ids_that_are_not_integers_are_refused(ids):
 def test_a_setting_of_zero_is_refused(name):
     with pytest.raises(te.ConfigError, match=name):
         DynamicEmbedding(**{"embedding_dim": 2, name: 0})
+
+
+@pytest.mark.parametrize("make", [DynamicEmbedding, functools.partial(te.distribute.Embedding, 5)])
+@pytest.mark.parametrize(
+    ("initializer", "row"),
+    [
+        (lambda rows: torch.full_like(rows, 3), [3, 3]),
+        (lambda rows: rows.fill_(3) * 2, [3, 3]),
+        (lambda rows: rows[:, 1].fill_(3), [0, 3]),
+    ],
+    ids=["returned", "both", "partial"],
+)
+def test_no_initializer_leaves_a_row_with_leftover_memory(make, initializer, row):
+    assert make(2, initializer=initializer)(torch.tensor([1, 4])).tolist() == [row, row]

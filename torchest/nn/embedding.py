@@ -38,6 +38,14 @@ def is_allocation_deferred() -> bool:
     return getattr(_building, "deferred", False)
 
 
+def initialize(block: torch.Tensor, initializer: Callable[[torch.Tensor], Any]) -> None:
+    """Has `initializer` fill `block`. If it returns new values instead, those are taken."""
+    made = initializer(block.zero_())
+    is_new = isinstance(made, torch.Tensor) and made is not block and made.shape == block.shape
+    if is_new and not (block.is_meta or block.any()):
+        block.copy_(made.detach())
+
+
 @dataclass(frozen=True)
 class InitialRows:
     """Generates any range of a table's initial rows, without allocating the others."""
@@ -60,7 +68,7 @@ class InitialRows:
                 if isinstance(self.initializer, torch.Tensor):
                     block.copy_(self.initializer[first : first + size])
                 else:
-                    self.initializer(block)
+                    initialize(block, self.initializer)
                 low, high = max(first, start), min(first + size, stop)
                 values[low - start : high - start] = block[low - first : high - first]
         if self.padding_idx is not None and start <= self.padding_idx < stop:

@@ -8,6 +8,7 @@ import torch
 
 from torchest.core import seeds
 from torchest.core.keyed.id_index import scramble
+from torchest.nn.embedding import initialize
 
 _DRAWN_VALUES = 2**16
 
@@ -23,7 +24,7 @@ class FirstValues:
         block = torch.empty(2**self._bits, width, device="cpu")
         with seeds.preserved(), torch.no_grad():
             seeds.seed_all(seed)
-            initializer(block)
+            initialize(block, initializer)
         self._drawn, self._seed = block.flatten(), np.int64(seed)
         self._columns = np.arange(width)
         self._multipliers = scramble(self._columns + self._seed) | np.uint64(1)
