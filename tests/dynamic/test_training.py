@@ -241,3 +241,23 @@ def test_a_checkpoint_of_another_kind_of_table_does_not_fit(tmp_path):
 def test_verify_passes_it(tmp_path):
     report = te.verify(jobs.estimator(tmp_path), jobs.batches)
     assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("mistake", [None, "No optimizer holds", "changed in place"])
+def test_a_forgotten_table_and_a_vain_initialization_draw_a_warning(tmp_path, caplog, mistake):
+    def model():
+        net = jobs.Net().double().float()
+        if mistake == "changed in place":
+            nn.init.zeros_(net.table.weight)
+        return net
+
+    def optimizer(model):
+        return torch.optim.SGD(
+            (model.out if mistake == "No optimizer holds" else model).parameters()
+        )
+
+    job = toy.estimator(tmp_path, model_fn=jobs.model_fn, model=model, optimizer=optimizer)
+    job.train(jobs.batches).train(jobs.batches)
+    said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert len(said) == bool(mistake)
+    assert all(mistake in text and "table.weight" in text for text in said)

@@ -1,17 +1,21 @@
 """`DynamicStep`: the part of a `TrainStep` that concerns the model's dynamic tables."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torchest.core.errors import ConfigError, ModelFnError
+from torchest.core.torch_internals import edit_marks
 from torchest.nn.dynamic import own_loop
 from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.dynamic.dynamic_table import IdGradients
 from torchest.nn.dynamic.memory_guard import MemoryGuard
 from torchest.state.train_state import TrainState
+
+logger = logging.getLogger(__name__)
 
 
 class DynamicStep:
@@ -44,6 +48,22 @@ class DynamicStep:
 
     def __bool__(self) -> bool:
         return bool(self._links)
+
+    def warn_of_mistakes(self) -> None:
+        """Names what would work with a plain embedding, or go unnoticed, before the first step."""
+        for name, link in self._links.items() if self._state.step == 0 else ():
+            if link.table.weight.requires_grad and name not in self.trainers:
+                logger.warning(
+                    "No optimizer holds %s, so that dynamic table gains no rows, and each new id "
+                    "reads as zeros. Give it to one, or freeze it with requires_grad_(False).",
+                    name,
+                )
+            if edit_marks([link.table.weight]) != [0]:
+                logger.warning(
+                    "%s has been changed in place, as by torch.nn.init, which has no effect: a "
+                    "dynamic table's parameter holds no rows. Give the table an initializer.",
+                    name,
+                )
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

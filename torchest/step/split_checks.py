@@ -36,7 +36,7 @@ class SplitChecks:
     """
 
     def __init__(self, model: nn.Module, group: Group, warned: set[str], logs: bool) -> None:
-        self._model, self._group, self._warned, self._logs = model, group, warned, logs
+        self._model, self._group, self._warned, self.logs = model, group, warned, logs
         self._found: dict[str, str] = {}  # messages by cause
         self._has_buffers = bool(self._buffers())
 
@@ -125,7 +125,7 @@ class SplitChecks:
         for found in self._group.all_gather(self._found):
             for cause in [cause for cause in found if cause not in self._warned]:
                 self._warned.add(cause)
-                if self._logs:
+                if self.logs:
                     logger.warning("%s", found[cause])
 
     def _check_layers(self, modules: dict[str, nn.Module], moved: set[str], is_cut: bool) -> None:

@@ -71,6 +71,8 @@ class TrainStep:
         self._batcher, self._checks, self._reducer = batcher, batcher.checks, reducer
         self._forward: Forward = torch.compile(module) if options.compile else module
         self.dynamic = DynamicStep(state, options.max_table_bytes)
+        if self._checks.logs:
+            self.dynamic.warn_of_mistakes()
         self._shortcuts = choose_shortcuts(state, module, options, reducer)
         self._has_updated = False  # whether a shortcut has made this step's update already
         self._parameters = list(state.model.parameters())
