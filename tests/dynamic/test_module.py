@@ -149,3 +149,18 @@ def test_a_setting_of_zero_is_refused(name):
 )
 def test_no_initializer_leaves_a_row_with_leftover_memory(make, initializer, row):
     assert make(2, initializer=initializer)(torch.tensor([1, 4])).tolist() == [row, row]
+
+
+def test_unsigned_ids_are_batched_and_looked_up():
+    def batched(ids, dtype):
+        rows = te.data.Dataset.from_tensor_slices({"id": torch.tensor(ids, dtype=dtype)})
+        (batch,) = rows.shuffle(seed=0).batch(2)
+        assert batch["id"].dtype == dtype
+        assert sorted(batch["id"].tolist()) == ids
+        return batch["id"]
+
+    table = DynamicEmbedding(2)
+    for ids in batched([1, 2**16 - 1], torch.uint16), batched([1, 2**32 - 1], torch.uint32):
+        assert torch.equal(table(ids), table(torch.tensor(ids.tolist())))
+    with pytest.raises(te.InputError, match=r"uint64.*view\(torch.int64\)"):
+        table(batched([1, 2**64 - 1], torch.uint64))

@@ -23,6 +23,8 @@ _Tensor = torch.Tensor
 _ARRAYS = (torch.Tensor, np.ndarray, PackedSequence)
 _PLAIN_LEAVES = {torch.Tensor, *flat.FLAT}
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
     """The same structure, with `fn` applied to each leaf."""
@@ -192,7 +194,10 @@ def take_rows(batch: Any, indices: np.ndarray) -> Any:
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.ndim:
-            return leaf.index_select(0, index if leaf.is_cpu else index.to(leaf.device))
+            places = index if leaf.is_cpu else index.to(leaf.device)
+            if (signed := _SIGNED.get(leaf.dtype)) is not None:  # index_select lacks these types
+                return leaf.view(signed).index_select(0, places).view(leaf.dtype)
+            return leaf.index_select(0, places)
         if leaf_rows(leaf) is None:
             return leaf
         return leaf[indices] if isinstance(leaf, np.ndarray) else [leaf[i] for i in indices]

@@ -20,7 +20,15 @@ from torchest.nn.dynamic.dynamic_table import DynamicTable, IdGradients, TableSp
 from torchest.nn.dynamic.first_values import FirstValues
 from torchest.nn.embedding import is_allocation_deferred
 
-_ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_ID_TYPES = (
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint32,
+    torch.uint16,
+    torch.uint8,
+)
 _skips_state = contextvars.ContextVar("skips_state", default=False)
 
 
@@ -111,6 +119,11 @@ class DynamicEmbedding(nn.Module):
         Where `mask`, which has the shape of `input`, is False, there is no id: the result is
         zeros, and nothing is counted. Use that for padding.
         """
+        if isinstance(input, torch.Tensor) and input.dtype == torch.uint64:
+            raise InputError(
+                "The ids of a dynamic table are signed, but these are uint64. Give it "
+                "ids.view(torch.int64), which keeps them all apart."
+            )
         if not isinstance(input, torch.Tensor) or input.dtype not in _ID_TYPES:
             found = input.dtype if isinstance(input, torch.Tensor) else type(input).__name__
             raise InputError(
