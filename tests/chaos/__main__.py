@@ -5,7 +5,8 @@ its input applied exactly once on every replica and server. No update may be mad
 server or every replica has died. A mirrored job must end with the weights of an undisturbed one.
 Each step that was due must have been evaluated or kept, and the best checkpoint must be there.
 Of every five jobs, one runs on a network with delay and loss, and one on S3. In every other
-job, the workers of parameter servers run ahead.
+job, the workers of parameter servers run ahead, and synchronous replicas train a dynamic table
+instead of averaging their weights.
 """
 
 import argparse

@@ -172,7 +172,8 @@ def run_job(folder, strategy, seed, rounds, report=None, lossy=False, s3=None):
     folder.mkdir(parents=True)
     model_dir = f"s3://bucket/{strategy}-{seed}" if s3 else str(folder / "run")
     steps = STEPS_PER_STRIKE[strategy] * rounds + SPARE_STEPS
-    job = Job(folder, model_dir, strategy, steps, 0.05, runs_ahead=seed % 2 == 0)
+    averages = strategy in EXACT and seed % 2 == 1
+    job = Job(folder, model_dir, strategy, steps, 0.05, seed % 2 == 0, averages)
     hosts = [f"{role}:{n}" for role, count in CLUSTERS[strategy].items() for n in range(count)]
     with contextlib.ExitStack() as stack:
         if network := lossy and LossyNetwork.if_possible(hosts):
@@ -222,9 +223,8 @@ def check_result(job, result, network):
     tally = torch.from_numpy(te.load_variable(job.model_dir, "tally.weight")).flatten()
     wrong = ((tally - 1).abs() > 1e-3).nonzero().flatten().tolist()
     assert not wrong, f"In {job.folder}, rows {wrong} were applied {tally[wrong]} times."
-    torch.testing.assert_close(
-        weights["by_id.weight"], torch.ones(len(tally) // 2, 1), rtol=0, atol=1e-3
-    )
+    counted = torch.ones(0 if job.averages else len(tally) // 2, 1)
+    torch.testing.assert_close(weights["by_id.weight"], counted, rtol=0, atol=1e-3)
     if job.strategy in (*EXACT, "min_replicas"):
         (calm := job.folder / "undisturbed").mkdir()
         again = dataclasses.replace(job, folder=calm, model_dir=str(calm / "run"), pause=0)

@@ -29,14 +29,16 @@ BATCH, SAVE_STEPS, EVAL_STEPS, SPARE_STEPS = 4, 10, 25, 35
 class Model(torch.nn.Module):
     """`tally` has two rows for each row of the input, and two servers hold one of them each.
 
-    `by_id` is a dynamic table that counts in the same way.
+    `by_id` is a dynamic table that counts in the same way. It is frozen if the weights are
+    averaged, which such a table's cannot be.
     """
 
-    def __init__(self, rows, is_exact):
+    def __init__(self, rows, is_exact, averages):
         super().__init__()
         self.net, self.rows = toy.net(dropout=0.3 * is_exact), rows
         self.tally = te.distribute.Embedding(2 * rows, 1, initializer=torch.nn.init.zeros_)
         self.by_id = te.distribute.DynamicEmbedding(1, initializer=torch.nn.init.zeros_)
+        self.by_id.requires_grad_(not averages)
         self.base = torch.nn.Parameter(torch.randn(2**16), requires_grad=False)  # a shared file
         self.register_buffer("mean", torch.zeros(4) if is_exact else None)
 
@@ -79,6 +81,7 @@ class Job:
     steps: int
     pause: float
     runs_ahead: bool = False
+    averages: bool = False
 
     def mark(self, event):
         (self.folder / event).write_text("")
@@ -101,7 +104,7 @@ class Job:
         return toy.estimator(
             self.model_dir,
             model_fn=model_fn,
-            model=lambda: Model(self.steps * BATCH, self.strategy in EXACT),
+            model=lambda: Model(self.steps * BATCH, self.strategy in EXACT, self.averages),
             optimizer=lambda model: {
                 "net": torch.optim.Adagrad(model.net.parameters(), 0.05),
                 "tally": CountedSGD([model.tally.weight, model.by_id.weight], 2 * BATCH),
@@ -109,7 +112,7 @@ class Job:
             train_distribute=strategy if "TF_CONFIG" in os.environ else None,
             save_checkpoints_steps=SAVE_STEPS,
             keep_checkpoint_max=2,
-            ema_decay=0.9 if self.strategy in EXACT else None,
+            ema_decay=0.9 if self.averages else None,
             trackers=te.summary.JsonLinesTracker(self.folder / "jsonl"),
             timeout_secs=TIMEOUT_SECS,
             startup_timeout_secs=60,
