@@ -11,6 +11,7 @@ import torch
 
 from torchest.core.errors import InputError
 from torchest.data import Dataset, FixedLenFeature, parse_example, serialize_example
+from torchest.data.formats import once
 
 IDS = list(range(123456781, 123456791))
 LONG_IDS = [2**60 + 1, 2**60 + 2]
@@ -142,3 +143,16 @@ def test_a_hash_that_looks_like_a_huge_number_does_not_become_infinity(save):
     assert column(Dataset.from_csv(path)).tolist() == ["1e5", "12e4567"]
     with pytest.raises(InputError, match=r"line 3: column 'id' .*'12e4567'.*too large"):
         column(Dataset.from_csv(path, dtypes={"id": "float64"}))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, str])
+@pytest.mark.parametrize(("kind", "exact"), [(pa.float64(), 2**53), (pa.float32(), 2**24)])
+def test_ids_that_were_rounded_before_they_were_stored_draw_a_warning(
+    caplog, monkeypatch, dtype, kind, exact
+):
+    monkeypatch.setattr(once, "_given", set())
+    for largest, warnings in ((exact, 0), (exact + 2, 1)):
+        table = pa.table({"id": pa.array([7.0, float(largest)], kind)})
+        found = column(Dataset.from_arrow(table, dtypes={"id": dtype})).tolist()
+        assert [int(value) for value in found] == [7, largest]
+        assert caplog.text.count("have been rounded") == warnings

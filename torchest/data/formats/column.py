@@ -16,6 +16,7 @@ from torchest.core.errors import InputError, RecordError
 from torchest.data.features import DType, dtype_name, numpy_dtype
 from torchest.data.formats import buffers, rounding
 from torchest.data.formats.labels import encode_labels
+from torchest.data.formats.once import warn_once
 from torchest.data.formats.reader import RowLocator
 
 
@@ -124,12 +125,27 @@ class Column:
             return values
         if pa.types.is_decimal(values.type) and target == pa.float64():
             values = values.cast(pa.string())  # a direct cast can miss the nearest float
+        if pa.types.is_floating(values.type) and not pa.types.is_floating(target):
+            self._warn_if_rounded(values, where)
         if pa.types.is_floating(values.type) and not isinstance(self.dtype, torch.dtype):
             values = _floats_as_text(values)
         result = self._converted(values, where)
         if pa.types.is_floating(target):
             self._check_rounding(values, result.to_numpy(zero_copy_only=False), where)
         return result
+
+    def _warn_if_rounded(self, values: pa.Array, where: RowLocator) -> None:
+        """Warns of ids that are stored as floats, beyond where those hold every whole number."""
+        stored = values.to_numpy(zero_copy_only=False)
+        sizes = np.abs(stored.astype(np.float64))
+        if len(large := np.flatnonzero((sizes > _exact_below(stored)) & (sizes <= 2.0**64))):
+            warn_once(
+                ("rounded ids", self.name),
+                f"{where(int(large[0]))}: column {self.name!r} is stored as {stored.dtype}, which "
+                f"cannot tell {stored[large[0]]:.0f} from the numbers next to it. If it holds ids, "
+                "they have been rounded, as pandas does to a column with a gap. Write them as "
+                "integers or as text.",
+            )
 
     def _check_rounding(self, values: pa.Array, rounded: np.ndarray, where: RowLocator) -> None:
         if not (np.abs(rounded) >= _exact_below(rounded)).any():
