@@ -8,6 +8,7 @@ tests run every fallback against the private call that it stands in for.
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -220,9 +221,14 @@ def compiler_determinism_preserved() -> Iterator[None]:
 
 
 def release_mesh(mesh: Any) -> None:
-    """Has a `DeviceMesh` let go of its group, whose sockets torch's caches would keep open."""
-    if groups := probe(mesh, "_pg_registry"):
-        groups.clear()
+    """Has a `DeviceMesh` let go of its group, whose sockets torch's caches would keep open.
+
+    A deep copy of a sharded tensor has a copy of the mesh, which holds the group too.
+    """
+    kind = type(mesh)
+    for twin in [found for found in gc.get_objects() if type(found) is kind and found == mesh]:
+        if groups := probe(twin, "_pg_registry"):
+            groups.clear()
 
 
 def import_compiler() -> None:

@@ -1,6 +1,8 @@
 """Sharded replicas against one process."""
 
+import copy
 import functools
+import sys
 import types
 
 import pytest
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchest as te
-from tests.support import toy
+from tests.support import leaks, toy
 from torchest.checkpoint.reading import Checkpoint
 from torchest.distribute import FullyShardedStrategy
 from torchest.distribute.fully_sharded.units import choose_units
@@ -312,3 +314,16 @@ def test_units_are_repeated_blocks_that_share_no_weight():
 def test_a_name_that_matches_no_unit_is_refused(tmp_path, name, fix):
     with pytest.raises(te.ConfigError, match=fix):
         job(tmp_path, sharded(1, shard_modules=name)).train(batches)
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_deep_copy_of_a_sharded_weight_does_not_keep_the_sockets_open(tmp_path):
+    kept = []
+    hook = toy.At(1, lambda run: kept.append(copy.deepcopy(run.model[0].weight)))
+    job = toy.estimator(tmp_path / "first", train_distribute=sharded(2))
+    job.train(toy.batches, steps=1)  # which starts what lasts as long as the process
+    baseline = leaks.Baseline()
+    toy.estimator(tmp_path / "job", train_distribute=sharded(2)).train(toy.batches, [hook], steps=1)
+    assert len(kept) == 1
+    assert [leak for leak in baseline.leaks() if "socket" in leak] == []
