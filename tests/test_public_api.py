@@ -56,7 +56,7 @@ PUBLIC = {
     """,
     "torchest.export": """
         ExportedModel build_parsing_serving_input_receiver_fn build_raw_serving_input_receiver_fn
-        load
+        EntryPoint load
     """,
     "torchest.feature_column": """
         DenseFeatures FeatureColumn FeatureEncoder LinearModel Standardize bucketized_column
@@ -89,6 +89,7 @@ PUBLIC = {
     """,
 }
 EXTRAS = {"pyarrow", "google_crc32c", "starlette", "uvicorn", "s3fs", "zmq", "sklearn", "pandas"}
+SERVING = {"grpc", "httptools", "prometheus_client", "uvloop"}
 
 
 def has_docstring(value):
@@ -134,7 +135,7 @@ def test_importing_loads_no_extra():
     command = [sys.executable, "-c", "import sys, torchest; print(*sys.modules)"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "torchest" in loaded
-    assert {*loaded} & {*EXTRAS, "tensorflow", "mlflow", "wandb"} == set()
+    assert {*loaded} & {*EXTRAS, "tensorflow", "mlflow", "wandb", *SERVING} == set()
 
 
 @pytest.mark.processes

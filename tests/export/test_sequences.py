@@ -84,5 +84,69 @@ def test_the_advice_for_a_packed_rnn_exports_the_same_values(tmp_path):
     masked = tagger(tmp_path, "masked")
     found = export(masked, PADDED)(PADDED[1:])["output"]
     np.testing.assert_allclose(found, predicted(packed, PADDED[1:]), atol=1e-5)
-    with pytest.raises(te.ExportError, match="leave it out of dynamic_axes"):
-        export(masked, PADDED, dynamic_axes={"input": 1})
+    found = export(masked, PADDED, dynamic_axes={"input": 1})(OTHER)["output"]
+    np.testing.assert_allclose(found, predicted(packed, OTHER), atol=1e-5)
+
+
+def of_module(folder, make, compute):
+    def model_fn(features, mode, model):
+        output = compute(model, features)
+        return te.EstimatorSpec(mode, output, sum(p.sum() for p in model.parameters()))
+
+    def optimizer(model):
+        return torch.optim.SGD(model.parameters(), 0.01)
+
+    return te.Estimator(model_fn, folder, model=make, optimizer=optimizer).train([STEPS])
+
+
+STEPS = torch.rand(2, 5, 3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2, dropout=0.5),
+        lambda: nn.GRU(3, 2, batch_first=True),
+        lambda: nn.RNN(3, 2, batch_first=True, nonlinearity="relu", bias=False),
+    ],
+    ids=["lstm", "gru", "rnn"],
+)
+def test_an_rnn_answers_rows_of_any_lengths_as_if_each_were_alone(tmp_path, make):
+    def compute(model, x):
+        return {"each": (steps := model(x)[0]), "last": steps[:, -1]}
+
+    estimator = of_module(tmp_path, make, compute)
+    served, model = export(estimator, STEPS, dynamic_axes={"input": 1}), estimator.load_model()
+    rows = [torch.rand(length, 3) for length in (9, 1, 40, 9, 2)]
+    found = served([row.tolist() for row in rows])
+    assert found["last"].dtype == np.float32
+    for place, row in enumerate(rows):
+        expected = model(row[None])[0][0].detach()
+        np.testing.assert_allclose(found["each"][place], expected, atol=1e-5)
+        np.testing.assert_allclose(found["last"][place], expected[-1], atol=1e-5)
+
+
+def test_a_transformer_answers_rows_of_unequal_length(transformer):
+    found = export(transformer, PADDED, dynamic_axes={"input": 1})([[3, 1], [4, 1, 5]])["output"]
+    np.testing.assert_allclose(found[0], predicted(transformer, OTHER[:1, :2])[0], atol=1e-5)
+
+
+def test_unequal_rows_are_refused_by_a_model_that_mixes_rows(tmp_path):
+    estimator = of_module(tmp_path, lambda: nn.Linear(3, 1), lambda m, x: m(x).sum(1).softmax(0))
+    with pytest.raises(te.InputError, match="cannot be computed apart because softmax"):
+        export(estimator, STEPS, dynamic_axes={"input": 1})([[[1, 2, 3]], [[1, 2, 3]] * 2])
+
+
+@pytest.mark.parametrize(
+    ("compute", "size"),
+    [
+        (lambda model, x: model(x).sum(1) if x.shape[1] < 100 else model(x).mean(1), "size of 100"),
+        (lambda model, x: model(x).sum(1) if x.shape[1] % 2 else model(x).mean(1), "size of 2"),
+        (lambda model, x: model(x) if x.shape[1] != 1 else -model(x), "size of 1"),
+        (lambda model, x: model(x) if x.shape[0] < 500 else -model(x), "500 rows"),
+    ],
+)
+def test_a_trace_that_would_not_answer_for_a_declared_size_is_refused(tmp_path, compute, size):
+    estimator = of_module(tmp_path, lambda: nn.Linear(3, 1), compute)
+    with pytest.raises(te.ExportError, match=size):
+        export(estimator, STEPS, dynamic_axes={"input": 1})

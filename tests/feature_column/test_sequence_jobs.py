@@ -158,10 +158,10 @@ def test_an_export_parses_examples(trained, tmp_path):
     np.testing.assert_allclose(found, predictions(trained, features), atol=1e-5)
 
 
-def test_an_rnn_is_exported_only_for_padded_arrays(tmp_path):
+def test_an_rnn_is_exported_for_lists_and_for_padded_arrays(tmp_path):
     job = estimator(tmp_path / "job", {"rnn": True}).train(batches)
-    with pytest.raises(te.ExportError, match="padded into arrays"):
-        job.export_saved_model(tmp_path)
+    found = te.export.load(job.export_saved_model(tmp_path))(FEATURES)["y"]
+    np.testing.assert_allclose(found, predictions(job), atol=1e-5)
     words = np.array([["a", "b", ""], ["c", "", ""]], object)
     padded = {"seen": np.array([[1, 2, -1], [3, -1, -1]]), "tags": words, "kind": words}
     padded |= {"item": np.array([1, 2]), "place": torch.ones(2, 3, 2)}

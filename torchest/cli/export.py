@@ -1,5 +1,7 @@
 """`torchest export`."""
 
+from typing import Any
+
 import click
 
 from torchest.cli import options
@@ -18,7 +20,7 @@ from torchest.training.exporters import StockExporter
 @click.option(
     "--like",
     metavar="NAME",
-    help="Take the inputs and the assets of this exporter.  [default: the job's first]",
+    help="Take the signatures and the assets of this exporter.  [default: the job's first]",
 )
 def export(
     job_file: str,
@@ -44,11 +46,13 @@ def export(
         hint = suggest(like, exporters) if exporters else "Leave --like out."
         raise ConfigError(f"{job_file} has no exporter {like!r}. {hint}")
     exporter = exporters[like] if like else next(iter(exporters.values()), None)
+    more: Any = {"signatures": exporter.signatures} if exporter and exporter.signatures else {}
     path = job.estimator.export_saved_model(
         output or files.join(job.estimator.model_dir, "export", "manual"),
         exporter.serving_input_receiver_fn if exporter else job.default_receiver_fn,
         exporter.assets_extra if exporter else None,
         checkpoint_path=checkpoint,
+        **more,
     )
     if path is not None:
         click.echo(path)

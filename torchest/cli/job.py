@@ -32,7 +32,9 @@ from torchest.core.estimator_spec import ModeKeys
 from torchest.estimator.estimator import Estimator
 from torchest.estimator.input_fn import Input, InputFn
 from torchest.estimator.run_config import RunConfig
+from torchest.export.entry_points import EntryPoint
 from torchest.export.receivers import Receiver, ReceiverFn, build_raw_serving_input_receiver_fn
+from torchest.export.signature import DEFAULT_SIGNATURE
 from torchest.training.exporters import BestExporter, FinalExporter, LatestExporter
 from torchest.training.specs import EvalSpec, EvalSpecs, TrainSpec, listed_specs
 
@@ -168,7 +170,13 @@ class Job:
             return self._instantiate(section, path)
         kind, default_name = _EXPORTERS[section.type]
         arguments = {"name": default_name, **self._arguments(section, *path)}
-        arguments.setdefault("serving_input_receiver_fn", self.default_receiver_fn)
+        if section.signatures:
+            arguments["signatures"] = {
+                name: EntryPoint(**self._arguments(own, *path, "signatures", name))
+                for name, own in section.signatures.items()
+            }
+        if DEFAULT_SIGNATURE not in (section.signatures or ()):
+            arguments.setdefault("serving_input_receiver_fn", self.default_receiver_fn)
         del arguments["type"]
         with self._document.with_location(*path):
             for name in arguments.keys() - _signature(kind).parameters.keys():

@@ -186,6 +186,13 @@ class TrainSection(Section):
     saving_listeners: list[Call] = Field(default_factory=list)
 
 
+class SignatureSection(Section):
+    """The arguments of `te.export.EntryPoint`."""
+
+    predict_fn: Call | None = None
+    serving_input_receiver_fn: Call | None = None
+
+
 class ExporterSection(Section):
     """A stock exporter, and its arguments."""
 
@@ -197,6 +204,7 @@ class ExporterSection(Section):
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     compare_fn: Call | None = None
+    signatures: dict[str, SignatureSection] | None = None
 
 
 class EvalSection(Section):

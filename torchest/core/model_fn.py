@@ -45,6 +45,11 @@ class ModelFnModule(nn.Module):
         self._fixed = {"model": model, "params": params, "config": config}
         self._autocast_dtype = AUTOCAST_DTYPES[precision]
 
+    def with_model_fn(self, model_fn: Callable[..., EstimatorSpec]) -> "ModelFnModule":
+        """The same model, in the same mode, run by another function."""
+        settings = self._fixed["params"], self._fixed["config"], self.device, self.precision
+        return ModelFnModule(self.model, read_model_fn(model_fn), *settings)
+
     def forward(
         self, features: Any, labels: Any, mode: ModeKeys, global_step: int
     ) -> EstimatorSpec:

@@ -28,6 +28,7 @@ from torchest.estimator.prediction import predict_batches, single_examples
 from torchest.estimator.run_config import CoordinatorMode, RunConfig, task_of
 from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.estimator.warm_start.start import WarmStart, seed_of
+from torchest.export.entry_points import Signatures
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets
 from torchest.state.call_state import TrainLimits
@@ -188,6 +189,7 @@ class Estimator:
         assets_extra: Assets | None = None,
         *,
         checkpoint_path: files.PathLike | None = None,
+        signatures: Signatures | None = None,
     ) -> str | None:
         """Exports a checkpoint, by default the newest, for `te.export.load`. Returns its folder.
 
@@ -199,13 +201,15 @@ class Estimator:
                 that is the raw features which the model's feature columns read.
             assets_extra: Files to copy into the export's `assets.extra`, by their names there.
             checkpoint_path: The checkpoint to export.
+            signatures: More entry points over the same weights, by name. Each is a
+                `te.export.EntryPoint`, or a receiver function with which `model_fn` is traced.
         """
         task = task_of(self.config)
         if not (task.is_chief or (task.type == EVALUATOR and task.local_rank == 0)):
             return None
         weights = self._job_context.open_weights(checkpoint_path)
         return self._job_context.export(
-            export_dir_base, weights, serving_input_receiver_fn, assets_extra
+            export_dir_base, weights, serving_input_receiver_fn, assets_extra, signatures
         )
 
     def load_model(

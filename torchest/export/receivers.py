@@ -34,6 +34,8 @@ class Receiver:
         bare: Whether `model_fn` takes the one feature itself, and not a dict.
         parse_spec: How to parse them out of `tf.Example`s, if that is how they arrive.
         listed: The features whose example was a Python list, so that their float type is unknown.
+        layers: The layers of columns that are given these features.
+        unread: The features that only the model's other columns read.
     """
 
     inputs: dict[str, Input]
@@ -41,6 +43,8 @@ class Receiver:
     bare: bool = False
     parse_spec: Spec | None = None
     listed: frozenset[str] = frozenset()
+    layers: tuple[torch.nn.Module, ...] = ()
+    unread: tuple[str, ...] = ()
 
 
 ReceiverFn = Callable[[], Receiver]
@@ -144,10 +148,12 @@ def _from_spec(spec: Spec, parses: bool) -> Receiver:
             inputs[name] = Input(dtype, feature.shape, default=feature.default_value)
         else:
             inputs[name] = Input(dtype, (None, *feature.shape))
-    example = coerce_features(
-        {name: _dummy_rows(wanted) for name, wanted in inputs.items()}, inputs
-    )
-    return Receiver(inputs, example, parse_spec=spec if parses else None)
+    return Receiver(inputs, made_up_batch(inputs), parse_spec=spec if parses else None)
+
+
+def made_up_batch(inputs: Mapping[str, Input]) -> dict[str, Any]:
+    """A few rows that fit `inputs`."""
+    return coerce_features({name: _dummy_rows(own) for name, own in inputs.items()}, inputs)
 
 
 def _with_whole_steps(receiver: Receiver, model: torch.nn.Module) -> Receiver:

@@ -7,6 +7,7 @@ from torchest.checkpoint import codec
 from torchest.data.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 from torchest.data.formats.example import Spec
 
+DEFAULT_SIGNATURE = "serving_default"
 EXAMPLES = "examples"  # the input that holds serialized tf.Examples
 BARE_INPUT, BARE_OUTPUT = "input", "output"  # the names of a tensor that is not in a dict
 TEXT = ("str", "bytes")
@@ -66,12 +67,14 @@ class Signature:
         arguments: The raw and the encoded features that the program takes, in order.
         outputs: The predictions, in the order in which the program returns them.
         parse_spec: How to parse `inputs` out of `tf.Example`s, if the export takes those.
+        unread: The features that only the model's other columns read. A request may hold them.
     """
 
     inputs: dict[str, Input]
     arguments: tuple[str, ...]
     outputs: dict[str, Output]
     parse_spec: Spec | None
+    unread: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """This as plain data."""
@@ -85,6 +88,7 @@ class Signature:
             "arguments": self.arguments,
             "outputs": {name: _store(value) for name, value in self.outputs.items()},
             "parse_spec": parsed or None,
+            "unread": self.unread,
         }
 
     @classmethod
@@ -99,6 +103,7 @@ class Signature:
             tuple(data["arguments"]),
             {name: Output(**_restore(fields)) for name, fields in data["outputs"].items()},
             parse_spec,
+            tuple(data.get("unread", ())),
         )
 
 

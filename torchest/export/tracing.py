@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 import traceback
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from torchest.core import seeds
 from torchest.core.errors import ExportError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.core.model_fn import ModelFnModule
@@ -19,6 +21,7 @@ from torchest.core.torch_internals import lines_that_fixed
 from torchest.core.tracebacks import user_line
 from torchest.data.features import dtype_name
 from torchest.export.receivers import Receiver
+from torchest.export.recurrent import AnyLength
 from torchest.export.signature import BARE_INPUT, BARE_OUTPUT, Output, Signature
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.blocks import TYPES
@@ -35,11 +38,6 @@ _PACKED_ADVICE = (
     "Run the RNN on the padded tensor, and mask or index its outputs by length. That gives the "
     "same values unless the RNN is bidirectional; train a bidirectional one without packing too."
 )
-_RNN_ADVICE = (
-    "If an RNN, LSTM or GRU runs along that axis, torch.export needs it to have a fixed length: "
-    "leave it out of dynamic_axes, and pad to that length. For sequence columns, give a raw "
-    "receiver an example that is padded into arrays. "
-)
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,17 @@ class Traced:
 
 def features_read(module: ModelFnModule, receiver: Receiver, step: int) -> set[str]:
     """The raw features that `model_fn` may read, once those for its columns have been encoded."""
-    encoder = _encoder(module, receiver)
-    if not encoder.feature_spec:
+    if not (encoded := _encoder(receiver).feature_spec):
         return set(receiver.inputs)
-    features = _Watched(encoder(receiver.example))
-    with as_export_error():
+    return features_touched(module, receiver, step) | (receiver.inputs.keys() - encoded.keys())
+
+
+def features_touched(module: ModelFnModule, receiver: Receiver, step: int) -> set[str]:
+    """The features that `model_fn` looks at when it is given both the raw and the encoded ones."""
+    features = _Watched(_encoder(receiver)(receiver.example))
+    with as_export_error(), seeds.preserved(), torch.no_grad():
         module(features, None, ModeKeys.PREDICT, step)
-    return features.read | (receiver.inputs.keys() - encoder.feature_spec.keys())
+    return features.read
 
 
 def trace(
@@ -69,8 +71,7 @@ def trace(
 
     The program takes only the raw features in `read`, if given. Each costs time at every load.
     """
-    encoder = _encoder(module, receiver)
-    has_rnn = any(isinstance(part, nn.RNNBase) for part in module.modules())
+    encoder = _encoder(receiver)
 
     def is_argument(name: str) -> bool:
         if name not in receiver.inputs:
@@ -84,7 +85,7 @@ def trace(
     }
     axes = tuple(_dynamic_axes(name, tensor, receiver) for name, tensor in tensors.items())
     dynamic = torch.export.Dim.DYNAMIC
-    for name, keys in step_leaves(module.model).items():
+    for name, keys in step_leaves(nn.ModuleList(receiver.layers)).items():
         if any(own.ragged or None in own.shape for own in (receiver.inputs[k] for k in keys)):
             rows, steps, *rest = tensors[name].shape  # an axis of size 1 would count as fixed
             tensors[name] = tensors[name].new_zeros(rows, max(steps, 2), *rest)
@@ -111,10 +112,12 @@ def trace(
                 link.traced = values[at], values[at + 1]
             sizes = [values[place].shape[axis] for place, axis in must_vary]
             results = []
-            for name, value in predict(self.module, features, receiver, step).items():
+            with AnyLength():
+                predictions = predict(self.module, features, receiver, step)
+            for name, value in predictions.items():
                 outputs[name], result = _describe(name, value, receiver)
                 results += result
-            _refuse_fixed_sizes(sizes, _RNN_ADVICE + _ADVICE if has_rnn else _ADVICE)
+            _refuse_fixed_sizes(sizes)
             return tuple(results)
 
     examples, axes = (*tensors.values(), *tables), (*axes, *[{0: dynamic}] * len(tables))
@@ -126,7 +129,9 @@ def trace(
             link.traced = None
     if all(output.feature for output in outputs.values()):
         raise ExportError("The model cannot be exported: none of its predictions is a tensor.")
-    signature = Signature(receiver.inputs, tuple(tensors), outputs, receiver.parse_spec)
+    signature = Signature(
+        receiver.inputs, tuple(tensors), outputs, receiver.parse_spec, receiver.unread
+    )
     return Traced(program, encoder, signature)
 
 
@@ -173,14 +178,8 @@ def _failed_on_packed_sequence(error: Exception) -> bool:
     )
 
 
-def _encoder(module: ModelFnModule, receiver: Receiver) -> FeatureEncoder:
-    encoder = FeatureEncoder.of(module.model, keep=receiver.inputs)
-    if lacking := sorted(encoder.feature_spec.keys() - receiver.inputs.keys()):
-        raise ExportError(
-            f"The model's feature columns read {', '.join(lacking)}, which the receiver lacks. "
-            "Add that to it. A feature that model_fn derives must be derived by the input instead."
-        )
-    return encoder
+def _encoder(receiver: Receiver) -> FeatureEncoder:
+    return FeatureEncoder.of(nn.ModuleList(receiver.layers), keep=receiver.inputs)
 
 
 class _Watched(dict[str, Any]):
@@ -193,6 +192,10 @@ class _Watched(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         self.read.add(name)
         return super().__getitem__(name)
+
+    def __contains__(self, name: Any) -> bool:
+        self.read.add(name)
+        return super().__contains__(name)
 
     def __iter__(self) -> Iterator[str]:  # with this defined, `{**features}` calls __getitem__
         return super().__iter__()
@@ -252,7 +255,7 @@ def _describe(name: str, value: Any, receiver: Receiver) -> tuple[Output, list[t
     return Output(dtype_name(tensor.dtype).replace("bfloat16", "float32"), sizes), [tensor]
 
 
-def _refuse_fixed_sizes(sizes: list[Any], advice: str) -> None:
+def _refuse_fixed_sizes(sizes: list[Any]) -> None:
     """Raises with the line that made a dynamic size constant, which torch's error omits."""
     for size in sizes:
         if isinstance(size, torch.SymInt) and size.node.expr.is_number:
@@ -260,13 +263,15 @@ def _refuse_fixed_sizes(sizes: list[Any], advice: str) -> None:
             lines = traceback.format_list(frames)
             raise ExportError(
                 "The model cannot be exported: it fixes the number of rows, or a dynamic axis, to "
-                f"the example's {size}.\n{''.join(lines)}{advice}"
+                f"the example's {size}.\n{''.join(lines)}{_ADVICE}"
             )
 
 
 @contextlib.contextmanager
 def _quiet_on_failure() -> Iterator[None]:
     """Keeps torch from printing its half-built graph ahead of our message."""
-    with contextlib.redirect_stderr(io.StringIO()) as held:
+    with contextlib.redirect_stderr(io.StringIO()) as held, warnings.catch_warnings():
+        # torch's own RNNs draw this warning, and nothing is wrong with them.
+        warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights")
         yield
     sys.stderr.write(held.getvalue())

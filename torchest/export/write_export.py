@@ -1,7 +1,8 @@
 """Writing an export, and a dry run that finds problems before training starts."""
 
+import contextlib
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,8 +14,12 @@ from torchest.core import files, nest, seeds
 from torchest.core.errors import ConfigError, ExportError, InputError
 from torchest.core.model_fn import ModelFnModule
 from torchest.export import export_dir, tracing
+from torchest.export.entry_points import EntryPoint, Signatures, entry_points, resolve_entry
 from torchest.export.model import ASSETS, ENCODER, PROGRAM, ExportedModel, as_function
-from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn, resolve_receiver
+from torchest.export.other_sizes import other_batches
+from torchest.export.receivers import EXAMPLE_ROWS, Receiver, ReceiverFn
+from torchest.export.shared_weights import strip_weights
+from torchest.export.signature import DEFAULT_SIGNATURE
 from torchest.export.table_files import SortedRows, write_tables
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.normalizers import serialize_program
@@ -46,20 +51,19 @@ def write_export(
     checkpoint: Weights,
     receiver_fn: ReceiverFn | None,
     assets: Assets | None,
+    signatures: Signatures | None = None,
 ) -> str:
     """Exports `module`, which has the weights of `checkpoint`, into a new folder in `base`."""
     _check_assets(assets or {})
     _check_finite(module.model)
-    receiver = resolve_receiver(receiver_fn, module.model)
+    entries = entry_points(receiver_fn, signatures)
     tables = _sorted_tables(module)
-    traced, encoder_files = _checked_trace(module, receiver, checkpoint.step, tables)
-    contents = {PROGRAM: _serialized(traced.program)}
-    contents |= {files.join(ENCODER, name): data for name, data in encoder_files.items()}
+    contents, described = _programs(module, entries, checkpoint.step, tables)
     copied = {files.join(ASSETS, posixpath.normpath(n)): file for n, file in (assets or {}).items()}
 
     def write(folder: str) -> None:
-        files.make_folder(files.join(folder, ENCODER))
         for name, data in contents.items():
+            files.make_folder(files.split(files.join(folder, name))[0])
             files.write(files.join(folder, name), data)
         for name, source in copied.items():
             files.copy(source, files.join(folder, name))
@@ -69,7 +73,7 @@ def write_export(
             "global_step": checkpoint.step,
             "weights": checkpoint.weights_id,
             "torch": torch.__version__,
-            **traced.signature.to_json(),
+            **described,
             "tables": table_files,
             "files": {name: export_dir.checksum(files.join(folder, name)) for name in names},
         }
@@ -80,11 +84,14 @@ def write_export(
 
 
 def dry_run_export(
-    module: ModelFnModule, receiver_fn: ReceiverFn | None, assets: Assets | None
+    module: ModelFnModule,
+    receiver_fn: ReceiverFn | None,
+    assets: Assets | None,
+    signatures: Signatures | None = None,
 ) -> None:
     """Raises what `write_export` would. The tables of `module` may have been left without rows."""
     _check_assets(assets or {})
-    receiver = resolve_receiver(receiver_fn, module.model)
+    entries = entry_points(receiver_fn, signatures)
     tables = [table for table in module.modules() if isinstance(table, Table)]
     empty = [table for table in tables if not len(table.weight)]
     small = sum(t.num_embeddings * t.embedding_dim for t in empty) <= _TRIAL_TABLE_VALUES
@@ -93,9 +100,41 @@ def dry_run_export(
         rows = table.initial_rows.make(0, table.num_embeddings) if small else one_row
         table.weight = nn.Parameter(rows, table.weight.requires_grad)
     if small:
-        _serialized(_checked_trace(module, receiver, 0, _sorted_tables(module))[0].program)
-    else:
-        _saved(tracing.trace(module, receiver, 0).encoder)
+        _programs(module, entries, 0, _sorted_tables(module))
+        return
+    for name, entry in entries.items():
+        with _naming(name):
+            _saved(tracing.trace(*resolve_entry(entry, module, 0, runs=False), 0).encoder)
+
+
+def _programs(
+    module: ModelFnModule, entries: Mapping[str, EntryPoint], step: int, tables: list[SortedRows]
+) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The files of all signatures by name, and their description. The first holds the weights."""
+    contents: dict[str, bytes] = {}
+    others: dict[str, Any] = {}
+    for number, (name, entry) in enumerate(entries.items()):
+        with _naming(name):
+            traced, encoder = _checked_trace(*resolve_entry(entry, module, step), step, tables)
+            folder = f"signatures/{number}/" if number else ""
+            if number == 0:
+                default = traced
+            else:
+                borrowed = strip_weights(traced.program, default.program)
+                others[name] = {**traced.signature.to_json(), "folder": folder, "borrows": borrowed}
+            contents[folder + PROGRAM] = _serialized(traced.program)
+        contents |= {f"{folder}{ENCODER}/{file}": data for file, data in encoder.items()}
+    return contents, {**default.signature.to_json(), "signatures": others}
+
+
+@contextlib.contextmanager
+def _naming(signature: str) -> Iterator[None]:
+    try:
+        yield
+    except (ExportError, ConfigError) as error:
+        if signature == DEFAULT_SIGNATURE:
+            raise
+        raise type(error)(f"In the signature {signature!r}: {error}") from error
 
 
 def _sorted_tables(module: ModelFnModule) -> list[SortedRows]:
@@ -142,6 +181,21 @@ def _checked_trace(
                 raise ExportError(
                     f"The model cannot be exported for {nest.count_rows(batch)} row(s). {error} "
                     "Let no step of model_fn depend on the number of rows."
+                ) from error
+        for what, batch in other_batches(receiver, traced.program):
+            seeds.seed_all(0)
+            try:
+                wanted = tracing.predict(module, batch, receiver, step)
+            except Exception:  # the model has no answer for this size either
+                continue
+            seeds.seed_all(0)
+            try:
+                _compare(model(batch), wanted)
+            except (InputError, RuntimeError, ExportError) as error:
+                raise ExportError(
+                    f"The model cannot be exported: for {what}, its trace does not answer as it "
+                    "does itself. Let no step of model_fn branch on that size or squeeze it away, "
+                    f"or leave the axis out of dynamic_axes. The cause: {error}"
                 ) from error
     return traced, encoder_files
 

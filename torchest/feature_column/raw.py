@@ -209,6 +209,7 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
     """`value` as a tensor. A tensor stays as it is, with its device and its gradient."""
     if isinstance(value, torch.Tensor):
         return value.to_dense()
+    _refuse_text(value, what)
     try:
         array = np.asarray(value)
         if array.dtype == object:
@@ -223,6 +224,20 @@ def read_numbers(value: Any, what: str) -> torch.Tensor:
         raise InputError(f"{what} must hold numbers, but holds {odd!r}. Convert or fill it first.")
     # NumPy gives Python's integers from 2**63 on a type that torch lacks.
     return nest.to_tensors(array.astype(np.float64) if array.dtype.char == "Q" else array)
+
+
+def _refuse_text(value: Any, what: str) -> None:
+    """NumPy would first widen every number to the longest text among them."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.ravel().tolist()
+    items = value if isinstance(value, (list, tuple)) else []
+    while not (types := set(map(type, items))).isdisjoint((str, bytes, list, tuple)):
+        if not types.isdisjoint((str, bytes)):
+            odd = next(item for item in items if isinstance(item, (str, bytes)))
+            raise InputError(
+                f"{what} must hold numbers, but holds {odd[:60]!r}. Convert or fill it first."
+            )
+        items = [item for row in items if isinstance(row, (list, tuple)) for item in row]
 
 
 def read_cells(value: Any, what: str) -> PaddedValues:

@@ -19,6 +19,7 @@ from torchest.core.errors import ConfigError, ConfigTypeError, ExportError
 from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.export import export_dir
+from torchest.export.entry_points import Signatures, entry_points
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets
 from torchest.training.eval_results import EvalResultStore, is_same_data, stored_metrics
@@ -72,6 +73,7 @@ class StockExporter(Exporter):
         assets_extra: Assets | None = None,
         *,
         exports_to_keep: int | None = 5,
+        signatures: Signatures | None = None,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[^/\\.][^/\\]*", name):
             raise ConfigError(f"name must be the name of a folder, such as 'best', not {name!r}.")
@@ -82,6 +84,8 @@ class StockExporter(Exporter):
                 "te.export.build_raw_serving_input_receiver_fn(example_features)."
             )
         check_int("exports_to_keep", exports_to_keep, optional=True)
+        entry_points(serving_input_receiver_fn, signatures)
+        self.signatures = signatures
         self._name, self._keep = name, exports_to_keep
         self.serving_input_receiver_fn, self.assets_extra = serving_input_receiver_fn, assets_extra
 
@@ -90,7 +94,9 @@ class StockExporter(Exporter):
         return self._name
 
     def rehearse(self, estimator: Estimator) -> None:
-        context_of(estimator).dry_run_export(self.serving_input_receiver_fn, self.assets_extra)
+        context_of(estimator).dry_run_export(
+            self.serving_input_receiver_fn, self.assets_extra, self.signatures
+        )
 
     def export(
         self,
@@ -106,8 +112,14 @@ class StockExporter(Exporter):
 
     def _export_once(self, estimator: Estimator, base: str, checkpoint: Checkpoint) -> str | None:
         path = _export_of(base, checkpoint.step, checkpoint.weights_id)
+        # A subclass of Estimator may override the method without this argument.
+        more: dict[str, Any] = {"signatures": self.signatures} if self.signatures else {}
         path = path or estimator.export_saved_model(
-            base, self.serving_input_receiver_fn, self.assets_extra, checkpoint_path=checkpoint.path
+            base,
+            self.serving_input_receiver_fn,
+            self.assets_extra,
+            checkpoint_path=checkpoint.path,
+            **more,
         )
         if path is not None:
             check_owner(estimator.model_dir)
@@ -123,6 +135,7 @@ class LatestExporter(StockExporter):
         serving_input_receiver_fn: As for `Estimator.export_saved_model`.
         assets_extra: As for `Estimator.export_saved_model`.
         exports_to_keep: Older exports are removed. None keeps all.
+        signatures: As for `Estimator.export_saved_model`.
     """
 
 
@@ -136,8 +149,16 @@ class FinalExporter(StockExporter):
         name: str,
         serving_input_receiver_fn: ReceiverFn | None = None,
         assets_extra: Assets | None = None,
+        *,
+        signatures: Signatures | None = None,
     ) -> None:
-        super().__init__(name, serving_input_receiver_fn, assets_extra, exports_to_keep=None)
+        super().__init__(
+            name,
+            serving_input_receiver_fn,
+            assets_extra,
+            exports_to_keep=None,
+            signatures=signatures,
+        )
 
 
 class BestExporter(StockExporter):
@@ -166,9 +187,14 @@ class BestExporter(StockExporter):
         mode: str | None = None,
         compare_fn: Callable[[Metrics, Metrics], bool] | None = None,
         exports_to_keep: int | None = 5,
+        signatures: Signatures | None = None,
     ) -> None:
         super().__init__(
-            name, serving_input_receiver_fn, assets_extra, exports_to_keep=exports_to_keep
+            name,
+            serving_input_receiver_fn,
+            assets_extra,
+            exports_to_keep=exports_to_keep,
+            signatures=signatures,
         )
         if compare_fn is not None and (metric, mode) != (None, None):
             raise ConfigError("compare_fn decides in place of metric and mode. Give only one.")

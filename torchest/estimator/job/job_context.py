@@ -34,6 +34,7 @@ from torchest.estimator.run_config import RunConfig, as_task, runtime_settings, 
 from torchest.estimator.tracking.reports import tracking
 from torchest.estimator.train.training_job import EvalCallback, TrainingJob
 from torchest.estimator.warm_start.start import WarmStart, seed_of
+from torchest.export.entry_points import Signatures
 from torchest.export.receivers import ReceiverFn
 from torchest.export.write_export import Assets, dry_run_export, write_export
 from torchest.nn.embedding import defer_table_allocation
@@ -188,19 +189,25 @@ class JobContext:
         weights: Weights,
         receiver_fn: ReceiverFn | None,
         assets: Assets | None,
+        signatures: Signatures | None = None,
     ) -> str:
         """Writes an export of `weights` into a new folder in `base`, and returns that."""
         with context.entered(Strategy()):
             module = self.factories.wrap(self._restored(weights, self.config), self.config, _CPU)
-            return write_export(base, module.eval(), weights, receiver_fn, assets)
+            return write_export(base, module.eval(), weights, receiver_fn, assets, signatures)
 
-    def dry_run_export(self, receiver_fn: ReceiverFn | None, assets: Assets | None) -> None:
+    def dry_run_export(
+        self,
+        receiver_fn: ReceiverFn | None,
+        assets: Assets | None,
+        signatures: Signatures | None = None,
+    ) -> None:
         """Raises what `export` would, before there is anything to export."""
         with context.entered(Strategy()), seeds.preserved():
             with defer_table_allocation():
                 model = self.factories.build_model(self.config, seed=0)
             module = self.factories.wrap(model, self.config, _CPU)
-            dry_run_export(module.eval(), receiver_fn, assets)
+            dry_run_export(module.eval(), receiver_fn, assets, signatures)
 
     def _input(self, input_fn: Input, mode: ModeKeys) -> InputFn:
         return InputFn(self.prepare_input(input_fn, mode) if self.prepare_input else input_fn)
