@@ -67,6 +67,6 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg setup.py $(wildcard torchest/core/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[data,serve,s3,zmq,mlflow,wandb,examples,dev]"
+	$(BIN)/pip install --quiet --editable ".[data,serve,grpc,s3,zmq,mlflow,wandb,examples,dev]"
 	$(BIN)/python -m compileall -q torchest
 	touch $@

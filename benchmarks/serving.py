@@ -1,19 +1,25 @@
 """Throughput, latency and memory of `torchest serve` under concurrent clients on loopback.
 
     python benchmarks/serving.py [--clients 32] [--requests 4000] [--rounds 5] [--rows 1]
+    python benchmarks/serving.py --against COMMIT
 
 The model is that of configs/census.yaml, trained for a few steps on made-up rows. Each client has
 one connection and one request in flight. It exits with 1 if any answer is wrong or missing.
+`--against` also serves the same export with that commit's code, in turns, and prints the ratio.
 """
 
 import argparse
+import contextlib
 import http.client
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
@@ -22,7 +28,8 @@ import numpy as np
 
 from torchest.cli.job import Job
 
-JOB = Path(__file__).parents[1] / "configs" / "census.yaml"
+ROOT = Path(__file__).parents[1]
+JOB = ROOT / "configs" / "census.yaml"
 PERSON = {
     "age": 39,
     "education": "Masters",
@@ -70,24 +77,55 @@ def resident_mb(pid: int) -> float:
     return int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
-def measure(url: SplitResult, pid: int, expected: float, options: argparse.Namespace) -> int:
-    """Prints a line for each round, and returns the number of failed requests."""
-    print("| Round | Requests | Errors | A second | Median, ms | 99%, ms | Server memory, MB |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
-    failed = 0
+@contextlib.contextmanager
+def serving(code: Path, path: str) -> Iterator[tuple[SplitResult, int]]:
+    """The URL and the process of a server that runs the package in the folder `code`."""
+    command = [sys.executable, "-m", "torchest", "serve", path, "--port", "0"]
+    place = {"cwd": code, "env": os.environ | {"PYTHONPATH": str(code)}}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **place) as server:
+        try:
+            url = server.stdout.readline().strip() or sys.exit("The server failed.")
+            yield urlsplit(url), server.pid
+        finally:
+            server.terminate()
+
+
+def checkout(commit: str, folder: Path) -> Path:
+    """The package as it was at `commit`, with the C extension that has been built here."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "torchest"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    for built in (ROOT / "torchest").rglob("*.so"):
+        if (target := folder / built.relative_to(ROOT)).parent.exists():
+            shutil.copy(built, target)
+    return folder
+
+
+def measure(
+    servers: dict[str, tuple[SplitResult, int]], expected: float, options: argparse.Namespace
+) -> int:
+    """Prints a line for each round of each server, and returns the number of failed requests."""
+    print("| Server | Round | Requests | Errors | A second | Median, ms | 99%, ms | Memory, MB |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    failed, rates = 0, {name: [] for name in servers}
     for number in range(1, options.rounds + 1):
-        start, count = time.perf_counter(), options.requests // options.clients
-        work = url, options.rows, expected, count, start + options.round_secs
-        with ThreadPoolExecutor(options.clients) as pool:
-            clients = [pool.submit(client, *work) for _ in range(options.clients)]
-        seconds = np.concatenate([one.result() for one in clients])
-        rate, errors = len(seconds) / (time.perf_counter() - start), int(np.isnan(seconds).sum())
-        median, tail = np.nanpercentile(seconds, [50, 99]) * 1000
-        print(
-            f"| {number} | {len(seconds):,} | {errors} | {rate:,.0f} | {median:.0f} | {tail:.0f} "
-            f"| {resident_mb(pid):.1f} |"
-        )
-        failed += errors
+        for name, (url, pid) in servers.items():
+            start, count = time.perf_counter(), options.requests // options.clients
+            work = url, options.rows, expected, count, start + options.round_secs
+            with ThreadPoolExecutor(options.clients) as pool:
+                clients = [pool.submit(client, *work) for _ in range(options.clients)]
+            seconds = np.concatenate([one.result() for one in clients])
+            rates[name].append(len(seconds) / (time.perf_counter() - start))
+            median, tail = np.nanpercentile(seconds, [50, 99]) * 1000
+            errors = int(np.isnan(seconds).sum())
+            print(
+                f"| {name} | {number} | {len(seconds):,} | {errors} | {rates[name][-1]:,.0f} "
+                f"| {median:.0f} | {tail:.0f} | {resident_mb(pid):.1f} |"
+            )
+            failed += errors
+    if options.against:
+        now, then = map(np.median, rates.values())
+        print(f"\nMedians: {now:,.0f} and {then:,.0f} a second, which is {now / then:.1f} times.")
     return failed
 
 
@@ -99,16 +137,15 @@ def main() -> None:
     parser.add_argument("--round-secs", type=float, default=20, help="ends a slow round early")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rows", type=int, default=1, help="in a request")
+    parser.add_argument("--against", metavar="COMMIT", help="a commit to compare with")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path, expected = export(folder)
-        command = [sys.executable, "-m", "torchest", "serve", path, "--port", "0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                url = urlsplit(server.stdout.readline().strip() or sys.exit("The server failed."))
-                failed = measure(url, server.pid, expected, options)
-            finally:
-                server.terminate()
+        codes = {"this checkout": ROOT.resolve()}
+        if options.against:
+            codes[options.against] = checkout(options.against, Path(folder, "against"))
+        servers = {name: stack.enter_context(serving(code, path)) for name, code in codes.items()}
+        failed = measure(servers, expected, options)
     sys.exit(bool(failed))
 
 

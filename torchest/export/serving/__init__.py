@@ -1,1 +1,1 @@
-"""Serving exports over HTTP, with the REST API of TensorFlow Serving."""
+"""Serving exports with the REST and gRPC APIs of TensorFlow Serving."""

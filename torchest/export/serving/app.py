@@ -1,106 +1,139 @@
-"""The HTTP side: paths, status codes and the limit on a body. It needs the `serve` extra."""
+"""The HTTP side: paths, status codes and the reading of a body. It needs the `serve` extra."""
 
 import asyncio
+import functools
 import re
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import time
+import zlib
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
 
-from torchest.core.errors import TorchestError, listing
-from torchest.export.model import ExportedModel
 from torchest.export.serving import protocol
-from torchest.export.serving.registry import ModelRegistry
+from torchest.export.serving.admission import RequestError, as_refusal
+from torchest.export.serving.model_service import ModelService
+from torchest.export.serving.signature_defs import signature_defs
 
 _PATH = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,19}))?"
     rf"(?::(?P<method>{'|'.join(protocol.METHODS)})|/(?P<metadata>metadata))?/?"
 )
+_READY, _METRICS = "/ready", ("/metrics", "/monitoring/prometheus/metrics")
 
 
-def build_app(registry: ModelRegistry, name: str, max_body_bytes: int) -> Starlette:
-    """An application that serves `registry` as the model `name`."""
-    service = _Service(registry, name, max_body_bytes)
-    route = Route("/{path:path}", service.handle, methods=["GET", "POST"])
-    return Starlette(routes=[route], exception_handlers={HTTPException: _error, Exception: _error})
+class RestApp:
+    """An ASGI application with TensorFlow Serving's routes, readiness and metrics."""
 
+    def __init__(self, service: ModelService) -> None:
+        self._service = service
 
-class _Service:
-    def __init__(self, registry: ModelRegistry, name: str, max_body_bytes: int) -> None:
-        self._registry, self._name, self._max_body_bytes = registry, name, max_body_bytes
-        # Predictions run one at a time off the event loop. torch parallelizes each of them.
-        self._worker = ThreadPoolExecutor(1, "torchest-serve")
-
-    async def handle(self, request: Request) -> Response:
-        path = _PATH.fullmatch(request.scope["path"])
-        if path is None:
-            raise HTTPException(404, f"No such path. Try POST /v1/models/{self._name}:predict.")
-        if path["name"] != self._name:
-            raise HTTPException(404, f"The model here is {self._name!r}, not {path['name']!r}.")
-        allowed = "POST" if path["method"] else "GET"
-        if (request.method == "POST") != (allowed == "POST"):
-            raise HTTPException(405, f"This path takes {allowed}.", {"Allow": allowed})
-        version = int(path["version"]) if path["version"] else None
-        if path["metadata"]:
-            version, model = self._model(version)
-            return JSONResponse(protocol.metadata(model, self._name, version))
-        if not path["method"]:
-            return JSONResponse({"model_version_status": self._statuses(version)})
-        body = await self._body(request)
-        call = self._worker.submit(protocol.answer, self._model(version)[1], path["method"], body)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, start = self._service, time.perf_counter()
+        path = _PATH.fullmatch(scope["path"])
+        method = path["method"] if path else None
         try:
-            return Response(await asyncio.wrap_future(call), media_type="application/json")
-        except TorchestError as error:
-            raise HTTPException(400, str(error)) from None
-
-    def _model(self, version: int | None) -> tuple[int, ExportedModel]:
-        available = self._registry.available
-        version = max(available) if version is None else version
-        if version not in available:
-            raise self._not_served(version)
-        return version, available[version]
-
-    def _statuses(self, version: int | None) -> list[dict[str, Any]]:
-        errors = {number: failure.message for number, failure in self._registry.failed.items()}
-        errors |= dict.fromkeys(self._registry.available, "")
-        if version is not None and version not in errors:
-            raise self._not_served(version)
-        return [
-            {
-                "version": str(number),
-                "state": "END" if error else "AVAILABLE",
-                "status": {"error_code": "DATA_LOSS" if error else "OK", "error_message": error},
+            response = await self._respond(scope, path, receive)
+        except Exception as error:
+            refusal = as_refusal(error)
+            headers = {
+                405: {"Allow": "POST" if method else "GET"},
+                408: {"Connection": "close"},
+                503: {"Retry-After": "1"},
             }
-            for number, error in sorted(errors.items(), reverse=True)
-            if version in (None, number)
-        ]
+            status = refusal.status
+            response = JSONResponse({"error": refusal.message}, status, headers.get(status))
+        response.raw_headers.append((b"x-content-type-options", b"nosniff"))
+        if service.is_draining and response.status_code != 408:
+            response.raw_headers.append((b"connection", b"close"))
+        if method:
+            seconds = time.perf_counter() - start
+            service.metrics.count_request("rest", method, response.status_code, seconds)
+        await response(scope, receive, send)
 
-    def _not_served(self, version: int) -> HTTPException:
-        served = listing(self._registry.available)
-        return HTTPException(404, f"Version {version} is not served. These are: {served}.")
+    async def _respond(
+        self, scope: Scope, path: re.Match[str] | None, receive: Receive
+    ) -> Response:
+        service = self._service
+        if path is not None:
+            service.check_name(path["name"])
+        elif scope["path"] not in (_READY, *_METRICS):
+            raise RequestError(404, f"No such path. Try POST /v1/models/{service.name}:predict.")
+        allowed = ("POST",) if path and path["method"] else ("GET", "HEAD")
+        if scope["method"] not in allowed:
+            raise RequestError(405, f"This path takes {allowed[0]}.")
+        if path is None:
+            if scope["path"] in _METRICS:
+                return Response(service.metrics.page(), media_type=service.metrics.content_type)
+            if service.is_draining:
+                raise RequestError(503, "The server is stopping.")
+            return JSONResponse({"ready": True})
+        asked = int(path["version"]) if path["version"] else None
+        if path["metadata"]:
+            number, version = service.version(asked)
+            spec = {"name": service.name, "signature_name": "", "version": str(number)}
+            metadata = {"signature_def": {"signature_def": signature_defs(version)}}
+            return JSONResponse({"model_spec": spec, "metadata": metadata})
+        if not path["method"]:
+            return JSONResponse(service.statuses(asked))
+        body = await self._body(dict(scope["headers"]), receive)
+        version, limit = service.version(asked)[1], service.limits.values
+        read = functools.partial(protocol.read_request, version, path["method"], body, limit)
+        return Response(await service.queue.submit(read, len(body)), media_type="application/json")
 
-    async def _body(self, request: Request) -> bytes:
-        limit, body = self._max_body_bytes, bytearray()
+    async def _body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+        queue, limit = self._service.queue, self._service.limits.body_bytes
+        encoding = headers.get(b"content-encoding", b"identity").lower()
+        if encoding not in (b"identity", b"gzip", b"x-gzip"):
+            shown = encoding.decode("latin-1")
+            raise RequestError(415, f"Content-Encoding may be gzip, but is {shown!r:.40}.")
+        inflater = None if encoding == b"identity" else zlib.decompressobj(zlib.MAX_WBITS | 16)
+        declared = int(headers.get(b"content-length", 0))
+        _check_size(declared, limit)
+        queue.check_room(declared)
+        deadline = time.monotonic() + self._service.limits.timeout_secs
+        body, held, received, more = bytearray(), 0, 0, True
         try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise HTTPException(
-                        413,
-                        f"The body is larger than {limit} bytes. Send fewer rows, or raise the "
-                        "server's --max-body-mb.",
-                    )
-        except ClientDisconnect:
-            raise HTTPException(400, "The body ended early.") from None
+            while more:
+                message = await _next_part(receive, deadline)
+                chunk, more = message["body"], message.get("more_body", False)
+                received += len(chunk)
+                body += inflater.decompress(chunk, limit + 1 - len(body)) if inflater else chunk
+                _check_size(max(received, len(body)), limit)
+                if inflater and (inflater.unused_data or not (more or inflater.eof)):
+                    raise zlib.error("it is not one whole stream")
+                before, held = held, 0
+                queue.resize_upload(before, len(body))
+                held = len(body)
+        except zlib.error as error:
+            raise RequestError(400, f"The body is not valid gzip: {error}.") from None
+        finally:
+            queue.resize_upload(held, 0)
         return bytes(body)
 
 
-def _error(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        error = HTTPException(500, "The server failed. Its log has the cause.")
-    message = error.detail.encode(errors="backslashreplace").decode()
-    return JSONResponse({"error": message}, error.status_code, error.headers)
+async def _next_part(receive: Receive, deadline: float) -> Message:
+    # This is what `asyncio.wait_for` does, without the cost of a task for each request.
+    task, late = asyncio.current_task(), list[bool]()
+    assert task is not None
+    left = deadline - time.monotonic()
+    timer = task.get_loop().call_later(left, lambda: late.append(task.cancel()))
+    try:
+        message = await receive()
+    except asyncio.CancelledError:
+        if not late:
+            raise
+        raise RequestError(408, "The body did not arrive within --timeout-secs.") from None
+    finally:
+        timer.cancel()
+    if message["type"] != "http.request":
+        raise RequestError(400, "The body ended early.")
+    return message
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(
+            413,
+            f"The body is larger than {limit} bytes. Send fewer rows, or raise the server's "
+            "--max-body-mb.",
+        )

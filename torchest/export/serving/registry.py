@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from torchest.core import files
 from torchest.core.errors import ExportError, TorchestError
 from torchest.export import export_dir
-from torchest.export.model import ExportedModel, load
+from torchest.export.model import load_signatures
+from torchest.export.serving.served_version import ServedVersion
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class ModelRegistry:
 
     def __init__(self, base: str, keep: int = 1) -> None:
         self._base, self._keep = base, keep
-        self.available: dict[int, ExportedModel] = {}
+        self.available: dict[int, ServedVersion] = {}
         self.failed: dict[int, LoadFailure] = {}
         export_dir.find_export(base)
         self.refresh()
@@ -45,8 +46,8 @@ class ModelRegistry:
             raise ExportError(next((f.message for f in self.failed.values()), f"{base} is empty."))
 
     def refresh(self) -> None:
-        """Loads new versions, and then drops those that they replace."""
-        available: dict[int, ExportedModel] = {}
+        """Loads and warms up new versions, and then drops those that they replace."""
+        available: dict[int, ServedVersion] = {}
         failed: dict[int, LoadFailure] = {}
         for version, path in sorted(self._on_disk().items(), reverse=True):
             if len(available) == self._keep:
@@ -74,16 +75,18 @@ class ModelRegistry:
         names = {files.split(path)[1]: path for path in paths}
         return {int(name) if name.isdecimal() else 1: path for name, path in names.items()}
 
-    def _load(self, version: int, path: str) -> ExportedModel | LoadFailure:
+    def _load(self, version: int, path: str) -> ServedVersion | LoadFailure:
         last = self.failed.get(version)
         if last is not None and time.monotonic() < last.retry_at:
             return last
         try:
-            model = load(path)
+            served = ServedVersion(load_signatures(path))
         except TorchestError as error:
             if last is None:
                 logger.warning("Version %d is not served. %s", version, error)
             pause = min(2 * last.pause, _LAST_RETRY_SECS) if last else _FIRST_RETRY_SECS
             return LoadFailure(str(error), pause, time.monotonic() + pause)
-        logger.info("Loaded version %d, of step %d.", version, model.global_step)
-        return model
+        served.warm_up()
+        step = served.endpoint(None).model.global_step
+        logger.info("Loaded version %d, of step %d.", version, step)
+        return served
