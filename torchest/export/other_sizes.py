@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch.export import ExportedProgram
 
 from torchest.core import nest
@@ -14,10 +15,7 @@ _LARGEST = 2**14
 
 def other_batches(receiver: Receiver, program: ExportedProgram) -> Iterator[tuple[str, Any]]:
     """Each batch with its description. They include the sizes just past those the trace allows."""
-    edges = set()
-    for allowed in program.range_constraints.values():
-        edges |= {int(n) for n in (allowed.lower - 1, allowed.upper + 1) if 1 < n <= _LARGEST}
-    for rows in sorted({2, *edges} - {EXAMPLE_ROWS}):
+    for rows in sorted({2, *_edges(program, 0)} - {EXAMPLE_ROWS}):
         yield f"{rows} rows", nest.take_rows(receiver.example, np.arange(rows) % EXAMPLE_ROWS)
     example = receiver.example
     axes = [
@@ -29,7 +27,7 @@ def other_batches(receiver: Receiver, program: ExportedProgram) -> Iterator[tupl
     # Axes may have to agree, as those of tokens and their mask do, or may be free of each other.
     for group in ([axes] if len(axes) > 1 else []) + [[axis] for axis in axes]:
         now = example[group[0][0]].shape[group[0][1]]
-        for size in sorted({1, 2, now + 1, 2 * now + 1, *edges} - {now}):
+        for size in sorted({1, 2, now + 1, 2 * now + 1, *_edges(program, group[0][1])} - {now}):
             batch = dict(example)
             for name, axis in group:
                 places = np.arange(size) % batch[name].shape[axis]
@@ -43,3 +41,16 @@ def other_batches(receiver: Receiver, program: ExportedProgram) -> Iterator[tupl
                 if isinstance(example[name], list)
             }
             yield what, example | longer
+
+
+def _edges(program: ExportedProgram, axis: int) -> set[int]:
+    """The sizes just outside of those that the program's inputs may have on `axis`."""
+    given, edges = program.graph_signature.user_inputs, set()
+    for node in program.graph.nodes:
+        for size in node.meta["val"].shape[axis : axis + 1] if node.name in given else ():
+            allowed = isinstance(size, torch.SymInt) and program.range_constraints.get(
+                size.node.expr
+            )
+            if allowed:
+                edges |= {n for n in (allowed.lower - 1, allowed.upper + 1) if 1 < n <= _LARGEST}
+    return set(map(int, edges))

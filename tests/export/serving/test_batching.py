@@ -1,6 +1,8 @@
 """A request gets the answer that it would get alone, whatever it is computed with."""
 
 import asyncio
+import base64
+import functools
 import json
 import threading
 import tracemalloc
@@ -96,14 +98,22 @@ def test_a_bad_request_fails_alone(people):
 
 def test_a_model_that_does_not_mask_its_sequences_never_sees_anothers_padding(tmp_path):
     column = fc.embedding_column(fc.sequence_categorical_column_with_identity("seen", 9), 2)
-    version = version_of(
-        tmp_path,
-        lambda: fc.SequenceFeatures([column], sparse=False),
-        lambda model, features: model["layer"](features)[0].mean(1),
-        {"seen": [[1], [2, 3]]},
-    )
+    make = functools.partial(fc.SequenceFeatures, [column], sparse=False)
+    example = {"seen": [[1], [2, 3]]}
+
+    def compute(model, features):
+        return model["layer"](features)[0].mean(1)
+
+    version = version_of(tmp_path, make, compute, example)
     requests = [{"instances": [row]} for row in ([1], [2, 3, 4], [5], [6, 7, 8], [])]
     assert calls_for(version, requests) == [2, 2, 1]
+    parsing = te.export.build_parsing_serving_input_receiver_fn(
+        fc.make_parse_example_spec([column])
+    )
+    version = version_of(tmp_path / "parsing", make, compute, example, parsing)
+    records = [te.data.serialize_example({"seen": row}) for row in ([1], [2, 3, 4], [5])]
+    requests = [{"instances": [{"b64": base64.b64encode(own).decode()}]} for own in records]
+    assert calls_for(version, requests) == [2, 1]
 
 
 @pytest.mark.parametrize(

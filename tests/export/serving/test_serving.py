@@ -15,12 +15,13 @@ from torch import nn
 
 import torchest as te
 from tests.compatibility import surface
-from tests.export import models
+from tests.export import models, stored
 from tests.export.models import assert_same_predictions, people, predicted
 from tests.support import toy
 from tests.support.cluster import Cluster, wait_for
 from tests.support.serving import Server
 from torchest.export.serving import protocol
+from torchest.export.serving.registry import ModelRegistry
 
 FEATURES = people(4)
 COLUMNS = {**FEATURES, "age": FEATURES["age"].tolist()}
@@ -143,6 +144,15 @@ def test_a_bad_request_gets_a_json_error(server, suffix, body, status, message):
     found, reply = server.call(suffix, body)
     assert (found, list(reply)) == (status, ["error"])
     assert message in reply["error"]
+
+
+@pytest.mark.parametrize("name", ["version_1/export", "version_2/export"])
+def test_exports_of_earlier_versions_are_warmed_up_and_served(name):
+    folder = Path(__file__).parents[1] / "formats" / name
+    (version,) = ModelRegistry(str(folder)).available.values()
+    model = version.models["serving_default"]
+    found = answer(model, "predict", inputs=stored.FEATURES)["outputs"]["logits"]
+    np.testing.assert_allclose(found, json.loads((folder.parent / "logits.json").read_text()), 1e-5)
 
 
 def test_one_input_and_one_output_go_without_their_names(tmp_path):

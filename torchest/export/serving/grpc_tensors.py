@@ -92,8 +92,11 @@ def write_tensor(name: str, array: np.ndarray, tensor: Any) -> None:
 
 def _stacked(name: str, array: np.ndarray) -> np.ndarray:
     try:
-        if (stacked := np.array(array.tolist())).dtype != object:
+        stacked = np.array(array.tolist(), object)
+        if all(isinstance(item, str | bytes) for item in stacked.flat):
             return stacked
+        if all(isinstance(item, int | float | np.number) for item in stacked.flat):
+            return np.array(stacked.tolist())
     except ValueError:
         pass
     raise InputError(

@@ -1,5 +1,6 @@
 """Sizing a request before anything is allocated for it, and telling which others are like it."""
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -7,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchest.core.errors import InputError
 from torchest.data.features import FixedLenSequenceFeature
 from torchest.export.model import ExportedModel, columns_of, raw_features
 from torchest.export.serving.admission import check_values
 from torchest.export.signature import EXAMPLES, Input
 from torchest.export.uneven_rows import shape_of
 from torchest.feature_column.columns import CrossedColumn
+from torchest.feature_column.raw import ROW_TYPES, as_list
 from torchest.feature_column.sequence_columns import is_sequence
 
-_ROW_TYPES = frozenset((list, np.ndarray))
+_ROW_TYPES = frozenset(ROW_TYPES)
 
 
 class SizedRequest(NamedTuple):
@@ -45,6 +48,7 @@ class RequestSizer:
         # A model sees how far its sequences are padded. Other columns hide their padding.
         self._sequences = {k for own in columns if is_sequence(own) for k, _ in own.needs()}
         self._answered = sum(_known(output.shape) for output in signature.outputs.values())
+        self._inputs = [(name, spec, _known(spec.shape)) for name, spec in signature.inputs.items()]
         parsed = (signature.parse_spec or {}).values()
         self._parser_pads = any(isinstance(own, FixedLenSequenceFeature) for own in parsed)
 
@@ -54,21 +58,30 @@ class RequestSizer:
             self._check_records(given.get(EXAMPLES) if isinstance(given, dict) else given, limit)
         raw = raw_features(self._model, given)
         features, forms, widths, counts = {}, list[Hashable](), {}, set()
-        for name, spec in self._model.signature.inputs.items():
+        for name, spec, width in self._inputs:
+            widths[name] = width
             if name not in raw:
-                widths[name] = _known(spec.shape)
                 forms.append(name)
                 continue
-            column = raw[name]
-            features[name] = column = column.numpy() if torch.is_tensor(column) else column
+            features[name] = column = raw[name]
+            if type(column) is list and len(column) == 1 and type(column[0]) not in _ROW_TYPES:
+                counts.add(1)  # one plain value is the usual case, and this is its short cut
+                forms.append((list, frozenset(map(type, column))))
+                continue
+            if type(column) is torch.Tensor:
+                features[name] = column = column.numpy()
             if type(column) not in _ROW_TYPES or getattr(column, "ndim", 1) == 0:
-                return SizedRequest(raw, 1, 1, None)  # which the model refuses
+                raise InputError(
+                    f"Feature {name!r} must be a list or an array of rows, but is {column!r:.40}."
+                )
             counts.add(len(column))
             form, widths[name] = _form(column, spec, name in self._sequences)
             forms.append(form)
         if not features:  # the rows are those of whatever was sent
             features = dict(raw)
-            counts = {len(own) for own in raw.values() if type(own) is list or np.ndim(own)}
+            counts = {
+                len(own) for own in raw.values() if type(own) is list or getattr(own, "ndim", 0)
+            }
             forms.append(None)
         rows = max(counts, default=0)
         crossed = sum(math.prod([widths[key] for key in keys]) for keys in self._crosses)
@@ -80,7 +93,7 @@ class RequestSizer:
     def _check_records(self, records: Any, limit: int) -> None:
         """The parser fills in defaults, and may pad. No value takes less than a byte."""
         if isinstance(records, list):
-            each = sum(_known(spec.shape) for spec in self._model.signature.inputs.values())
+            each = sum(width for _, _, width in self._inputs)
             if self._parser_pads:
                 each += max((len(r) for r in records if isinstance(r, str | bytes)), default=0)
             check_values(len(records) * each, limit)
@@ -94,9 +107,8 @@ def _form(column: Any, spec: Input, is_steps: bool) -> tuple[Any, int]:
     """All that the reading of a row takes from the other rows, and the width of a padded row."""
     if type(column) is np.ndarray and (column.ndim > 1 or column.dtype != object):
         return (column.dtype.str, column.shape[1:]), max(math.prod(column.shape[1:]), 1)
-    types = frozenset(map(type, column))
-    if types.isdisjoint(_ROW_TYPES):
-        return (type(column), types), _known(spec.shape) if spec.shape else 1
+    if (types := frozenset(map(type, column))).isdisjoint(_ROW_TYPES):
+        return (type(column), types), _known(spec.shape)
     levels: set[tuple[int, type]] = set()
     sizes = [_size(row, levels) for row in column]
     form: tuple[Any, ...] = (type(column), frozenset(levels))
@@ -116,6 +128,9 @@ def _size(row: Any, levels: set[tuple[int, type]]) -> int:
         levels.update((depth, kind) for kind in types)
         if types.isdisjoint(_ROW_TYPES):
             break
-        items = [item for own in items if type(own) in _ROW_TYPES for item in own]
+        rows = (
+            own if type(own) is list else as_list(own) for own in items if type(own) in _ROW_TYPES
+        )
+        items = list(itertools.chain.from_iterable(rows))
         depth, size = depth + 1, max(size, len(items))
     return size
