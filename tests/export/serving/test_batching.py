@@ -160,8 +160,9 @@ MANY = 20_000
         ("predict", {"instances": [ROW | {"age": "x" * MANY}, *[ROW] * MANY]}, 400),
         ("classify", {"examples": [{}] * MANY, "context": {"age": [1] * MANY}}, 413),
         ("classify", {"examples": [{}] * MANY, "context": {"tags": [["a"] * MANY]}}, 413),
+        ("classify", {"examples": [{}] * MANY, "context": {"city": "a" * MANY}}, 413),
     ],
-    ids=["padded", "crossed", "text for a number", "context", "nested context"],
+    ids=["padded", "crossed", "text for a number", "context", "nested context", "long context"],
 )
 def test_a_small_request_cannot_take_much_memory(people, method, content, status):
     body = json.dumps(content).encode()

@@ -70,7 +70,7 @@ class RequestSizer:
                 continue
             if type(column) is torch.Tensor:
                 features[name] = column = column.numpy()
-            if type(column) not in _ROW_TYPES or getattr(column, "ndim", 1) == 0:
+            if not _has_rows(column):
                 raise InputError(
                     f"Feature {name!r} must be a list or an array of rows, but is {column!r:.40}."
                 )
@@ -79,9 +79,7 @@ class RequestSizer:
             forms.append(form)
         if not features:  # the rows are those of whatever was sent
             features = dict(raw)
-            counts = {
-                len(own) for own in raw.values() if type(own) is list or getattr(own, "ndim", 0)
-            }
+            counts = {len(own) for own in raw.values() if _has_rows(own)}
             forms.append(None)
         rows = max(counts, default=0)
         crossed = sum(math.prod([widths[key] for key in keys]) for keys in self._crosses)
@@ -97,6 +95,10 @@ class RequestSizer:
             if self._parser_pads:
                 each += max((len(r) for r in records if isinstance(r, str | bytes)), default=0)
             check_values(len(records) * each, limit)
+
+
+def _has_rows(column: Any) -> bool:
+    return type(column) in _ROW_TYPES and getattr(column, "ndim", 1) > 0
 
 
 def _known(shape: tuple[int | None, ...]) -> int:

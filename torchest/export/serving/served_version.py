@@ -185,10 +185,7 @@ def example_features(
 ) -> dict[str, list[Any]]:
     """The features in some examples and their `context`, read as `tf.Example`s would be."""
     signature = model.signature
-    shared = sum(max(len(_as_list(context.get(name))), 1) for name in signature.inputs)
-    check_values(len(rows) * shared, limit)
-    if any(isinstance(item, list) for own in context.values() for item in _as_list(own)):
-        check_values(len(rows) * repr(context).count(","), limit)  # which counts at any depth
+    check_values(len(rows) * sum(_cost(context.get(name)) for name in signature.inputs), limit)
     columns = rows_to_columns(rows)
     if both := sorted(context.keys() & columns.keys()):
         raise InputError(f'{listing(both)} is in both "context" and "examples". Give it once.')
@@ -200,6 +197,15 @@ def example_features(
         elif not spec.ragged and name in columns:
             columns[name] = [_shaped(value, spec.shape) for value in columns[name]]
     return columns
+
+
+def _cost(shared: Any) -> int:
+    """The values that each row gets from a context. Text is read anew, so its length counts."""
+    items, cost = [shared], 0
+    while items:
+        cost += sum(1 + len(own) // 8 if isinstance(own, str | bytes) else 1 for own in items)
+        items = [item for own in items if isinstance(own, list) for item in own]
+    return cost
 
 
 def _shaped(value: Any, shape: Sequence[int | None]) -> Any:
