@@ -25,3 +25,17 @@ spec:
     - from:
         - podSelector:
             matchLabels: {training.kubeflow.org/job-name: digits-ps}
+---
+# A TrainJob's pods belong to a JobSet of the same name.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: digits-trainjob
+spec:
+  podSelector:
+    matchLabels: {jobset.sigs.k8s.io/jobset-name: digits-trainjob}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {jobset.sigs.k8s.io/jobset-name: digits-trainjob}

@@ -1,4 +1,4 @@
-"""The Kubernetes manifests, against the field names in the Kubeflow training operator's v1 API."""
+"""The Kubernetes manifests, against what Kubeflow's controllers and torchest expect of them."""
 
 import json
 import shlex
@@ -100,12 +100,40 @@ def test_model_dir_is_on_a_volume_that_all_pods_can_write(kind):
         assert volume["persistentVolumeClaim"] == {"claimName": claim["metadata"]["name"]}
 
 
-@each_kind
+@pytest.mark.parametrize("kind", [*OPERATORS, "TrainJob"])
 def test_a_policy_admits_a_jobs_own_pods_on_every_port_and_no_others(kind):
     (job,) = manifests(kind)
-    own = {"podSelector": {"matchLabels": {JOB_NAME_LABEL: job["metadata"]["name"]}}}
+    label = JOB_NAME_LABEL if kind in OPERATORS else "jobset.sigs.k8s.io/jobset-name"
+    own = {"podSelector": {"matchLabels": {label: job["metadata"]["name"]}}}
     wanted = {**own, "policyTypes": ["Ingress"], "ingress": [{"from": [own]}]}
     assert wanted in [policy["spec"] for policy in manifests("NetworkPolicy")]
+
+
+def test_the_trainjob_names_a_runtime_that_has_what_the_controller_looks_for():
+    (job,), (runtime,) = manifests("TrainJob"), manifests("TrainingRuntime")
+    assert job["spec"]["runtimeRef"] == {"kind": "TrainingRuntime", "name": "torchest"}
+    assert (runtime["metadata"]["name"], "torch" in runtime["spec"]["mlPolicy"]) == (
+        "torchest",
+        True,
+    )
+    (nodes,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    labels = nodes["template"]["metadata"]["labels"]
+    assert labels["trainer.kubeflow.org/trainjob-ancestor-step"] == "trainer"
+    assert nodes["name"] == container(nodes["template"]["spec"])["name"] == "node"
+
+
+def test_the_trainjob_has_the_pods_of_the_pytorchjob_and_restarts_them_together():
+    (job,), (runtime,) = manifests("TrainJob"), manifests("TrainingRuntime")
+    jobset = runtime["spec"]["template"]["spec"]
+    own, master = jobset["replicatedJobs"][0]["template"]["spec"], roles("PyTorchJob")["Master"]
+    assert (jobset["failurePolicy"], own["backoffLimit"]) == ({"maxRestarts": 10}, 0)
+    for key in ("terminationGracePeriodSeconds", "securityContext", "volumes"):
+        assert own["template"]["spec"][key] == master["template"]["spec"][key]
+    for key in ("image", "env", "volumeMounts"):
+        assert container(own)[key] == container(master)[key]
+    *command, model_dir = job["spec"]["trainer"]["command"]
+    assert command == container(master)["command"][:-1]
+    assert model_dir == f"run.model_dir=/runs/{job['metadata']['name']}"
 
 
 def test_the_image_is_the_one_that_the_jobs_name_and_is_made_of_files_that_exist():
@@ -158,3 +186,26 @@ def test_the_pytorchjobs_command_trains_with_the_operators_variables(start, netw
     assert (master.wait(150), worker.wait()) == (0, 0), master.stderr + worker.stderr
     assert "on 4 trainers" in master.stderr
     assert json.loads(master.stdout.splitlines()[-1])["accuracy"] >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_the_trainjobs_command_trains_with_the_controllers_variables(start, network, tmp_path):
+    trainer = manifests("TrainJob")[0]["spec"]["trainer"]
+    (tmp_path / "digits.yaml").write_bytes((ROOT / "configs/digits.yaml").read_bytes())
+    first, second = (
+        start(
+            *trainer["command"],
+            *("run.model_dir=run", "train.max_steps=100"),
+            on=(network, host),
+            PET_NNODES=trainer["numNodes"],
+            PET_NODE_RANK=rank,
+            PET_NPROC_PER_NODE=trainer["numProcPerNode"],
+            PET_MASTER_ADDR=network.address("a"),
+            PET_MASTER_PORT=29500,
+        )
+        for rank, host in enumerate("ab")
+    )
+    assert (first.wait(150), second.wait()) == (0, 0), first.stderr + second.stderr
+    assert "on 4 trainers" in first.stderr
+    assert json.loads(first.stdout.splitlines()[-1])["accuracy"] >= 0.9
