@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint quick slow chaos differential fuzz soak bench gpu docs wheel install
+.PHONY: demo test lint quick slow slurm chaos differential fuzz soak bench gpu docs wheel install
 
 demo: install  ## Train on handwritten digits, on two replicas
 	$(BIN)/torchest run configs/digits.yaml
@@ -24,6 +24,9 @@ quick: install  ## The tests that start no process
 
 slow: install  ## The tests that take minutes
 	$(BIN)/pytest -m slow
+
+slurm: install  ## launch/slurm.sbatch under a real SLURM. It needs root, slurmctld, slurmd and munge.
+	$(BIN)/pytest -m slow tests/launch/test_real_slurm.py
 
 chaos: install  ## Random kills, freezes and partitions of every role
 	$(BIN)/python -m tests.chaos

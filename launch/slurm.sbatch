@@ -18,7 +18,7 @@ set -euo pipefail
 : "${SLURM_JOB_ID:?Submit this script with sbatch.}"
 
 # SIGUSR1 is the warning that is asked for above. After SIGTERM the job must stay cancelled, unless
-# it was a preemption, after which SLURM requeues the job by itself.
+# it was a preemption.
 # The tasks are told by way of scancel, because srun would answer a signal by killing them at once.
 warned=false
 trap 'warned=true; scancel --signal=TERM "$SLURM_JOB_ID" || true' USR1
@@ -44,8 +44,13 @@ done
 code=0
 wait "$step" || code=$?
 
-# torchrun exits with 1 both after an error and after saving, so only the warning tells them apart.
-if "$warned" && ((code != 0)); then
-  scontrol requeue "$SLURM_JOB_ID"
+# torchrun exits with 1 both after an error and after saving, so only the warning or SLURM's record
+# tells them apart. SLURM does not requeue a preempted job that ends within its grace time. A job
+# that is no longer running has been cancelled or requeued already.
+if ((code != 0)); then
+  record=$(scontrol show job "$SLURM_JOB_ID") || record=JobState=RUNNING
+  if [[ $record == *JobState=RUNNING* ]] && { "$warned" || [[ $record == *PreemptTime=[0-9]* ]]; }; then
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
 fi
 exit "$code"

@@ -29,7 +29,13 @@ SLURM = {
         exit "${code:-0}"
     """,
     "scancel": '[[ $2 == "$SLURM_JOB_ID" ]] && kill -s "${1#--signal=}" $(cat tasks)',
-    "scontrol": 'if [[ $1 == show ]]; then tr , "\\n" <<< "$3"; else echo "$@" >> scontrol.log; fi',
+    "scontrol": """
+        case $2 in
+          hostnames) tr , "\\n" <<< "$3" ;;
+          job) echo "${RECORD:-JobState=RUNNING PreemptTime=None}" ;;
+          *) echo "$@" >> scontrol.log ;;
+        esac
+    """,
 }
 SLURM_JOB = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "localhost,other", "SLURM_JOB_NUM_NODES": 2}
 
@@ -150,17 +156,26 @@ def test_a_slurm_job_saves_when_warned_and_goes_on_once_requeued(start, job, net
 
 
 @pytest.mark.parametrize(
-    ("number", "code", "requeued"),
+    ("number", "code", "record", "requeued"),
     [
-        (signal.SIGUSR1, 1, True),
-        (signal.SIGUSR1, 0, False),
-        (signal.SIGTERM, 1, False),
-        (None, 3, False),
+        (signal.SIGUSR1, 1, "", True),
+        (signal.SIGUSR1, 0, "", False),
+        (signal.SIGUSR1, 1, "JobState=COMPLETING", False),
+        (signal.SIGTERM, 1, "JobState=RUNNING PreemptTime=2030-01-31T12:00:00", True),
+        (signal.SIGTERM, 1, "", False),
+        (None, 3, "", False),
     ],
-    ids=["warned", "warned-but-finished", "cancelled", "failed"],
+    ids=[
+        "warned",
+        "warned-but-finished",
+        "warned-but-cancelled",
+        "preempted",
+        "cancelled",
+        "failed",
+    ],
 )
-def test_slurm_waits_for_the_save_and_requeues_only_after_a_warning(
-    start, tmp_path, number, code, requeued
+def test_slurm_waits_for_the_save_and_requeues_only_after_a_warning_or_a_preemption(
+    start, tmp_path, number, code, record, requeued
 ):
     slow_to_save = f"""
         trap 'sleep 0.1; touch saved; exit {code}' TERM
@@ -169,7 +184,8 @@ def test_slurm_waits_for_the_save_and_requeues_only_after_a_warning(
         exit {code}
     """
     install(tmp_path, **SLURM, torchrun=slow_to_save)
-    batch = start(LAUNCH / "slurm.sbatch", "job.yaml", **{**SLURM_JOB, "SLURM_JOB_NUM_NODES": 1})
+    settings = {**SLURM_JOB, "SLURM_JOB_NUM_NODES": 1, "RECORD": record}
+    batch = start(LAUNCH / "slurm.sbatch", "job.yaml", **settings)
     running, tasks = tmp_path / "running", tmp_path / "tasks"
     wait_for(lambda: running.exists() and tasks.exists() and tasks.read_text(), "the task")
     if number:
