@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
+from typing_extensions import Unpack
 
 from torchest.canned.classification import BinaryClassHead, MultiClassHead
 from torchest.canned.encoding import BatchEncoding, encoding_once
@@ -20,11 +21,26 @@ from torchest.core.errors import ConfigError, ConfigTypeError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.files import PathLike
 from torchest.estimator.estimator import Estimator
+from torchest.estimator.factories import Factory
 from torchest.estimator.run_config import RunConfig
+from torchest.estimator.warm_start.settings import WarmStartSettings
 from torchest.feature_column import FeatureEncoder
 from torchest.feature_column.table_layout import as_columns
 from torchest.nn.row_access import ReadRows
 from torchest.step.shortcut import AsTensors, ReadyMadeModelFn, Shortcut
+
+
+class _EstimatorOptions(TypedDict, total=False):
+    params: Any
+    warm_start_from: PathLike | WarmStartSettings | None
+    lr_scheduler: Factory | None
+    lr_scheduler_interval: str
+
+
+class CannedOptions(_EstimatorOptions, total=False):
+    """The options that every ready-made estimator takes, named for type checkers."""
+
+    encode_once: bool
 
 
 class CannedEstimator(Estimator):
@@ -41,7 +57,7 @@ class CannedEstimator(Estimator):
         config: RunConfig | None,
         *,
         encode_once: bool = True,
-        **options: Any,
+        **options: Unpack[_EstimatorOptions],
     ) -> None:
         if not isinstance(head, Head):
             raise ConfigTypeError(
@@ -109,7 +125,7 @@ class LinearClassifier(CannedEstimator):
         loss_reduction: str = SUM_OVER_BATCH_SIZE,
         sparse_combiner: str = "sum",
         auc_bins: str = "uniform",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         head = _class_head(n_classes, weight_column, label_vocabulary, loss_reduction, auc_bins)
         linear = _linear(feature_columns, optimizer, sparse_combiner)
@@ -130,7 +146,7 @@ class LinearRegressor(CannedEstimator):
         *,
         loss_reduction: str = SUM_OVER_BATCH_SIZE,
         sparse_combiner: str = "sum",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         head = RegressionHead(label_dimension, weight_column, loss_reduction)
         linear = _linear(feature_columns, optimizer, sparse_combiner)
@@ -148,7 +164,7 @@ class LinearEstimator(CannedEstimator):
         optimizer: OptimizerSpec = "Ftrl",
         config: RunConfig | None = None,
         sparse_combiner: str = "sum",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         linear = _linear(feature_columns, optimizer, sparse_combiner)
         super().__init__(head, linear, None, model_dir, config, **options)
@@ -184,7 +200,7 @@ class DNNClassifier(CannedEstimator):
         loss_reduction: str = SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
         auc_bins: str = "uniform",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         head = _class_head(n_classes, weight_column, label_vocabulary, loss_reduction, auc_bins)
         dnn = _dnn(feature_columns, optimizer, hidden_units, activation_fn, dropout, batch_norm)
@@ -208,7 +224,7 @@ class DNNRegressor(CannedEstimator):
         *,
         loss_reduction: str = SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         head = RegressionHead(label_dimension, weight_column, loss_reduction)
         dnn = _dnn(feature_columns, optimizer, hidden_units, activation_fn, dropout, batch_norm)
@@ -230,7 +246,7 @@ class DNNEstimator(CannedEstimator):
         config: RunConfig | None = None,
         *,
         batch_norm: bool = False,
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         dnn = _dnn(feature_columns, optimizer, hidden_units, activation_fn, dropout, batch_norm)
         super().__init__(head, None, dnn, model_dir, config, **options)
@@ -262,7 +278,7 @@ class DNNLinearCombinedClassifier(CannedEstimator):
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
         auc_bins: str = "uniform",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         head = _class_head(n_classes, weight_column, label_vocabulary, loss_reduction, auc_bins)
         layers = dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
@@ -291,7 +307,7 @@ class DNNLinearCombinedRegressor(CannedEstimator):
         loss_reduction: str = SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         head = RegressionHead(label_dimension, weight_column, loss_reduction)
         layers = dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
@@ -317,7 +333,7 @@ class DNNLinearCombinedEstimator(CannedEstimator):
         config: RunConfig | None = None,
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
-        **options: Any,
+        **options: Unpack[CannedOptions],
     ) -> None:
         layers = dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
         linear = _wide(linear_feature_columns, linear_optimizer, linear_sparse_combiner)

@@ -2,11 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 
 _Kind = inspect.Parameter
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def takes_arguments_of(model: Callable[P, Any]) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    """Tells type checkers that a function takes the arguments of `model`. It changes nothing."""
+    return lambda fn: fn
 
 
 class UserFn:

@@ -2,9 +2,10 @@
 
 import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
+from typing_extensions import Unpack
 
 from torchest.core.errors import ConfigTypeError, ModelFnError, suggest
 
@@ -31,6 +32,18 @@ _REPLACED = {
     "evaluation_hooks": _PASS_HOOKS,
     "prediction_hooks": _PASS_HOOKS,
 }
+
+
+class _TensorFlowArguments(TypedDict, total=False):
+    """The names in `_REPLACED`, for type checkers. Only None is accepted."""
+
+    train_op: None
+    scaffold: None
+    export_outputs: None
+    training_hooks: None
+    training_chief_hooks: None
+    evaluation_hooks: None
+    prediction_hooks: None
 
 
 class EstimatorSpec:
@@ -66,7 +79,7 @@ class EstimatorSpec:
         loss_weight: torch.Tensor | float | None = None,
         loss_reduction: str = "mean",
         optimize: str | tuple[str, ...] | list[str] | None = None,
-        **unsupported: Any,
+        **unsupported: Unpack[_TensorFlowArguments],
     ) -> None:
         for name, value in unsupported.items():
             if name not in _REPLACED:

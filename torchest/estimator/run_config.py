@@ -6,7 +6,9 @@ import enum
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from typing_extensions import Unpack
 
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.tf_config import TfConfig
@@ -21,6 +23,7 @@ from torchest.cluster.topology.cluster_spec import (
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.core import files
+from torchest.core.callables import takes_arguments_of
 from torchest.core.checks import check_choice, check_int, check_number
 from torchest.core.errors import ConfigError, ConfigTypeError, suggest
 from torchest.core.model_fn import AUTOCAST_DTYPES
@@ -38,6 +41,10 @@ _TENSORFLOW_ONLY = {
     "experimental_max_worker_delay_secs": "Workers start without a delay.",
     "checkpoint_save_graph_def": "A checkpoint holds no graph.",
 }
+
+
+class _TensorFlowAliases(TypedDict, total=False):
+    tf_random_seed: int | None
 
 
 class CoordinatorMode(str, enum.Enum):
@@ -144,7 +151,7 @@ class RunConfig:
         sync_batch_norm: bool = False,
         max_table_bytes: int | None = None,
         trackers: Iterable[Tracker] | None = None,
-        **others: Any,
+        **others: Unpack[_TensorFlowAliases],
     ) -> None:
         self._environment = read_environment()
         self.model_dir = _agreed_model_dir(model_dir, self._environment.model_dir)
@@ -186,6 +193,7 @@ class RunConfig:
         self._check()
         self._built = True
 
+    @takes_arguments_of(__init__)
     def replace(self, **changes: Any) -> "RunConfig":
         """A copy with `changes`. Setting one checkpoint interval clears the others."""
         if "tf_random_seed" in changes:
@@ -301,10 +309,12 @@ class RunConfig:
         """`service` of `TF_CONFIG`."""
         return self._environment.service
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_built" in vars(self):
-            raise AttributeError(f"A RunConfig is read-only. Use config.replace({name}=...).")
-        super().__setattr__(name, value)
+    if not TYPE_CHECKING:  # to a type checker, `__setattr__` would make every name valid
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if "_built" in vars(self):
+                raise AttributeError(f"A RunConfig is read-only. Use config.replace({name}=...).")
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._settings())
