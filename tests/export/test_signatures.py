@@ -94,6 +94,19 @@ def test_the_weights_are_stored_once_and_held_once(path):
     assert len(places) == 1
 
 
+def test_the_commands_show_and_call_each_signature(trained, path, tmp_path):
+    def torchest(*arguments):
+        return CliRunner().invoke(main, list(map(str, arguments)))
+
+    inputs = json.loads(torchest("inspect", path, "--json").stdout)["inputs"]
+    assert [row["name"] for row in inputs if row["signature"] == "score"] == ["user", "item"]
+    (rows := tmp_path / "items.csv").write_text("\n".join(map(str, ["item", *FEATURES["item"]])))
+    lines = torchest("predict", path, rows, "--signature", "item").stdout.splitlines()
+    expected = towers.answers(trained.load_model())["item"]["item"]
+    np.testing.assert_allclose([json.loads(line)["item"] for line in lines], expected, atol=1e-6)
+    assert "It has: serving_default" in torchest("predict", path, rows, "--signature", "x").stderr
+
+
 def test_an_unknown_signature_lists_those_there_are(path):
     with pytest.raises(te.ExportError, match="It has: serving_default, item, score, history"):
         te.export.load(path, signature="items")

@@ -16,7 +16,7 @@ from torchest.cli.tables import titled_table
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError, ExportError
 from torchest.export import export_dir
-from torchest.export.signature import Signature
+from torchest.export.signature import DEFAULT_SIGNATURE, Signature
 from torchest.summary.event_reader import read_scalars
 
 Row = dict[str, Any]
@@ -28,7 +28,7 @@ Row = dict[str, Any]
 def inspect(model_dir: str, as_json: bool) -> None:
     """Show the checkpoints, variables, evaluations and exports in MODEL_DIR.
 
-    Given an export, or a folder of them, it shows the inputs, outputs and files of the newest.
+    Given an export, or a folder of them, it shows the signatures and the files of the newest.
 
     The variables are those of the newest checkpoint. No weights are read, and no code is run.
 
@@ -100,13 +100,19 @@ def _exports(model_dir: str) -> Iterator[Row]:
 
 def _one_export(path: str) -> dict[str, list[Row]]:
     saved = export_dir.read_signature(path)
-    signature = Signature.from_json(saved)
+    described = {DEFAULT_SIGNATURE: saved, **saved.get("signatures", {})}
+    signatures = {name: Signature.from_json(own) for name, own in described.items()}
     about = {"step": saved["global_step"], "version": saved["version"], "torch": saved["torch"]}
     return {
         "exports": [{**about, "path": path}],
-        "inputs": [{"name": name, **vars(own)} for name, own in signature.inputs.items()],
+        "inputs": [
+            {"signature": title, "name": name, **vars(own)}
+            for title, signature in signatures.items()
+            for name, own in signature.inputs.items()
+        ],
         "outputs": [
-            {"name": name, "dtype": own.dtype, "shape": own.shape}
+            {"signature": title, "name": name, "dtype": own.dtype, "shape": own.shape}
+            for title, signature in signatures.items()
             for name, own in signature.outputs.items()
         ],
         "files": [{"name": name, "bytes": own["bytes"]} for name, own in saved["files"].items()],

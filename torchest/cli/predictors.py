@@ -50,7 +50,7 @@ def open_predictor(
     if overrides or checkpoint:
         what = "--checkpoint" if checkpoint else f"The override {overrides[0]}"
         raise ConfigError(f"{what} is for a job file, but {source} is a folder.")
-    return _ExportPredictor(export.load(source))
+    return _ExportPredictor(source, signature)
 
 
 class _JobPredictor(Predictor):
@@ -76,12 +76,13 @@ class _JobPredictor(Predictor):
 
 
 class _ExportPredictor(Predictor):
-    def __init__(self, model: export.ExportedModel) -> None:
-        self._model, signature = model, model.signature
+    def __init__(self, source: str, signature_name: str | None) -> None:
+        self._model = export.load(source, signature_name)
+        signature = self._model.signature
         self.spec = dict(signature.parse_spec or {k: _spec(v) for k, v in signature.inputs.items()})
         self.dtypes = {name: feature.dtype for name, feature in self.spec.items()}
         self.reads_others = False
-        self.identity = export_dir.read_signature(model.path), model.output_names
+        self.identity = export_dir.read_signature(self._model.path), signature_name
 
     def __call__(self, features: Columns) -> Columns:
         return self._model({name: features[name] for name in self.spec if name in features})
