@@ -46,7 +46,7 @@ for command, summary in (
     (evaluate, "Evaluate a job's checkpoint."),
     (predict, "Write predictions for the rows of a file."),
     (export, "Export a job's checkpoint."),
-    (serve, "Serve an export over TensorFlow Serving's REST API."),
+    (serve, "Serve an export over TensorFlow Serving's REST and gRPC APIs."),
     (inspect, "Show what a model_dir or an export holds."),
     (schema, "Print the JSON Schema of job files."),
     (agent, "Wait for jobs, as one task of a standing cluster."),
