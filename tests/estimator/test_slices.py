@@ -112,3 +112,12 @@ def test_too_many_slices_an_unknown_feature_and_rows_that_depend_on_others_are_r
         estimator.evaluate(batches, slice_by="citty")
     with pytest.raises(te.ConfigError, match="model_fn gathers"):
         toy.estimator(tmp_path, model_fn=gathers).evaluate(batches, slice_by="city")
+
+
+def test_a_slice_is_under_the_value_that_was_written(tmp_path):
+    is_odd = torch.arange(toy.ROWS) % 2 == 1
+    features = {"x": toy.X, "odd": is_odd, "rate": torch.where(is_odd, 0.1, 0.3)}
+    estimator = toy.estimator(tmp_path).train(batches)
+    slices = estimator.evaluate([(features, toy.Y)], slice_by=["odd", "rate"])["slices"]
+    assert list(map(str, slices["odd"])) == ["False", "True"]
+    assert slices["rate"] == {0.1: slices["odd"][True], 0.3: slices["odd"][False]}

@@ -12,6 +12,7 @@ from tests.support import toy
 from torchest.checkpoint.best import read_best
 from torchest.cli.main import main
 from torchest.core import files
+from torchest.export.serving.registry import ModelRegistry
 
 DAYS = ("mon", "tue", "wed")
 
@@ -74,11 +75,42 @@ def test_it_goes_back_and_forth_and_on_again(tmp_path, week, is_remote):
 def test_undoing_sets_aside_what_was_trained_since(tmp_path, week):
     folder = copied(week, tmp_path)
     te.rollback(folder, 5)
-    train(folder, "tue", random_seed=1, clip_grad_norm=0.01)
+    retrained = train(folder, "tue", random_seed=1, clip_grad_norm=0.01), seen(folder)
     done = te.undo_rollback(folder)
     assert seen(folder) == week[2]["wed"]
     toy.assert_same_bits(train(folder), week[1])
     assert te.load_variable(f"{folder}/{done.folder}/model.ckpt-10", "global_step") == 10
+    with pytest.raises(te.ConfigError, match=f"no rollback to undo.* by name: {done.folder}"):
+        te.undo_rollback(folder)
+    result = CliRunner().invoke(main, ["rollback", folder, "--restore", f"{folder}/{done.folder}/"])
+    assert "from step 10" in result.stdout
+    assert seen(folder) == retrained[1]
+    toy.assert_same_bits(train(folder), retrained[0])
+
+
+def test_the_ends_of_the_last_spans_outlast_the_saves_of_later_ones(tmp_path):
+    estimator = toy.estimator(tmp_path, keep_checkpoint_max=2, save_checkpoints_steps=1)
+    for day in "4", "5", "10", "7":
+        estimator.train(toy.batches, span=day)
+    assert te.status(tmp_path).checkpoints == [10, 15, 19, 20]
+    with pytest.raises(te.CheckpointError, match="step 5, where '4' ended, which has been pruned"):
+        te.rollback(tmp_path, "4")
+    with pytest.raises(te.ConfigError, match=r"both a step and a span.*ckpt-10 or model.ckpt-15"):
+        te.rollback(tmp_path, "10")
+    assert [te.rollback(tmp_path, to).step for to in ("model.ckpt-15", "5")] == [15, 10]
+
+
+def test_leaving_a_server_no_export_draws_a_warning_from_both(tmp_path, week, caplog):
+    folder = copied(week, tmp_path)
+    registry = ModelRegistry(f"{folder}/export/final")
+    te.rollback(folder, "mon")
+    registry.refresh()
+    assert "serv" not in caplog.text
+    te.rollback(folder, 0)
+    for _ in range(2):
+        registry.refresh()
+    assert f"No export is left in {folder}/export/final" in caplog.text
+    assert caplog.text.count("is still served") == 1
 
 
 @pytest.mark.parametrize("undoes", [False, True])

@@ -19,7 +19,7 @@ from torchest.cli.main import main
 from torchest.cluster.health import task_reports
 from torchest.cluster.health.task_reports import StepCounts, TaskReporter, read_reports
 from torchest.cluster.topology.task import Task
-from torchest.core import progress
+from torchest.core import files, progress
 from torchest.operations import job_status
 
 
@@ -39,11 +39,11 @@ def test_a_job_that_has_finished_failed_or_been_signalled_says_so(tmp_path, is_r
     estimator = toy.estimator(folder, save_checkpoints_steps=2).train(toy.batches, span="mon")
     job = te.status(folder)
     assert (job.state, job.step, job.last_step, job.spans) == ("finished", 5, 5, {"mon": 5})
-    assert job.checkpoints == [0, 2, 4, 5]
+    assert (job.checkpoints, job.unfinished_span) == ([0, 2, 4, 5], None)
     with pytest.raises(toy.Crash):
-        estimator.train(toy.endless, [toy.At(8, toy.crash)], max_steps=20)
+        estimator.train(toy.endless, [toy.At(8, toy.crash)], max_steps=20, span="tue")
     job = te.status(folder)
-    assert (job.state, job.step, job.last_step) == ("failed", 7, 20)
+    assert (job.state, job.step, job.last_step, job.unfinished_span) == ("failed", 7, 20, "tue")
     assert job.message.startswith("worker:0 failed with Crash")
     with pytest.raises(SystemExit):
         hook = toy.At(10, lambda run: os.kill(os.getpid(), signal.SIGTERM))
@@ -72,7 +72,7 @@ def test_it_follows_a_cluster_and_names_the_task_that_is_slow_stopped_or_dead(
             time.sleep(0.002 if run.is_chief else 0.03)
 
     def run():
-        task_reports.BEAT_SECS = 0.1
+        task_reports.BEAT_SECS, task_reports.STALL_SECS = 0.1, 2
         spec = te.TrainSpec(toy.endless, 10**6, [Pace()])
         te.train_and_evaluate(toy.estimator(folder), spec, te.EvalSpec(toy.batches))
 
@@ -94,6 +94,12 @@ def test_it_follows_a_cluster_and_names_the_task_that_is_slow_stopped_or_dead(
         te.rollback(folder, 0)
     tasks["worker:0"].signal(signal.SIGSTOP)
     assert "worker:0" in until(lambda job: job.state == "stalled", "the stall").message
+    tasks["worker:0"].signal(signal.SIGCONT)
+    until(lambda job: job.state == "running", "the job to go on")
+    tasks[victim := "ps:0" if servers else "worker:0"].signal(signal.SIGKILL)
+    until(lambda job: job.state == "stalled" and victim in job.message, "the loss")
+    until(lambda job: job.tasks[0].state == "waiting", "the chief to wait")
+    del tasks[victim]
     for task in tasks.values():
         task.signal(signal.SIGKILL)
     assert "killed" in until(lambda job: job.state == "interrupted", "the end").message
@@ -135,11 +141,13 @@ def test_a_task_on_another_machine_is_lost_after_half_a_minute_of_silence(tmp_pa
 
 def test_what_is_no_model_dir_gets_a_list_of_what_there_is(tmp_path):
     toy.estimator(tmp_path / "runs/a").train(toy.batches)
+    files.publish(f"{tmp_path}/runs/tf/model.ckpt-5.index", b"")
     for path, message in {
         "runs": "These in it are: .*runs/a",
         "runs/a/model.ckpt-5": "one checkpoint. Give its model_dir",
         "": "It holds runs",
         "none": "does not exist",
+        "runs/tf": "TensorFlow's",
     }.items():
         for function in (te.status, te.compare, te.undo_rollback):
             with pytest.raises(te.ConfigError, match=message):

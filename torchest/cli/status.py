@@ -51,6 +51,7 @@ def _text(job: operations.JobStatus) -> str:
         "Slowest": job.slowest,
         "Checkpoints": listing(job.checkpoints[::-1], 8),
         "Spans": listing(spans, 8),
+        "Unfinished span": job.unfinished_span,
     }
     parts = ["\n".join(aligned([own for own in facts.items() if own[1] not in (None, "")]))]
     if job.message:

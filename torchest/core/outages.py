@@ -86,7 +86,7 @@ def retried(function: F) -> F:
         store = name.rpartition("://")[0]
 
         def note(state: tenacity.RetryCallState) -> None:
-            progress.tick()
+            progress.tick_waiting()
             if state.attempt_number == 1 and state.outcome is not None:
                 message = "%s cannot be reached (%r). Trying again for up to %g s."
                 logger.warning(message, name, state.outcome.exception(), limit)

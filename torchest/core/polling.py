@@ -32,7 +32,7 @@ def poll(
             check()
         if time.monotonic() > deadline:
             return False
-        progress.tick()
+        progress.tick_waiting()
         time.sleep(pause)
         pause = min(pause * 1.3, every)
     return True

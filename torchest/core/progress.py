@@ -4,9 +4,12 @@ import threading
 
 
 class Progress:
-    """`ticks` rises with each step, each batch and each turn of a wait that has its own limit."""
+    """`ticks` rises with each step, each batch and each turn of a wait that has its own limit.
 
-    ticks = 0
+    `waits` counts the last kind alone.
+    """
+
+    ticks = waits = 0
 
 
 class _PerThread(threading.local):
@@ -30,3 +33,9 @@ def count_for(other: Progress) -> None:
 def tick() -> None:
     """Notes that this thread is not stuck."""
     _thread.progress.ticks += 1
+
+
+def tick_waiting() -> None:
+    """Notes that this thread is not stuck, but that it waits for another process."""
+    _thread.progress.waits += 1
+    tick()

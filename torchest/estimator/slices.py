@@ -80,13 +80,21 @@ def _rows_by_value(features: Any, name: str) -> Iterator[tuple[Any, np.ndarray]]
     if name not in features:
         shown = [str(key) for key in features if not str(key).startswith("encoded/")]
         raise InputError(f"slice_by has {name!r}, which the batch lacks. {suggest(name, shown)}")
-    cells = read_cells(as_column(features[name]), f"Feature {name!r}")
+    cells = read_cells(column := as_column(features[name]), f"Feature {name!r}")
     values, by_value = as_objects(cells.values), collections.defaultdict(list)
     for row, (own, present) in enumerate(zip(values.tolist(), cells.present.tolist(), strict=True)):
         given = {v for v, is_there in zip(own, present, strict=True) if is_there and v == v != ""}
         for value in given or [None]:
             by_value[value].append(row)
-    return ((value, np.array(rows)) for value, rows in by_value.items())
+    dtype = str(getattr(column, "dtype", "")).removeprefix("torch.")
+    return ((_as_written(value, dtype), np.array(rows)) for value, rows in by_value.items())
+
+
+def _as_written(value: Any, dtype: str) -> Any:
+    """Undoes the widening of a cell, so that the slice of a float32 0.1 is under the key 0.1."""
+    if value is not None and dtype in ("float16", "float32"):
+        return float(str(np.dtype(dtype).type(value)))
+    return bool(value) if dtype == "bool" else value
 
 
 def _check_count(keys: list[_Key]) -> None:

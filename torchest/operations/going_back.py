@@ -1,6 +1,8 @@
 """`rollback` and its undoing. Nothing is ever deleted: what no longer counts is moved aside."""
 
 import contextlib
+import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +20,17 @@ from torchest.core.errors import CheckpointError, ConfigError, listing
 from torchest.estimator.job.model_dir_lock import lock_model_dir
 from torchest.estimator.train import set_aside
 from torchest.estimator.train.set_aside import Moves
+from torchest.export.export_dir import list_exports
 from torchest.operations.job_status import status, tasks_of
 from torchest.operations.model_dirs import check_model_dir, kept_steps
 from torchest.summary.event_reader import read_scalars
 from torchest.summary.writer import clear_writers
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
-_RECORD, _UNDONE = "rollback.json", "undone.json"
+# What a folder in `abandoned` holds: as a rollback left it, as an undoing did, and once it is back.
+_RECORD, _DISPLACED, _UNDONE = "rollback.json", "displaced.json", "undone.json"
 
 
 @dataclass(frozen=True)
@@ -56,20 +62,26 @@ def rollback(model_dir: files.PathLike, to: int | str) -> Rollback:
         Checkpoint(layout.checkpoint_path(folder, step)).verify()
         moves, aside = _moves_aside(folder, step, list(set_aside.later_than(folder, step)))
         if moves.paths:
-            _write_record(folder, aside, moves)
+            _write_record(folder, files.join(aside, _RECORD), moves)
         set_aside.make_moves(folder, [moves])
     later = [source for source, _ in moves.paths]
+    _warn_of_no_export(folder, later)
     return Rollback(step, aside if later else None, later, [])
 
 
-def undo_rollback(model_dir: files.PathLike) -> Rollback:
-    """Brings back what the last rollback set aside. What was trained since is set aside instead."""
+def undo_rollback(model_dir: files.PathLike, aside: files.PathLike | None = None) -> Rollback:
+    """Brings back what the last rollback set aside. What was trained since is set aside instead.
+
+    Args:
+        model_dir: Where the job is.
+        aside: The folder in `abandoned` to bring back, if it is another. That may be one that an
+            undoing has made.
+    """
     with _holding(model_dir) as folder:
         if any(stage.restores for stage in set_aside.finish_moves(folder)):
             return Rollback(_listed(folder)[-1], None, [], [])  # an undoing was interrupted
-        if (before := _last_record(folder)) is None:
-            raise ConfigError(f"{folder} has no rollback to undo.")
-        saved = read_document(files.join(folder, before, _RECORD), "rollback", FORMAT_VERSION)
+        before, record = _find_record(folder, aside)
+        saved = read_document(files.join(folder, before, record), "rollback", FORMAT_VERSION)
         step, listed, paths, curves = codec.decode(saved["content"])
         _check_whole(folder, before, paths)
         later = list(set_aside.later_than(folder, step))
@@ -79,13 +91,16 @@ def undo_rollback(model_dir: files.PathLike) -> Rollback:
             and files.exists(best_path(folder))
         ):
             later.append(best_path(""))
-        away, aside = _moves_aside(folder, step, later)
+        away, new = _moves_aside(folder, step, later)
+        if later:
+            _write_record(folder, files.join(new, _DISPLACED), away)
         kept = {*kept_steps(folder)}
         listed = [own for own in listed if own in kept or own > step]
         back = [(files.join(before, path), path) for path in reversed(paths)]
-        back.append((files.join(before, _RECORD), files.join(before, _UNDONE)))
+        back.append((files.join(before, record), files.join(before, _UNDONE)))
         set_aside.make_moves(folder, [*[away] * bool(later), Moves(back, step, curves, listed)])
-    return Rollback(listed[-1], aside if later else None, later, paths)
+    _warn_of_no_export(folder, later)
+    return Rollback(listed[-1], new if later else None, later, paths)
 
 
 @contextlib.contextmanager
@@ -106,13 +121,21 @@ def _holding(model_dir: files.PathLike) -> Iterator[str]:
 def _step_of(model_dir: str, to: int | str) -> int:
     spans, newest = status(model_dir).spans, _listed(model_dir)[-1:]
     kept = [step for step in kept_steps(model_dir) if not newest or step <= newest[0]]
-    step: Any = spans.get(to, int(to) if to.isdecimal() else None) if isinstance(to, str) else to
+    step: Any = to
+    if isinstance(to, str):
+        number = int(to) if to.isdecimal() else layout.step_of(to)
+        if (step := spans.get(to, number)) != number and number in kept:
+            raise ConfigError(
+                f"{to} is both a step and a span, which ended at step {step}. Say which, with "
+                f"model.ckpt-{number} or model.ckpt-{step}."
+            )
     if step is not None:
         check_int("to", step, 0)
     if step in kept:
         return int(step)
     usable = [f"{name!r} ({own})" for name, own in spans.items() if own in kept]
     what = f"no span {to!r}" if step is None else f"no checkpoint of step {step}"
+    what += f", where {to!r} ended" * (to in spans)
     pruned = (
         ", which has been pruned or was never saved"
         if kept and 0 <= (step or -1) < kept[-1]
@@ -140,28 +163,45 @@ def _moves_aside(model_dir: str, step: int, later: list[str]) -> tuple[Moves, st
     return Moves(paths, step, {}, [*(own for own in _listed(model_dir) if own < step), step]), aside
 
 
-def _write_record(model_dir: str, aside: str, moves: Moves) -> None:
+def _write_record(model_dir: str, record: str, moves: Moves) -> None:
     curves = {
         name: {k: v for k, v in read_scalars(files.join(model_dir, name)).items() if k > moves.step}
         for name in set_aside.evaluation_names(model_dir)
     }
     content = [moves.step, _listed(model_dir), [source for source, _ in moves.paths], curves]
-    with naming_write_errors(path := files.join(model_dir, aside, _RECORD)):
+    with naming_write_errors(path := files.join(model_dir, record)):
         write_document(path, "rollback", FORMAT_VERSION, {"content": codec.encode(content)})
 
 
-def _last_record(model_dir: str) -> str | None:
-    """The folder of the last rollback that has been begun, and not undone."""
+def _find_record(model_dir: str, wanted: files.PathLike | None) -> tuple[str, str]:
+    """The folder `wanted` and its record, or else those of the last rollback that still stands."""
+    name_wanted = None if wanted is None else files.split(os.fspath(wanted).rstrip("/"))[1]
+    others = []
     for name in sorted(files.list_names(files.join(model_dir, layout.ABANDONED)), reverse=True):
         held = files.list_names(files.join(model_dir, aside := files.join(layout.ABANDONED, name)))
-        if _RECORD in held and len(held) > 1:
-            return aside
-    return None
+        for record in {_RECORD, _DISPLACED}.intersection(held if len(held) > 1 else ()):
+            if name == name_wanted or (wanted is None and record == _RECORD):
+                return aside, record
+            others.append(aside)
+    what = "no rollback to undo" if wanted is None else f"nothing to bring back from {wanted}"
+    hint = f" These can be brought back by name: {listing(others, 12)}." if others else ""
+    raise ConfigError(f"{model_dir} has {what}.{hint}")
+
+
+def _warn_of_no_export(model_dir: str, moved: list[str]) -> None:
+    for base in sorted({files.split(path)[0] for path in moved if path.startswith("export/")}):
+        if not list_exports(path := files.join(model_dir, base)):
+            logger.warning(
+                "No export is left in %s, so a server that watches it keeps serving the model that "
+                "was set aside. Export this step into that folder, with `torchest export -o` or by "
+                "running the job.",
+                path,
+            )
 
 
 def _check_whole(model_dir: str, aside: str, paths: list[str]) -> None:
     if gone := [path for path in paths if not files.exists(files.join(model_dir, aside, path))]:
         raise CheckpointError(
-            f"The last rollback cannot be undone, because {files.join(model_dir, aside)} no longer "
+            f"That cannot be undone, because {files.join(model_dir, aside)} no longer "
             f"holds {listing(gone)}. Put that back, or remove the folder."
         )

@@ -10,6 +10,7 @@ import psutil
 from torchest.checkpoint.folder import open_latest
 from torchest.cluster.health import task_reports as reports
 from torchest.cluster.health.task_reports import TaskReport
+from torchest.cluster.topology.cluster_spec import EVALUATOR, PS
 from torchest.core import files
 from torchest.estimator.train.call_record import read_call
 from torchest.operations.model_dirs import check_model_dir, kept_steps
@@ -36,6 +37,7 @@ class JobStatus:
         tasks: Each of its processes.
         checkpoints: The steps that have one.
         spans: The step at which each finished span ended.
+        unfinished_span: The one that it is training, or was interrupted in.
         parameters: What its last call was run with, by dotted name: `params`, settings,
             optimizers, layers, versions and the identity of its data.
     """
@@ -51,6 +53,7 @@ class JobStatus:
     tasks: list[TaskReport]
     checkpoints: list[int]
     spans: dict[str, int]
+    unfinished_span: str | None
     parameters: dict[str, Any]
 
 
@@ -70,6 +73,8 @@ def status(model_dir: files.PathLike) -> JobStatus:
     spans = {}
     if newest and call:
         spans = call.spans_at(newest.step) if call.phase >= Phase.ENDED else call.earlier_spans
+    parameters = read_call(model_dir, call_id)
+    unfinished = parameters.get("train.span") or (call.span if call else None)
     return JobStatus(
         model_dir,
         state,
@@ -82,7 +87,8 @@ def status(model_dir: files.PathLike) -> JobStatus:
         tasks,
         kept_steps(model_dir),
         {name: span.last_step for name, span in spans.items()},
-        read_call(model_dir, call_id),
+        unfinished if unfinished not in spans else None,
+        parameters,
     )
 
 
@@ -136,10 +142,11 @@ def _state_of(tasks: list[TaskReport], call: CallState | None) -> tuple[str, str
     if first(*reports.LIVE):
         if stuck := first(reports.STALLED):
             return because(reports.STALLED, stuck)
-        if not first(reports.RUNNING) and (waiting := first(reports.WAITING)):
+        needed = [tasks[0], *(task for task in tasks if _role(task) == PS)]
+        if gone := [task for task in needed if task.state in (LOST, reports.FAILED)]:
+            return because(reports.STALLED, gone[0])
+        if (waiting := first(reports.WAITING)) and not _is_anyone_working(tasks, call):
             return because(reports.STALLED, first(LOST) or waiting)
-        if tasks[0].state in (LOST, reports.FAILED):
-            return because(reports.STALLED, tasks[0])
         is_starting = tasks[0].state in (reports.STARTING, ABSENT)
         return because(reports.STARTING if is_starting else reports.RUNNING, first(LOST))
     if tasks and tasks[0].state != reports.FINISHED and (failed := first(reports.FAILED)):
@@ -151,6 +158,16 @@ def _state_of(tasks: list[TaskReport], call: CallState | None) -> tuple[str, str
     ):
         return reports.FINISHED, None
     return because(reports.INTERRUPTED, first(LOST) or first(reports.INTERRUPTED))
+
+
+def _role(task: TaskReport) -> str:
+    return task.name.partition(":")[0]
+
+
+def _is_anyone_working(tasks: list[TaskReport], call: CallState | None) -> bool:
+    """A server only works for others, and trainers wait for an evaluator only at the end."""
+    idle = (PS,) if call is not None and call.phase >= Phase.ENDED else (PS, EVALUATOR)
+    return any(task.state == reports.RUNNING and _role(task) not in idle for task in tasks)
 
 
 def _slowest(tasks: list[TaskReport]) -> str | None:

@@ -21,6 +21,8 @@ def check_model_dir(given: files.PathLike) -> str:
         found = f"It is one checkpoint. Give its model_dir, {layout.model_dir_of(path)}."
     elif below := [own for own in inner if _is_model_dir(own)]:
         found = f"These in it are: {listing(below, 12)}."
+    elif any(name.endswith(".index") for name in names):
+        found = "Its checkpoints are TensorFlow's. A job can start from them, by warm_start_from."
     elif names:
         found = f"It holds {listing(names, 12)}."
     else:

@@ -45,7 +45,7 @@ class TaskReport:
 
     Attributes:
         name: Its role and index, such as `worker:1`, and its process if the task has several.
-        state: `starting`, `running`, `waiting` for other replicas, `stalled`, `finished`, `failed`
+        state: `starting`, `running`, `waiting` for other tasks, `stalled`, `finished`, `failed`
             or `interrupted`. A reader adds `lost` for one that has died, and `absent`.
         host: Its machine's name.
         pid: Its process id there.
@@ -121,7 +121,7 @@ class TaskReporter:
         report.host, report.pid, report.started = socket.gethostname(), os.getpid(), self._clock()
         report.pid_namespace = pid_namespace()
         self._thread, self._progress = threading.get_ident(), progress.current()
-        self._ticks, self._moved_at = self._progress.ticks, self._clock()
+        self._work, self._waits, self._moved_at = 0, 0, self._clock()
         with contextlib.suppress(Exception), outages.not_waiting():
             self._earlier = files.read(self._path)
         self.beat()
@@ -146,8 +146,10 @@ class TaskReporter:
         """Reports now."""
         self._measure()
         report, now = self._report, self._clock()
-        if self._ticks != self._progress.ticks:
-            self._ticks, self._moved_at = self._progress.ticks, now
+        ticks, waits = self._progress.ticks, self._progress.waits
+        is_polling, self._waits = waits != self._waits, waits
+        if ticks - waits > self._work:
+            self._work, self._moved_at = ticks - waits, now
         if self._counts is not None:
             report.state, report.message = RUNNING, None
         limit = max(STALL_SECS, 10 * (report.own_step_secs or 0))
@@ -155,7 +157,7 @@ class TaskReporter:
             stack = stack_of(self._thread)
             report.message = f"No progress for {idle:.0f} s, {user_place(stack)}."
             if self._counts is not None:
-                report.state = WAITING if is_in_collective(stack) else STALLED
+                report.state = WAITING if is_polling or is_in_collective(stack) else STALLED
         self._write()
 
     def _measure(self) -> None:

@@ -35,10 +35,13 @@ class CheckpointManager:
         self._enabled = saves_checkpoints(config)
         self._writes = self._enabled and config.is_chief
         self._listeners = job.listeners if self._writes else ()
+        keep_max, evaluator = config.keep_checkpoint_max, job.evaluator
+        ends = sorted(span.last_step for span in resume.call.earlier_spans.values())
+        kept_ends = ends[-(keep_max or 0) :]  # so that a day can be rolled back
         retention = Retention(
-            config.keep_checkpoint_max,
+            keep_max,
             config.keep_checkpoint_every_n_hours,
-            job.evaluator.is_pinned if job.evaluator else None,
+            lambda step: step in kept_ends or bool(evaluator and evaluator.is_pinned(step)),
         )
         self._saver = Saver(
             job.model_dir, retention, resume.call.since, takes_gpu_fast_paths(config)

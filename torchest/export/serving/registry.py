@@ -40,6 +40,7 @@ class ModelRegistry:
         self._base, self._keep = base, keep
         self.available: dict[int, ServedVersion] = {}
         self.failed: dict[int, LoadFailure] = {}
+        self._is_orphaned = False
         export_dir.find_export(base)
         self.refresh()
         if not self.available:
@@ -57,6 +58,13 @@ class ModelRegistry:
                 failed[version] = found
             else:
                 available[version] = found
+        if self.available and not available and not self._is_orphaned:
+            logger.warning(
+                "%s has no export that loads any more. Version %d is still served, until it has.",
+                self._base,
+                max(self.available),
+            )
+        self._is_orphaned = not available
         self.available, self.failed = available or self.available, failed
 
     def follow(self, every_secs: float, stop: threading.Event) -> None:

@@ -113,7 +113,7 @@ class Membership:
         """Polls until `find` returns a value. It raises if the chief is lost meanwhile."""
         while (found := find()) is None:
             self.ask(Dispatcher.attendance)
-            progress.tick()
+            progress.tick_waiting()
             time.sleep(_POLL_SECS)
         return found
 
