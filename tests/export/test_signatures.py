@@ -134,3 +134,11 @@ def test_a_job_file_exports_signatures(tmp_path):
     expected = towers.answers(towers.estimator(tmp_path / "run").load_model())
     for name in "final", "manual":
         check(tmp_path / "run/export" / name, {k: expected[k] for k in ("serving_default", "item")})
+
+
+def test_a_saved_model_of_tensorflow_is_called_that(tmp_path):
+    (tmp_path / "17").mkdir()
+    (tmp_path / "17/saved_model.pb").touch()
+    for folder in tmp_path, tmp_path / "17":
+        with pytest.raises(te.ExportError, match="SavedModel"):
+            te.export.load(folder)

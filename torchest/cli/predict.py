@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 @click.command()
-@click.argument("source", metavar="JOB.yaml|EXPORT")
+@click.argument("job_file", metavar="JOB.yaml|EXPORT")
 @click.argument("file")
 @options.overrides
 @options.checkpoint
@@ -58,7 +58,7 @@ logger = logging.getLogger(__name__)
 )
 @click.option("--batch-size", default=1024, type=click.IntRange(1), show_default=True)
 def predict(
-    source: str,
+    job_file: str,
     file: str,
     overrides: tuple[str, ...],
     checkpoint: str | None,
@@ -85,8 +85,8 @@ def predict(
     show_log(everything=False)
     writer = predict_output.PredictionWriter(output, form, escape_formulas=not raw_cells)
     if output is not None:
-        _refuse_to_replace(output, [source, *(found.path for found in storage.find(file))])
-    model = open_predictor(source, overrides, checkpoint, signature)
+        _refuse_to_replace(output, [job_file, *(found.path for found in storage.find(file))])
+    model = open_predictor(job_file, overrides, checkpoint, signature)
     rows = predict_input.read_rows(model, file, input_format, keep, read, batch_size)
     settings = form, input_format, raw_cells, keys, keep, read, batch_size
     identity = model.identity, storage.find(file), settings, __version__

@@ -61,6 +61,9 @@ def find_export(path: files.PathLike) -> str:
     below = (path, files.join(path, "export"))
     near = (files.join(folder, name) for folder in below for name in files.list_names(folder))
     hint = next((f"Did you mean {other}?" for other in near if list_exports(other)), None)
+    versions = (path, *(files.join(path, name) for name in _numbered(path)))
+    if any(files.exists(files.join(own, "saved_model.pb")) for own in versions):
+        hint = "It holds a SavedModel, which only TensorFlow can run. Port the model and export it."
     raise ExportError(
         f"There is no export in {os.fspath(path)}. "
         + (hint or "Give a folder that an exporter or export_saved_model has written into.")

@@ -12,6 +12,7 @@ import torch
 
 from torchest.core import files, nest
 from torchest.core.errors import ConfigError, ExportError, InputError
+from torchest.core.logs import warn_once
 from torchest.data.formats.example import parse_example
 from torchest.export import export_dir, recurrent, uneven_rows  # noqa: F401  (programs call recurrent)
 from torchest.export.inputs import coerce_features, count_rows
@@ -139,6 +140,8 @@ def raw_features(model: ExportedModel, features: Any) -> Mapping[str, Any]:
         features = {EXAMPLES if spec else names[0]: features}
     if spec and EXAMPLES in features and EXAMPLES not in spec:
         count_rows({EXAMPLES: features[EXAMPLES]})
+        if beside := next((name for name in spec if name in features), None):
+            warn_once(__name__, f"{beside!r} is ignored beside {EXAMPLES!r}. Put it into those.")
         return parse_example(features[EXAMPLES], spec)
     return features
 

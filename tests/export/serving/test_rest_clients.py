@@ -60,12 +60,14 @@ def test_examples_get_our_keys_and_unnamed_ones_get_both_sets(both, ready_made):
     unnamed = both.ask(":predict", {"inputs": RECORDS, "signature_name": "regression"})["outputs"]
     assert unnamed == named | {"outputs": named["logistic"]}
     assert "`classes` is the predicted class" in both.task.stderr
+    assert "For the bare numbers" in both.task.stderr
 
 
 def test_signatures_are_listed_in_the_metadata_and_in_an_error(both):
     found = both.ask("/metadata")["metadata"]["signature_def"]["signature_def"]
     assert {name: sorted(own["inputs"]) for name, own in found.items()} == {
         "serving_default": ["examples"],
+        "predict": ["examples"],
         "raw": ["tags", "x"],
         "classification": ["inputs"],
         "regression": ["inputs"],
@@ -90,6 +92,10 @@ def test_an_extra_column_is_ignored_with_one_warning(both):
         found = both.ask(":predict", {"inputs": columns | {"extra": "x"}})
         assert found == both.ask(":predict", {"inputs": columns})
     assert both.task.stderr.count("no input 'extra'") == 1
+    both.ask(":classify", {"examples": [{"x": 1.0, "tag": "a"}]})
+    assert "no input 'tag'. Did you mean 'tags'?" in both.task.stderr
+    both.ask(":predict", {"inputs": {"examples": RECORDS, "x": [5.0, 5.0]}})
+    assert "'x' is ignored beside 'examples'" in both.task.stderr
 
 
 def test_concurrent_clients_get_their_own_answers_and_are_counted(both, ready_made):

@@ -26,7 +26,8 @@ from torchest.data.features import (
 from torchest.data.formats.reader import FlatColumn
 
 AnyFeature = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature
-Spec = Mapping[str, AnyFeature]
+# Of `AnyFeature`s. A type checker gives a user's dict of several kinds a wider type than that.
+Spec = Mapping[str, Any]
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 

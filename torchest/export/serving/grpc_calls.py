@@ -53,7 +53,7 @@ def classify(version: ServedVersion, request: Any, spec: Spec, limit: int) -> Mo
         result = {"classifications": rows}
         return CLASSES["ClassificationResponse"](model_spec=spec, result=result).SerializeToString()
 
-    features = served_version.example_features(endpoint.model, *_examples(request, limit), limit)
+    features = served_version.example_features(endpoint, *_examples(request, limit), limit)
     return ModelCall(endpoint, features, reply)
 
 
@@ -67,7 +67,7 @@ def regress(version: ServedVersion, request: Any, spec: Spec, limit: int) -> Mod
         result = {"regressions": [{"value": value} for value in values]}
         return CLASSES["RegressionResponse"](model_spec=spec, result=result).SerializeToString()
 
-    features = served_version.example_features(endpoint.model, rows, context, limit)
+    features = served_version.example_features(endpoint, rows, context, limit)
     return ModelCall(endpoint, features, reply)
 
 

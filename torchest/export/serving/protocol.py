@@ -117,7 +117,7 @@ def _examples(endpoint: Endpoint, request: Json, limit: int) -> dict[str, list[A
     rows, context = _rows(request, "examples"), request.get("context", {})
     if not isinstance(context, dict):
         raise InputError('"context" must be an object of the features that all examples share.')
-    return example_features(endpoint.model, rows, context, limit)
+    return example_features(endpoint, rows, context, limit)
 
 
 def _binary(value: Json) -> Any:

@@ -74,7 +74,13 @@ class Endpoint:
     def with_both_keys(self, outputs: Arrays) -> Arrays:
         """The answer to unnamed examples, which TensorFlow's clients and ours send alike."""
         theirs = self.as_in_tensorflow(outputs)
-        if "classes" in outputs and outputs["classes"].shape != outputs["probabilities"].shape:
+        if self.kind == REGRESSION:
+            warn_once(
+                __name__,
+                "Examples came without a name, so the answer names its predictions. For the bare "
+                'numbers of TensorFlow Serving, send them as {"inputs": {"inputs": [...]}}.',
+            )
+        elif "classes" in outputs and outputs["classes"].shape != outputs["probabilities"].shape:
             warn_once(
                 __name__,
                 "Examples came without a name, so `classes` is the predicted class, and "
@@ -95,7 +101,7 @@ class Endpoint:
             is_new = name not in self._known and name[:60] not in self._warned
             if is_new and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(name[:60])
-                logger.warning("A column of a request is ignored. %s", self._unknown(name))
+                logger.warning("A feature of a request is ignored. %s", self._unknown(name))
 
     def _unknown(self, name: str) -> str:
         return f"The model has no input {name!r:.60}. {suggest(name[:60], sorted(self._known))}"
@@ -181,12 +187,13 @@ def rows_to_columns(rows: list[Any]) -> dict[str, list[Any]]:
 
 
 def example_features(
-    model: ExportedModel, rows: list[Any], context: dict[str, Any], limit: int
+    endpoint: Endpoint, rows: list[Any], context: dict[str, Any], limit: int
 ) -> dict[str, list[Any]]:
     """The features in some examples and their `context`, read as `tf.Example`s would be."""
-    signature = model.signature
+    signature = endpoint.model.signature
     check_values(len(rows) * sum(_cost(context.get(name)) for name in signature.inputs), limit)
     columns = rows_to_columns(rows)
+    endpoint.warn_of_unknown([*columns, *context])
     if both := sorted(context.keys() & columns.keys()):
         raise InputError(f'{listing(both)} is in both "context" and "examples". Give it once.')
     for name, spec in signature.inputs.items():

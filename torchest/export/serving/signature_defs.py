@@ -10,7 +10,7 @@ from torchest.export.serving.served_version import (
     Endpoint,
     ServedVersion,
 )
-from torchest.export.signature import EXAMPLES
+from torchest.export.signature import DEFAULT_SIGNATURE, EXAMPLES
 
 _DTYPES = {
     "str": "STRING",
@@ -28,6 +28,7 @@ def signature_defs(version: ServedVersion) -> dict[str, Any]:
     for name, endpoint in version.endpoints.items():
         if endpoint.kind and name.endswith((CLASSIFICATION, REGRESSION)):
             found.setdefault(name, _as_in_tensorflow(endpoint))
+            found.setdefault("predict", found[DEFAULT_SIGNATURE])
     return found
 
 
