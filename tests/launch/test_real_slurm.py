@@ -20,6 +20,7 @@ pytestmark = [
 ]
 
 STEPS = 400
+WARNS_OF_PREEMPTION = "SlurmctldParameters=preempt_send_user_signal"  # as SLURM 22.05 spells it
 
 
 def dawdle_at_first():
@@ -99,7 +100,7 @@ def test_a_job_saves_and_requeues_itself_before_its_time_limit(slurm, job, tmp_p
 
 @pytest.mark.parametrize(
     ("slurm", "partition"),
-    [((), "graceful"), (["PreemptParameters=send_user_signal"], "graceful"), ((), "abrupt")],
+    [((), "graceful"), ([WARNS_OF_PREEMPTION], "graceful"), ((), "abrupt")],
     ids=["grace", "grace-and-warning", "no-grace"],
     indirect=["slurm"],
 )
