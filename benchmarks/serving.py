@@ -5,7 +5,7 @@
 
 The model is that of configs/census.yaml, trained for a few steps on made-up rows. Each client has
 one connection and one request in flight. It exits with 1 if any answer is wrong or missing.
-`--against` also serves the same export with that commit's code, in turns, and prints the ratio.
+`--against` also exports and serves with that commit's code, in turns, and prints the ratio.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from torchest.cli.job import Job
 
 ROOT = Path(__file__).parents[1]
 JOB = ROOT / "configs" / "census.yaml"
+Served = tuple[SplitResult, int, float]  # a URL, its process, and the right answer
 PERSON = {
     "age": 39,
     "education": "Masters",
@@ -78,22 +79,25 @@ def resident_mb(pid: int) -> float:
 
 
 @contextlib.contextmanager
-def serving(code: Path, path: str) -> Iterator[tuple[SplitResult, int]]:
-    """The URL and the process of a server that runs the package in the folder `code`."""
-    command = [sys.executable, "-m", "torchest", "serve", path, "--port", "0"]
+def serving(code: Path, folder: Path) -> Iterator[Served]:
+    """A server, and its export, by the checkout `code`. An old one cannot read a new export."""
     place = {"cwd": code, "env": os.environ | {"PYTHONPATH": str(code)}}
+    script = "import sys, benchmarks.serving as own; print(*own.export(sys.argv[1]))"
+    printed = subprocess.check_output([sys.executable, "-c", script, folder], text=True, **place)
+    path, expected = printed.rsplit(maxsplit=1)
+    command = [sys.executable, "-m", "torchest", "serve", path, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **place) as server:
         try:
             url = server.stdout.readline().strip() or sys.exit("The server failed.")
-            yield urlsplit(url), server.pid
+            yield urlsplit(url), server.pid, float(expected)
         finally:
             server.terminate()
 
 
 def checkout(commit: str, folder: Path) -> Path:
-    """The package as it was at `commit`, with the C extension that has been built here."""
+    """The project as it was at `commit`, with the C extension that has been built here."""
     folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "torchest"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     for built in (ROOT / "torchest").rglob("*.so"):
         if (target := folder / built.relative_to(ROOT)).parent.exists():
@@ -101,15 +105,13 @@ def checkout(commit: str, folder: Path) -> Path:
     return folder
 
 
-def measure(
-    servers: dict[str, tuple[SplitResult, int]], expected: float, options: argparse.Namespace
-) -> int:
+def measure(servers: dict[str, Served], options: argparse.Namespace) -> int:
     """Prints a line for each round of each server, and returns the number of failed requests."""
     print("| Server | Round | Requests | Errors | A second | Median, ms | 99%, ms | Memory, MB |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     failed, rates = 0, {name: [] for name in servers}
     for number in range(1, options.rounds + 1):
-        for name, (url, pid) in servers.items():
+        for name, (url, pid, expected) in servers.items():
             start, count = time.perf_counter(), options.requests // options.clients
             work = url, options.rows, expected, count, start + options.round_secs
             with ThreadPoolExecutor(options.clients) as pool:
@@ -140,12 +142,14 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="a commit to compare with")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        path, expected = export(folder)
         codes = {"this checkout": ROOT.resolve()}
         if options.against:
             codes[options.against] = checkout(options.against, Path(folder, "against"))
-        servers = {name: stack.enter_context(serving(code, path)) for name, code in codes.items()}
-        failed = measure(servers, expected, options)
+        servers = {
+            name: stack.enter_context(serving(code, Path(folder, str(number))))
+            for number, (name, code) in enumerate(codes.items())
+        }
+        failed = measure(servers, options)
     sys.exit(bool(failed))
 
 
