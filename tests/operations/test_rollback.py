@@ -88,6 +88,17 @@ def test_undoing_sets_aside_what_was_trained_since(tmp_path, week):
     toy.assert_same_bits(train(folder), retrained[0])
 
 
+def test_undoing_sets_aside_a_new_export_of_the_old_step(tmp_path, week):
+    folder = copied(week, tmp_path)
+    te.rollback(folder, "mon")
+    receiver = te.export.build_raw_serving_input_receiver_fn({"x": toy.X})
+    toy.estimator(folder).export_saved_model(f"{folder}/export/final", receiver)
+    done = te.undo_rollback(folder)
+    assert seen(folder) == week[2]["wed"]
+    assert te.undo_rollback(folder, done.folder).step == 5
+    assert seen(folder) == {**week[2]["mon"], "best": None}
+
+
 def test_the_ends_of_the_last_spans_outlast_the_saves_of_later_ones(tmp_path):
     estimator = toy.estimator(tmp_path, keep_checkpoint_max=2, save_checkpoints_steps=1)
     for day in "4", "5", "10", "7":

@@ -84,7 +84,11 @@ def undo_rollback(model_dir: files.PathLike, aside: files.PathLike | None = None
         saved = read_document(files.join(folder, before, record), "rollback", FORMAT_VERSION)
         step, listed, paths, curves = codec.decode(saved["content"])
         _check_whole(folder, before, paths)
+        kept = {*kept_steps(folder)}
+        if listed[-1] <= step and listed[-1] not in kept:
+            raise CheckpointError(f"{before} goes with step {listed[-1]}, which has been pruned.")
         later = list(set_aside.later_than(folder, step))
+        later += [path for path in _exports_after(folder, paths) if path not in later]
         if (
             best_path("") in paths
             and best_path("") not in later
@@ -94,7 +98,6 @@ def undo_rollback(model_dir: files.PathLike, aside: files.PathLike | None = None
         away, new = _moves_aside(folder, step, later)
         if later:
             _write_record(folder, files.join(new, _DISPLACED), away)
-        kept = {*kept_steps(folder)}
         listed = [own for own in listed if own in kept or own > step]
         back = [(files.join(before, path), path) for path in reversed(paths)]
         back.append((files.join(before, record), files.join(before, _UNDONE)))
@@ -186,6 +189,15 @@ def _find_record(model_dir: str, wanted: files.PathLike | None) -> tuple[str, st
     what = "no rollback to undo" if wanted is None else f"nothing to bring back from {wanted}"
     hint = f" These can be brought back by name: {listing(others, 12)}." if others else ""
     raise ConfigError(f"{model_dir} has {what}.{hint}")
+
+
+def _exports_after(model_dir: str, paths: list[str]) -> Iterator[str]:
+    """The exports that a server would prefer to those among `paths`, for their higher numbers."""
+    versions = [files.split(path) for path in paths if path.startswith("export/")]
+    for base in sorted({base for base, _ in versions}):
+        first = min(int(name) for own, name in versions if own == base)
+        names = (files.split(path)[1] for path in list_exports(files.join(model_dir, base)))
+        yield from (files.join(base, name) for name in names if int(name) >= first)
 
 
 def _warn_of_no_export(model_dir: str, moved: list[str]) -> None:
