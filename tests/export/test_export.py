@@ -17,11 +17,11 @@ import torchest as te
 from tests.export import models, stored
 from tests.export.models import TOY_RECEIVER, assert_same_predictions, people, predicted
 from tests.support import toy
+from tests.support.serving import respond_to
 from torchest.checkpoint.documents import write_document
 from torchest.core import files
 from torchest.core.logs import warn_once
 from torchest.export import export_dir
-from torchest.export.serving import protocol
 from torchest.export.serving.registry import ModelRegistry
 
 STORED = Path(__file__).parent / "formats"
@@ -352,7 +352,7 @@ def test_each_version_of_the_format_loads_and_serves(version):
     model = te.export.load(STORED / f"version_{version}/export")
     expected = json.loads((STORED / f"version_{version}/logits.json").read_text())
     assert export_dir.read_signature(model.path)["version"] == version
-    body = protocol.answer(model, "predict", json.dumps({"inputs": stored.FEATURES}).encode())
+    body = respond_to(model, "predict", json.dumps({"inputs": stored.FEATURES}).encode())
     np.testing.assert_allclose(json.loads(body)["outputs"]["logits"], expected, atol=1e-6)
 
 

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 import torchest as te
 from tests.export import towers
 from tests.export.towers import FEATURES, HISTORY, SIGNATURES
+from tests.support.serving import respond_to
 from torchest.cli.main import main
 from torchest.export.model import load_signatures
-from torchest.export.serving import protocol
 
 USERS = 250_000
 JOB = """\
@@ -69,9 +69,7 @@ def test_a_signature_takes_only_what_it_reads(path):
         "history": ["steps"],
     }
     body = json.dumps({"instances": [{"user": "a", "item": 7}]}).encode()
-    assert list(json.loads(protocol.answer(te.export.load(path), "predict", body))) == [
-        "predictions"
-    ]
+    assert list(json.loads(respond_to(te.export.load(path), "predict", body))) == ["predictions"]
 
 
 def test_a_receiver_may_lack_the_features_of_a_tower_that_is_not_used(trained, tmp_path):

@@ -12,8 +12,8 @@ from torch import nn
 
 import torchest as te
 from tests.support import toy
+from tests.support.serving import respond_to
 from torchest import feature_column as fc
-from torchest.export.serving import protocol
 
 WORDS = ["a", "b", "c"]
 _generator = np.random.default_rng(0)
@@ -129,7 +129,7 @@ def test_an_export_takes_sequences_of_any_length(trained, tmp_path, example):
         np.testing.assert_allclose(found["y"], expected[start:stop], atol=1e-5)
         assert found["length"].tolist() == LENGTHS[start:stop]
     request = {"inputs": rows(2, 5) | {"item": FEATURES["item"][2:5].tolist()}}
-    served = json.loads(protocol.answer(model, "predict", json.dumps(request).encode()))
+    served = json.loads(respond_to(model, "predict", json.dumps(request).encode()))
     np.testing.assert_allclose(served["outputs"]["y"], expected[2:5], atol=1e-5)
     with pytest.raises(te.InputError, match="equally many steps"):
         model(rows(4, 5) | {"seen": [[1, 2]]})

@@ -8,6 +8,17 @@ from urllib.request import urlopen
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import wait_for
+from torchest.export.serving.admission import ServingLimits
+from torchest.export.serving.protocol import read_request
+from torchest.export.serving.served_version import ServedVersion
+
+
+def respond_to(model, method, body):
+    """The response of `model` to one request, without a server."""
+    call = read_request(
+        ServedVersion({"serving_default": model}), method, body, ServingLimits.values
+    )
+    return call.reply(model(call.endpoint.sizer.measure(call.features, ServingLimits.values)[0]))
 
 
 class Server:

@@ -16,7 +16,7 @@ from torchest.cli.tables import titled_table
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError, ExportError
 from torchest.export import export_dir
-from torchest.export.signature import DEFAULT_SIGNATURE, Signature
+from torchest.export.signature import Signature, signatures_in
 from torchest.summary.event_reader import read_scalars
 
 Row = dict[str, Any]
@@ -100,8 +100,7 @@ def _exports(model_dir: str) -> Iterator[Row]:
 
 def _one_export(path: str) -> dict[str, list[Row]]:
     saved = export_dir.read_signature(path)
-    described = {DEFAULT_SIGNATURE: saved, **saved.get("signatures", {})}
-    signatures = {name: Signature.from_json(own) for name, own in described.items()}
+    signatures = {name: Signature.from_json(own) for name, own in signatures_in(saved).items()}
     about = {"step": saved["global_step"], "version": saved["version"], "torch": saved["torch"]}
     return {
         "exports": [{**about, "path": path}],

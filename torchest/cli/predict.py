@@ -84,12 +84,13 @@ def predict(
     """
     show_log(everything=False)
     writer = predict_output.PredictionWriter(output, form, escape_formulas=not raw_cells)
+    inputs = storage.find(file)
     if output is not None:
-        _refuse_to_replace(output, [job_file, *(found.path for found in storage.find(file))])
+        _refuse_to_replace(output, [job_file, *(found.path for found in inputs)])
     model = open_predictor(job_file, overrides, checkpoint, signature)
     rows = predict_input.read_rows(model, file, input_format, keep, read, batch_size)
     settings = form, input_format, raw_cells, keys, keep, read, batch_size
-    identity = model.identity, storage.find(file), settings, __version__
+    identity = model.identity, inputs, settings, __version__
 
     def score(group: Group) -> None:
         parts = (

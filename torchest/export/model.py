@@ -18,7 +18,7 @@ from torchest.export import export_dir, recurrent, uneven_rows  # noqa: F401  (p
 from torchest.export.inputs import coerce_features, count_rows
 from torchest.export.row_proof import why_rows_may_mix
 from torchest.export.shared_weights import borrow_weights
-from torchest.export.signature import DEFAULT_SIGNATURE, EXAMPLES, Output, Signature
+from torchest.export.signature import DEFAULT_SIGNATURE, EXAMPLES, Output, Signature, signatures_in
 from torchest.export.table_files import SortedRows, read_table
 from torchest.feature_column import FeatureColumn, FeatureEncoder
 from torchest.feature_column.normalizers import TracedNormalizer
@@ -171,7 +171,7 @@ def load_signatures(
     """Some of the signatures of an export, or all. They share their weights and their tables."""
     path = export_dir.find_export(path)
     saved = export_dir.read_signature(path)
-    described = {DEFAULT_SIGNATURE: saved, **saved.get("signatures", {})}
+    described = signatures_in(saved)
     for name in names or ():
         if not isinstance(name, str) or name not in described:
             raise ExportError(

@@ -107,6 +107,11 @@ class Signature:
         )
 
 
+def signatures_in(saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The part of an export's document for each signature. The default one's is the top level."""
+    return {DEFAULT_SIGNATURE: saved, **saved.get("signatures", {})}
+
+
 def _store(value: Any, **others: Any) -> dict[str, Any]:
     def plain(item: Any) -> Any:  # the codec is for what JSON lacks: bytes, and NaN as a default
         return [*map(codec.encode, item)] if isinstance(item, tuple) else codec.encode(item)

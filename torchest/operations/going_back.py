@@ -60,11 +60,11 @@ def rollback(model_dir: files.PathLike, to: int | str) -> Rollback:
         set_aside.finish_moves(folder)
         step = _step_of(folder, to)
         Checkpoint(layout.checkpoint_path(folder, step)).verify()
-        moves, aside = _moves_aside(folder, step, list(set_aside.later_than(folder, step)))
-        if moves.paths:
+        later = list(set_aside.later_than(folder, step))
+        moves, aside = _moves_aside(folder, step, later)
+        if later:
             _write_record(folder, files.join(aside, _RECORD), moves)
         set_aside.make_moves(folder, [moves])
-    later = [source for source, _ in moves.paths]
     _warn_of_no_export(folder, later)
     return Rollback(step, aside if later else None, later, [])
 

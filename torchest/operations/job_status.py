@@ -70,9 +70,7 @@ def status(model_dir: files.PathLike) -> JobStatus:
     last_step = next((own.last_step for own in tasks if own.call_id == call_id), None)
     rates = [task.steps_per_sec for task in trainers if task.steps_per_sec]
     rate = max(rates) if rates and state == reports.RUNNING else None
-    spans = {}
-    if newest and call:
-        spans = call.spans_at(newest.step) if call.phase >= Phase.ENDED else call.earlier_spans
+    spans = call.finished_spans(newest.step) if newest and call else {}
     parameters = read_call(model_dir, call_id)
     unfinished = parameters.get("train.span") or (call.span if call else None)
     return JobStatus(

@@ -4,6 +4,7 @@ import os
 
 from torchest.checkpoint import layout
 from torchest.checkpoint.folder import STATE_FILE, steps_on_disk
+from torchest.cluster.health.task_reports import reports_folder
 from torchest.core import files
 from torchest.core.errors import ConfigError, listing
 
@@ -38,6 +39,4 @@ def kept_steps(model_dir: str) -> list[int]:
 
 def _is_model_dir(path: str) -> bool:
     has_state = files.exists(files.join(path, STATE_FILE)) and bool(steps_on_disk(path))
-    return has_state or bool(
-        kept_steps(path) or files.list_names(files.join(path, "state", "tasks"))
-    )
+    return has_state or bool(kept_steps(path) or files.list_names(reports_folder(path)))

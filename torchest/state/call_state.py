@@ -97,6 +97,10 @@ class CallState:
             return dict(self.earlier_spans)
         return {**self.earlier_spans, self.span: TrainedSpan(step, self.data)}
 
+    def finished_spans(self, step: int) -> dict[str, TrainedSpan]:
+        """Those that are over, as of this call's checkpoint of `step`."""
+        return self.spans_at(step) if self.phase >= Phase.ENDED else self.earlier_spans
+
     def to_state(self) -> dict[str, Any]:
         """Plain values for a checkpoint."""
         state = {**vars(self), "limits": vars(self.limits)}

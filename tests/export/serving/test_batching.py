@@ -15,6 +15,7 @@ from torch import nn
 import torchest as te
 from tests.export import models
 from tests.support import toy
+from tests.support.serving import respond_to
 from torchest.export.model import load_signatures
 from torchest.export.serving import protocol
 from torchest.export.serving.admission import RequestError, ServingLimits, as_refusal
@@ -145,7 +146,7 @@ def test_rows_of_unequal_length_are_served_and_joined_only_with_their_like(tmp_p
     requests = [[short], [long], [short], [short | {"id": 3.0}], [long, short]]
     assert calls_for(version, [{"instances": rows} for rows in requests]) == [2, 1, 1, 2]
     body = json.dumps({"instances": [long, short]}).encode()
-    found = json.loads(protocol.answer(version.models["serving_default"], "predict", body))
+    found = json.loads(respond_to(version.models["serving_default"], "predict", body))
     assert found["predictions"] == [long | {"mean": 3}, short | {"mean": 1}]
 
 
@@ -169,7 +170,7 @@ def test_a_small_request_cannot_take_much_memory(people, method, content, status
     tracemalloc.start()
     try:
         with pytest.raises((RequestError, te.InputError)) as refused:
-            protocol.answer(people.models["serving_default"], method, body)
+            respond_to(people.models["serving_default"], method, body)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

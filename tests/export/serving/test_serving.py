@@ -19,8 +19,7 @@ from tests.export import models, stored
 from tests.export.models import assert_same_predictions, people, predicted
 from tests.support import toy
 from tests.support.cluster import Cluster, wait_for
-from tests.support.serving import Server
-from torchest.export.serving import protocol
+from tests.support.serving import Server, respond_to
 from torchest.export.serving.registry import ModelRegistry
 
 FEATURES = people(4)
@@ -44,7 +43,7 @@ def server(classifier, tmp_path_factory):
 
 
 def answer(model, method, **request):
-    return json.loads(protocol.answer(model, method, json.dumps(request).encode()))
+    return json.loads(respond_to(model, method, json.dumps(request).encode()))
 
 
 def b64(data):

@@ -84,9 +84,14 @@ def pid_namespace() -> str:
     return f"{socket.gethostname()}/{os.path.basename(os.path.realpath('/proc/self/ns/pid'))}"
 
 
+def reports_folder(model_dir: str) -> str:
+    """Where the reports are."""
+    return files.join(model_dir, "state", "tasks")
+
+
 def read_reports(model_dir: str) -> list[TaskReport]:
     """The last report of each process that has ever run in `model_dir`."""
-    folder, reports = files.join(model_dir, "state", "tasks"), []
+    folder, reports = reports_folder(model_dir), []
     for name in (name for name in files.list_names(folder) if name.endswith(".json")):
         with contextlib.suppress(FileNotFoundError, CorruptCheckpointError):
             saved = read_document(files.join(folder, name), "task", FORMAT_VERSION)
@@ -101,7 +106,7 @@ class TaskReporter:
 
     def __init__(self, model_dir: str, task: Task, clock: Callable[[], float] = time.time) -> None:
         name = _name(task.type, task.index, task.local_rank % task.replicas_per_task)
-        self._path = files.join(model_dir, "state", "tasks", f"{name.replace(':', '-')}.json")
+        self._path = files.join(reports_folder(model_dir), f"{name.replace(':', '-')}.json")
         self._beat_secs = BEAT_SECS if files.is_local(model_dir) else REMOTE_BEAT_SECS
         self._report = TaskReport(name, STARTING if task.is_trainer else RUNNING)
         self._report.peers = _peers(task) if task.is_chief else []

@@ -12,7 +12,7 @@ from torchest.core.errors import ConfigError, InputError
 from torchest.core.estimator_spec import ModeKeys
 from torchest.distribute.context import InputContext
 from torchest.estimator.train.training_job import TrainingJob
-from torchest.state.call_state import CallState, Phase, TrainedSpan
+from torchest.state.call_state import CallState, TrainedSpan
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def _in_newest(model_dir: str, name: str, verify: tuple[()] | None) -> FinishedS
     if (newest := open_latest(model_dir, verify)) is None:
         return None
     call = CallState.from_state(newest.state("call"))
-    spans = call.spans_at(newest.step) if call.phase >= Phase.ENDED else call.earlier_spans
+    spans = call.finished_spans(newest.step)
     return FinishedSpan(spans[name], call.seed, name == call.span) if name in spans else None
 
 

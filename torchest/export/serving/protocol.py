@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from torchest.core.errors import InputError, listing
-from torchest.export.model import ExportedModel
-from torchest.export.serving.admission import ServingLimits
 from torchest.export.serving.served_version import (
     INPUTS,
     Arrays,
@@ -21,7 +19,7 @@ from torchest.export.serving.served_version import (
     regression_values,
     rows_to_columns,
 )
-from torchest.export.signature import DEFAULT_SIGNATURE, EXAMPLES
+from torchest.export.signature import EXAMPLES
 from torchest.feature_column.hashing import as_bytes
 
 Json = dict[str, Any]
@@ -41,13 +39,6 @@ def read_request(version: ServedVersion, method: str, body: bytes, limit: int) -
     return ModelCall(
         endpoint, features, lambda found: _ENCODER.encode(respond(endpoint.select(found))).encode()
     )
-
-
-def answer(model: ExportedModel, method: str, body: bytes) -> bytes:
-    """The response of `model` to one request, without a server."""
-    version = ServedVersion({DEFAULT_SIGNATURE: model})
-    call = read_request(version, method, body, ServingLimits.values)
-    return call.reply(model(call.endpoint.sizer.measure(call.features, ServingLimits.values)[0]))
 
 
 def predict(endpoint: Endpoint, request: Json, limit: int) -> Plan:
