@@ -46,7 +46,8 @@ def run(arguments, seconds, environ=None):
 
 def tests_on(device):
     """pytest's arguments. Only files with GPU tests are collected, since others need extras."""
-    found = [p for p in sorted(Path("tests").rglob("test_*.py")) if "ON_GPU" in p.read_text()]
+    files = sorted(Path("tests").rglob("test_*.py"))
+    found = [p for p in files if p.parent.name == "gpu" or "ON_GPU" in p.read_text()]
     chosen = ["-m", "gpu", *map(str, found)] if device == "cuda" else ["tests/gpu"]
     return ["-m", "pytest", "-v", "--tb=short", "--timeout=90", *chosen]
 
