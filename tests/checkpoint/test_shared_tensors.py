@@ -3,6 +3,8 @@
 import itertools
 import shutil
 
+import farmhash
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,9 +12,11 @@ from torch import nn
 import torchest as te
 from tests.support import toy
 from torchest.checkpoint.reading import Checkpoint
-from torchest.core import files
+from torchest.core import files, torch_internals
 
 BASE_BYTES = 4 * 600 * 600
+ON_CPU = te.distribute.OneDeviceStrategy("cpu")
+SHARDED = te.distribute.FullyShardedStrategy(2, num_gpus=0)
 
 
 def net():
@@ -39,9 +43,7 @@ class Teacher(te.Hook):
     "strategy",
     [
         None,
-        pytest.param(
-            te.distribute.FullyShardedStrategy(2, num_gpus=0), marks=pytest.mark.processes
-        ),
+        pytest.param(SHARDED, marks=pytest.mark.processes),
         pytest.param(te.distribute.ParameterServerStrategy(1, 2), marks=pytest.mark.processes),
     ],
 )
@@ -58,6 +60,94 @@ def test_a_frozen_weight_that_changes_is_saved_and_its_old_files_go(tmp_path):
     for step in (4, 5):
         assert te.load_variable(tmp_path / f"model.ckpt-{step}", "0.1.weight")[7, 7] == step
     assert bases(tmp_path) == 3  # the first file also holds the weights that never changed
+
+
+class BytesHashed(te.Hook):
+    """Notes how much of the frozen weights each process hashes after its second step."""
+
+    def __init__(self, path, monkeypatch):
+        self.notes, self._patch = toy.Notes(path), monkeypatch.setattr
+
+    def before_step(self, run):
+        def hashing(data):
+            self.notes.add(len(data))
+            return fingerprint(data)
+
+        if run.global_step == 2:
+            fingerprint = farmhash.Fingerprint128
+            self._patch(farmhash, "Fingerprint128", hashing)
+
+
+@pytest.mark.parametrize(
+    ("settings", "saves_that_read"),
+    [
+        ({}, 0),
+        ({"precision": "bf16", "ema_decay": 0.9, "micro_batch_size": 2}, 0),
+        ({"fast_paths": False}, 3),
+        pytest.param({"replicas": 2}, 0, marks=pytest.mark.processes),
+        pytest.param({"train_distribute": SHARDED}, 0, marks=pytest.mark.processes),
+    ],
+    ids=str,
+)
+def test_later_saves_do_not_read_the_base(tmp_path, monkeypatch, settings, saves_that_read):
+    hashed = BytesHashed(tmp_path / "hashed", monkeypatch)
+    specs = te.TrainSpec(toy.batches, hooks=[hashed]), te.EvalSpec(toy.batches, every_n_steps=2)
+    te.train_and_evaluate(job(tmp_path / "run", **settings), *specs)
+    assert sum(hashed.notes.read()) / BASE_BYTES == pytest.approx(saves_that_read, rel=0.02)
+
+
+def _through_an_earlier_array(weight):
+    array = weight.numpy()
+    return lambda: array.__setitem__((7, 7), 9)
+
+
+def _through_an_earlier_view(weight):
+    row = weight.data[7]
+    return lambda: row[7:8].fill_(9)
+
+
+def _through_an_earlier_pointer(weight):
+    array = np.from_dlpack(weight.detach())
+    return lambda: array.fill(9)
+
+
+def _in_shared_memory(weight):
+    weight.share_memory_()
+    return lambda: weight.data[7, 7].fill_(9)
+
+
+def _then_watched_again(weight):
+    return lambda: torch_internals.watch_for_writes(weight.data[7, 7].fill_(9))
+
+
+WRITERS = [
+    lambda weight: lambda: weight.data[7, 7].fill_(9),
+    lambda weight: lambda: weight.numpy().__setitem__((7, 7), 9),
+    lambda weight: lambda: setattr(weight, "data", torch.full_like(weight, 9)),
+    lambda weight: lambda: torch.add(torch.zeros(1), 9, out=weight.data[7, 7:8]),
+    lambda weight: lambda: torch._foreach_copy_([weight.data[7, 7]], [torch.tensor(9.0)]),
+    lambda weight: (
+        lambda: weight.untyped_storage().copy_(torch.full_like(weight, 9).untyped_storage())
+    ),
+    _through_an_earlier_array,
+    _through_an_earlier_view,
+    _through_an_earlier_pointer,
+    _in_shared_memory,
+    _then_watched_again,
+]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_change_is_saved_however_it_is_made(tmp_path, writer):
+    def model():
+        writes.append(writer((made := net())[0][1].weight))
+        return made
+
+    writes, settings = [], {"save_checkpoints_steps": 1, "train_distribute": ON_CPU}
+    estimator = toy.estimator(tmp_path, model=model, **settings)
+    estimator.train(toy.batches, [toy.At(3, lambda run: writes[-1]())])
+    saved = [te.load_variable(tmp_path / f"model.ckpt-{step}", "0.1.weight") for step in (2, 3, 5)]
+    assert [weight[7, 7] == 9 for weight in saved] == [False, True, True]
 
 
 def test_a_kill_at_any_removal_harms_no_checkpoint(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchest as te
+from tests.checkpoint import test_shared_tensors as frozen
 from tests.distribute.mirrored.test_exactness import Zoo, dense_and_sparse
 from tests.metrics.test_readback import every_metric
 from tests.support import toy
@@ -166,6 +167,22 @@ def test_side_streams_give_the_checkpoints_of_plain_copies(tmp_path, device):
 
     size = 2048 if device == "cuda" else 32  # large enough for a copy to take a while
     toy.assert_same_bits(checkpoints("side", gpu_fast_paths=True), checkpoints("plain"))
+
+
+@on_both
+@each_path
+def test_a_frozen_weight_is_read_again_only_once_it_has_changed(
+    tmp_path, monkeypatch, device, path
+):
+    def edit(run):
+        assert "cuda_graphs" in path or not hashed.notes.read()
+        run.model[0][1].weight.data[7, 7] = 9
+
+    hashed = frozen.BytesHashed(tmp_path / "hashed", monkeypatch)
+    given = {"model_fn": loss_alone, "model": frozen.net, "save_checkpoints_steps": 1}
+    job(tmp_path, device, **given, **path).train(toy.endless, [hashed, toy.At(9, edit)], 10)
+    saved = [te.load_variable(tmp_path / f"model.ckpt-{step}", "0.1.weight") for step in (8, 9)]
+    assert [weight[7, 7] == 9 for weight in saved] == [False, True]
 
 
 def with_every_metric(features, labels, mode, model):

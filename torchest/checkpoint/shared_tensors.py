@@ -1,45 +1,57 @@
 """Storing frozen tensors once, for all the checkpoints of a `model_dir`.
 
-A slice is recognised by a hash of its content. torch's version counters would be quicker, but they
-miss a change through `.data`, which is how most code updates a frozen teacher.
+A slice is recognised by a hash of its content, and a tensor that nothing has written to since it
+was hashed is not read again. torch's version counters cannot show that: they miss a change through
+`.data`, which is how most code updates a frozen teacher.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import farmhash
 import torch
 
 from torchest.checkpoint import layout
 from torchest.checkpoint.folder import latest_checkpoint, steps_on_disk
-from torchest.checkpoint.layout import MODEL, SHARED, Index, Slice
+from torchest.checkpoint.layout import MODEL, SHARED, Entry, Index, Slice
 from torchest.checkpoint.reading import Checkpoint
-from torchest.checkpoint.writing import Packer, Shard, bytes_of, naming_write_errors
+from torchest.checkpoint.writing import Packer, Shard, bytes_of, identity, naming_write_errors
 from torchest.core import files, progress
+from torchest.core.checksums import batch_checksum
 from torchest.core.errors import CheckpointError
+from torchest.core.torch_internals import is_unwritten, watch_for_writes
+
+_SAMPLED_VALUES = 256
 
 
 class SharedTensors:
     """One process's writer of shared files.
 
     Attributes:
+        watches: Whether it watches the tensors for writes. If not, it hashes all of them each time.
         has_written: Whether the last call of `write` found anything that was not stored yet.
     """
 
-    def __init__(self, model_dir: str) -> None:
-        self.has_written = False
+    def __init__(self, model_dir: str, watches: bool = False) -> None:
+        self.has_written, self.watches = False, watches
         self._model_dir, self._folder = model_dir, files.join(model_dir, SHARED)
         self._last: Index | None = None
+        self._marks: dict[str, Any] = {}  # what the watched tensors were when they were stored
 
     def write(self, tensors: Mapping[str, torch.Tensor | Shard]) -> Index:
         """Stores what the last checkpoint lacks of `tensors`, and returns where all of them are."""
+        marks = {name: _mark(value) for name, value in tensors.items() if self.watches}
+        unchanged = [name for name, mark in marks.items() if mark and mark == self._marks.get(name)]
         with naming_write_errors(self._folder):
             files.make_folder(self._folder)
             packer = _ReusingPacker(self._model_dir, self._last or Index(), self._inherited())
-            entries = packer.write(tensors)
+            kept = {name: entry for name in unchanged if (entry := packer.keep(name))}
+            entries = kept | packer.write({n: v for n, v in tensors.items() if n not in kept})
             if packer.files:
                 files.sync_folder(self._folder)
-        self.has_written = bool(packer.files)
+        self.has_written, self._marks = bool(packer.files), marks
         self._last = Index(packer.files | packer.reused, {MODEL: entries})
         return Index(dict(self._last.files), {MODEL: dict(entries)})
 
@@ -50,12 +62,27 @@ class SharedTensors:
         return None
 
 
+def _mark(value: torch.Tensor | Shard) -> Any:
+    """A value that stays equal for as long as `value` is not written to, or None if that is unknown.
+
+    It has a sample of the values, in case code kept a pointer to them from before the watch began.
+    """
+    tensor = (value.rows if isinstance(value, Shard) else value).detach()
+    watch_for_writes(tensor)
+    if not (tensor.numel() and is_unwritten(tensor)):
+        return None
+    per_axis = _SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in tensor.shape)))
+    sample = tensor[tuple(slice(None, None, math.ceil(size / per_axis)) for size in tensor.shape)]
+    return identity(tensor), batch_checksum(sample.clone())
+
+
 class _ReusingPacker(Packer):
     """Reuses the slices of `last`, or of an `inherited` checkpoint whose files prove intact."""
 
     def __init__(self, model_dir: str, last: Index, inherited: Checkpoint | None) -> None:
         super().__init__(model_dir, f"{SHARED}/{MODEL}")
         self.reused: dict[str, dict[str, int]] = {}
+        self._is_first = not last.tensors
         self._inherited, self._earlier = inherited, inherited.index if inherited else last
         slices = (
             own
@@ -65,8 +92,15 @@ class _ReusingPacker(Packer):
         self._known = {own["digest"]: own for own in slices if "digest" in own}
         self._present = {f"{SHARED}/{n}" for n in files.list_names(files.join(model_dir, SHARED))}
 
+    def keep(self, name: str) -> Entry | None:
+        """The earlier entry of the tensor `name`, unless one of its files has gone."""
+        entry = self._earlier.tensors[MODEL][name]
+        return entry if all(self._reuse(own["file"]) for own in entry["slices"]) else None
+
     def _store(self, own: Slice, piece: torch.Tensor) -> Slice:
         progress.tick()
+        if self._is_first or is_unwritten(piece):
+            piece = piece.clone()  # memory that NumPy has seen can never be watched
         content = farmhash.Fingerprint128(bytes_of(piece))
         digest = f"{content:032x}-{piece.nbytes}"
         if (earlier := self._known.get(digest)) is not None and self._reuse(earlier["file"]):

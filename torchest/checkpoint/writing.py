@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import uuid
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -44,7 +45,8 @@ def identity(tensor: torch.Tensor) -> Any:
     """A value that is equal for tied tensors."""
     if not tensor.numel():
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    storage = weakref.ref(tensor.untyped_storage())  # `data_ptr` would count as a write
+    return storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def write_section(path: str, section: str, tensors: Mapping[str, torch.Tensor | Shard]) -> Index:

@@ -12,6 +12,7 @@ import gc
 import importlib
 import os
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -32,6 +33,7 @@ from torchest.core.errors import ClusterError
 OUR_FORWARD = "_torchest_forward"  # a module's record of a `forward` that is ours, not the user's
 _LOG_ERRORS_ONLY = 2
 _disabled: list[Callable[..., Any]] = []
+_watched: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def probe(owner: Any, name: str) -> Any:
@@ -131,6 +133,29 @@ def edit_marks(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+
+
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Starts the watch that `is_unwritten` reports on. A tensor's memory gets only one.
+
+    The memory is marked as copy-on-write and the copy is dropped, so nothing is ever copied. torch
+    removes the mark when it gives out a pointer to write through, also for `.data` and `.numpy()`.
+    """
+    lazy_clone = probe(torch, "_lazy_clone")
+    if lazy_clone and type(tensor) is torch.Tensor and not (tensor.is_quantized or tensor.is_meta):
+        storage = tensor.untyped_storage()
+        # Memory that NumPy, a file or another process may write to is not resizable, or is shared.
+        is_private = storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+        if is_private and storage not in _watched:
+            _watched.add(storage)
+            with contextlib.suppress(RuntimeError):  # its allocator does not allow it
+                lazy_clone(tensor)
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is watched, and torch has not let anything write to it since that began."""
+    is_marked = probe(probe(torch, "_C"), "_is_cow_tensor")
+    return bool(is_marked) and tensor.untyped_storage() in _watched and is_marked(tensor)
 
 
 def module_versions(state_dict: Any) -> Any:

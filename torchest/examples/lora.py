@@ -25,6 +25,8 @@ def model(params: dict[str, Any]) -> nn.Module:
     # Without dropout, every strategy gives the same weights.
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     base = transformers.AutoModelForCausalLM.from_pretrained(params["pretrained"], **no_dropout)
+    for weight in base.parameters():  # they map a file, and every save would have to read them
+        weight.data = weight.data.clone()
     adapters = peft.LoraConfig(r=params["rank"], target_modules=["c_attn"], fan_in_fan_out=True)
     return peft.get_peft_model(base, adapters)
 

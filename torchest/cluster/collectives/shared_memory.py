@@ -7,6 +7,7 @@ write its next piece while a slower one still reads the last.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import resource
@@ -26,6 +27,7 @@ from torchest.core.errors import ClusterError
 _SLOT_BYTES = 2**20  # large tensors go in pieces, which stay in the processor's cache
 _FEW_REPLICAS = 3  # with more, each adds up only its share of a large piece
 _CONNECT_SECS = 10
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _NOTE = struct.Struct("qq")
 _SUM, _GATHER = 1, 2
 
@@ -166,7 +168,9 @@ def _may_map(size: int) -> bool:
 
 def _share_mapping(rank: int, peers: dict[int, socket.socket], size: int) -> mmap.mmap:
     if rank == 0:
-        os.ftruncate(descriptor := os.memfd_create("torchest"), size)
+        # conda's builds of Python lack `os.memfd_create`.
+        descriptor = ctypes.CDLL(None).memfd_create(b"torchest", _CLOSE_ON_EXEC)
+        os.ftruncate(descriptor, size)
         for link in peers.values():
             socket.send_fds(link, [b"!"], [descriptor])
     elif not (received := socket.recv_fds(peers[0], 1, 1)[1]):

@@ -30,11 +30,13 @@ class ShardedEngine(SynchronousEngine):
         reducer = ShardedReducer(module, list(setup.state.optimizers))
         super().__init__(replica, dataclasses.replace(setup, options=options), reducer)
         self._model_dir, self._shared = setup.model_dir, SharedTensors(setup.model_dir)
+        self._watches_frozen = setup.options.fast_paths
         self._finite = FiniteCheck.of(module.model)
 
     def apply(self, result: StepResult) -> None:
         from torch.distributed.tensor.experimental import implicit_replication
 
+        self._shared.watches = self._watches_frozen  # FSDP's first forward would end a watch
         try:
             with implicit_replication():  # one kernel may get both sharded and whole parameters
                 super().apply(result)
@@ -63,13 +65,16 @@ class ShardedEngine(SynchronousEngine):
 
     def _write(self, snapshot: Snapshot, own: dict[str, dict[str, torch.Tensor]]) -> Index:
         slots = {key: local(slot) for key, slot in own[OPTIMIZER].items()}
-        self._finite(snapshot.step, own[MODEL], slots)
+        trained = {key: weight for key, weight in own[MODEL].items() if key not in snapshot.frozen}
+        self._finite(snapshot.step, trained, slots)
         index, path = Index(), checkpoint_path(self._model_dir, snapshot.step)
         for section, tensors in own.items():
             rows = {k: Shard(local(v), own_rows(v).start, len(v)) for k, v in tensors.items()}
             frozen = {k: rows.pop(k) for k in tensors if section == MODEL and k in snapshot.frozen}
             if frozen:
                 index.add(self._shared.write(frozen))
+                if self._shared.has_written:
+                    self._finite(snapshot.step, {key: tensors[key] for key in frozen}, {})
             index.add(write_section(path, section, rows))
         files.sync_folder(path)
         return index
