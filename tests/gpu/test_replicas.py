@@ -1,4 +1,4 @@
-"""Replicas on NCCL, against one process. They share one GPU, as if each had a machine of its own."""
+"""Replicas on NCCL, against one process. They share one GPU, as if each had its own machine."""
 
 import signal
 

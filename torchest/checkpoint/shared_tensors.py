@@ -63,7 +63,7 @@ class SharedTensors:
 
 
 def _mark(value: torch.Tensor | Shard) -> Any:
-    """A value that stays equal for as long as `value` is not written to, or None if that is unknown.
+    """A value that stays equal until `value` is written to, or None if it cannot be watched.
 
     It has a sample of the values, in case code kept a pointer to them from before the watch began.
     """

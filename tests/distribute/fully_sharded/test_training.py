@@ -141,6 +141,20 @@ def test_a_checkpoint_moves_between_strategies_and_a_resume_is_exact(tmp_path):
     )
 
 
+@pytest.mark.processes
+@pytest.mark.parametrize("fast_paths", [True, False], ids=["shared memory", "gloo"])
+def test_a_unit_of_several_megabytes_travels_whole(tmp_path, fast_paths):
+    def trained(name, strategy):
+        def wide():
+            return nn.Sequential(nn.Linear(4, 1001), nn.Linear(1001, 1003), nn.Linear(1003, 3))
+
+        settings = {"train_distribute": strategy, "fast_paths": fast_paths}
+        estimator = toy.estimator(tmp_path / name, model=wide, **settings)
+        return everything(estimator.train(toy.batches, steps=2))
+
+    toy.assert_close(trained("a", sharded(3)), trained("b", None), 1e-5)
+
+
 def on_meta():
     with torch.device("meta"):
         return Net()

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -240,6 +241,17 @@ def test_a_task_that_never_appears_is_named(tmp_path, cluster, present):
     for task in [workers.start(name, job) for name in present]:
         assert task.wait() != 0
         assert f"but {missing} (rank {missing[-1]})" in task.stderr
+
+
+def test_replicas_share_memory_in_a_python_without_memfd_create(tmp_path, cluster):
+    def job():
+        del os.memfd_create  # as in conda's builds
+        hook = toy.At(1, lambda run: maps.append(Path("/proc/self/maps").read_text()))
+        toy.estimator(tmp_path, replicas=2).train(toy.batches, [hook])
+        return "memfd:torchest (deleted)" in maps[0]
+
+    maps = []
+    assert all(cluster(worker=2).run(job).values())
 
 
 def test_a_plain_script_needs_no_main_guard_and_keeps_its_own_hooks(tmp_path):

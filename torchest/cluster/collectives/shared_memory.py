@@ -29,7 +29,7 @@ _FEW_REPLICAS = 3  # with more, each adds up only its share of a large piece
 _CONNECT_SECS = 10
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _NOTE = struct.Struct("qq")
-_SUM, _GATHER = 1, 2
+_SUM, _GATHER, _GATHER_TENSOR, _SCATTER = range(1, 5)
 
 
 class SharedMemory:
@@ -88,6 +88,26 @@ class SharedMemory:
             self._meet(_SUM, tensor.nbytes)
             piece.copy_(total)
 
+    def all_gather_into(self, whole: torch.Tensor, own: torch.Tensor) -> None:
+        """Fills `whole` with the flat tensors `own` of all replicas, in the order of the ranks."""
+        per_slot, parts = _SLOT_BYTES // own.element_size(), whole.view(self._size, len(own))
+        for piece, targets in zip(own.split(per_slot), parts.split(per_slot, 1), strict=True):
+            slots = self._next_slots(piece.dtype, len(piece))
+            slots[self._rank].copy_(piece)
+            self._meet(_GATHER_TENSOR, own.nbytes)
+            for target, slot in zip(targets, slots, strict=True):
+                target.copy_(slot)
+
+    def reduce_scatter_into(self, own: torch.Tensor, whole: torch.Tensor) -> None:
+        """Fills `own` with this replica's part of the sum of the flat tensors `whole`."""
+        width = _SLOT_BYTES // own.element_size() // self._size
+        parts = whole.view(self._size, len(own))
+        for target, pieces in zip(own.split(width), parts.split(width, 1), strict=True):
+            slots = [s.view(pieces.shape) for s in self._next_slots(own.dtype, pieces.numel())]
+            slots[self._rank].copy_(pieces)
+            self._meet(_SCATTER, own.nbytes)
+            _add_up([slot[self._rank] for slot in slots], target)
+
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every replica's `data`, by rank."""
         parts: list[list[bytes]] = [[] for _ in range(self._size)]
@@ -133,7 +153,7 @@ class SharedMemory:
                 link.sendall(note)
             for other, link in self._peers.items():
                 theirs, lengths[other] = _NOTE.unpack(link.recv(_NOTE.size, socket.MSG_WAITALL))
-                if theirs != kind or (kind == _SUM and lengths[other] != length):
+                if theirs != kind or (kind != _GATHER and lengths[other] != length):
                     raise ClusterError(
                         f"Ranks {self._rank} and {other} are in different collective calls. All "
                         "replicas must reduce, gather and step in the same order."

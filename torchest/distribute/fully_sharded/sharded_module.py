@@ -17,6 +17,7 @@ from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import FETCHED, ModelFnModule
 from torchest.core.shards import is_sharded
 from torchest.core.torch_internals import edit_marks, release_mesh, uncompiled
+from torchest.distribute.fully_sharded.memory_collectives import use_shared_memory
 from torchest.distribute.fully_sharded.unit_gates import UnitGates
 from torchest.distribute.fully_sharded.units import replicated
 from torchest.distribute.mirrored.replicated import check_same_model
@@ -62,15 +63,17 @@ def _shard(module: nn.Module, replica: Replica) -> None:
 
     if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         raise ConfigError(f"FullyShardedStrategy needs torch 2.13, not {torch.__version__}.")
-    unit = fully_shard(module, mesh=_mesh_of(replica), ignored_params=replicated(module))
+    group = replica.group
+    assert isinstance(group, ProcessGroup)
+    unit = fully_shard(module, mesh=_mesh_of(group, replica), ignored_params=replicated(module))
     unit.set_gradient_divide_factor(1.0)  # each replica has scaled its loss already
     unit.set_force_sum_reduction_for_comms(True)
     unit.set_reduce_scatter_unused_params(True, recurse=False)
+    if replica.device.type == "cpu":
+        use_shared_memory(unit, group)
 
 
-def _mesh_of(replica: Replica) -> DeviceMesh:
-    group = replica.group
-    assert isinstance(group, ProcessGroup)
+def _mesh_of(group: ProcessGroup, replica: Replica) -> DeviceMesh:
     if group.mesh is None:
         # torch caches by equal meshes, and an earlier group's must not be taken for this one's.
         name = f"replicas_{uuid.uuid4().hex}"
