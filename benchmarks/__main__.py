@@ -81,6 +81,11 @@ def checkpoint(stack, rounds):
     compare("Training stalled by a 400 MB checkpoint", "ms", sides, ("<=", 0.25), rounds)
 
 
+def adapter(stack, rounds):
+    sides = {f"{4 * n} MB frozen": warm(stack, "ours.save_of_an_adapter", n) for n in (10, 100)}
+    compare("A later save of a 4 MB adapter with AdamW", "ms", sides, ("<=",), rounds)
+
+
 def start(stack, rounds):
     sides = {
         "one process": cold("mlp.first_step"),
@@ -106,6 +111,7 @@ COMPARISONS = [
     clicks,
     server,
     checkpoint,
+    adapter,
     start,
     memory,
     gpu,

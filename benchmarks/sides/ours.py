@@ -1,6 +1,7 @@
 """torchest, with its default checkpoints, summaries and logging unless a side says otherwise."""
 
 import os
+import statistics
 import tempfile
 import time
 
@@ -120,12 +121,40 @@ def stall_of_a_checkpoint():
             lambda features, mode, model: te.EstimatorSpec(mode, loss=model[0].sum()),
             folder,
             model=_large_model,
-            optimizer=lambda model: torch.optim.SGD([model[0]], 0.1),
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1),  # none is frozen
         ).train(te.data.Dataset.range(2 * stretch * pairs + 1).batch(1), [steps := Steps()])
         learned = float(te.load_variable(folder, "1").mean())
     seconds = torch.tensor(steps.times[::stretch], dtype=torch.float64).diff().view(pairs, 2)
     with_it, without = seconds[1:].mean(0).tolist()
     return {"ms": 1000 * (with_it - without), "learned": learned}
+
+
+def save_of_an_adapter(frozen_layers):
+    """From the start of a save to its commit, for 4 MB that train and 4 MB in each frozen layer."""
+
+    class Saves(te.CheckpointSaverListener):
+        def __init__(self):
+            self.seconds = []
+
+        def before_save(self, run, global_step):
+            self.began = time.perf_counter()
+
+        def after_save(self, run, global_step):
+            self.seconds.append(time.perf_counter() - self.began)
+
+    def model():
+        base = [torch.nn.Linear(1024, 1024).requires_grad_(False) for _ in range(frozen_layers)]
+        return torch.nn.Sequential(*base, torch.nn.Linear(1024, 1024))
+
+    with tempfile.TemporaryDirectory() as folder:
+        te.Estimator(
+            lambda features, mode, model: te.EstimatorSpec(mode, loss=model(features).mean()),
+            folder,
+            te.RunConfig(save_checkpoints_steps=1),
+            model=model,
+            optimizer=lambda model: torch.optim.AdamW(model[-1].parameters()),
+        ).train([torch.randn(8, 1024)] * 10, saving_listeners=[saves := Saves()])
+    return {"ms": 1000 * statistics.median(saves.seconds[1:])}
 
 
 def stall_of_torch_save():
