@@ -2,8 +2,7 @@
 
 import abc
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,11 +38,6 @@ class Chunk(NamedTuple):
     size: int
     load: Callable[[int, int], Part]
 
-    @property
-    def stop(self) -> int:
-        """The number of the first row after this chunk."""
-        return self.mark.row + self.size
-
 
 class FormatReader(abc.ABC):
     """Reads some files of one format.
@@ -77,15 +71,6 @@ class FormatReader(abc.ABC):
 def label_names(label: Label) -> tuple[str, ...]:
     """The columns that `label` names."""
     return (label,) if isinstance(label, str) else label or ()
-
-
-def batches_of(columns: Mapping[str, FlatColumn], label: Label, bounds: Sequence[int]) -> list[Any]:
-    """The rows between consecutive `bounds` as features, or as `(features, labels)`.
-
-    Numbers are not copied, so their arrays must be writable and belong to the caller.
-    """
-    spans = itertools.starmap(slice, itertools.pairwise(bounds))
-    return [batch_of({name: own[span] for name, own in columns.items()}, label) for span in spans]
 
 
 def batch_of(columns: Mapping[str, FlatColumn], label: Label) -> Any:

@@ -116,10 +116,6 @@ class File:
         return {key: None if value == _NULL_PARTITION else value for key, value in pairs if key}
 
 
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: stream.read(BLOCK_BYTES), b"")
-
-
 def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
     """The content of GZIP data. If it is cut short, all that precedes the cut comes first."""
     content, block = gzip.GzipFile(fileobj=stream, mode="rb"), bytearray()
@@ -138,7 +134,7 @@ def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
 def _inflate(stream: IO[bytes]) -> Iterator[bytes]:
     """The content of ZLIB data, for which Python has no file class."""
     inflater = None
-    for data in _blocks(stream):
+    while data := stream.read(BLOCK_BYTES):
         while data:
             if inflater is None or inflater.eof:
                 inflater = zlib.decompressobj()

@@ -2,7 +2,6 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 
@@ -27,19 +26,16 @@ def encoding_of(head: bytes, default: str = "utf-8") -> str:
     return next((name for bom, name in _BYTE_ORDER_MARKS.items() if head.startswith(bom)), default)
 
 
-def decode_blocks(blocks: Iterable[bytes], encoding: str, line: int = 1) -> Iterator[str]:
-    """Decodes `blocks` strictly. `line` is the number of their first line."""
+def decode_file(data: bytes, default: str = "utf-8") -> str:
+    """Decodes the whole content of a file strictly, by its byte-order mark or else as `default`."""
+    text = ""
     try:
-        for text in codecs.iterdecode(blocks, encoding):
-            yield text
-            line += text.count("\n")
+        for piece in codecs.iterdecode([data], encoding_of(data, default)):
+            text += piece
     except UnicodeError as error:
+        line = 1 + text.count("\n")
         if isinstance(error, UnicodeDecodeError):
             valid = error.object[: error.start].decode(error.encoding, "ignore")
             line += len(LINE_END.findall(valid))
         raise DecodeError(line) from None
-
-
-def decode_file(data: bytes, default: str = "utf-8") -> str:
-    """Decodes the whole content of a file, by its byte-order mark or else as `default`."""
-    return "".join(decode_blocks([data], encoding_of(data, default)))
+    return text

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from torchest.core.checks import check_choice
 from torchest.core.errors import RecordError
 from torchest.core.flat import FlatText, gathered
+from torchest.core.spans import split
 from torchest.data.formats.faults import Faults
 from torchest.data.formats.lines import Lines, read_lines, split_lines
 from torchest.data.formats.once import warn_once
@@ -37,8 +37,7 @@ class TextPart(Part):
         return TextPart(lines if order is None else lines[order])
 
     def batches(self, bounds: Sequence[int]) -> list[Any]:
-        lines = self.lines.to_objects()
-        return [lines[start:stop] for start, stop in itertools.pairwise(bounds)]
+        return split(self.lines.to_objects(), bounds)
 
     def elements(self) -> list[Any]:
         return self.lines.to_objects().tolist()
