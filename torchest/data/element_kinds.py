@@ -1,9 +1,12 @@
-"""Checking that streams which are joined hold elements of one kind."""
+"""Joining streams, which must hold elements of one kind."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from torchest.core.errors import InputError
-from torchest.data.stream import Stream
+from torchest.data.stream import Cardinality, Stream
 
 
 def check_alike(streams: Sequence[Stream], operation: str) -> None:
@@ -24,6 +27,21 @@ def check_alike(streams: Sequence[Stream], operation: str) -> None:
                 )
 
 
-def batched_alike(streams: Sequence[Stream]) -> bool | None:
-    """Whether the elements of streams that are alike are batches, if any of them knows."""
-    return next((stream.batched for stream in streams if stream.batched is not None), None)
+@dataclass(frozen=True, eq=False)
+class Joined(Stream):
+    """A stream of all the elements of `streams`, which are alike."""
+
+    streams: Sequence[Stream] = field(repr=False)
+
+    @property
+    def inputs(self) -> Sequence[Stream]:
+        return self.streams
+
+    @property
+    def batched(self) -> bool | None:
+        """Whether the elements are batches, if any of `streams` knows."""
+        return next((own.batched for own in self.streams if own.batched is not None), None)
+
+    def cardinality(self, count_files: bool = False) -> Cardinality:
+        lengths: list[Any] = [stream.cardinality(count_files) for stream in self.streams]
+        return math.inf if math.inf in lengths else None if None in lengths else sum(lengths)

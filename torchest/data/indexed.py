@@ -108,11 +108,9 @@ class IndexedPipeline(_ByIndex):
         return dataclasses.replace(self, batches=Batches.of(self.rows, size, drop_remainder))
 
     def part_of(self, rows: np.ndarray) -> Part:
-        return (
-            super().part_of(rows)
-            if isinstance(self.columns, range)
-            else Stacked(self.columns, rows)
-        )
+        if isinstance(self.columns, range):
+            return super().part_of(rows)
+        return Stacked(self.columns, rows)
 
     def choose(self, request: ReadRequest) -> Iterator[tuple[int, np.ndarray]]:
         batches = self.batches or Batches.of(self.rows, 1, drop_remainder=False)
@@ -145,6 +143,7 @@ class StoredBatches(_ByIndex):
     values: list[Any]
     bounds: np.ndarray
     order: Order
+    batched = True
 
     @classmethod
     def of(cls, values: list[Any]) -> "StoredBatches":
@@ -154,10 +153,6 @@ class StoredBatches(_ByIndex):
     @property
     def length(self) -> int | None:  # type: ignore[override]
         return self.order.length
-
-    @property
-    def batched(self) -> bool:
-        return True
 
     def fingerprint(self) -> Any:
         return {"rows": int(self.bounds[-1]), "batches": self.length}

@@ -4,6 +4,7 @@ import abc
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -103,11 +104,7 @@ class Pipeline(Source):
         return self._read(request)
 
     def _read(self, request: ReadRequest) -> Iterator[Batch]:
-        seed, parts = request.seed, request.part.total
-
-        def load(task: MapTask) -> Batch:
-            return self._load(task, seed, parts)
-
+        load = functools.partial(self._load, request.seed, request.part.total)
         if self.maps and (self.prefetch or self.maps.parallel > 1):
             return load_ahead(load, self._plan(request), self.prefetch or 2, self.maps.parallel)
         return map(load, self._plan(request))
@@ -126,7 +123,7 @@ class Pipeline(Source):
             own, first, last, rows = share_of(batch.value, request.part)
             yield Batch(batch.position, own, rows, last - first, batch.checksum)
 
-    def _load(self, task: MapTask, pass_seed: int, parts: int) -> Batch:
+    def _load(self, pass_seed: int, parts: int, task: MapTask) -> Batch:
         position, maps = task.position, self.maps
         if not self.runs_user_code:
             value = (

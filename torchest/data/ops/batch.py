@@ -57,10 +57,7 @@ class Batched(Transformed):
 
     size: int
     drop_remainder: bool
-
-    @property
-    def batched(self) -> bool:
-        return True
+    batched = True
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         return ((state, Block.holding([rows])) for state, rows in self._rows(pass_, mark))

@@ -55,10 +55,7 @@ class Bucketed(Transformed):
     drop_remainder: bool
 
     runs_user_code = True
-
-    @property
-    def batched(self) -> bool:
-        return True
+    batched = True
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         count, state, saved = mark or (0, None, [])

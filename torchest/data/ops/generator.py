@@ -34,10 +34,7 @@ class Generated(Stream):
     signature: Any = field(repr=False)
 
     runs_user_code = may_be_large = True
-
-    @property
-    def batched(self) -> None:
-        return None
+    batched = None
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         first, state, checksum = mark or (0, None, None)

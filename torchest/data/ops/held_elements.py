@@ -15,11 +15,7 @@ class HeldElements(Stream):
     """Elements in memory that are not stacked: they may differ in shape, or be batches."""
 
     elements: Sequence[Any] = field(repr=False)
-    are_batches: bool | None = None
-
-    @property
-    def batched(self) -> bool | None:
-        return self.are_batches
+    batched: bool | None = None
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         yield None, self._block

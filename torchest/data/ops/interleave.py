@@ -84,10 +84,7 @@ class Interleaved(Transformed):
     block_length: int
 
     runs_user_code = reads_files = may_be_large = True
-
-    @property
-    def batched(self) -> None:
-        return None
+    batched = None
 
     @property
     def schema(self) -> Mapping[str, Hashable]:

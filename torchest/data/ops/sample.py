@@ -2,38 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from torchest.data.element_kinds import batched_alike
+from torchest.data.element_kinds import Joined
 from torchest.data.ops.shuffle import Shuffle, generator
-from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass, Stream
+from torchest.data.stream import Blocks, Cardinality, Cursor, Mark, Pass
 from torchest.data.stream_blocks import Block
 
 
 @dataclass(frozen=True, eq=False)
-class Sampled(Stream):
+class Sampled(Joined):
     """Takes each element from one of `streams`, drawn with the positive `weights`.
 
     Attributes:
         draws: Decides the seed of each pass, as it would for a shuffle.
     """
 
-    streams: Sequence[Stream] = field(repr=False)
     weights: tuple[float, ...]
     draws: Shuffle
     stop_on_empty: bool
-
-    @property
-    def inputs(self) -> Sequence[Stream]:
-        return self.streams
-
-    @property
-    def batched(self) -> bool | None:
-        return batched_alike(self.streams)
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         first, weights, states = mark or (0, self.weights, [None] * len(self.streams))
@@ -61,7 +50,7 @@ class Sampled(Stream):
                 return
 
     def cardinality(self, count_files: bool = False) -> Cardinality:
-        lengths: list[Any] = [stream.cardinality(count_files) for stream in self.streams]
-        if self.stop_on_empty:
-            return math.inf if set(lengths) == {math.inf} else None
-        return math.inf if math.inf in lengths else None if None in lengths else sum(lengths)
+        if not self.stop_on_empty:
+            return super().cardinality(count_files)
+        lengths = {stream.cardinality(count_files) for stream in self.streams}
+        return math.inf if lengths == {math.inf} else None

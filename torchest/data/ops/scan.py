@@ -25,10 +25,7 @@ class Scan(Stream):
     cycle_length: int = 1
 
     reads_files = may_be_large = True
-
-    @property
-    def batched(self) -> bool:
-        return False
+    batched = False
 
     @property
     def schema(self) -> Mapping[str, Hashable]:

@@ -12,9 +12,7 @@ from torchest.data.stream_blocks import Block, FailedElement, Stacked
 class Unbatched(Transformed):
     """The rows of the elements before it: what each holds along its first axis."""
 
-    @property
-    def batched(self) -> bool:
-        return False
+    batched = False
 
     def blocks(self, pass_: Pass, mark: Mark) -> Blocks:
         for start, block in Cursor(self.before, pass_, mark).rest(self.before.stride):
