@@ -37,11 +37,7 @@ class NumericBlock:
 
     columns: tuple[NumericColumn, ...]
     plain_keys = ()
-
-    @property
-    def leaves(self) -> tuple[str, ...]:
-        """The names of the tensors that `encode` returns."""
-        return ("values",)
+    leaves = ("values",)  # the names of the tensors that `encode` returns
 
     def encode(self, raw: RawBatch) -> EncodedTensors:
         """The normalized `values`, as float32."""
@@ -182,7 +178,8 @@ class CategoricalBlock:
         kept = given & (ids < sizes)
         if self.strict and np.count_nonzero(kept) != np.count_nonzero(given):
             place = np.cumsum(widths).searchsorted((given != kept).any(0).argmax(), "right")
-            raise _beyond(self.columns[bags][place], raw)
+            values, present, _ = found[place]
+            raise beyond(self.columns[bags][place], values[present])
         ids += first_rows
         return np.where(kept, ids, self.padding), widths
 
@@ -221,11 +218,11 @@ class DynamicBlock:
 Block = NumericBlock | CategoricalBlock | DynamicBlock
 
 
-def _beyond(column: CategoricalColumn, raw: RawBatch) -> InputError:
-    ids, present, _ = column.ids(raw)
+def beyond(column: CategoricalColumn, ids: np.ndarray) -> InputError:
+    """The error for `ids` of which some are too large for `column`."""
     return InputError(
         f"The column {column.name!r} has ids 0 to {column.num_buckets - 1}, but got "
-        f"{ids[present].max()}. Raise its num_buckets, or give it a default_value."
+        f"{ids.max()}. Raise its num_buckets, or give it a default_value."
     )
 
 

@@ -219,10 +219,7 @@ class DynamicIdsColumn(_KeyedColumn):
     min_count: int
     steps_to_live: int | None
     max_rows: int | None
-
-    @property
-    def num_buckets(self) -> int:  # type: ignore[override]
-        return 0
+    num_buckets = 0
 
     @property
     def policy(self) -> tuple[int, int | None, int | None]:

@@ -1,28 +1,33 @@
 """What the layers of columns share: getting a batch's encoded features, checked."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from torchest.core.errors import ConfigError, InputError
 from torchest.core.torch_internals import uncompiled
-from torchest.feature_column.blocks import (
-    TYPES,
-    CategoricalBlock,
-    EncodedTensors,
-    NumericBlock,
-)
-from torchest.feature_column.columns import FeatureColumn
+from torchest.feature_column.blocks import TYPES, CategoricalBlock, EncodedTensors, NumericBlock
+from torchest.feature_column.columns import EmbeddingColumn, FeatureColumn
 from torchest.feature_column.description import describe
 from torchest.feature_column.feature_types import TYPE_CODES, FeatureType, type_changed
 from torchest.feature_column.raw import RawBatch
 from torchest.feature_column.sequence_blocks import AnyBlock
 from torchest.feature_column.serialization import key_of
-from torchest.nn.descriptions import Described, Description
+from torchest.nn.descriptions import Described, Description, RowRange
 
 _ALL = slice(None)
+
+
+class Rows(NamedTuple):
+    """Where a column's weights are: the `state_dict` key within its layer, and the rows there.
+
+    The rows of a dynamic table have no numbers, so they are an empty slice.
+    """
+
+    parameter: str
+    rows: slice
 
 
 class FeatureLayer(nn.Module, Described):
@@ -56,6 +61,15 @@ class FeatureLayer(nn.Module, Described):
 
     def describe(self) -> Description:
         return self._description
+
+    def weight_rows(self) -> dict[str, Rows]:
+        """Where each column's weights are, by the column's name."""
+        raise NotImplementedError
+
+    def named_rows(self) -> dict[str, RowRange]:
+        tables = {c.name: c.vectors.name for c in self.columns if isinstance(c, EmbeddingColumn)}
+        found = self.weight_rows().items()
+        return {tables.get(name, name): (key, r.start, r.stop) for name, (key, r) in found}
 
     def input_types(self) -> dict[str, Any]:
         return dict(self._types)

@@ -2,18 +2,15 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchest.core.checks import check_int
 from torchest.feature_column.blocks import CategoricalBlock, DynamicBlock, NumericBlock
-from torchest.feature_column.columns import (
-    EmbeddingColumn,
-    FeatureColumn,
-)
-from torchest.feature_column.feature_layer import FeatureLayer
+from torchest.feature_column.columns import FeatureColumn
+from torchest.feature_column.feature_layer import FeatureLayer, Rows
 from torchest.feature_column.lookups import (
     initializer_of,
     make_dynamic_table,
@@ -23,18 +20,7 @@ from torchest.feature_column.lookups import (
     table_name,
 )
 from torchest.feature_column.table_layout import DenseLayout, LinearLayout
-from torchest.nn.descriptions import RowRange
 from torchest.nn.embedding import EmbeddingBag
-
-
-class Rows(NamedTuple):
-    """Where a column's weights are: the `state_dict` key within its layer, and the rows there.
-
-    The rows of a dynamic table have no numbers, so they are an empty slice.
-    """
-
-    parameter: str
-    rows: slice
 
 
 class DenseFeatures(FeatureLayer):
@@ -106,10 +92,6 @@ class DenseFeatures(FeatureLayer):
                 parameter = f"tables.{table_name(source.vectors.name)}.weight"
                 found.update(zip(source.widths, _rows(parameter, source.block), strict=True))
         return found
-
-    def named_rows(self) -> dict[str, RowRange]:
-        names = {c.name: c.vectors.name for c in self.columns if isinstance(c, EmbeddingColumn)}
-        return {names[n]: (key, r.start, r.stop) for n, (key, r) in self.weight_rows().items()}
 
     def extra_repr(self) -> str:
         return ", ".join(self.spans)
@@ -207,6 +189,3 @@ class LinearModel(FeatureLayer):
         for name, block in self._dynamic.items():
             (found[name],) = _rows(f"tables.{table_name(name)}.weight", block)
         return dict(sorted(found.items()))
-
-    def named_rows(self) -> dict[str, RowRange]:
-        return {name: (key, r.start, r.stop) for name, (key, r) in self.weight_rows().items()}

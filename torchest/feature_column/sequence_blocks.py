@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchest.core.errors import InputError
-from torchest.feature_column.blocks import Block, EncodedTensors, NumericBlock, widened
+from torchest.feature_column.blocks import Block, EncodedTensors, NumericBlock, beyond, widened
 from torchest.feature_column.columns import FeatureColumn, dynamic_ids_of
 from torchest.feature_column.raw import RawBatch
 from torchest.feature_column.raw_sequences import StepValues, positions
@@ -35,10 +35,7 @@ class StepBag:
         if not dynamic_ids_of(self.column):
             size = self.column.num_buckets
             if self.strict and (ids >= size).any():
-                raise InputError(
-                    f"The column {self.column.name!r} has ids 0 to {size - 1}, but got "
-                    f"{ids.max()}. Raise its num_buckets, or give it a default_value."
-                )
+                raise beyond(self.column, ids)
             kept = (ids >= 0) & (ids < size)
             ids, rows, steps = ids[kept], rows[kept], steps[kept]
         cells = rows * width + steps

@@ -14,12 +14,10 @@ from torchest.feature_column.columns import (
     IndicatorColumn,
     dynamic_ids_of,
 )
-from torchest.feature_column.feature_layer import FeatureLayer
-from torchest.feature_column.layers import Rows
+from torchest.feature_column.feature_layer import FeatureLayer, Rows
 from torchest.feature_column.sequence_blocks import SequenceBlock
 from torchest.feature_column.sequence_columns import SequenceNumericColumn
 from torchest.feature_column.sequence_layout import SequenceLayout
-from torchest.nn.descriptions import RowRange
 
 
 class SequenceFeatures(FeatureLayer):
@@ -117,10 +115,6 @@ class SequenceFeatures(FeatureLayer):
             )
             for column in self.layout.embedded
         }
-
-    def named_rows(self) -> dict[str, RowRange]:
-        names = {column.name: column.vectors.name for column in self.layout.embedded}
-        return {names[n]: (key, r.start, r.stop) for n, (key, r) in self.weight_rows().items()}
 
     def extra_repr(self) -> str:
         return ", ".join([*self.spans, *self.context_spans])
