@@ -250,9 +250,8 @@ class MultiClassHead(SingleHead):
 
     def _metrics(self, targets: torch.Tensor, logits: torch.Tensor, weights: Any) -> Metrics:
         best, chosen = logits.max(-1, keepdim=True)
-        chosen = chosen.double().masked_fill(
-            best.isnan(), math.nan
-        )  # a NaN logit predicts no class
+        # A NaN logit predicts no class.
+        chosen = chosen.double().masked_fill(best.isnan(), math.nan)
         return {"accuracy": metrics.accuracy(targets, chosen, weights)}
 
     def _predictions(self, logits: torch.Tensor) -> dict[str, Any]:

@@ -239,9 +239,7 @@ def check_range(labels: torch.Tensor, high: float, fix: str) -> None:
     if labels.dtype == torch.bool or not labels.numel():
         return
     least, most = torch.aminmax(labels)
-    if (
-        is_traced() or not labels.is_cpu
-    ):  # reading the values would make every step wait for the device
+    if is_traced() or not labels.is_cpu:  # reading would make every step wait for the device
         assert_on_device((least >= 0) & (most <= high), f"A label is out of range. {fix}")
     elif not 0 <= least.item() <= most.item() <= high:
         allowed = "0 or more" if high == math.inf else f"from 0 to {high}"

@@ -30,7 +30,8 @@ def accumulate(table: DynamicTable, gradients: IdGradients) -> None:
     table.stage(gradients if earlier is None else IdGradients.sum([earlier, gradients]))
     if table not in _hooks:
         own = weakref.ref(table)
-        before = register_optimizer_step_pre_hook(functools.partial(_call, _before_step, own))
+        before_step = functools.partial(_call, DynamicTable.before_update, own)
+        before = register_optimizer_step_pre_hook(before_step)
         after = register_optimizer_step_post_hook(functools.partial(_call, _after_step, own))
         _hooks[table] = weakref.finalize(table, _remove, before, after)
 
@@ -55,10 +56,6 @@ def _call(
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     if (table := own()) is not None and any(p is table.weight for p in parameters):
         hook(table, optimizer)
-
-
-def _before_step(table: DynamicTable, optimizer: Optimizer) -> None:
-    table.before_update(optimizer)
 
 
 def _after_step(table: DynamicTable, optimizer: Optimizer) -> None:
