@@ -1,7 +1,5 @@
 """`torchest export`."""
 
-from typing import Any
-
 import click
 
 from torchest.cli import options
@@ -9,7 +7,7 @@ from torchest.cli.job import Job
 from torchest.cli.output import show_log
 from torchest.core import files
 from torchest.core.errors import ConfigError, suggest
-from torchest.training.exporters import StockExporter
+from torchest.training.exporters import StockExporter, export_like
 
 
 @click.command()
@@ -45,14 +43,9 @@ def export(
     if like is not None and like not in exporters:
         hint = suggest(like, exporters) if exporters else "Leave --like out."
         raise ConfigError(f"{job_file} has no exporter {like!r}. {hint}")
-    exporter = exporters[like] if like else next(iter(exporters.values()), None)
-    more: Any = {"signatures": exporter.signatures} if exporter and exporter.signatures else {}
-    path = job.estimator.export_saved_model(
-        output or files.join(job.estimator.model_dir, "export", "manual"),
-        exporter.serving_input_receiver_fn if exporter else job.default_receiver_fn,
-        exporter.assets_extra if exporter else None,
-        checkpoint_path=checkpoint,
-        **more,
-    )
-    if path is not None:
+    estimator = job.estimator
+    chosen = exporters[like] if like else next(iter(exporters.values()), None)
+    exporter = chosen or StockExporter("manual", job.default_receiver_fn)
+    base = output or files.join(estimator.model_dir, "export", "manual")
+    if (path := export_like(exporter, estimator, base, checkpoint)) is not None:
         click.echo(path)

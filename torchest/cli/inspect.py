@@ -8,15 +8,17 @@ from typing import Any
 import click
 
 from torchest.checkpoint import layout
-from torchest.checkpoint.folder import latest_checkpoint, steps_on_disk
+from torchest.checkpoint.folder import latest_checkpoint
 from torchest.checkpoint.inspection import variables_in
 from torchest.checkpoint.reading import Checkpoint
 from torchest.cli.output import print_json
 from torchest.cli.tables import titled_table
 from torchest.core import files
 from torchest.core.errors import CheckpointError, ConfigError, ExportError
+from torchest.estimator.train.set_aside import evaluation_names
 from torchest.export import export_dir
 from torchest.export.signature import Signature, signatures_in
+from torchest.operations.model_dirs import kept_steps
 from torchest.summary.event_reader import read_scalars
 
 Row = dict[str, Any]
@@ -57,9 +59,8 @@ def inspect(model_dir: str, as_json: bool) -> None:
 
 
 def _checkpoints(model_dir: str) -> Iterator[Row]:
-    for step in steps_on_disk(model_dir):
-        if not layout.is_complete(path := layout.checkpoint_path(model_dir, step)):
-            continue
+    for step in kept_steps(model_dir):
+        path = layout.checkpoint_path(model_dir, step)
         try:
             checkpoint = Checkpoint(path)
         except CheckpointError as error:
@@ -82,10 +83,9 @@ def _variables(model_dir: str) -> Iterator[Row]:
 
 
 def _evaluations(model_dir: str) -> Iterator[Row]:
-    for name in files.list_names(model_dir):
-        if name.partition("_")[0] == "eval":
-            for step, scalars in read_scalars(files.join(model_dir, name)).items():
-                yield {"name": name, "step": step, **dict(sorted(scalars.items()))}
+    for name in evaluation_names(model_dir):
+        for step, scalars in read_scalars(files.join(model_dir, name)).items():
+            yield {"name": name, "step": step, **dict(sorted(scalars.items()))}
 
 
 def _exports(model_dir: str) -> Iterator[Row]:

@@ -148,9 +148,8 @@ class Job:
             assert section.input_fn is not None  # `validate` asks for one of the two
             return self.import_ref(section.input_fn, (*path, "input_fn"))
         encoder = getattr(self.estimator, "feature_encoder", None)
-        return build_input(
-            self._document, section.input, (*path, "input"), self.import_ref, encoder
-        )
+        builder = CannedBuilder(self._document, self.import_ref)
+        return build_input(builder, section.input, (*path, "input"), encoder)
 
     def _arguments(
         self, section: Section, *path: str | int, but: Sequence[str] = ()

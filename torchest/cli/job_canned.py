@@ -36,33 +36,33 @@ class CannedBuilder:
     """Builds the values in the `estimator` section. `import_ref` imports the code they name."""
 
     def __init__(self, document: Document, import_ref: Callable[[Call, KeyPath], Any]) -> None:
-        self._document, self._import_ref = document, import_ref
+        self.document, self.import_ref = document, import_ref
         self._functions: dict[str, Any] = {}
 
     def warm_start(self) -> Any:
         """The `warm_start_from` of a custom estimator: a path, or `WarmStartSettings`."""
         path = ("estimator", "warm_start_from")
-        self._document.read_as_text(path)
-        return self.value(path[1], self._document.data[path[0]][path[1]], path)
+        self.document.read_as_text(path)
+        return self.value(path[1], self.document.data[path[0]][path[1]], path)
 
     def call(self, data: dict[str, Any], path: KeyPath, choices: Choices, **fixed: Any) -> Any:
         """Calls what `data` describes."""
         kind = data.get("type")
         if not isinstance(kind, str) or kind not in choices:
             wrong = "this key is required." if kind is None else f"cannot be {kind!r}."
-            raise self._document.error((*path, "type"), f"{wrong} {suggest(kind, choices)}")
+            raise self.document.error((*path, "type"), f"{wrong} {suggest(kind, choices)}")
         return self._construct(choices[kind], data, path, **fixed)
 
     def _construct(self, kind: Callable[..., Any], data: Any, path: KeyPath, **fixed: Any) -> Any:
         if not isinstance(data, dict):
-            raise self._document.error(path, f"must hold `key: value` lines, but is {data!r}.")
+            raise self.document.error(path, f"must hold `key: value` lines, but is {data!r}.")
         names = [name for name in data if name != "type"]
         self._check_names(kind, names, path)
         for name in names:
             if _holds_text(name, data):
                 self.keep_as_text(data[name], (*path, name))
         arguments = {name: self.value(name, data[name], (*path, name)) for name in names}
-        with self._document.with_location(*path, label=kind.__name__):
+        with self.document.with_location(*path, label=kind.__name__):
             return kind(**arguments, **fixed)
 
     def _check_names(self, function: Callable[..., Any], names: list[str], path: KeyPath) -> None:
@@ -73,25 +73,25 @@ class CannedBuilder:
             if name not in known:
                 hint = "Set it in the section 'run'." if name in _FROM_RUN_SECTION else None
                 message = f"unknown key. {hint or suggest(name, known, 20)}"
-                raise self._document.error((*path, name), message)
+                raise self.document.error((*path, name), message)
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and name not in names:
-                raise self._document.error((*path, name), "this key is required. Add it.")
+                raise self.document.error((*path, name), "this key is required. Add it.")
 
     def keep_as_text(self, value: Any, path: KeyPath) -> None:
         """Keeps an id such as `007` as text, although YAML reads it as the number 7."""
         for place in range(len(value)) if isinstance(value, list) else ():
-            self._document.read_as_text((*path, place))
-        self._document.read_as_text(path)
+            self.document.read_as_text((*path, place))
+        self.document.read_as_text(path)
 
     def value(self, name: str, value: Any, path: KeyPath) -> Any:
         """The argument `name`, built from what the file says."""
         if name.endswith(_CODE):
             return self._code(name, value, path)
         if name == "params" and not isinstance(value, dict | None):
-            raise self._document.error(path, f"must hold `key: value` lines, but is {value!r}.")
+            raise self.document.error(path, f"must hold `key: value` lines, but is {value!r}.")
         if name in ("batch_norm", "trainable", "encode_once") and not isinstance(value, bool):
-            raise self._document.error(path, f"must be true or false, but is {value!r}.")
+            raise self.document.error(path, f"must be true or false, but is {value!r}.")
         if isinstance(value, dict) and name == "warm_start_from":
             return self._construct(WarmStartSettings, value, path)
         if isinstance(value, dict) and name == "var_name_to_vocab_info":
@@ -109,12 +109,12 @@ class CannedBuilder:
 
     def _code(self, name: str, value: Any, path: KeyPath) -> Any:
         if isinstance(value, str) and ":" in value:
-            return self._import_ref(Call(call=value), path)
+            return self.import_ref(Call(call=value), path)
         if isinstance(value, dict) and isinstance(value.get("call"), str):
             # Cached, so that a column repeated by a YAML alias compares equal to itself.
             if (spelling := repr(value)) not in self._functions:
                 call = Call(**{str(key): item for key, item in value.items()})
-                self._functions[spelling] = self._import_ref(call, path)
+                self._functions[spelling] = self.import_ref(call, path)
             return self._functions[spelling]
         if isinstance(value, dict) and name == "normalizer_fn":
             return self.call(value, path, {"Standardize": feature_column.Standardize})

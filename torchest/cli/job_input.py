@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torchest import data
-from torchest.cli.document import Document, KeyPath
+from torchest.cli.document import KeyPath
 from torchest.cli.job_canned import CannedBuilder
-from torchest.cli.schema import Call, InputSection
+from torchest.cli.schema import InputSection
 from torchest.core.errors import ConfigError, suggest
 from torchest.data import Dataset
 from torchest.feature_column import FeatureEncoder
@@ -32,20 +32,17 @@ _TEXT = ("files", "label", "label_vocabulary", "columns", "column_names", "na_va
 
 
 def build_input(
-    document: Document,
-    section: InputSection,
-    path: KeyPath,
-    import_ref: Callable[[Call, KeyPath], Any],
-    encoder: FeatureEncoder | None,
+    builder: CannedBuilder, section: InputSection, path: KeyPath, encoder: FeatureEncoder | None
 ) -> Callable[[], Dataset]:
     """The `input_fn` that `section` describes. It opens no file until it is called.
 
     The columns of a ready-made estimator's `encoder` give the types that the section leaves open.
     """
+    document = builder.document
     given = functools.reduce(operator.getitem, path, document.data)
     for name in given.keys() & _TEXT:
         if name != "label_vocabulary" or any(isinstance(word, str) for word in given[name] or ()):
-            CannedBuilder(document, import_ref).keep_as_text(given[name], (*path, name))
+            builder.keep_as_text(given[name], (*path, name))
     files = given["files"] if isinstance(given["files"], list) else [given["files"]]
     if not files or not all(isinstance(pattern, str) for pattern in files):
         message = f"must be a path or a pattern, or a list of them, but is {given['files']!r}."
@@ -58,13 +55,11 @@ def build_input(
         hint = suggest(name, {**InputSection.model_fields, **taken}, 30)
         raise document.error((*path, name), f"unknown key. {hint}")
     if "features" in options:
-        options["features"] = _features(
-            document, options["features"], (*path, "features"), import_ref
-        )
+        options["features"] = _features(builder, options["features"], (*path, "features"))
     if encoder is not None and section.map is None and "label" in taken:
         options |= _types_from(encoder, options, "features" in taken)
     functions = {
-        name: import_ref(call, (*path, name))
+        name: builder.import_ref(call, (*path, name))
         for name, call in (("filter", section.filter), ("map", section.map))
         if call is not None
     }
@@ -106,19 +101,15 @@ def _format_of(files: list[str]) -> str:
     return found.pop()
 
 
-def _features(
-    document: Document, given: Any, path: KeyPath, import_ref: Callable[[Call, KeyPath], Any]
-) -> dict[str, Any]:
+def _features(builder: CannedBuilder, given: Any, path: KeyPath) -> dict[str, Any]:
     """A dtype alone stands for one value of it."""
     if not isinstance(given, dict):
-        raise document.error(path, f"must hold `name: dtype` lines, but is {given!r}.")
+        raise builder.document.error(path, f"must hold `name: dtype` lines, but is {given!r}.")
     features = {}
     for name, value in given.items():
         own = value if isinstance(value, dict) else {"dtype": value}
         own = own if "type" in own else {"type": "FixedLenFeature", "shape": [], **own}
-        features[str(name)] = CannedBuilder(document, import_ref).call(
-            own, (*path, name), _FEATURES
-        )
+        features[str(name)] = builder.call(own, (*path, name), _FEATURES)
     return features
 
 

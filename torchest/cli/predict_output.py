@@ -72,6 +72,7 @@ class PredictionWriter:
                 ".parquet, with .gz, .bz2 or .xz after it if you like, or give --format."
             )
         self._format = form or _FORMAT_OF_SUFFIX.get(suffix, "jsonl")
+        self._delimiter = "\t" if self._format == "tsv" else ","
         if self._format == "parquet" and path is None:
             raise ConfigError("Parquet is not written to standard output. Give --output.")
 
@@ -113,10 +114,6 @@ class PredictionWriter:
                     with files.open_file(part) as source:
                         shutil.copyfileobj(source, file)
         self._warn_of_escapes()
-
-    @property
-    def _delimiter(self) -> str:
-        return "\t" if self._format == "tsv" else ","
 
     def _write(self, path: str | None, compression: str | None, tables: Iterable[Columns]) -> None:
         with contextlib.ExitStack() as stack:

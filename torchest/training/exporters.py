@@ -18,6 +18,7 @@ from torchest.core.checks import check_int
 from torchest.core.errors import ConfigError, ConfigTypeError, ExportError
 from torchest.core.ranking import Criterion, is_measured
 from torchest.estimator.estimator import Estimator, context_of
+from torchest.estimator.train.set_aside import evaluation_names
 from torchest.export import export_dir
 from torchest.export.entry_points import Signatures, entry_points
 from torchest.export.receivers import ReceiverFn
@@ -112,19 +113,23 @@ class StockExporter(Exporter):
 
     def _export_once(self, estimator: Estimator, base: str, checkpoint: Checkpoint) -> str | None:
         path = _export_of(base, checkpoint.step, checkpoint.weights_id)
-        # A subclass of Estimator may override the method without this argument.
-        more: dict[str, Any] = {"signatures": self.signatures} if self.signatures else {}
-        path = path or estimator.export_saved_model(
-            base,
-            self.serving_input_receiver_fn,
-            self.assets_extra,
-            checkpoint_path=checkpoint.path,
-            **more,
-        )
+        path = path or export_like(self, estimator, base, checkpoint.path)
         if path is not None:
             check_owner(estimator.model_dir)
             export_dir.prune(base, self._keep)
         return path
+
+
+def export_like(
+    exporter: StockExporter, estimator: Estimator, base: str, checkpoint: str | None
+) -> str | None:
+    """Exports `checkpoint` into `base`, with the signatures and the assets of `exporter`."""
+    # A subclass of Estimator may override the method without this argument.
+    more: dict[str, Any] = {"signatures": exporter.signatures} if exporter.signatures else {}
+    receiver_fn, assets = exporter.serving_input_receiver_fn, exporter.assets_extra
+    return estimator.export_saved_model(
+        base, receiver_fn, assets, checkpoint_path=checkpoint, **more
+    )
 
 
 class LatestExporter(StockExporter):
@@ -267,9 +272,8 @@ class BestExporter(StockExporter):
 
     def _newest_export(self, model_dir: str, base: str) -> dict[str, Any] | None:
         """The newest intact export with its result. It was the best when it was made."""
-        names = files.list_names(files.join(model_dir, "state"))
-        folders = (files.join(model_dir, name) for name in names if name.split("_")[0] == "eval")
-        stores = [EvalResultStore(folder) for folder in folders]
+        names = evaluation_names(files.join(model_dir, "state"))
+        stores = [EvalResultStore(files.join(model_dir, name)) for name in names]
         for path in filter(export_dir.is_intact, reversed(export_dir.list_exports(base))):
             signature = export_dir.read_signature(path)
             for store in stores:
