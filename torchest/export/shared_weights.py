@@ -12,7 +12,7 @@ def strip_weights(program: ExportedProgram, owner: ExportedProgram) -> list[str]
     """Empties the tensors of `program` that `owner` holds too, and returns their names."""
     held = {**owner.state_dict, **owner.constants}
     names = []
-    for store in _stores(program):
+    for store in program.state_dict, program.constants:
         for name, tensor in store.items():
             if _is_same(tensor, held.get(name)):
                 empty = tensor.new_zeros(1)
@@ -25,13 +25,9 @@ def strip_weights(program: ExportedProgram, owner: ExportedProgram) -> list[str]
 def borrow_weights(program: ExportedProgram, owner: ExportedProgram, names: Iterable[str]) -> None:
     """The reverse of `strip_weights`. The two programs then share that memory."""
     held = {**owner.state_dict, **owner.constants}
-    state, constants = _stores(program)
+    state, constants = program.state_dict, program.constants
     for name in names:
         (state if name in state else constants)[name] = held[name]
-
-
-def _stores(program: ExportedProgram) -> tuple[dict[str, Any], dict[str, Any]]:
-    return program.state_dict, program.constants
 
 
 def _is_same(left: Any, right: Any) -> bool:

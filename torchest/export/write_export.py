@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,30 +35,21 @@ class _NormalizerError(ExportError, ConfigError):
     """A `normalizer_fn` cannot be exported. Callers may catch either base class."""
 
 
-class Weights(Protocol):
-    """Where the exported weights are from: a checkpoint, or a warm start."""
-
-    step: int
-
-    @property
-    def weights_id(self) -> str:
-        """Distinguishes these weights from others with the same step."""
-
-
 def write_export(
     base: files.PathLike,
     module: ModelFnModule,
-    checkpoint: Weights,
+    step: int,
+    weights_id: str,
     receiver_fn: ReceiverFn | None,
     assets: Assets | None,
     signatures: Signatures | None = None,
 ) -> str:
-    """Exports `module`, which has the weights of `checkpoint`, into a new folder in `base`."""
+    """Exports `module`, which has the weights `weights_id` of `step`, into a new folder in `base`."""
     _check_assets(assets or {})
     _check_finite(module.model)
     entries = entry_points(receiver_fn, signatures)
     tables = _sorted_tables(module)
-    contents, described = _programs(module, entries, checkpoint.step, tables)
+    contents, described = _programs(module, entries, step, tables)
     copied = {files.join(ASSETS, posixpath.normpath(n)): file for n, file in (assets or {}).items()}
 
     def write(folder: str) -> None:
@@ -70,8 +61,8 @@ def write_export(
         table_files = write_tables(folder, tables)
         names = (*contents, *copied, *table_files)
         content = {
-            "global_step": checkpoint.step,
-            "weights": checkpoint.weights_id,
+            "global_step": step,
+            "weights": weights_id,
             "torch": torch.__version__,
             **described,
             "tables": table_files,
@@ -122,7 +113,8 @@ def _programs(
             else:
                 borrowed = strip_weights(traced.program, default.program)
                 others[name] = {**traced.signature.to_json(), "folder": folder, "borrows": borrowed}
-            contents[folder + PROGRAM] = _serialized(traced.program)
+            with tracing.as_export_error():
+                contents[folder + PROGRAM] = serialize_program(traced.program)
         contents |= {f"{folder}{ENCODER}/{file}": data for file, data in encoder.items()}
     return contents, {**default.signature.to_json(), "signatures": others}
 
@@ -224,11 +216,6 @@ def _saved(encoder: FeatureEncoder) -> dict[str, bytes]:
         return encoder.to_files()
     except ConfigError as error:
         raise _NormalizerError(str(error)) from error
-
-
-def _serialized(program: torch.export.ExportedProgram) -> bytes:
-    with tracing.as_export_error():
-        return serialize_program(program)
 
 
 def _check_assets(assets: Assets) -> None:

@@ -200,7 +200,10 @@ class JobContext:
         """Writes an export of `weights` into a new folder in `base`, and returns that."""
         with context.entered(Strategy()):
             module = self.factories.wrap(self._restored(weights, self.config), self.config, _CPU)
-            return write_export(base, module.eval(), weights, receiver_fn, assets, signatures)
+            step, weights_id = weights.step, weights.weights_id
+            return write_export(
+                base, module.eval(), step, weights_id, receiver_fn, assets, signatures
+            )
 
     def dry_run_export(
         self,
