@@ -83,11 +83,6 @@ class CheckpointEvaluator:
         """Opens the input now, so that its errors appear before the first checkpoint."""
         self._evaluation.open(target.replica, target.config, target.seed)
 
-    def dry_run_exports(self) -> None:
-        """Dry-runs the exporters, so that their errors appear before the first checkpoint."""
-        for exporter in self.spec.exporters:
-            exporter.rehearse(self._estimator)
-
     def process(self, target: EvalTarget, final: bool, stores: bool = True) -> EvalRecord | None:
         """Evaluates and exports `target`, skipping finished work. None if it was abandoned.
 

@@ -24,22 +24,23 @@ logger = logging.getLogger(__name__)
 _SILENT_SECS = 15.0
 
 
-class InlineEvaluator:
+class InlineEvaluator(EvalSets):
     """What the training loop calls after each checkpoint. The chief decides for all replicas."""
 
     def __init__(self, estimator: Estimator, specs: EvalSpecs) -> None:
+        super().__init__(estimator, specs)
         self._estimator, self._config = estimator, estimator.config
-        self._sets = EvalSets(estimator, specs)
-        self.criterion = self._sets.leading.criterion
+        self.criterion = self.leading.criterion
         self.schedules = tuple(own.schedule for own in self._sets if own.schedule is not None)
         self._heartbeat: HeartbeatWriter | None = None
         self._finished_at: int | None = None  # the step at which an earlier run ended, if any
         self._evaluator: HeartbeatReader | None = None
         task = task_of(self._config)
+        self._lists_evaluator = task.count(roles.EVALUATOR) > 0
         self._expects_evaluator = False
         if task.is_chief and task.launcher.restarts_one_task and saves_checkpoints(self._config):
             self._evaluator = HeartbeatReader(estimator.model_dir, EVALUATOR)
-            self._expects_evaluator = task.count(roles.EVALUATOR) > 0
+            self._expects_evaluator = self._lists_evaluator
 
     def begin(self, target: EvalTarget | None, heartbeat: HeartbeatWriter | None) -> None:
         """Finds mistakes before training starts."""
@@ -50,16 +51,17 @@ class InlineEvaluator:
             return
         self._finished_at = target.step if self._evaluator and self.is_complete() else None
         for own in self._sets:
-            if not task_of(self._config).count(roles.EVALUATOR):  # only that may have the data
+            if not self._lists_evaluator:  # only that may have the data
                 own.open_input(target)
             if target.is_writer:
-                own.dry_run_exports()
+                for exporter in own.spec.exporters:
+                    exporter.rehearse(self._estimator)
 
     def __call__(
         self, target: EvalTarget, final: bool, last_seen_step: int
     ) -> list[dict[str, Any]]:
         """Evaluates and exports if that is due. Returns the results after `last_seen_step`."""
-        group, evaluator = target.replica.group, self._sets.leading
+        group, evaluator = target.replica.group, self.leading
         if final and group.broadcast(self._finished_at == target.step):
             self._check_result(target)
             return []
@@ -70,21 +72,13 @@ class InlineEvaluator:
                 step for step in evaluator.store.steps() if last_seen_step < step <= target.step
             ]
             results = {r.step: r.metrics for r in map(evaluator.store.read, steps) if r is not None}
-        is_whole = self._sets.process(target, final, ours)
+        is_whole = self.process(target, final, ours)
         record = evaluator.last if is_whole and evaluator.spec.name in ours else None
         if record is not None and record.step > last_seen_step:
             results[record.step] = record.metrics
         if final and ours and self._evaluator is not None:
             self._warn_of_missed_steps(target.step)
         return group.broadcast(list(results.values()))
-
-    def result(self) -> Any:
-        """The last evaluation, and its exports."""
-        return self._sets.result()
-
-    def is_complete(self) -> bool:
-        """Whether the newest checkpoint has been reviewed as a job's last."""
-        return self._sets.is_complete()
 
     def complete(self, heartbeat: HeartbeatWriter | None) -> None:
         """Reviews the newest checkpoint as the last, in this process alone."""
@@ -97,10 +91,6 @@ class InlineEvaluator:
                 self(target, True, target.step)
 
         context_of(self._estimator).with_target(None, review, alone=True)
-
-    def stored_result(self, step: int) -> Any:
-        """See `EvalCallback`."""
-        return self._sets.stored_result(step)
 
     def is_pinned(self, step: int) -> bool:
         """Whether the evaluator is busy with the checkpoint of `step`, or is yet to get to it."""
@@ -127,13 +117,12 @@ class InlineEvaluator:
 
     def _check_result(self, target: EvalTarget) -> None:
         """Measures a finished job's result again. An evaluator, if any, stores what it finds."""
-        has_evaluator = task_of(self._config).count(roles.EVALUATOR) > 0
-        stores = target.replica.group.broadcast(self._config.is_chief and not has_evaluator)
+        stores = target.replica.group.broadcast(self._config.is_chief and not self._lists_evaluator)
         try:
             for own in self._sets:
                 own.open_input(target)
         except Exception as error:
-            if not has_evaluator:
+            if not self._lists_evaluator:
                 raise
             logger.warning(
                 "This task cannot open the evaluation input (%s), so it returns the stored result "
@@ -141,16 +130,16 @@ class InlineEvaluator:
                 error,
             )
             return
-        self._sets.process(target, True, self._sets.names(), stores)
+        self.process(target, True, self.names(), stores)
 
     def _due(self, target: EvalTarget, final: bool, last_seen_step: int) -> list[str | None]:
         """The names of the sets that the trainers are to evaluate now."""
         self._raise_evaluators_error()
         if final:
-            return self._sets.names() if self._takes_final_evaluation(target) else []
+            return self.names() if self._takes_final_evaluation(target) else []
         if self._check_evaluator():
             return []
-        seen = self._sets.leading if last_seen_step >= target.step else None
+        seen = self.leading if last_seen_step >= target.step else None
         return [own.spec.name for own in self._sets if own is not seen and own.is_due_for(target)]
 
     def _takes_final_evaluation(self, target: EvalTarget) -> bool:
@@ -188,7 +177,7 @@ class InlineEvaluator:
         if evaluator.seems_running() or evaluator.is_new:
             return not evaluator.is_dead(min(_SILENT_SECS, config.timeout_secs))
         patience = min(config.startup_timeout_secs, config.timeout_secs)
-        return task_of(config).count(roles.EVALUATOR) > 0 and not evaluator.is_silent_for(patience)
+        return self._lists_evaluator and not evaluator.is_silent_for(patience)
 
     def _raise_evaluators_error(self) -> None:
         evaluator = self._evaluator
