@@ -94,22 +94,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@dataclass(eq=False)
 class Evaluation:
     """One input to evaluate on, any number of times. Its `input_fn` is called once if it can be."""
 
-    def __init__(
-        self,
-        input_fn: InputFn,
-        params: Any,
-        steps: int | None,
-        hooks: Sequence[Hook],
-        folder: str,
-        slice_by: SliceBy = None,
-    ) -> None:
-        check_int("steps", steps, optional=True)
-        self._input_fn, self._params = input_fn, params
-        self._steps, self._hooks, self._folder = steps, hooks, folder
-        self._slice_by = feature_names(slice_by)
+    input_fn: InputFn
+    params: Any
+    steps: int | None
+    hooks: Sequence[Hook]
+    folder: str
+    slice_by: SliceBy = None
+
+    def __post_init__(self) -> None:
+        check_int("steps", self.steps, optional=True)
+        self._slice_by = feature_names(self.slice_by)
         self._inputs: ReplicaInput | None = None
         self._reader: Replica | None = None
 
@@ -122,10 +120,10 @@ class Evaluation:
             context = InputContext(replica.group.size, replica.group.rank, replica.group.size)
             seed = seeds.derive(seed, "eval")
             with seeds.preserved():
-                inputs = self._input_fn.open(
-                    ModeKeys.EVAL, self._params, config, seed, replica.device, context
+                inputs = self.input_fn.open(
+                    ModeKeys.EVAL, self.params, config, seed, replica.device, context
                 )
-            if inputs.source.endless and self._steps is None:
+            if inputs.source.endless and self.steps is None:
                 raise InputError(
                     "The evaluation input never ends. Remove its repeat(), or give steps."
                 )
@@ -138,16 +136,14 @@ class Evaluation:
         inputs = self._inputs
         if inputs is None or inputs.sharded or inputs.identity is None:
             return None
-        return f"{inputs.identity}/{self._steps or 'all'}"
+        return f"{inputs.identity}/{self.steps or 'all'}"
 
     def __call__(self, target: EvalTarget, quiet: bool = False) -> dict[str, Any] | None:
         """Evaluates. Returns None if it was abandoned. If `quiet`, no hook or event sees it."""
-        inputs, group = (
-            self.open(target.replica, target.config, target.seed),
-            target.replica.group,
-        )
+        inputs = self.open(target.replica, target.config, target.seed)
+        group = target.replica.group
         run = Run(ModeKeys.EVAL, target.config, target.module.model, target.step)
-        hooks = Hooks(() if quiet else self._hooks, run, target.is_writer)
+        hooks = Hooks(() if quiet else self.hooks, run, target.is_writer)
         summaries: dict[str, Any] = {}
         with seeds.claimed(), evaluating(target.module):
             hooks.begin()
@@ -189,7 +185,7 @@ class Evaluation:
             and not slices.names
         )
         readback = Readback(replica.device) if defers else None
-        for number in itertools.islice(itertools.count(), self._steps):
+        for number in itertools.islice(itertools.count(), self.steps):
             progress.tick()
             batch = None if totals.stopped else reader.next()
             if batch is not None:
@@ -223,7 +219,7 @@ class Evaluation:
                 readback.read()
             totals.abandoned = target.abandoned()
             totals.stopped = run.stop_requested or totals.abandoned
-            if number == _SUSPICIOUS_BATCHES and not self._steps and inputs.source.length is None:
+            if number == _SUSPICIOUS_BATCHES and not self.steps and inputs.source.length is None:
                 logger.warning("Evaluated %d batches. If the input is endless, give steps.", number)
         totals.compact(readback)
         return totals
@@ -237,7 +233,7 @@ class Evaluation:
         summaries.update({name: values.scalar(name, value) for name, value in scalars.items()})
         if path is not None:
             summaries["checkpoint_path"] = values.text("checkpoint_path", path)
-        report(model_dir, LogEntry(step, summaries, source=files.split(self._folder)[1]))
+        report(model_dir, LogEntry(step, summaries, source=files.split(self.folder)[1]))
         shown = ", ".join(f"{name} {value:.6g}" for name, value in scalars.items())
         logger.info("Evaluated step %d: %s", step, shown)
 

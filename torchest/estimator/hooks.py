@@ -142,7 +142,7 @@ class Hook:
     @property
     def _watches_steps(self) -> bool:
         """Whether it is called at every step, and may then read the weights or make a request."""
-        return not self._only_counts_steps and any(_methods([self], name) for name in _PER_STEP)
+        return not self._only_counts_steps and overrides([self], *_PER_STEP)
 
     def _close(self) -> None:
         """Called when training has ended, even with an error."""
@@ -169,9 +169,9 @@ def active_hooks(hooks: Sequence[Hook], is_writer: bool) -> list[Hook]:
     return [hook for hook in hooks if is_writer or hook.run_on_all_workers]
 
 
-def overrides(hooks: Sequence[Hook], method: str) -> bool:
-    """Whether any of `hooks` has a `method` of its own."""
-    return bool(_methods(hooks, method))
+def overrides(hooks: Sequence[Hook], *methods: str) -> bool:
+    """Whether any of `hooks` has its own version of one of `methods`."""
+    return any(_methods(hooks, name) for name in methods)
 
 
 def planned_stops(hooks: Sequence[Hook], first_step: int) -> list[int | None]:
@@ -183,18 +183,9 @@ def chief_only_state(hooks: Sequence[Hook]) -> str | None:
     """Names a state that only the chief holds, and that any step may change."""
     for hook in hooks:
         is_stateful = hasattr(hook, "state_dict") and not hook._recovers_state  # noqa: SLF001
-        if (
-            is_stateful
-            and not hook.run_on_all_workers
-            and any(_methods([hook], m) for m in _PER_STEP)
-        ):
+        if is_stateful and not hook.run_on_all_workers and overrides([hook], *_PER_STEP):
             return f"the state of the hook {type(hook).__name__}"
     return None
-
-
-def chief_follows_evaluations(hooks: Sequence[Hook]) -> bool:
-    """Whether a hook that runs on the chief alone is given the results of evaluations."""
-    return bool(_methods([h for h in hooks if not h.run_on_all_workers], "after_evaluate"))
 
 
 class Hooks:

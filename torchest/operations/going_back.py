@@ -152,10 +152,8 @@ def _step_of(model_dir: str, to: int | str) -> int:
 
 def _listed(model_dir: str) -> list[int]:
     """The checkpoints that the state file lists, the newest last."""
-    state, newest = (
-        get_checkpoint_state(model_dir),
-        layout.step_of(latest_checkpoint(model_dir) or ""),
-    )
+    state = get_checkpoint_state(model_dir)
+    newest = layout.step_of(latest_checkpoint(model_dir) or "")
     steps = map(layout.step_of, state.all_model_checkpoint_paths if state else ())
     return [] if newest is None else [*(s for s in steps if s is not None and s < newest), newest]
 

@@ -113,10 +113,8 @@ def plan_resume(
         keys, step = ("training", "input", "hooks", "call", "flags"), checkpoint.step
         values = {key: checkpoint.state(key) for key in keys}
         saved = Snapshot(step, values=values, path=checkpoint.path)
-        last, position = (
-            CallState.from_state(values["call"]),
-            InputState.from_state(values["input"]),
-        )
+        last = CallState.from_state(values["call"])
+        position = InputState.from_state(values["input"])
         if is_inherited and limits.max_steps is not None and limits.max_steps <= step:
             raise ConfigError(
                 f"max_steps is {limits.max_steps}, but it counts the {step} steps that come with "

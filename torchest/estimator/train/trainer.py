@@ -21,7 +21,7 @@ from torchest.core.errors import (
 )
 from torchest.distribute.replica import Replica, running
 from torchest.distribute.runtime import Runtime
-from torchest.estimator.hooks import chief_follows_evaluations
+from torchest.estimator.hooks import overrides
 from torchest.estimator.run_config import saves_checkpoints
 from torchest.estimator.train.handover import Handover, Survivor, plan_handover, send_state
 from torchest.estimator.train.loop import TrainLoop
@@ -193,7 +193,8 @@ def _checked_with_disk(
         return Handover(remark="the replicas that are left are behind the last checkpoint")
     saved = CallState.from_state(newest.state("call"))
     evaluated = saved.last_evaluated if saved.id == source.call_id else newest.step
-    if evaluated < source.position.last_evaluated and chief_follows_evaluations(job.hooks):
+    on_chief = [hook for hook in job.hooks if not hook.run_on_all_workers]
+    if evaluated < source.position.last_evaluated and overrides(on_chief, "after_evaluate"):
         return Handover(remark="the chief was lost before it had saved its last evaluation")
     return plan
 
