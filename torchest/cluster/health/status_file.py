@@ -201,7 +201,8 @@ class HeartbeatReader:
         if was_readable:  # a slow read may have waited out an outage
             self._watched += min(self._clock(), started + self._pause) - self._tried_at
         if status is not None:
-            self.is_new |= self._detector.observe(self._role, _version(status)) and self._has_read
+            version = status.token, status.time, status.state
+            self.is_new |= self._detector.observe(self._role, version) and self._has_read
             self._status = status
         self.error, self._has_read, self._tried_at = None, True, self._clock()
 
@@ -212,7 +213,3 @@ class HeartbeatReader:
             return None
         values = {field.name: saved[field.name] for field in dataclasses.fields(TaskStatus)}
         return TaskStatus(**{**values, "outcome": codec.decode(saved["outcome"])})
-
-
-def _version(status: TaskStatus) -> Any:
-    return status.token, status.time, status.state

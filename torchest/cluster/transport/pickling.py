@@ -40,6 +40,4 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def loads(data: bytes | memoryview) -> Any:
-    """The reverse of `dumps`."""
-    return pickle.loads(data)
+loads = pickle.loads  # the reverse of `dumps`

@@ -237,18 +237,15 @@ class SyncInputIterator:
         template = next((empty for empty in empties if empty is not None), None)
         self.template = nest.to_tensors(template, inputs.device)
         self._agreed = True
+        is_first_chief = self._group.rank == 0 and self._source is None
         if not inputs.sharded:
             self._compare(marks)
-        elif mark is not None and marks.count(mark) == len(marks) and self._is_first_chief:
+        elif mark is not None and marks.count(mark) == len(marks) and is_first_chief:
             logger.warning(
                 "The input_fn takes input_context, but every replica has the same first batch, so "
                 "rows are used more than once. Shard by input_context.input_pipeline_id, or drop "
                 "that argument and let torchest split the batches."
             )
-
-    @property
-    def _is_first_chief(self) -> bool:
-        return self._group.rank == 0 and self._source is None
 
     def _compare(self, marks: Sequence[dict[str, Any]]) -> None:
         source, own = self._source or 0, self._group.rank

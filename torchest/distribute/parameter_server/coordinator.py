@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torchest.cluster.launch import local_tasks
 from torchest.cluster.launch.environment import read_environment
 from torchest.cluster.launch.processes import pack
-from torchest.cluster.topology.cluster_spec import CHIEF, PS, WORKER
+from torchest.cluster.topology.cluster_spec import CHIEF, WORKER
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import pickling
@@ -91,9 +91,8 @@ class ClusterCoordinator:
         self._workers: dict[directory.TaskId, Peer] = {}
         with contextlib.ExitStack() as stack:
             self._task, check = stack.enter_context(local_tasks.start_local_tasks(tasks, serve))
-            servers = [(PS, index) for index in range(self._task.count(PS))]
-            self._servers = directory.find_all(
-                self._task, self._transport, servers, self._timeouts, check
+            self._servers = directory.find_servers(
+                self._task, self._transport, self._timeouts, check
             )
             self._stack = stack.pop_all()
         executor.process.servers = self._servers

@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
 
+from torchest.cluster.topology.cluster_spec import PS
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts, startup_timeout_error
 from torchest.cluster.transport import addresses, store
@@ -34,7 +34,7 @@ def publish(task: Task, transport: Transport, handler: Handler, timeouts: Timeou
     address = task.store or store.near(store.serve(task.address_of(*own), task.name))
     if not poll(lambda: store.is_listening(address), timeouts.startup):
         raise startup_timeout_error([f"the store at {address}"], task, timeouts)
-    _link(task, address, task.name, timeouts).set(_key(transport, own), url)
+    _link(address, task.name, timeouts).set(_key(transport, own), url)
 
 
 def find(task: Task, transport: Transport, other: TaskId, timeouts: Timeouts) -> Peer | None:
@@ -50,15 +50,12 @@ def find(task: Task, transport: Transport, other: TaskId, timeouts: Timeouts) ->
     return None
 
 
-def find_all(
-    task: Task,
-    transport: Transport,
-    others: Sequence[TaskId],
-    timeouts: Timeouts,
-    check: CancelCheck,
+def find_servers(
+    task: Task, transport: Transport, timeouts: Timeouts, check: CancelCheck = None
 ) -> list[Peer]:
-    """Links to all of `others`. `check` is called while waiting for them, and may raise."""
+    """Links to all parameter servers. `check` is called while waiting for them, and may raise."""
     _start(task, transport)
+    others = [(PS, index) for index in range(task.count(PS))]
     found: dict[TaskId, Peer] = {}
 
     def all_found() -> bool:
@@ -76,7 +73,7 @@ def find_all(
     return [found[other] for other in others]
 
 
-def _link(task: Task, address: Address, owner: str, timeouts: Timeouts) -> StoreClient:
+def _link(address: Address, owner: str, timeouts: Timeouts) -> StoreClient:
     return StoreClient(address, owner, timeouts.silence, store.PREFIX)
 
 
@@ -93,7 +90,7 @@ def _url_of(task: Task, transport: Transport, other: TaskId, timeouts: Timeouts)
         return str(address)
     if not store.is_listening(address):
         return None
-    return _link(task, address, _name(other), timeouts).get(_key(transport, other))
+    return _link(address, _name(other), timeouts).get(_key(transport, other))
 
 
 def _name(task: TaskId) -> str:

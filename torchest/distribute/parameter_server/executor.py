@@ -13,7 +13,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest.cluster.health.failures import Failure
-from torchest.cluster.topology.cluster_spec import PS
 from torchest.cluster.topology.task import Task
 from torchest.cluster.topology.timeouts import Timeouts
 from torchest.cluster.transport import pickling
@@ -61,10 +60,7 @@ class ExecutorService:
         task = self._task
         try:
             if not process.servers:
-                servers = [(PS, index) for index in range(task.count(PS))]
-                process.servers = directory.find_all(
-                    task, self._transport, servers, self._timeouts, None
-                )
+                process.servers = directory.find_servers(task, self._transport, self._timeouts)
                 use_server(process.servers[0])
             strategy, fn, args, kwargs = pickling.loads(function)
             process.serial = serial, floor

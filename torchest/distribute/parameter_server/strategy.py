@@ -178,9 +178,7 @@ class _ParameterServerRuntime(Runtime):
         self, settings: RuntimeSettings, device: torch.device, check: CancelCheck
     ) -> Iterator[Replica]:
         task, timeouts = settings.task, settings.timeouts
-        servers = directory.find_all(
-            task, self.transport, [(PS, i) for i in range(task.count(PS))], timeouts, check
-        )
+        servers = directory.find_servers(task, self.transport, timeouts, check)
         use_server(servers[0])
         try:
             yield Worker(

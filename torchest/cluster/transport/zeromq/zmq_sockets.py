@@ -12,9 +12,8 @@ from torchest.cluster.transport.zeromq.frames import MAX_FRAME_BYTES
 from torchest.cluster.transport.zeromq.keys import Keys
 
 _MAX_SOCKETS = 2**15
-_UNCOPIED_BYTES = (
-    2**18
-)  # lending a frame wakes a thread of pyzmq, which costs more than a small copy
+# Lending a frame wakes a thread of pyzmq, which costs more than a small copy.
+_UNCOPIED_BYTES = 2**18
 _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)  # an enum's `|` is slow
 
 
