@@ -12,11 +12,7 @@ from torchest.core.errors import InputError
 from torchest.data.source import Partition
 from torchest.data.tensor_spec import TensorSpec
 from torchest.distribute.context import InputContext
-from torchest.distribute.input.input_options import (
-    InputOptions,
-    InputReplicationMode,
-    InputWorkers,
-)
+from torchest.distribute.input.input_options import InputOptions, InputReplicationMode, InputWorkers
 from torchest.distribute.input.replica_input import ReplicaInput
 from torchest.distribute.input.sync_iterator import SyncInputIterator
 from torchest.distribute.replica import Replica

@@ -25,12 +25,8 @@ from torchest.core.errors import ConfigError
 from torchest.core.polling import CancelCheck
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.executor import ExecutorService
-from torchest.distribute.parameter_server.server.job_service import (
-    JobService,
-)
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.job_service import JobService
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.service_host import ServiceHost
 from torchest.distribute.replica import RuntimeSettings, take_resources
 

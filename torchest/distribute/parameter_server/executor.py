@@ -22,9 +22,7 @@ from torchest.distribute import context
 from torchest.distribute.parameter_server import directory
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.dispatcher import Ticket
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.service_host import PIECE_BYTES, call_slowly
 from torchest.distribute.parameter_server.worker.membership import Worker
 from torchest.distribute.parameter_server.worker.parameter_client import ParameterClient

@@ -147,11 +147,7 @@ class JobContext:
             return runtime.for_evaluation(settings.task, chosen is not None).execute(settings, job)
 
     def eval_target(
-        self,
-        weights: Weights,
-        config: RunConfig,
-        replica: Replica,
-        model: nn.Module | None = None,
+        self, weights: Weights, config: RunConfig, replica: Replica, model: nn.Module | None = None
     ) -> EvalTarget:
         """`weights` on `replica`, loaded into `model` or else into a new one."""
         model = self._restored(weights, config, replica, model)

@@ -32,11 +32,7 @@ from torchest.estimator.job.chief_monitor import (
 )
 from torchest.estimator.job.finished_spans import finished_span, report_finished
 from torchest.estimator.job.model_dir_lock import lock_model_dir
-from torchest.estimator.run_config import (
-    runtime_settings,
-    saves_checkpoints,
-    task_of,
-)
+from torchest.estimator.run_config import runtime_settings, saves_checkpoints, task_of
 from torchest.estimator.tracking.reports import tracking
 from torchest.estimator.train.changed_params import warn_of_changes
 from torchest.estimator.train.set_aside import finish_moves, has_moves, later_than, set_aside_later

@@ -14,10 +14,7 @@ from torchest.checkpoint.snapshot import Snapshot
 from torchest.core import progress
 from torchest.core.phases import phase
 from torchest.estimator.hooks import Run
-from torchest.estimator.run_config import (
-    saves_checkpoints,
-    takes_gpu_fast_paths,
-)
+from torchest.estimator.run_config import saves_checkpoints, takes_gpu_fast_paths
 from torchest.estimator.train.resume import ResumePlan
 from torchest.estimator.train.training_job import TrainingJob
 

@@ -26,11 +26,7 @@ from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
 from torchest.estimator.job.chief_monitor import ChiefMonitor, JobFinished, mark_run_seen
 from torchest.estimator.job.finished_spans import finished_span
-from torchest.estimator.run_config import (
-    environment_of,
-    runtime_settings,
-    task_of,
-)
+from torchest.estimator.run_config import environment_of, runtime_settings, task_of
 from torchest.estimator.tracking.reports import tracking
 from torchest.state.call_state import TrainLimits
 from torchest.training.evaluation.eval_sets import EvalSets

@@ -11,10 +11,7 @@ from torchest.core.errors import ReplicaError, listing
 from torchest.core.polling import poll
 from torchest.estimator.estimator import Estimator, context_of
 from torchest.estimator.evaluation import EvalTarget
-from torchest.estimator.run_config import (
-    saves_checkpoints,
-    task_of,
-)
+from torchest.estimator.run_config import saves_checkpoints, task_of
 from torchest.training.evaluation.eval_sets import EvalSets
 from torchest.training.specs import EvalSpecs
 

@@ -20,12 +20,8 @@ from torchest.distribute.parameter_server.server.dispatcher import (
     Ticket,
 )
 from torchest.distribute.parameter_server.server.dynamic_shard import DynamicPush
-from torchest.distribute.parameter_server.server.job_service import (
-    JobService,
-)
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.job_service import JobService
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.service_host import call_slowly
 from torchest.distribute.parameter_server.worker.bootstrap import bootstrap
 from torchest.distribute.parameter_server.worker.leases import LeasedReader

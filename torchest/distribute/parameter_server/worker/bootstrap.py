@@ -11,13 +11,8 @@ from torchest.distribute.engine import EngineSetup
 from torchest.distribute.parameter_server.placement import Placement, place
 from torchest.distribute.parameter_server.server.dispatcher import Dispatcher
 from torchest.distribute.parameter_server.server.dynamic_shard import DynamicStart
-from torchest.distribute.parameter_server.server.job_service import (
-    JobService,
-    ServedJob,
-)
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.job_service import JobService, ServedJob
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.server.parameter_shard import InitialValues
 from torchest.distribute.parameter_server.service_host import ServiceHost, call_slowly
 from torchest.distribute.parameter_server.worker.membership import Worker

@@ -22,9 +22,7 @@ from torchest.distribute.parameter_server.server.dispatcher import (
     Ticket,
 )
 from torchest.distribute.parameter_server.server.job_service import JobService
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.replica import Replica
 from torchest.state.input_state import ShardCursor
 

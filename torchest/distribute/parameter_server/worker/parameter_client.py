@@ -15,9 +15,7 @@ from torchest.distribute.parameter_server.flat_layout import FlatLayout
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.dispatcher import Ticket
 from torchest.distribute.parameter_server.server.dynamic_shard import DynamicPush
-from torchest.distribute.parameter_server.server.parameter_service import (
-    ParameterService,
-)
+from torchest.distribute.parameter_server.server.parameter_service import ParameterService
 from torchest.distribute.parameter_server.server.parameter_shard import (
     InitialValues,
     Lookups,
