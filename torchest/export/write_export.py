@@ -44,7 +44,7 @@ def write_export(
     assets: Assets | None,
     signatures: Signatures | None = None,
 ) -> str:
-    """Exports `module`, which has the weights `weights_id` of `step`, into a new folder in `base`."""
+    """Exports `module`, whose weights are `weights_id` of `step`, into a new folder in `base`."""
     _check_assets(assets or {})
     _check_finite(module.model)
     entries = entry_points(receiver_fn, signatures)

@@ -1,4 +1,4 @@
-"""Tensors and text as the values of an `LogEntry`."""
+"""Tensors and text as the values of a `LogEntry`."""
 
 import io
 from typing import Any

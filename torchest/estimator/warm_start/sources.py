@@ -91,9 +91,9 @@ class SafetensorsSource(WeightSource):
 
     def __init__(self, path: str) -> None:
         self.path = path
-        load: Any = safetensors.torch.load_file if files.is_local(path) else _download
+        load_file, load = safetensors.torch.load_file, safetensors.torch.load
         try:
-            self._tensors: dict[str, torch.Tensor] = load(path)
+            self._tensors = load_file(path) if files.is_local(path) else load(files.read(path))
         except safetensors.SafetensorError as error:
             raise CorruptCheckpointError(
                 f"{path} is damaged, or is no safetensors file ({error}). A pickle from torch.save "
@@ -103,10 +103,6 @@ class SafetensorsSource(WeightSource):
 
     def read(self, key: str, start: int, stop: int) -> torch.Tensor:
         return torch.atleast_1d(self._tensors[key])[start:stop]
-
-
-def _download(url: str) -> dict[str, torch.Tensor]:
-    return safetensors.torch.load(files.read(url))
 
 
 def open_source(given: files.PathLike) -> WeightSource:
