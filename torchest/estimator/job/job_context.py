@@ -147,11 +147,7 @@ class JobContext:
             return runtime.for_evaluation(settings.task, chosen is not None).execute(settings, job)
 
     def eval_target(
-        self,
-        weights: Weights,
-        config: RunConfig,
-        replica: Replica,
-        model: nn.Module | None = None,
+        self, weights: Weights, config: RunConfig, replica: Replica, model: nn.Module | None = None
     ) -> EvalTarget:
         """`weights` on `replica`, loaded into `model` or else into a new one."""
         model = self._restored(weights, config, replica, model)
@@ -200,7 +196,10 @@ class JobContext:
         """Writes an export of `weights` into a new folder in `base`, and returns that."""
         with context.entered(Strategy()):
             module = self.factories.wrap(self._restored(weights, self.config), self.config, _CPU)
-            return write_export(base, module.eval(), weights, receiver_fn, assets, signatures)
+            step, weights_id = weights.step, weights.weights_id
+            return write_export(
+                base, module.eval(), step, weights_id, receiver_fn, assets, signatures
+            )
 
     def dry_run_export(
         self,
