@@ -9,6 +9,7 @@ from torch import nn
 from torchest.core.callables import UserFn
 from torchest.core.errors import ConfigError, ModelFnError, listing
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
+from torchest.core.torch_internals import gradient_hooks
 
 AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 FETCHED = "_torchest_fetched"  # marks a leaf tensor whose gradient goes to another process
@@ -101,6 +102,15 @@ def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
             f"{listing(strays)}), so they would be neither trained nor saved. model_fn runs once "
             "per batch: build layers in the model factory, Estimator(model=...), and use them "
             "through model_fn's `model` argument. Freeze a fixed one with requires_grad_(False)."
+        )
+
+
+def refuse_gradient_hooks(weight: torch.Tensor, name: str, kind: str) -> None:
+    """For a `weight` that backward never reaches, because `model_fn` computes with a copy."""
+    if gradient_hooks(weight):
+        raise ModelFnError(
+            f"{name} has a gradient hook, which would never run on {kind}. Change the gradient in "
+            "the before_update method of a te.Hook instead."
         )
 
 

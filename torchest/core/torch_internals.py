@@ -32,6 +32,7 @@ from torchest.core.errors import ClusterError
 
 OUR_FORWARD = "_torchest_forward"  # a module's record of a `forward` that is ours, not the user's
 _LOG_ERRORS_ONLY = 2
+_GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 _disabled: list[Callable[..., Any]] = []
 _watched: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -75,15 +76,32 @@ def bare_step(optimizer: Optimizer) -> tuple[Callable[[], Any], Callable[[], boo
     return step, lambda: not any(hooks)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """The tables of the hooks that backward calls for the leaf `tensor`, unless they are empty."""
+    return [hooks for name in _GRADIENT_HOOKS if (hooks := probe(tensor, name))]
+
+
+@contextlib.contextmanager
+def muting_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keeps backward from calling the hooks of `tensors` in the block."""
+    saved = [(hooks, dict(hooks)) for tensor in tensors for hooks in gradient_hooks(tensor)]
+    for hooks, _ in saved:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, own in saved:
+            hooks.update(own)
+
+
 def watch_hooks(model: torch.nn.Module) -> Callable[[], bool]:
     """A quick test that no module or parameter of `model` has a hook."""
     names = [f"_{kind}{when}_hooks" for kind in ("forward", "backward") for when in ("_pre", "")]
     hooks = [probe(module, name) for module in model.modules() for name in names]
     hooks += [probe(torch.nn.modules.module, f"_global{name}") for name in names]
-    of_tensors = "_backward_hooks", "_post_accumulate_grad_hooks"
-    if None in (*hooks, *(probe(torch.Tensor, name) for name in of_tensors)):
+    if None in (*hooks, *(probe(torch.Tensor, name) for name in _GRADIENT_HOOKS)):
         return lambda: False
-    parameters, own = list(model.parameters()), attrgetter(*of_tensors)
+    parameters, own = list(model.parameters()), attrgetter(*_GRADIENT_HOOKS)
     return lambda: not (any(hooks) or any(chain.from_iterable(map(own, parameters))))
 
 

@@ -1,4 +1,4 @@
-"""`Strategy.reduce` and `gather`. Gradients are summed in `mirrored/ddp_reducer.py`."""
+"""`Strategy.reduce` and `gather`. Gradients are summed in `mirrored/gradient_sum.py`."""
 
 import enum
 from collections.abc import Callable

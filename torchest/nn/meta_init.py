@@ -15,6 +15,7 @@ from torch import nn
 from torchest.core import seeds
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
+from torchest.core.torch_internals import gradient_hooks
 
 _RESETS = ("reset_parameters", "_reset_parameters")  # torch's attention layers have the second
 
@@ -25,6 +26,12 @@ class Blueprint:
     def __init__(self, build: Callable[[], nn.Module], seed: int) -> None:
         self.model, self._seed = build(), seed
         tensors = (*self.model.named_parameters(), *self.model.named_buffers())
+        if hooked := [key for key, tensor in tensors if tensor.is_meta and gradient_hooks(tensor)]:
+            warn_once(
+                __name__,
+                f"The gradient hook of {hooked[0]} is lost when that weight leaves the meta "
+                "device. Register it in the begin method of a te.Hook.",
+            )
         self._keys = {id(tensor): key for key, tensor in tensors if tensor.is_meta}
         self._twin = _noting_lost_values(build) if self._keys else None  # it stays on meta
 

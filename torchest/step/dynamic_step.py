@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchest.core.errors import ConfigError, ModelFnError
+from torchest.core.model_fn import refuse_gradient_hooks
 from torchest.core.torch_internals import edit_marks
 from torchest.nn.dynamic import own_loop
 from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
@@ -70,6 +71,7 @@ class DynamicStep:
         """Collects the `gradients` of the calls in the block."""
         self.trainers, self.gradients = self._find_trainers(), {}
         for name, link in self._links.items():
+            refuse_gradient_hooks(link.table.weight, name, "a dynamic table")
             link.table.unstage()
             link.in_step, link.is_trained = True, name in self.trainers
         try:

@@ -16,8 +16,8 @@ from torchest.core import nest
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import listing
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.core.model_fn import graph_nodes
-from torchest.core.torch_internals import saved_by
+from torchest.core.model_fn import FETCHED, graph_nodes
+from torchest.core.torch_internals import gradient_hooks, saved_by
 from torchest.nn.batch_statistics import SYNCHRONIZED, uses_batch_statistics
 from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.step.local_batch import LocalBatch
@@ -138,6 +138,8 @@ class SplitChecks:
             )
         ]
         by_frequency = [n for n, m in modules.items() if getattr(m, "scale_grad_by_freq", False)]
+        parameters = self._model.named_parameters()
+        hooked = [n for n, p in parameters if gradient_hooks(p) and not hasattr(p, FETCHED)]
         for cause, names, message in (
             (
                 "batch_norm",
@@ -151,6 +153,12 @@ class SplitChecks:
                 by_frequency,
                 "With scale_grad_by_freq, a layer ({}) counts ids in the rows that it is given, "
                 "{}. Turn that option off.",
+            ),
+            (
+                "gradient_hook",
+                hooked,
+                "A gradient hook ({}) sees a part of the batch, {}, unless it is a register_hook "
+                "that only scales or masks. Change gradients in a te.Hook's before_update.",
             ),
             (
                 "buffers",

@@ -26,6 +26,7 @@ def init_default_group(backend: str, store: "CancellableStore", rank: int, size:
             backend, store=store, rank=rank, world_size=size, timeout=CONNECT_TIMEOUT
         )
 
+    excepthook = sys.excepthook  # torch wraps it for good, and each group would add a "[rank0]: "
     try:
         _run_cancellably(connect, store.check_members)
     except BaseException:
@@ -35,6 +36,8 @@ def init_default_group(backend: str, store: "CancellableStore", rank: int, size:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.destroy_process_group()
         raise
+    finally:
+        sys.excepthook = excepthook
     return dist.group.WORLD
 
 

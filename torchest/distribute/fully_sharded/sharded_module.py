@@ -14,7 +14,7 @@ from torchest.core import nest, progress
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import ConfigError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
-from torchest.core.model_fn import FETCHED, ModelFnModule
+from torchest.core.model_fn import FETCHED, ModelFnModule, refuse_gradient_hooks
 from torchest.core.shards import is_sharded
 from torchest.core.torch_internals import edit_marks, release_mesh, uncompiled
 from torchest.distribute.fully_sharded.memory_collectives import use_shared_memory
@@ -38,6 +38,10 @@ def shard_units(blueprint: Blueprint, units: list[nn.Module], replica: Replica) 
     """Gives each unit its values and shards it, before the next one has any."""
     model, group, device = blueprint.model, replica.group, replica.device
     check_same_model(model, group)
+    whole = replicated(model)
+    for name, parameter in model.named_parameters():
+        if parameter not in whole:
+            refuse_gradient_hooks(parameter, name, "a sharded weight")
     for module in (*units, model):
         own = [t for t in (*module.parameters(), *module.buffers()) if not is_sharded(t)]
         blueprint.fill(own)
@@ -245,7 +249,10 @@ class ShardedModule(ModelFnModule):
         """Hooks the gathered parameters, which are other objects than the sharded ones."""
         edits.begin([getattr(owner, name) for owner, name, own in places if is_sharded(own)])
         for owner, name, parameter in places:
-            gathered = getattr(owner, name)
+            if (gathered := getattr(owner, name)) is not parameter:
+                refuse_gradient_hooks(
+                    parameter, f"{type(owner).__name__}.{name}", "a sharded weight"
+                )
             gathered.requires_grad_(parameter.requires_grad)
             if gathered.requires_grad and not hasattr(gathered, FETCHED):
                 setattr(gathered, FETCHED, True)

@@ -1,1 +1,1 @@
-"""`MirroredStrategy`: synchronous replicas on DistributedDataParallel."""
+"""`MirroredStrategy`: synchronous replicas that each hold the whole model."""

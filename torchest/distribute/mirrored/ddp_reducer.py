@@ -1,14 +1,7 @@
-"""Summing gradients over the replicas with DistributedDataParallel.
-
-The loss and the `StepFlags` travel as the gradient of one extra parameter, the control tensor, so
-they cost no collective of their own. It also has a flag for each parameter that got a gradient.
-That does the work of DDP's `find_unused_parameters`, which needs a second all-reduce and a walk
-over the graph on every step.
-"""
+"""The `GradientSum` for gloo and NCCL, which DistributedDataParallel starts during backward."""
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,11 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchest.cluster.collectives.group import ProcessGroup
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.core.torch_internals import release_ddp
-from torchest.distribute.mirrored.drift_check import DriftCheck
-from torchest.distribute.mirrored.replicated import Tally, check_same_model, sum_by_gathering
-from torchest.nn.embedding import sparse_tables
-from torchest.step.reducer import Forward, LossTotals, Reducer, StepFlags
+from torchest.core.torch_internals import muting_gradient_hooks, release_ddp
+from torchest.distribute.mirrored.gradient_sum import GradientSum
+from torchest.step.reducer import Forward
 
 
 class _ReducedParameters(nn.Module):
@@ -36,28 +27,14 @@ class _ReducedParameters(nn.Module):
         return None if run is None else run(*arguments)
 
 
-class DDPReducer(Reducer):
-    """Sums the gradients of `model` over `group`. All replicas start from rank 0's weights."""
-
-    sums_replicas = True
-    is_local = False
+class DDPReducer(GradientSum):
+    """A step's numbers travel as the gradient of one extra parameter, the control tensor."""
 
     def __init__(
         self, group: ProcessGroup, model: nn.Module, optimizers: list[str], device: torch.device
     ) -> None:
-        self._group, self._tally = group, Tally(group, model, optimizers)
-        self._parameters = list(model.parameters())
-        check_same_model(model, group)
-        group.broadcast_([*self._parameters, *self._tally.buffers()])
-        self._drift_check = DriftCheck(model, group)
-        sparse = {id(table.weight) for table in sparse_tables(model).values()}
-        self._dense = [p for p in self._parameters if p.requires_grad and id(p) not in sparse]
-        self._is_dense = {id(parameter) for parameter in self._dense}
-        double = any(parameter.dtype == torch.float64 for parameter in self._dense)
-        size = len(self._tally.pack(LossTotals(), StepFlags())) + len(self._parameters)
-        self._control_tensor = nn.Parameter(
-            torch.zeros(size, dtype=torch.float64 if double else torch.float32, device=device)
-        )
+        super().__init__(group, model, optimizers)
+        self._control_tensor = nn.Parameter(self._numbers.to(device))
         self._ddp = DistributedDataParallel(
             _ReducedParameters([self._control_tensor, *self._dense]),
             process_group=group.handle,
@@ -74,15 +51,6 @@ class DDPReducer(Reducer):
         self._overlaps = may_overlap
         return functools.partial(self._ddp, forward) if may_overlap else forward
 
-    def reduce(self, totals: LossTotals, flags: StepFlags) -> StepFlags:
-        return self._tally.unpack(self._all_reduce(self._tally.pack(totals, flags)), totals)
-
-    def all_gather(self, value: Any) -> list[Any]:
-        return self._group.all_gather(value)
-
-    def check_replicas(self, step: int) -> None:
-        self._drift_check(step)
-
     def close(self) -> None:
         if self._ddp.reducer is not None:
             release_ddp(self._ddp)
@@ -93,50 +61,36 @@ class DDPReducer(Reducer):
         self._ddp()
         for parameter in self._dense:
             parameter.grad = None
-        for parameter in (*reversed(self._dense), self._control_tensor):
-            parameter.backward(torch.zeros_like(parameter))
+        with muting_gradient_hooks(self._dense):
+            for parameter in (*reversed(self._dense), self._control_tensor):
+                parameter.backward(torch.zeros_like(parameter))
         for parameter in (*self._dense, self._control_tensor):
             parameter.grad = None
 
-    def _all_reduce(self, numbers: Sequence[float]) -> list[float]:
-        """Completes the sum of the gradients, and returns that of `numbers`.
-
-        A parameter that no replica has a gradient for is left without one.
-        """
-        touched = [parameter.grad is not None for parameter in self._parameters]
+    def _sum_dense(self, numbers: list[float]) -> list[float]:
         if not self._overlaps:
             with self._group.running_collectives():  # the first call broadcasts the buckets' order
                 self._ddp()
+        # DDP takes a gradient when backward reaches it, so those that it still lacks gain a zero.
         late = [p for p in self._dense if not self._overlaps or p.grad is None]
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in late]
+        zeros = [parameter.new_zeros(()).expand_as(parameter) for parameter in late]
         frozen = [parameter for parameter in late if not parameter.requires_grad]
-        for parameter in (*late, self._control_tensor):
-            parameter.grad = None
+        control = self._control_tensor
+        control.grad = None
         for parameter in frozen:
             parameter.requires_grad_(True)
-        control_tensor = self._control_tensor.new_tensor([*numbers, *touched])
         try:
-            with self._group.running_collectives():
-                torch.autograd.backward([*late, self._control_tensor], [*gradients, control_tensor])
-                totals: list[float] = self._control_tensor.grad.tolist()  # type: ignore[union-attr]
+            with self._group.running_collectives(), muting_gradient_hooks(late):
+                torch.autograd.backward([*late, control], [*zeros, control.new_tensor(numbers)])
+                return control.grad.tolist()  # type: ignore[attr-defined]
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(False)
-        others = []
-        for parameter, count in zip(self._parameters, totals[len(numbers) :], strict=True):
-            if not count:
-                parameter.grad = None
-            elif id(parameter) not in self._is_dense:
-                others.append(parameter)
-        if others:
-            sum_by_gathering(others, self._group)
-        return totals[: len(numbers)]
 
 
 def _sum_bucket(group: ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """DDP's own hook would take the mean. Each replica has already scaled its loss."""
-    on_one_machine = group.memory is not None and bucket.buffer().is_cpu
-    if on_one_machine or bucket.is_last():  # nothing is left to overlap with
+    if bucket.is_last():  # nothing is left to overlap with
         group.all_reduce_(bucket.buffer())
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())

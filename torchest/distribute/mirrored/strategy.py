@@ -1,4 +1,4 @@
-"""`MirroredStrategy`: synchronous replicas on DistributedDataParallel."""
+"""`MirroredStrategy`: synchronous replicas that each hold the whole model."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ from torchest.core.errors import ConfigError
 from torchest.core.polling import CancelCheck
 from torchest.distribute.engine import Engine, EngineSetup
 from torchest.distribute.mirrored.ddp_reducer import DDPReducer
+from torchest.distribute.mirrored.gradient_sum import SharedMemorySum
 from torchest.distribute.replica import Replica, RuntimeSettings, pick_gpu, running_replica
 from torchest.distribute.runtime import Runtime
 from torchest.distribute.strategy import OneDeviceStrategy, Strategy, runtime_of
@@ -158,9 +159,12 @@ class MirroredRuntime(Runtime):
         return super().make_engine(replica, setup)
 
     def make_reducer(self, replica: Replica, state: TrainState) -> Reducer:
-        if isinstance(replica.group, ProcessGroup):
-            return DDPReducer(replica.group, state.model, list(state.optimizers), replica.device)
-        return Reducer()
+        group, model, optimizers = replica.group, state.model, list(state.optimizers)
+        if not isinstance(group, ProcessGroup):
+            return Reducer()
+        if group.memory is not None and replica.device.type == "cpu":
+            return SharedMemorySum(group, model, optimizers)
+        return DDPReducer(group, model, optimizers, replica.device)
 
     def for_evaluation(self, task: Task, is_chosen: bool) -> Runtime:
         if is_chosen or task.launcher.has_launched:

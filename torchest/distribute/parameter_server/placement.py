@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
 from torchest.core.optimizer_copy import build_optimizer
+from torchest.core.torch_internals import gradient_hooks
 from torchest.data.source import Partition
 from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import sparse_tables
@@ -144,8 +145,12 @@ def _table_shapes(model: nn.Module, keys: dict[int, list[str]]) -> Iterator[tupl
     for name, table in tables.items():
         owners = [model.get_submodule(key.rpartition(".")[0]) for key in keys[id(table.weight)]]
         tied = any(owner not in tables.values() for owner in owners)
-        if tied or getattr(table, "max_norm", None) is not None:
-            cause = "is tied to a dense layer" if tied else "has max_norm"
+        obstacles = {
+            "is tied to a dense layer": tied,
+            "has max_norm": getattr(table, "max_norm", None) is not None,
+            "has a gradient hook": gradient_hooks(table.weight),
+        }
+        if cause := next((text for text, applies in obstacles.items() if applies), None):
             raise ConfigError(
                 f"The sparse table {name!r} {cause}, so it cannot be sharded by row on parameter "
                 "servers. Make it dense, with sparse=False."
