@@ -101,10 +101,15 @@ def by_hand(case):
     return model
 
 
-@pytest.mark.parametrize(("replicas", "micro"), list(itertools.product((1, 2, 3), (None, 2))))
+# Without fast paths DDP sums the gradients, as it does between machines and on GPUs.
+SPLITS = [*itertools.product((1, 2, 3), (None, 2), [True]), (3, None, False), (3, 2, False)]
+each_sum = pytest.mark.parametrize("fast_paths", [True, False], ids=["shared memory", "gloo"])
+
+
+@pytest.mark.parametrize(("replicas", "micro", "fast_paths"), SPLITS)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_any_split_reaches_the_weights_and_metrics_of_whole_batches(
-    tmp_path, case, replicas, micro
+    tmp_path, case, replicas, micro, fast_paths
 ):
     def model_fn(features, labels, mode, model, global_step):
         assert 0 < len(labels) <= (micro or len(labels))
@@ -114,9 +119,8 @@ def test_any_split_reaches_the_weights_and_metrics_of_whole_batches(
         arguments = case.loss(model, features, labels, global_step)
         return te.EstimatorSpec(mode, eval_metric_ops=metrics, **arguments)
 
-    estimator = toy.estimator(
-        tmp_path, replicas, model_fn, Zoo, dense_and_sparse, micro_batch_size=micro, **case.settings
-    )
+    settings = {"micro_batch_size": micro, "fast_paths": fast_paths, **case.settings}
+    estimator = toy.estimator(tmp_path, replicas, model_fn, Zoo, dense_and_sparse, **settings)
     batches = toy.rows().batch(case.batch_size)
     result, _ = te.train_and_evaluate(
         estimator, te.TrainSpec(batches, epochs=2), te.EvalSpec(batches)
@@ -132,7 +136,8 @@ def test_any_split_reaches_the_weights_and_metrics_of_whole_batches(
     assert result["accuracy"] == (expected(features).argmax(1) == labels).double().mean().item()
 
 
-def test_two_replicas_have_the_weights_of_raw_ddp(tmp_path):
+@each_sum
+def test_two_replicas_have_the_weights_of_raw_ddp(tmp_path, fast_paths):
     def raw_ddp():
         torch.manual_seed(0)
         model = toy.net()
@@ -144,7 +149,8 @@ def test_two_replicas_have_the_weights_of_raw_ddp(tmp_path):
             optimizer.step()
         return model.state_dict()
 
-    estimator = toy.estimator(tmp_path, 2).train(toy.rows().batch(4, True), epochs=3)
+    estimator = toy.estimator(tmp_path, 2, fast_paths=fast_paths)
+    estimator.train(toy.rows().batch(4, True), epochs=3)
     toy.assert_same_bits(toy.weights(estimator), toy.mirrored(2).launch(raw_ddp)[0])
 
 
@@ -235,7 +241,8 @@ def test_the_rate_at_each_step_depends_on_neither_replicas_nor_a_resume(tmp_path
     assert rates("b", 2) == rates("c", 2, crash_at=7) == alone
 
 
-def test_parameters_may_be_frozen_and_unfrozen_while_training(tmp_path):
+@each_sum
+def test_parameters_may_be_frozen_and_unfrozen_while_training(tmp_path, fast_paths):
     def swap(run):
         run.model[0].requires_grad_(True)
         run.model[3].requires_grad_(False)
@@ -246,8 +253,31 @@ def test_parameters_may_be_frozen_and_unfrozen_while_training(tmp_path):
             net[0].requires_grad_(False)
             return net
 
-        estimator = toy.estimator(tmp_path / str(replicas), replicas, model=model)
+        estimator = toy.estimator(
+            tmp_path / str(replicas), replicas, model=model, fast_paths=fast_paths
+        )
         return toy.weights(estimator.train(toy.batches, [toy.At(2, swap)]))
+
+    toy.assert_close(train(2), train(1))
+
+
+@each_sum
+def test_weights_of_several_types_and_layouts_are_summed(tmp_path, fast_paths):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.image = nn.Conv2d(2, 3, (2, 1)).to(memory_format=torch.channels_last)
+            self.wide = nn.Linear(3, 3).double()
+            self.phase = nn.Parameter(torch.randn(3, dtype=torch.cfloat))
+
+        def forward(self, x):
+            values = self.wide(self.image(x.view(-1, 2, 2, 1)).flatten(1).double()).float()
+            return (values * self.phase).abs()
+
+    def train(replicas):
+        settings = {"model": Mixed, "fast_paths": fast_paths}
+        estimator = toy.estimator(tmp_path / str(replicas), replicas, **settings)
+        return toy.weights(estimator.train(toy.rows().batch(11), epochs=2))
 
     toy.assert_close(train(2), train(1))
 
