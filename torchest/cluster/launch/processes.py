@@ -30,7 +30,8 @@ from torchest.core.errors import ClusterError, ConfigError, PeerLostError
 
 # Launchers signal whole process groups. The zygote must ignore that, even while it imports.
 _ZYGOTE = """
-import signal, sys
+import gc, signal, sys
+gc.disable()  # imports leave little garbage, and looking for it slows them down
 for number in {signals}: signal.signal(number, signal.SIG_IGN)
 sys.path[:] = sys.argv[2:]
 import torchest.cluster.launch.zygote as zygote

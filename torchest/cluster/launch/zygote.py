@@ -36,6 +36,7 @@ def serve(descriptor: int) -> NoReturn:
     import_compiler()
 
     gc.freeze()  # a child's collector would otherwise touch, and so copy, every page
+    gc.enable()  # it was off for the imports
     requests = socket.socket(fileno=descriptor)
     woken, wake = socket.socketpair()
     wake.setblocking(False)
