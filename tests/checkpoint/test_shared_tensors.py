@@ -150,6 +150,38 @@ def test_a_change_is_saved_however_it_is_made(tmp_path, writer):
     assert [weight[7, 7] == 9 for weight in saved] == [False, True, True]
 
 
+def test_a_change_through_a_pointer_that_a_hook_has_kept_is_saved(tmp_path):
+    class Keeper(te.Hook):
+        def begin(self, run):
+            self.array = np.from_dlpack(run.model[0][1].weight.data)
+
+        def after_step(self, run):
+            self.array[7, 7] = run.global_step
+
+    job(tmp_path, train_distribute=ON_CPU).train(toy.batches, [Keeper()])
+    assert te.load_variable(tmp_path, "0.1.weight")[7, 7] == 5
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_a_large_buffer_may_grow_in_place_after_a_save(tmp_path, fast_paths):
+    def model():
+        (made := net()).register_buffer("bank", torch.zeros(100_000))
+        return made
+
+    grow = toy.At(2, lambda run: run.model.bank.resize_(200_000).fill_(1))
+    settings = {"save_checkpoints_steps": 1, "fast_paths": fast_paths}
+    toy.estimator(tmp_path, model=model, **settings).train(toy.batches, [grow])
+    assert te.load_variable(tmp_path, "bank").sum() == 200_000
+
+
+def test_a_resume_that_undoes_a_cast_says_so(tmp_path, caplog):
+    cast = toy.At(2, lambda run: run.model[0].bfloat16())
+    job(tmp_path).train(toy.endless, steps=1).train(toy.endless, [cast], steps=1)
+    assert "was saved as" not in caplog.text
+    job(tmp_path).train(toy.endless, steps=1)
+    assert "'0.0.weight' was saved as bfloat16, but training goes on in float32" in caplog.text
+
+
 def test_a_kill_at_any_removal_harms_no_checkpoint(tmp_path, monkeypatch):
     remove = files.remove
     for last in itertools.count():

@@ -28,17 +28,11 @@ class Saver:
 
     Tensors are copied into reusable buffers and written while training continues. Above
     `COPY_BUDGET_BYTES` in total, they are not copied, and training blocks until they are written.
-    With `side_stream`, training does not wait for the copies from a GPU either. With
-    `watches_frozen`, a frozen tensor is read only if something may have written to it.
+    With `side_stream`, training does not wait for the copies from a GPU either.
     """
 
     def __init__(
-        self,
-        model_dir: str,
-        retention: Retention,
-        since: float,
-        side_stream: bool = False,
-        watches_frozen: bool = False,
+        self, model_dir: str, retention: Retention, since: float, side_stream: bool = False
     ) -> None:
         self._side_stream = side_stream
         self._downloads: list[torch.cuda.Event] = []  # the buffers are filled when these are done
@@ -50,7 +44,7 @@ class Saver:
         self._buffers: dict[tuple[str, str], torch.Tensor] = {}
         self._untidy: set[int] = set()  # the steps whose folders may hold files that nothing names
         self._writer = progress.Progress()
-        self._shared, self._sweeper = SharedTensors(model_dir, watches_frozen), Sweeper(model_dir)
+        self._shared, self._sweeper = SharedTensors(model_dir), Sweeper(model_dir)
 
     def save(self, snapshot: Snapshot) -> None:
         """Starts to save `snapshot`. Its tensors may be changed as soon as this returns."""

@@ -1,7 +1,7 @@
 """Storing frozen tensors once, for all the checkpoints of a `model_dir`.
 
-A slice is recognised by a hash of its content, and a tensor that nothing has written to since it
-was hashed is not read again. torch's version counters cannot show that: they miss a change through
+A slice is recognised by a hash of its content, and a tensor that `watch_frozen` shows to be
+unwritten is not read again. torch's version counters cannot show that: they miss a change through
 `.data`, which is how most code updates a frozen teacher.
 """
 
@@ -21,7 +21,7 @@ from torchest.checkpoint.writing import Packer, Shard, bytes_of, identity, namin
 from torchest.core import files, progress
 from torchest.core.checksums import batch_checksum
 from torchest.core.errors import CheckpointError
-from torchest.core.torch_internals import is_unwritten, watch_for_writes
+from torchest.core.torch_internals import is_unwritten
 
 _SAMPLED_VALUES = 256
 
@@ -30,19 +30,18 @@ class SharedTensors:
     """One process's writer of shared files.
 
     Attributes:
-        watches: Whether it watches the tensors for writes. If not, it hashes all of them each time.
         has_written: Whether the last call of `write` found anything that was not stored yet.
     """
 
-    def __init__(self, model_dir: str, watches: bool = False) -> None:
-        self.has_written, self.watches = False, watches
+    def __init__(self, model_dir: str) -> None:
+        self.has_written = False
         self._model_dir, self._folder = model_dir, files.join(model_dir, SHARED)
         self._last: Index | None = None
         self._marks: dict[str, Any] = {}  # what the watched tensors were when they were stored
 
     def write(self, tensors: Mapping[str, torch.Tensor | Shard]) -> Index:
         """Stores what the last checkpoint lacks of `tensors`, and returns where all of them are."""
-        marks = {name: _mark(value) for name, value in tensors.items() if self.watches}
+        marks = {name: _mark(value) for name, value in tensors.items()}
         unchanged = [name for name, mark in marks.items() if mark and mark == self._marks.get(name)]
         with naming_write_errors(self._folder):
             files.make_folder(self._folder)
@@ -63,12 +62,11 @@ class SharedTensors:
 
 
 def _mark(value: torch.Tensor | Shard) -> Any:
-    """A value that stays equal until `value` is written to, or None if it cannot be watched.
+    """A value that stays equal until `value` is written to, or None if it is not watched.
 
     It has a sample of the values, in case code kept a pointer to them from before the watch began.
     """
     tensor = (value.rows if isinstance(value, Shard) else value).detach()
-    watch_for_writes(tensor)
     if not (tensor.numel() and is_unwritten(tensor)):
         return None
     per_axis = _SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in tensor.shape)))
@@ -82,7 +80,6 @@ class _ReusingPacker(Packer):
     def __init__(self, model_dir: str, last: Index, inherited: Checkpoint | None) -> None:
         super().__init__(model_dir, f"{SHARED}/{MODEL}")
         self.reused: dict[str, dict[str, int]] = {}
-        self._is_first = not last.tensors
         self._inherited, self._earlier = inherited, inherited.index if inherited else last
         slices = (
             own
@@ -99,8 +96,8 @@ class _ReusingPacker(Packer):
 
     def _store(self, own: Slice, piece: torch.Tensor) -> Slice:
         progress.tick()
-        if self._is_first or is_unwritten(piece):
-            piece = piece.clone()  # memory that NumPy has seen can never be watched
+        if is_unwritten(piece):
+            piece = piece.clone()  # taking its address would end the watch
         content = farmhash.Fingerprint128(bytes_of(piece))
         digest = f"{content:032x}-{piece.nbytes}"
         if (earlier := self._known.get(digest)) is not None and self._reuse(earlier["file"]):

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -133,7 +134,8 @@ def _storable(piece: torch.Tensor) -> torch.Tensor:
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous tensor on the CPU."""
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+    flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return np.from_dlpack(flat).data  # after `.numpy()`, the tensor could never be resized
 
 
 def as_safetensors(tensors: Mapping[str, torch.Tensor]) -> list[bytes | memoryview]:

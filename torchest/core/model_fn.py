@@ -105,9 +105,14 @@ def check_ownership(loss: torch.Tensor, model: nn.Module, rows: int) -> None:
         )
 
 
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    """Whether the user has hooked `weight`. One that is marked as `FETCHED` has a hook of ours."""
+    return bool(gradient_hooks(weight)) and not hasattr(weight, FETCHED)
+
+
 def refuse_gradient_hooks(weight: torch.Tensor, name: str, kind: str) -> None:
     """For a `weight` that backward never reaches, because `model_fn` computes with a copy."""
-    if gradient_hooks(weight):
+    if has_gradient_hooks(weight):
         raise ModelFnError(
             f"{name} has a gradient hook, which would never run on {kind}. Change the gradient in "
             "the before_update method of a te.Hook instead."

@@ -10,12 +10,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchest.checkpoint.casting import check_cast
+from torchest.checkpoint.codec import dtype_name
 from torchest.checkpoint.layout import AVERAGE, MODEL
 from torchest.checkpoint.snapshot import SavedState
 from torchest.cluster.collectives.group import Group
 from torchest.core.errors import CheckpointError, listing
+from torchest.core.logs import warn_once
 from torchest.core.shards import is_sharded, local, own_rows, sharded_like
-from torchest.core.torch_internals import module_versions, set_module_versions
+from torchest.core.torch_internals import module_versions, set_module_versions, watch_for_writes
 from torchest.nn import descriptions
 from torchest.nn.dynamic.dynamic_embedding import fixed_state, skipping_dynamic_tables
 from torchest.nn.embedding import Table
@@ -117,6 +119,33 @@ def frozen_keys(model: nn.Module, optimizers: Collection[Optimizer]) -> set[str]
         and (isinstance(value, nn.Parameter) or value.nbytes >= _WORTH_SHARING_BYTES)
     }
     return set(sizes) if sum(sizes.values()) >= _WORTH_SHARING_BYTES else set()
+
+
+def watch_frozen(
+    model: nn.Module, optimizers: Collection[Optimizer], sharded: bool = False
+) -> None:
+    """Lets checkpoints skip the frozen parameters for as long as nothing writes to them.
+
+    It takes either those that are `sharded` or the others. Buffers are left out, since some grow
+    in place, and torch cannot resize watched memory.
+    """
+    frozen = frozen_keys(model, optimizers)
+    for key, parameter in model.named_parameters():
+        if key in frozen and is_sharded(parameter) == sharded:
+            watch_for_writes(local(parameter).detach())
+
+
+def warn_of_casts(model: nn.Module, checkpoint: SavedState) -> None:
+    """Says so if training is to go on in other types than those that it was saved in."""
+    entries = checkpoint.entries(MODEL)
+    for key, value in (*model.named_parameters(), *model.named_buffers()):
+        if key in entries and (saved := entries[key]["dtype"]) != dtype_name(value.dtype):
+            warn_once(
+                __name__,
+                f"{key!r} was saved as {saved}, but training goes on in {dtype_name(value.dtype)}, "
+                "as the model is built. If a hook had cast it, have it do so in begin too.",
+            )
+            return
 
 
 def check_fit(

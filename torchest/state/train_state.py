@@ -22,7 +22,7 @@ from torchest.state.call_state import CallState
 from torchest.state.hook_state import HookState
 from torchest.state.input_state import InputState
 from torchest.state.model_flags import ModelFlags
-from torchest.state.model_state import capture_model, frozen_keys, restore_model
+from torchest.state.model_state import capture_model, frozen_keys, restore_model, warn_of_casts
 from torchest.state.optimizer_state import OptimizerState
 from torchest.state.saved_tables import SavedTables
 
@@ -112,6 +112,8 @@ class TrainState:
         """
         if tensors:
             restore_model(self.model, saved, group, tables=self.tables)
+            if group.rank == 0:
+                warn_of_casts(self.model, saved)
             if self.averages is not None:
                 self.averages.load_state_dict(saved)
         self.optimizer_state.restore(saved, slots=tensors)

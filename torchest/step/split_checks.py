@@ -16,8 +16,8 @@ from torchest.core import nest
 from torchest.core.checksums import tensor_checksums
 from torchest.core.errors import listing
 from torchest.core.estimator_spec import EstimatorSpec
-from torchest.core.model_fn import FETCHED, graph_nodes
-from torchest.core.torch_internals import gradient_hooks, saved_by
+from torchest.core.model_fn import graph_nodes, has_gradient_hooks
+from torchest.core.torch_internals import saved_by
 from torchest.nn.batch_statistics import SYNCHRONIZED, uses_batch_statistics
 from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.step.local_batch import LocalBatch
@@ -138,8 +138,7 @@ class SplitChecks:
             )
         ]
         by_frequency = [n for n, m in modules.items() if getattr(m, "scale_grad_by_freq", False)]
-        parameters = self._model.named_parameters()
-        hooked = [n for n, p in parameters if gradient_hooks(p) and not hasattr(p, FETCHED)]
+        hooked = [name for name, p in self._model.named_parameters() if has_gradient_hooks(p)]
         for cause, names, message in (
             (
                 "batch_norm",

@@ -29,9 +29,10 @@ from torchest.cluster.launch import zygote
 from torchest.core.errors import ClusterError, ConfigError, PeerLostError
 
 # Launchers signal whole process groups. The zygote must ignore that, even while it imports.
+# Imports leave little garbage, and looking for it slows them down.
 _ZYGOTE = """
 import gc, signal, sys
-gc.disable()  # imports leave little garbage, and looking for it slows them down
+gc.disable()
 for number in {signals}: signal.signal(number, signal.SIG_IGN)
 sys.path[:] = sys.argv[2:]
 import torchest.cluster.launch.zygote as zygote

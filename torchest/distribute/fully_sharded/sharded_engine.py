@@ -19,6 +19,7 @@ from torchest.distribute.fully_sharded.sharded_reducer import ShardedReducer
 from torchest.distribute.replica import Replica
 from torchest.distribute.synchronous_engine import SynchronousEngine
 from torchest.state.finite_check import FiniteCheck
+from torchest.state.model_state import watch_frozen
 from torchest.step.train_step import StepResult
 
 
@@ -30,13 +31,15 @@ class ShardedEngine(SynchronousEngine):
         reducer = ShardedReducer(module, list(setup.state.optimizers))
         super().__init__(replica, dataclasses.replace(setup, options=options), reducer)
         self._model_dir, self._shared = setup.model_dir, SharedTensors(setup.model_dir)
-        self._watches_frozen = setup.options.fast_paths
+        self._is_to_watch = setup.options.fast_paths
         self._finite = FiniteCheck.of(module.model)
 
     def apply(self, result: StepResult) -> None:
         from torch.distributed.tensor.experimental import implicit_replication
 
-        self._shared.watches = self._watches_frozen  # FSDP's first forward would end a watch
+        if self._is_to_watch:  # only now, since FSDP's first forward would end the watch
+            self._is_to_watch = False
+            watch_frozen(self._state.model, self._state.optimizers.values(), sharded=True)
         try:
             with implicit_replication():  # one kernel may get both sharded and whole parameters
                 super().apply(result)

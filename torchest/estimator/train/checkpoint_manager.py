@@ -40,8 +40,9 @@ class CheckpointManager:
             config.keep_checkpoint_every_n_hours,
             lambda step: step in kept_ends or bool(evaluator and evaluator.is_pinned(step)),
         )
-        fast_paths = takes_gpu_fast_paths(config), config.fast_paths
-        self._saver = Saver(job.model_dir, retention, resume.call.since, *fast_paths)
+        self._saver = Saver(
+            job.model_dir, retention, resume.call.since, takes_gpu_fast_paths(config)
+        )
         self._saved_step = resume.step if resume.before else None
         self._announced_step: int | None = None
         self._saved_at = time.monotonic()

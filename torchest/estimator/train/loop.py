@@ -33,6 +33,7 @@ from torchest.estimator.train.training_job import TrainingJob, TrainOutcome
 from torchest.nn.dynamic.dynamic_embedding import fixed_state
 from torchest.state.call_state import Phase
 from torchest.state.finite_check import FiniteCheck
+from torchest.state.model_state import watch_frozen
 from torchest.state.optimizer_state import skipping_known_groups
 from torchest.step.nan_guard import nan_loss_error
 from torchest.step.threads import on_one_thread, suits_one_thread
@@ -157,7 +158,10 @@ class TrainLoop:
         return StepCounts(self._state.step, self._run.last_step, *self._input_wait.totals)
 
     def _begin_hooks(self, is_interrupted_call: bool) -> None:
-        with skipping_known_groups(self._state.optimizers.values()):
+        optimizers = self._state.optimizers.values()
+        if self._run.config.fast_paths:  # before a hook can take a pointer to a weight
+            watch_frozen(self._state.model, optimizers)
+        with skipping_known_groups(optimizers):
             self._hooks.begin()
         self._state.hooks.after_begin(is_interrupted_call, warns=self._replica.group.rank == 0)
 
