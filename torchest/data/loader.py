@@ -201,7 +201,9 @@ class _TensorGather(NamedTuple):
         array = np.asarray(indices, dtype=np.int64)
         if self.subset is not None:
             return self.subset[array]
-        return np.where(array < 0, array + len(self.tensors[0]), array)
+        if array.size and array.flat[array.argmin()] < 0:
+            return np.where(array < 0, array + len(self.tensors[0]), array)
+        return array.copy()
 
     def __call__(self, indices: list[Any]) -> Any:
         return nest.take_rows(self.tensors, self.resolve(indices))

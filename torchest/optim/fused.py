@@ -13,6 +13,8 @@ from torchest.optim.adagrad import Adagrad
 from torchest.optim.ftrl import Ftrl
 from torchest.optim.rowwise import RowwiseOptimizer
 
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the CPU would wrap a number each time
+
 
 def prefer_fused(optimizer: Optimizer) -> None:
     """Turns on `fused` for each Adam or AdamW group that sets neither `fused` nor `foreach`."""
@@ -60,7 +62,8 @@ def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
             return
         with torch.no_grad():
             for kernel, tensors, settings in filter(None, calls):
-                foreach("add_", tensors[-1], 1)
+                steps = tensors[-1]
+                foreach("add_", steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
                 kernel(*tensors, **settings)
 
     return step
@@ -77,18 +80,21 @@ def _align_gradients(optimizer: Optimizer) -> None:
 
 def _fused_call(group: dict[str, Any], state: Any) -> tuple[Any, ...] | None:
     """The kernel and its arguments for a group, or None for anything out of the ordinary."""
-    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-    gradients = [parameter.grad for parameter in parameters]
-    slots = [state.get(parameter) for parameter in parameters]
-    beta1, beta2 = group["betas"]
-    ordinary = group["fused"] and not group["amsgrad"] and parameters and all(slots)
-    if not ordinary or not all(isinstance(number, float) for number in (group["lr"], beta1, beta2)):
+    lr, (beta1, beta2) = group["lr"], group["betas"]
+    are_numbers = isinstance(lr, float) and isinstance(beta1, float) and isinstance(beta2, float)
+    if not (group["fused"] and are_numbers) or group["amsgrad"]:
         return None
-    dtype, device = parameters[0].dtype, parameters[0].device
-    if any(g.is_sparse or g.dtype != dtype or g.device != device for g in gradients):
-        return None
-    tensors = [[own[name] for own in slots] for name in ("exp_avg", "exp_avg_sq", "step")]
-    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    rows, kinds = [], set()
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is not None:
+            own = state.get(parameter)
+            if not own or gradient.is_sparse or gradient.dtype is not parameter.dtype:
+                return None
+            rows.append((parameter, gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]))
+            kinds.add((gradient.dtype, gradient.get_device()))
     kernel = fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")
-    arguments: Any = (parameters, gradients, tensors[0], tensors[1], [], tensors[2])
-    return (kernel, arguments, {**settings, "beta1": beta1, "beta2": beta2}) if kernel else None
+    if kernel is None or len(kinds) != 1:
+        return None
+    *tensors, steps = zip(*rows, strict=True)
+    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    return kernel, (*tensors, [], steps), {**settings, "beta1": beta1, "beta2": beta2}
