@@ -49,7 +49,8 @@ def tests_on(device):
     files = sorted(Path("tests").rglob("test_*.py"))
     found = [p for p in files if p.parent.name == "gpu" or "ON_GPU" in p.read_text()]
     chosen = ["-m", "gpu", *map(str, found)] if device == "cuda" else ["tests/gpu"]
-    return ["-m", "pytest", "-v", "--tb=short", "--timeout=90", *chosen]
+    parallel = ["--numprocesses=auto", "--maxprocesses=6"]
+    return ["-m", "pytest", "-v", "--tb=short", "--timeout=90", *parallel, *chosen]
 
 
 def machine(device):
