@@ -63,8 +63,9 @@ def join(folder: PathLike, *names: str) -> str:
 
 def split(path: PathLike) -> tuple[str, str]:
     """The folder of `path`, and its last name."""
-    folder, name = posixpath.split(os.fspath(path).rstrip("/"))
-    return folder or ".", name
+    protocol, separator, rest = os.fspath(path).rpartition("://")
+    folder, name = posixpath.split(rest.rstrip("/"))
+    return protocol + separator + folder or ".", name
 
 
 @retried
