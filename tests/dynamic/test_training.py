@@ -243,21 +243,59 @@ def test_verify_passes_it(tmp_path):
     assert report.passed, str(report)
 
 
-@pytest.mark.parametrize("mistake", [None, "No optimizer holds", "changed in place"])
-def test_a_forgotten_table_and_a_vain_initialization_draw_a_warning(tmp_path, caplog, mistake):
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_a_table_in_no_optimizer_draws_a_warning(tmp_path, caplog):
+    def optimizer(model):
+        return torch.optim.SGD(model.out.parameters())
+
+    job = toy.estimator(tmp_path, model_fn=jobs.model_fn, model=jobs.Net, optimizer=optimizer)
+    job.train(jobs.batches).train(jobs.batches)
+    (said,) = warnings_in(caplog)
+    assert "No optimizer holds table.weight" in said
+
+
+VAIN_EDITS = {
+    "nn.init": nn.init.zeros_,
+    "through data": lambda weight: weight.data.clamp_(-0.1, 0.1),
+    "new data": lambda weight: setattr(weight, "data", torch.ones(5, 3)),
+}
+
+
+@pytest.mark.parametrize("edit", VAIN_EDITS.values(), ids=VAIN_EDITS)
+@pytest.mark.parametrize("place", ["factory", "hook"])
+def test_an_edit_that_reaches_no_rows_draws_one_warning(tmp_path, caplog, edit, place):
     def model():
         net = jobs.Net().double().float()
-        if mistake == "changed in place":
-            nn.init.zeros_(net.table.weight)
+        if place == "factory":
+            edit(net.table.weight)
         return net
 
-    def optimizer(model):
-        return torch.optim.SGD(
-            (model.out if mistake == "No optimizer holds" else model).parameters()
-        )
-
+    hooks = [toy.At(step, lambda run: edit(run.model.table.weight)) for step in (2, 3)]
+    optimizer = functools.partial(jobs.optimizers, kind="SGD")
     job = toy.estimator(tmp_path, model_fn=jobs.model_fn, model=model, optimizer=optimizer)
+    job.train(jobs.batches, hooks if place == "hook" else [])
+    (said,) = warnings_in(caplog)
+    assert "table.weight has been changed in place" in said
+
+
+@pytest.mark.parametrize(
+    "strategy", [None, pytest.param(toy.mirrored(2), marks=processes)], ids=["alone", "mirrored"]
+)
+def test_a_hook_of_the_optimizer_constrains_the_rows(tmp_path, caplog, strategy):
+    def optimizer(model):
+        def clamp(*_):
+            model.table.weight.data.clamp_(-0.1, 0.1)
+
+        sgd = torch.optim.SGD(model.parameters(), 0.1)
+        sgd.register_step_post_hook(clamp)
+        return sgd
+
+    job = toy.estimator(
+        tmp_path, None, jobs.model_fn, jobs.Net, optimizer, train_distribute=strategy
+    )
     job.train(jobs.batches).train(jobs.batches)
-    said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert len(said) == bool(mistake)
-    assert all(mistake in text and "table.weight" in text for text in said)
+    assert toy.weights(job)["table.weight"].abs().max() == torch.tensor(0.1)
+    assert not warnings_in(caplog)

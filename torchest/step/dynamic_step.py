@@ -33,6 +33,7 @@ class DynamicStep:
         self.overflow: str | None = None
         self._state, self._links = state, dynamic_tables(state.model)
         self._local = {name: link.table for name, link in self._links.items() if not link.is_remote}
+        self._edit_marks: dict[str, list[int]] = {}  # of the parameters that are watched
         self._guard = MemoryGuard(self._local.values(), max_table_bytes)
         for name, link in self._links.items():
             link.table.name = f"the table {name!r}"
@@ -51,18 +52,14 @@ class DynamicStep:
         return bool(self._links)
 
     def warn_of_mistakes(self) -> None:
-        """Names what would work with a plain embedding, or go unnoticed, before the first step."""
-        for name, link in self._links.items() if self._state.step == 0 else ():
-            if link.table.weight.requires_grad and name not in self.trainers:
+        """From now on, names what would work with a plain embedding, or go unnoticed."""
+        is_new = self._state.step == 0
+        for name, link in self._links.items():
+            self._edit_marks[name] = [0] if is_new else edit_marks([link.table.weight])
+            if is_new and link.table.weight.requires_grad and name not in self.trainers:
                 logger.warning(
                     "No optimizer holds %s, so that dynamic table gains no rows, and each new id "
                     "reads as zeros. Give it to one, or freeze it with requires_grad_(False).",
-                    name,
-                )
-            if edit_marks([link.table.weight]) != [0]:
-                logger.warning(
-                    "%s has been changed in place, as by torch.nn.init, which has no effect: a "
-                    "dynamic table's parameter holds no rows. Give the table an initializer.",
                     name,
                 )
 
@@ -76,6 +73,7 @@ class DynamicStep:
             link.in_step, link.is_trained = True, name in self.trainers
         try:
             yield
+            self._warn_of_vain_edits()
             for name, link in self._links.items():
                 if link.table.weight.grad is not None:
                     raise ModelFnError(
@@ -138,7 +136,22 @@ class DynamicStep:
             table.after_update(optimizer, state.step + 1)
         for name, table in self._local.items():
             table.end_step(state.step + 1, evicts=name in self.trainers)
+        for name in self._edit_marks:
+            self._edit_marks[name] = edit_marks([self._links[name].table.weight])
         self.overflow = self.overflow or self._guard.overflow()
+
+    def _warn_of_vain_edits(self) -> None:
+        for name, marks in list(self._edit_marks.items()):
+            weight = self._links[name].table.weight
+            if len(weight) or edit_marks([weight]) != marks:
+                del self._edit_marks[name]
+                logger.warning(
+                    "%s has been changed in place or replaced, which has no effect: a dynamic "
+                    "table's parameter holds rows only between backward and the update. For its "
+                    "first values, use initializer or warm_start_from. To constrain its rows, "
+                    "change it in the optimizer's step.",
+                    name,
+                )
 
     def _find_trainers(self) -> dict[str, str]:
         """Hooks may freeze a table, or give it to an optimizer, between any two steps."""

@@ -211,7 +211,7 @@ def _perturb_zeros(model: torch.nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         is_trained = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
-        if is_trained and parameter.ndim > 1 and not whole(parameter).any():
+        if is_trained and parameter.ndim > 1 and len(parameter) and not whole(parameter).any():
             values = torch.randn(parameter.shape, generator=generator) / 10
             rows = own_rows(parameter) if is_sharded(parameter) else range(len(parameter))
             local(parameter.detach()).copy_(values[rows.start : rows.stop])

@@ -59,6 +59,12 @@ class TableCall(NamedTuple):
         return IdGradients(self.ids, self.uses, self.rows.grad.cpu()).where(self.uses > 0)
 
 
+class _TableWeight(nn.Parameter):
+    """Counts edits through `data` too, so that one which reaches no rows can be reported."""
+
+    data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore
+
+
 class DynamicEmbedding(nn.Module):
     """An embedding table that is keyed by any int64. It has no size, and no two ids share a row.
 
@@ -98,7 +104,7 @@ class DynamicEmbedding(nn.Module):
                 "given rows, use warm_start_from."
             )
         self.embedding_dim = embedding_dim
-        self.weight = nn.Parameter(torch.empty(0, embedding_dim, device="cpu"))
+        self.weight = _TableWeight(torch.empty(0, embedding_dim, device="cpu"))
         seed = int(torch.randint(2**62, (), device="cpu"))
         first_values = FirstValues(embedding_dim, initializer or nn.init.normal_, seed)
         spec = TableSpec(first_values, min_count, steps_to_live, max_rows)
