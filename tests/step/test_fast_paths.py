@@ -1,5 +1,7 @@
 """Each fast path against the plain way of doing the same."""
 
+import types
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -190,3 +192,16 @@ def test_a_nan_that_no_optimizer_can_skip_is_never_saved(tmp_path, monkeypatch, 
     with pytest.raises(te.NanLossDuringTrainingError, match="nan in step 5, so nothing from that"):
         on_pretend_gpu(tmp_path, monkeypatch, model_fn, **settings).train(toy.endless, steps=20)
     assert toy.saved_steps(tmp_path) == [0, 3]
+
+
+def test_a_replaced_step_is_called_beneath_a_scheduler(tmp_path):
+    def optimizer(model):
+        sgd = toy.sgd(model)
+        sgd.step = types.MethodType(lambda self: None, sgd)
+        return sgd
+
+    def scheduler(optimizer):
+        return torch.optim.lr_scheduler.StepLR(optimizer, 2)
+
+    job = toy.estimator(tmp_path, optimizer=optimizer, lr_scheduler=scheduler).train(toy.batches)
+    toy.assert_same_bits(toy.weights(job), job.load_model(tmp_path / "model.ckpt-0").state_dict())

@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim import optimizer as torch_optimizer
 
 # The manual of torch documents this class, though under a private module.
@@ -68,12 +68,25 @@ def bare_step(optimizer: Optimizer) -> tuple[Callable[[], Any], Callable[[], boo
     hooks = [probe(optimizer, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     hooks += [probe(torch_optimizer, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
     wrapped: Any = type(optimizer).step
-    patched = vars(optimizer).get("step")  # a scheduler's patch only checks the order of calls
-    is_known = probe(wrapped, "hooked") and (not patched or probe(patched, "_wrapped_by_lr_sched"))
-    if None in hooks or not is_known:
+    if None in hooks or not probe(wrapped, "hooked") or _is_step_replaced(optimizer):
         return None
     step = functools.partial(wrapped.__wrapped__, optimizer)
     return step, lambda: not any(hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether `optimizer` has hooks around `step`, or has been given another `step`."""
+    before, after = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    return bool(probe(optimizer, before) or probe(optimizer, after) or _is_step_replaced(optimizer))
+
+
+def _is_step_replaced(optimizer: Optimizer) -> bool:
+    """A scheduler's wrapper, which only checks the order of calls, does not count."""
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    # functools.wraps copies attributes, so only its code tells who has made a wrapper.
+    source = getattr(getattr(step, "__code__", None), "co_filename", None)
+    return source != lr_scheduler.__file__ or step.__wrapped__ is not type(optimizer).step
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:

@@ -235,6 +235,33 @@ def test_what_cannot_be_sharded_is_refused(tmp_path, message):
         job(tmp_path, sharded(2), **MISTAKES[message]).train(batches)
 
 
+class Editing(te.Hook):
+    def __init__(self, edit):
+        self._edit = edit
+
+    def before_update(self, run):
+        self._edit(run.model.first)
+
+
+LOST_EDITS = {
+    "assigns to first.bias.data": lambda layer: setattr(layer.bias, "data", layer.bias.data / 2),
+    "assigns to first.bias.grad.data": lambda layer: setattr(
+        layer.bias.grad, "data", layer.bias.grad / 2
+    ),
+    "replaced or removed first.bias": lambda layer: setattr(
+        layer, "bias", nn.Parameter(torch.ones(7))
+    ),
+}
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("message", LOST_EDITS)
+def test_an_edit_that_torch_would_lose_is_refused(tmp_path, message):
+    with pytest.raises(te.ModelFnError, match=message):
+        job(tmp_path, sharded(2)).train(batches, [Editing(LOST_EDITS[message])])
+    assert toy.saved_steps(tmp_path) in ([], [0])
+
+
 @pytest.mark.processes
 def test_without_units_all_weights_can_be_used_anywhere_and_compiled(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))

@@ -1,7 +1,7 @@
 """`ShardedEngine`: synchronous steps, and checkpoints of which each replica writes its own rows."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,16 +11,19 @@ from torchest.checkpoint.shared_tensors import SharedTensors
 from torchest.checkpoint.snapshot import Snapshot
 from torchest.checkpoint.writing import Shard, write_section
 from torchest.core import files
-from torchest.core.errors import ConfigError
+from torchest.core.errors import ConfigError, ModelFnError
 from torchest.core.shards import is_sharded, local, own_rows
-from torchest.distribute.engine import EngineSetup
+from torchest.distribute.engine import ControlFlags, EngineSetup
 from torchest.distribute.fully_sharded.sharded_module import ShardedModule
 from torchest.distribute.fully_sharded.sharded_reducer import ShardedReducer
 from torchest.distribute.replica import Replica
 from torchest.distribute.synchronous_engine import SynchronousEngine
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.model_state import watch_frozen
+from torchest.step.local_batch import LocalBatch
 from torchest.step.train_step import StepResult
+
+_WATCHED_STEPS = 3
 
 
 class ShardedEngine(SynchronousEngine):
@@ -33,6 +36,18 @@ class ShardedEngine(SynchronousEngine):
         self._model_dir, self._shared = setup.model_dir, SharedTensors(setup.model_dir)
         self._is_to_watch = setup.options.fast_paths
         self._finite = FiniteCheck.of(module.model)
+        self._weights = {k: v for k, v in module.model.named_parameters() if is_sharded(v)}
+        self._weight_data, self._gradient_data = _DataWatch(self._weights), _DataWatch({})
+        self._first_step = setup.state.step
+
+    def compute(self, batch: LocalBatch | None, control: ControlFlags) -> StepResult | None:
+        self._gradient_data = _DataWatch({})  # it would keep the last gradients alive
+        self._check_unreplaced()
+        result = super().compute(batch, control)
+        if self._state.step < self._first_step + _WATCHED_STEPS:
+            found = {f"{k}.grad": v.grad for k, v in self._weights.items() if v.grad is not None}
+            self._gradient_data = _DataWatch(found)
+        return result
 
     def apply(self, result: StepResult) -> None:
         from torch.distributed.tensor.experimental import implicit_replication
@@ -47,9 +62,11 @@ class ShardedEngine(SynchronousEngine):
             if "sharding" not in str(error).lower():
                 raise
             raise _unsuitable(self._state.optimizers.values()) from error
+        self._gradient_data.check()
 
     def check(self) -> None:
         super().check()
+        self._weight_data.check()
         for optimizer in self._state.optimizers.values():
             for weight, slots in optimizer.state.items():
                 if is_sharded(weight) and not all(_fits(weight, slot) for slot in slots.values()):
@@ -66,6 +83,16 @@ class ShardedEngine(SynchronousEngine):
             snapshot.written.add(index)
         return snapshot
 
+    def _check_unreplaced(self) -> None:
+        """FSDP's next forward would put the old parameter back."""
+        now = dict(self._state.model.named_parameters())
+        for name, weight in self._weights.items():
+            if now.get(name) is not weight:
+                raise ModelFnError(
+                    f"A hook has replaced or removed {name}, which is sharded. Change its values "
+                    "in place, as with copy_, or make the change in the model factory."
+                )
+
     def _write(self, snapshot: Snapshot, own: dict[str, dict[str, torch.Tensor]]) -> Index:
         slots = {key: local(slot) for key, slot in own[OPTIMIZER].items()}
         trained = {key: weight for key, weight in own[MODEL].items() if key not in snapshot.frozen}
@@ -81,6 +108,24 @@ class ShardedEngine(SynchronousEngine):
             index.add(write_section(path, section, rows))
         files.sync_folder(path)
         return index
+
+
+class _DataWatch:
+    """Refuses `tensor.data = ...`, which torch accepts for a sharded tensor and then ignores."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._seen = {
+            name: (tensor, tensor.untyped_storage(), local(tensor).untyped_storage())
+            for name, tensor in tensors.items()
+        }
+
+    def check(self) -> None:
+        for name, (tensor, outer, rows) in self._seen.items():
+            if tensor.untyped_storage() is not outer and local(tensor).untyped_storage() is rows:
+                raise ModelFnError(
+                    f"A hook or an optimizer assigns to {name}.data, which does not change a "
+                    f"sharded tensor. Change it in place, as with {name}.data.copy_(...)."
+                )
 
 
 def _unsuitable(optimizers: Iterable[torch.optim.Optimizer]) -> ConfigError:

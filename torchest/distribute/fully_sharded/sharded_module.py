@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchest.cluster.collectives.group import ProcessGroup
 from torchest.core import nest, progress
-from torchest.core.checksums import tensor_checksums
+from torchest.core.edit_watch import EditWatch
 from torchest.core.errors import ConfigError, ModelFnError
 from torchest.core.estimator_spec import EstimatorSpec, ModeKeys
 from torchest.core.model_fn import FETCHED, ModelFnModule, refuse_gradient_hooks
 from torchest.core.shards import is_sharded
-from torchest.core.torch_internals import edit_marks, release_mesh, uncompiled
+from torchest.core.torch_internals import release_mesh, uncompiled
 from torchest.distribute.fully_sharded.memory_collectives import use_shared_memory
 from torchest.distribute.fully_sharded.unit_gates import UnitGates
 from torchest.distribute.fully_sharded.units import replicated
@@ -25,7 +25,6 @@ from torchest.distribute.replica import Replica
 from torchest.nn.meta_init import Blueprint
 from torchest.step.gradients import zeros_in_place_of
 
-_FIRST_CHECKED, _CHECKED_EVERY = 2, 500
 _DISGUISE = "_torchest_disguise"
 _USED_OUTSIDE = (
     "model_fn uses a unit's weights outside that unit's forward, where each replica has only some "
@@ -118,34 +117,25 @@ class _Disguise:
         return self._hidden.pop() if self._hidden else None
 
 
-class _EditCheck:
+class _EditCheck(EditWatch):
     """Refuses a forward pass that changes or keeps gathered weights, which are a passing copy."""
 
     def __init__(self, unit: str) -> None:
-        self._unit, self._calls = unit, 0
-
-    def begin(self, gathered: list[torch.Tensor]) -> None:
-        self._gathered, self._calls = gathered, self._calls + 1
-        self._before = self._marks()
+        super().__init__(first=2)
+        self._unit = unit
 
     def end(self, outputs: list[torch.Tensor]) -> None:
-        memory = {weight.untyped_storage().data_ptr() for weight in self._gathered} - {0}
+        memory = {weight.untyped_storage().data_ptr() for weight in self.tensors} - {0}
         if any(not x.is_sparse and x.untyped_storage().data_ptr() in memory for x in outputs):
             raise ModelFnError(
                 f"The unit {self._unit} returns a view of its weights, which are freed when it has "
                 "run. Return a clone, or leave that module out of shard_modules."
             )
-        if self._marks() != self._before:
+        if self.has_changed():
             raise ModelFnError(
                 f"{self._unit} changes weights in its forward pass, as an Embedding with max_norm "
                 "does, and sharded replicas would lose that. Make the change in a hook."
             )
-
-    def _marks(self) -> Any:
-        # Only a checksum notices a change through `.data`, but it reads every value.
-        is_thorough = self._calls <= _FIRST_CHECKED or self._calls % _CHECKED_EVERY == 0
-        named = {str(number): tensor for number, tensor in enumerate(self._gathered)}
-        return edit_marks(self._gathered), is_thorough and tensor_checksums(named)
 
 
 class ShardedModule(ModelFnModule):

@@ -9,13 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
-from torchest.core.optimizer_copy import build_optimizer
 from torchest.core.torch_internals import gradient_hooks
 from torchest.data.source import Partition
+from torchest.distribute.parameter_server.optimizer_config import OptimizerConfig, configure
 from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import sparse_tables
 from torchest.state.model_state import frozen_keys
-from torchest.state.optimizer_state import hyperparameters
 
 
 @dataclass(frozen=True)
@@ -42,26 +41,6 @@ class ParameterInfo:
     def name(self) -> str:
         """The name under which optimizers know it."""
         return self.keys[0]
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    """An optimizer's class and settings, and the parameter names in each of its groups."""
-
-    kind: type[Optimizer]
-    defaults: dict[str, Any]
-    groups: list[dict[str, Any]]
-    members: list[list[str]]
-
-    def build(self, parameters: Mapping[str, torch.Tensor]) -> Optimizer | None:
-        """The same optimizer, for those of its parameters that are in `parameters`."""
-        groups = [
-            {**group, "params": [parameters[name] for name in names if name in parameters]}
-            for group, names in zip(self.groups, self.members, strict=True)
-        ]
-        if not any(group["params"] for group in groups):
-            return None
-        return build_optimizer(self.kind, self.defaults, groups)
 
 
 @dataclass(frozen=True)
@@ -125,19 +104,9 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
         for p in model.parameters()
         if id(p) in shapes
     ]
-    configs = {
-        name: OptimizerConfig(
-            type(optimizer),
-            dict(optimizer.defaults),
-            hyperparameters(optimizer),
-            [[keys[id(p)][0] for p in group["params"]] for group in optimizer.param_groups],
-        )
-        for name, optimizer in optimizers.items()
-    }
-    placement = Placement(servers, parameters, configs)
-    for name in configs:
-        _dry_run_optimizer(name, placement)
-    return placement
+    names, held_by = {k: own[0] for k, own in keys.items()}, {p.name: p.server for p in parameters}
+    configs = {name: configure(name, own, names, held_by) for name, own in optimizers.items()}
+    return Placement(servers, parameters, configs)
 
 
 def _table_shapes(model: nn.Module, keys: dict[int, list[str]]) -> Iterator[tuple[int, Any]]:
@@ -156,25 +125,3 @@ def _table_shapes(model: nn.Module, keys: dict[int, list[str]]) -> Iterator[tupl
                 "servers. Make it dense, with sparse=False."
             )
         yield id(table.weight), (getattr(table, "num_embeddings", 0), table.embedding_dim)
-
-
-def _dry_run_optimizer(name: str, placement: Placement) -> None:
-    """Builds an optimizer as a server would, on tiny parameters, and takes one step with it."""
-    config = placement.optimizers[name]
-    tiny = {p.name: torch.ones([2] * len(p.shape), dtype=p.dtype) for p in placement.parameters}
-    try:
-        optimizer: Any = config.build({key: value.requires_grad_() for key, value in tiny.items()})
-        for placed in placement.parameters:
-            gradient = torch.ones_like(tiny[placed.name])
-            tiny[placed.name].grad = gradient.to_sparse(1) if placed.server is None else gradient
-        optimizer.step()
-        for table in placement.tables:
-            for slot, value in optimizer.state.get(tiny[table.name], {}).items():
-                if getattr(value, "shape", ()) not in ((), (2, 2)):
-                    raise ValueError(f"its {slot!r} does not have one value per table entry")
-    except Exception as error:
-        raise ConfigError(
-            f"Parameter servers cannot run the optimizer {name!r} ({config.kind.__name__}): "
-            f"{error}. They build it from its defaults and call step() without a closure. For "
-            "sparse tables use SGD, Adagrad, SparseAdam or Ftrl."
-        ) from error

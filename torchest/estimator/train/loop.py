@@ -35,6 +35,7 @@ from torchest.state.call_state import Phase
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.model_state import watch_frozen
 from torchest.state.optimizer_state import skipping_known_groups
+from torchest.state.unsaved_changes import UnsavedChanges
 from torchest.step.nan_guard import nan_loss_error
 from torchest.step.threads import on_one_thread, suits_one_thread
 from torchest.summary.recording import recording
@@ -86,6 +87,7 @@ class TrainLoop:
         self._reporter = Reporter(config, job.model_dir, state.step, resumes, self._input_wait)
         self._checkpoints = CheckpointManager(job, run, resume, self._snapshot)
         self._preemption = Preemption()
+        self._unsaved = UnsavedChanges(state.model, state.optimizers)
         self._stack = stack = contextlib.ExitStack()
         stack.callback(lambda: setup.inputs.source.close())
         self._engines = stack.enter_context(contextlib.ExitStack())
@@ -178,6 +180,8 @@ class TrainLoop:
 
     def _inspect(self) -> None:
         self._engine.check()
+        if self._run.is_chief:
+            self._unsaved.warn()
 
     def _others_go_on(self) -> bool:
         """Whether a signal ends only the workers that it was sent to."""

@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchest.core.errors import ConfigError
-from torchest.core.optimizer_copy import build_optimizer
+from torchest.core.optimizer_copy import arguments_of, build_optimizer
 
 
 class Slot(NamedTuple):
@@ -83,7 +83,7 @@ def _steps(
     weight = (torch.arange(like.numel()).view(like.shape) + 1).to(like.dtype).requires_grad_()
     settings = {key: value for key, value in group.items() if key != "param_names"}
     settings |= {"params": [weight], "lr": 0.5}  # a schedule may hold the real rate at 0
-    copy, states = build_optimizer(type(optimizer), optimizer.defaults, [settings]), []
+    copy, states = build_optimizer(type(optimizer), arguments_of(optimizer), [settings]), []
     for gradient in gradients:
         weight.grad = gradient.clone()
         copy.step()

@@ -5,7 +5,6 @@ from typing import Literal, TypeVar
 
 import torch
 
-from torchest.checkpoint.layout import Index
 from torchest.cluster.transport.rpc import RpcCall
 from torchest.core.errors import PeerLostError
 from torchest.distribute.parameter_server.placement import Placement
@@ -15,10 +14,10 @@ from torchest.distribute.parameter_server.server.parameter_shard import (
     ParameterShard,
     Push,
     RowRequest,
+    SavedShard,
     ShardValues,
 )
 from torchest.distribute.parameter_server.service_host import ServiceHost
-from torchest.state.optimizer_state import Slots
 
 R = TypeVar("R")
 VariableOperation = Literal["create", "assign", "add", "read"]
@@ -61,7 +60,7 @@ class ParameterService:
         """See `ParameterShard.fence`."""
         return self._shard(key).fence(serial, attempt)
 
-    def save(self, key: str, path: str) -> tuple[Index, dict[str, Slots]]:
+    def save(self, key: str, path: str) -> SavedShard:
         """See `ParameterShard.save`."""
         return self._shard(key).save(path)
 

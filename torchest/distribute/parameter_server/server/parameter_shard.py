@@ -90,6 +90,20 @@ class ShardValues(NamedTuple):
     overflow: str | None = None
 
 
+class SavedShard(NamedTuple):
+    """What a server has written of a checkpoint, and what the chief is to write for it.
+
+    Attributes:
+        written: The tensors that are in the checkpoint.
+        slots: The rest of each optimizer's state.
+        groups: The values of `OptimizerConfig.state_keys`, by optimizer and group.
+    """
+
+    written: Index
+    slots: dict[str, Slots]
+    groups: dict[tuple[str, int], dict[str, Any]]
+
+
 class RowRequest(NamedTuple):
     """Rows of a table, by their numbers on this server. A dynamic table takes ids instead."""
 
@@ -167,8 +181,8 @@ class ParameterShard:
                 return set()
             return {self._server, *self._applied.get(serial, ())}
 
-    def save(self, path: str) -> tuple[Index, dict[str, Slots]]:
-        """Streams this server's slices into a checkpoint, and returns the slots that are left.
+    def save(self, path: str) -> SavedShard:
+        """Streams this server's slices into a checkpoint, and returns what is left to save.
 
         No ticket is out meanwhile, and a late push is fenced, so nothing is locked or copied.
         """
@@ -205,7 +219,16 @@ class ParameterShard:
         index.add(write_section(path, OPTIMIZER, tensors))
         if self._dynamic.saved:
             index.add(self._dynamic.saved.write(files.split(path)[0], step_of(path) or 0))
-        return index, others
+        return SavedShard(index, others, self._group_states())
+
+    def _group_states(self) -> dict[tuple[str, int], dict[str, Any]]:
+        return {
+            (name, number): {k: group[k] for k in config.state_keys if k in group}
+            for name, config in self._placement.optimizers.items()
+            if config.state_keys and name in self._optimizers
+            for number, group in enumerate(self._optimizers[name].param_groups)
+            if group["params"]
+        }
 
     def _values(self, lookups: Lookups, refused: bool = False) -> ShardValues:
         dense, rows = [flat.clone() for flat in self._dense], [self._read(*own) for own in lookups]
@@ -231,8 +254,9 @@ class ParameterShard:
                 )
         stepping = {name: self._optimizers[name] for name in push.settings if name in self._steps}
         for name, optimizer in stepping.items():
+            state_keys = self._placement.optimizers[name].state_keys
             for group, settings in zip(optimizer.param_groups, push.settings[name], strict=True):
-                group.update(settings)
+                group.update(settings, **{key: group[key] for key in state_keys if key in group})
         with self._dynamic.updating(push.dynamic, stepping) if push.dynamic else nullcontext():
             for name in stepping:
                 self._steps[name]()

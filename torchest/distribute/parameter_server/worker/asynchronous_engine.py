@@ -1,7 +1,7 @@
 """The engine for workers that each take their own steps, against parameter servers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchest.checkpoint.layout import MODEL, Index, checkpoint_path
@@ -138,7 +138,7 @@ class AsynchronousEngine(Engine):
         if reply.decision is None or not (self.saves_here or reply.decision.stop_reason):
             return StepDecision()
         self._catch_up(reply.step)
-        self._client.pull()
+        self._pull()
         control.overflow = self._client.overflow
         self._saving, self._leaving = self.saves_here, None
         return StepDecision(self.saves_here, reply.decision.stop_reason)
@@ -148,10 +148,12 @@ class AsynchronousEngine(Engine):
         if tensors:
             path, self._slots = checkpoint_path(self._setup.model_dir, state.step), {}
             save = call_of(ParameterService.save, self._key, path)
-            for index, slots in call_slowly(servers, [save] * len(servers)):
+            for index, slots, groups in call_slowly(servers, [save] * len(servers)):
                 written.add(index)
                 for name, own in slots.items():
                     self._slots.setdefault(name, {}).update(own)
+                for (name, number), values in groups.items():
+                    state.optimizers[name].param_groups[number].update(values)
         for variable in self._variables.values():
             variable.read_value()
         state.input = self._member.ask(Dispatcher.position)
@@ -262,7 +264,11 @@ class AsynchronousEngine(Engine):
         control.checkpoint = self._saving = False
         self._take(self._worker.servers[0].send(self._member.claim_call(claim, waits=True))())
         if self._tickets:
-            self._client.pull(self._reader.batches[:1])
+            self._pull(self._reader.batches[:1])
+
+    def _pull(self, coming: Sequence[LocalBatch] = ()) -> None:
+        self._client.check_unedited()
+        self._client.pull(coming)
 
     def _take(self, reply: ClaimReply) -> None:
         self._reply = reply

@@ -1,5 +1,6 @@
 """A model whose parameters live on servers, as one worker sees it."""
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,8 +11,11 @@ from torch.optim import Optimizer
 
 from torchest.cluster.transport.rpc import Peer, RpcCall, call_of
 from torchest.core import nest, torch_internals
+from torchest.core.edit_watch import EditWatch
 from torchest.core.errors import ModelFnError
+from torchest.core.logs import warn_once
 from torchest.distribute.parameter_server.flat_layout import FlatLayout
+from torchest.distribute.parameter_server.optimizer_config import refuse_step_hooks
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.dispatcher import Ticket
 from torchest.distribute.parameter_server.server.dynamic_shard import DynamicPush
@@ -59,6 +63,27 @@ class _Expected(NamedTuple):
     lookups: list[dict[Origin, Lookup]]
 
 
+class _RemoteState(collections.defaultdict[Any, Any]):
+    """The `state` of a worker's optimizer. It is empty, and warns a hook that expects otherwise."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("clear", "get", "pop", "values"):  # `state_dict` itself calls `items`
+            _warn_of_remote_state()
+        return super().__getattribute__(name)
+
+    def __missing__(self, key: Any) -> Any:
+        _warn_of_remote_state()
+        return {}
+
+
+def _warn_of_remote_state() -> None:
+    warn_once(
+        __name__,
+        "A hook uses an optimizer's state, but that is on the parameter servers. A worker finds it "
+        "empty, and a change has no effect. Use MirroredStrategy for this.",
+    )
+
+
 class ParameterClient:
     """Keeps a local `model` up to date with the shards named `key` on `servers`.
 
@@ -89,7 +114,8 @@ class ParameterClient:
         self._step_versions = self._versions  # of those that the step has begun with
         self._expected: list[_Expected] = []
         self._fast_paths, self._sparing = fast_paths, Sparing(placement, fast_paths)
-        self._edit_marks = torch_internals.edit_marks(self._all_dense)
+        self._edits = EditWatch(first=10)
+        self._edits.begin(self._all_dense)
         self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
         self.staleness, self.refused = 0, False
         self.tables = [
@@ -111,7 +137,7 @@ class ParameterClient:
         ]
         self.overflow: str | None = None
         for optimizer in optimizers.values():
-            optimizer.state.clear()
+            optimizer.state = _RemoteState(dict)
 
     def pull(self, coming: Sequence[LocalBatch] = ()) -> None:
         """Fetches the dense values, and the rows that the `coming` batches will look up."""
@@ -148,7 +174,7 @@ class ParameterClient:
 
     def check_unedited(self) -> None:
         """Raises if a parameter has been changed since it was fetched."""
-        if torch_internals.edit_marks(self._all_dense) != self._edit_marks:
+        if self._edits.has_changed():
             raise ModelFnError(
                 "A hook or model_fn has changed a parameter in place, but parameters live on the "
                 "servers, where only the optimizer changes them. Use MirroredStrategy for this."
@@ -175,6 +201,7 @@ class ParameterClient:
                 "A hook has added a parameter group, but parameter servers build their optimizers "
                 "once. Put the group into the optimizer factory, with its parameters frozen."
             )
+        refuse_step_hooks(self._optimizers)
         split = {t.name: t.by_server(*rows[t.name]) for t in self.tables if t.name in rows}
         by_id = self._split(dynamic)
         ahead, wanted = self._expect(coming)
@@ -254,4 +281,4 @@ class ParameterClient:
         for lookup, *parts in zip(ahead, *(own.rows for own in values.values()), strict=True):
             lookup.rows = parts[0] if len(parts) == 1 else torch.cat(parts)
         self._versions = {number: fresh.version for number, fresh in values.items()}
-        self._edit_marks = torch_internals.edit_marks(self._all_dense)
+        self._edits.begin(self._all_dense)

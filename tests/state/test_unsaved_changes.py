@@ -1,0 +1,38 @@
+"""Changes in training that a checkpoint cannot bring back draw a warning, and others do not."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.distribute.parameter_server.test_optimizer_config import Counting, Forgetful
+from tests.support import toy
+from torchest.core.logs import warn_once
+
+
+class Remembering(Forgetful):
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+
+def new_head(run):
+    run.model[3] = nn.Linear(16, 3)
+
+
+def reset_head(run):
+    run.model[3].reset_parameters()
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit", "message"),
+    [
+        (torch.optim.Adam, new_head, "added or replaced the parameter '3.weight'"),
+        (Forgetful, reset_head, "changes its attribute 'count'"),
+        (Remembering, reset_head, None),
+        (Counting, reset_head, None),
+    ],
+)
+def test_it_warns_once(tmp_path, caplog, kind, edit, message):
+    warn_once.cache_clear()
+    job = toy.estimator(tmp_path, optimizer=lambda model: kind(model.parameters()))
+    job.train(toy.batches, [toy.At(4, edit)], epochs=2)
+    assert [message in said for said in caplog.messages] == [True] * bool(message)

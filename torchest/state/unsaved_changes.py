@@ -1,0 +1,52 @@
+"""Warnings about changes in training that a checkpoint cannot bring back."""
+
+from collections.abc import Mapping
+
+from torch import nn
+from torch.optim import Optimizer
+
+from torchest.core.errors import listing
+from torchest.core.logs import warn_once
+
+
+class CounterWatch:
+    """Notices a number that an optimizer changes, and keeps as an attribute."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._first = {k: v for k, v in vars(optimizer).items() if type(v) in (int, float)}
+
+    def warn(self, name: str) -> None:
+        """Warns if one has changed since this watch was made."""
+        optimizer = self._optimizer
+        if changed := [repr(k) for k, v in self._first.items() if vars(optimizer).get(k) != v]:
+            warn_once(
+                __name__,
+                f"The optimizer {name!r} ({type(optimizer).__name__}) changes its attribute "
+                f"{listing(changed, 3)}, which checkpoints do not hold, so a resumed job starts "
+                "from the first value again. Keep it in param_groups or in state.",
+            )
+
+
+class UnsavedChanges:
+    """Compares the model and its optimizers with what they were when this was made."""
+
+    def __init__(self, model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
+        self._model, self._parameters = model, set(model.parameters())
+        self._counters = {
+            name: CounterWatch(optimizer)
+            for name, optimizer in optimizers.items()
+            if type(optimizer).state_dict is Optimizer.state_dict  # another may save attributes
+        }
+
+    def warn(self) -> None:
+        """Warns once of each kind of change."""
+        if new := [repr(k) for k, p in self._model.named_parameters() if p not in self._parameters]:
+            warn_once(
+                __name__,
+                f"A hook or model_fn has added or replaced the parameter {listing(new, 3)}. No "
+                "optimizer trains it, and a resume or another strategy gives other results. Build "
+                "it in the model factory, and change its values in place, as with copy_.",
+            )
+        for name, counters in self._counters.items():
+            counters.warn(name)
