@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.distribute.parameter_server.test_optimizer_config import Counting, Forgetful
 from tests.support import toy
@@ -25,7 +26,9 @@ def reset_head(run):
 @pytest.mark.parametrize(
     ("kind", "edit", "message"),
     [
-        (torch.optim.Adam, new_head, "added or replaced the parameter '3.weight'"),
+        (torch.optim.Adam, new_head, "replaced '3.weight'"),
+        (torch.optim.Adam, lambda run: prune.identity(run.model[3], "bias"), "'3.bias_orig'"),
+        (torch.optim.Adam, lambda run: run.model.register_buffer("mean", toy.X), "'mean'"),
         (Forgetful, reset_head, "changes its attribute 'count'"),
         (Remembering, reset_head, None),
         (Counting, reset_head, None),

@@ -76,6 +76,15 @@ class InitialRows:
         return values
 
 
+class RowlessWeight(nn.Parameter):
+    """The parameter of a table whose rows are elsewhere, so that an edit of it is in vain.
+
+    Such an edit shows only in torch's count of edits, which here includes those through `data`.
+    """
+
+    data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore
+
+
 class Table(nn.Module):
     """What `Embedding` and `EmbeddingBag` share: the rows, and where they are."""
 
@@ -106,7 +115,7 @@ class Table(nn.Module):
             self.padding_idx,
         )
         held = 0 if sparse and is_allocation_deferred() else num_embeddings
-        self.weight = nn.Parameter(self.initial_rows.make(0, held))
+        self.weight = (nn.Parameter if held else RowlessWeight)(self.initial_rows.make(0, held))
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, sparse={self.sparse}"

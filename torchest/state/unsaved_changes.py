@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from torchest.core.errors import listing
 from torchest.core.logs import warn_once
+from torchest.nn.dynamic.dynamic_embedding import fixed_state
 
 
 class CounterWatch:
@@ -32,7 +33,7 @@ class UnsavedChanges:
     """Compares the model and its optimizers with what they were when this was made."""
 
     def __init__(self, model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
-        self._model, self._parameters = model, set(model.parameters())
+        self._model, self._parts = model, _parts_of(model)
         self._counters = {
             name: CounterWatch(optimizer)
             for name, optimizer in optimizers.items()
@@ -41,12 +42,20 @@ class UnsavedChanges:
 
     def warn(self) -> None:
         """Warns once of each kind of change."""
-        if new := [repr(k) for k, p in self._model.named_parameters() if p not in self._parameters]:
+        then, now = self._parts, _parts_of(self._model)
+        if changed := [repr(key) for key in now | then if now.get(key) is not then.get(key)]:
             warn_once(
                 __name__,
-                f"A hook or model_fn has added or replaced the parameter {listing(new, 3)}. No "
-                "optimizer trains it, and a resume or another strategy gives other results. Build "
-                "it in the model factory, and change its values in place, as with copy_.",
+                f"A hook or model_fn has added, removed or replaced {listing(changed, 3)} in the "
+                "model. A new parameter is not trained, and a resume, load_model and an export "
+                "start from the model that the factory builds. Make the change in the factory, "
+                "or change values in place, as with copy_.",
             )
         for name, counters in self._counters.items():
             counters.warn(name)
+
+
+def _parts_of(model: nn.Module) -> dict[str, object]:
+    """The parameters, and the names of the other saved values. A buffer may be replaced."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return {**dict.fromkeys(fixed_state(model), True), **parameters}

@@ -180,8 +180,7 @@ class TrainLoop:
 
     def _inspect(self) -> None:
         self._engine.check()
-        if self._run.is_chief:
-            self._unsaved.warn()
+        self._unsaved.warn()
 
     def _others_go_on(self) -> bool:
         """Whether a signal ends only the workers that it was sent to."""

@@ -18,7 +18,7 @@ from torchest.core.torch_internals import uncompiled
 from torchest.nn.dynamic import own_loop, table_state
 from torchest.nn.dynamic.dynamic_table import DynamicTable, IdGradients, TableSpec, distinct_ids
 from torchest.nn.dynamic.first_values import FirstValues
-from torchest.nn.embedding import is_allocation_deferred
+from torchest.nn.embedding import RowlessWeight, is_allocation_deferred
 
 _ID_TYPES = (
     torch.int64,
@@ -57,12 +57,6 @@ class TableCall(NamedTuple):
         if self.rows.grad is None:
             return None
         return IdGradients(self.ids, self.uses, self.rows.grad.cpu()).where(self.uses > 0)
-
-
-class _TableWeight(nn.Parameter):
-    """Counts edits through `data` too, so that one which reaches no rows can be reported."""
-
-    data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore
 
 
 class DynamicEmbedding(nn.Module):
@@ -104,7 +98,7 @@ class DynamicEmbedding(nn.Module):
                 "given rows, use warm_start_from."
             )
         self.embedding_dim = embedding_dim
-        self.weight = _TableWeight(torch.empty(0, embedding_dim, device="cpu"))
+        self.weight = RowlessWeight(torch.empty(0, embedding_dim, device="cpu"))
         seed = int(torch.randint(2**62, (), device="cpu"))
         first_values = FirstValues(embedding_dim, initializer or nn.init.normal_, seed)
         spec = TableSpec(first_values, min_count, steps_to_live, max_rows)

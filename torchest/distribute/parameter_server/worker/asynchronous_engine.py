@@ -30,6 +30,7 @@ from torchest.distribute.parameter_server.worker.parameter_client import Paramet
 from torchest.distribute.parameter_server.worker.row_reducer import RowReducer
 from torchest.distribute.parameter_server.worker.run_ahead import RunAhead
 from torchest.distribute.parameter_server.worker.server_variable import ServerVariable
+from torchest.distribute.parameter_server.worker.shown_gradients import ShownGradients
 from torchest.nn.replica_variable import variables_of
 from torchest.state.input_state import ShardCursor
 from torchest.step.local_batch import LocalBatch
@@ -76,6 +77,8 @@ class AsynchronousEngine(Engine):
         self._reducer = RowReducer(self._client, placement)
         batcher = LockstepBatcher(worker, model, setup.options.micro_batch_size)
         self._train_step = TrainStep(state, setup.module, setup.options, batcher, self._reducer)
+        # A hook's `before_update` is what rules out an early update.
+        self._shown = None if setup.options.may_update_early else ShownGradients(model, placement)
         self._member = Membership(worker, self._key)
         self._reader = LeasedReader(setup.inputs, self._member.lease)
         self._reply = ClaimReply()
@@ -113,9 +116,14 @@ class AsynchronousEngine(Engine):
         self._client.begin_step(batch)
         totals = self._train_step.backward(batch)
         self._train_step.reduce(totals, StepFlags())
-        return self._train_step.normalize(totals)
+        result = self._train_step.normalize(totals)
+        if self._shown:
+            self._shown.show(self._reducer.rows, self._train_step.dynamic.gradients)
+        return result
 
     def apply(self, result: StepResult) -> None:
+        if self._shown:
+            self._shown.take_back(self._reducer.rows, self._train_step.dynamic.gradients)
         self._train_step.clip(result)
         self._client.check_unedited()
         if self._land():  # or else this step's ticket has been taken away

@@ -38,6 +38,10 @@ from torchest.step.local_batch import LocalBatch
 
 R = TypeVar("R")
 RowGradients = dict[str, tuple[np.ndarray, torch.Tensor]]
+_VAIN_EDIT = (
+    "%s has been changed in place, as by torch.nn.init, which has no effect: under parameter "
+    "servers that parameter holds no rows. Give the table an initializer."
+)
 
 
 def initial_values(model: nn.Module, placement: Placement, server: int) -> InitialValues:
@@ -49,6 +53,8 @@ def initial_values(model: nn.Module, placement: Placement, server: int) -> Initi
         module = model.get_submodule(placed.name.rpartition(".")[0])
         if isinstance(module, Table) and not len(module.weight):
             values[placed.name] = module.initial_rows
+            if torch_internals.edit_marks([module.weight]) != [0]:
+                warn_once(__name__, _VAIN_EDIT % placed.name)
         else:
             rows = slice(*placement.rows_on(placed, server))
             values[placed.name] = model.get_parameter(placed.name).detach()[rows]
@@ -114,8 +120,6 @@ class ParameterClient:
         self._step_versions = self._versions  # of those that the step has begun with
         self._expected: list[_Expected] = []
         self._fast_paths, self._sparing = fast_paths, Sparing(placement, fast_paths)
-        self._edits = EditWatch(first=10)
-        self._edits.begin(self._all_dense)
         self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
         self.staleness, self.refused = 0, False
         self.tables = [
@@ -135,6 +139,8 @@ class ParameterClient:
             *self.tables,
             *self._dynamic.values(),
         ]
+        self._edits = EditWatch(first=10)
+        self._edits.begin(self._all_dense + [model.get_parameter(t.name) for t in self.tables])
         self.overflow: str | None = None
         for optimizer in optimizers.values():
             optimizer.state = _RemoteState(dict)
@@ -281,4 +287,4 @@ class ParameterClient:
         for lookup, *parts in zip(ahead, *(own.rows for own in values.values()), strict=True):
             lookup.rows = parts[0] if len(parts) == 1 else torch.cat(parts)
         self._versions = {number: fresh.version for number, fresh in values.items()}
-        self._edits.begin(self._all_dense)
+        self._edits.begin(self._edits.tensors)

@@ -14,7 +14,7 @@ from torchest.core.torch_internals import OUR_FORWARD, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.distribute.parameter_server.server.parameter_shard import RowRequest
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin, fit
-from torchest.nn.embedding import check_ids
+from torchest.nn.embedding import RowlessWeight, check_ids
 from torchest.nn.row_access import UsedRows
 
 _Rows = tuple[np.ndarray, torch.Tensor]  # ids, and a row of values for each
@@ -42,6 +42,7 @@ class RemoteTable:
         self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
         self._weight = modules[0].get_parameter("weight")
         self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
+        self._weight.__class__ = RowlessWeight
         self._fetched: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
         self._gradients: list[_Rows] = []  # those that a `Shortcut` has given
         self.modules = modules
