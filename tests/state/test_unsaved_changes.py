@@ -15,6 +15,11 @@ class Remembering(Forgetful):
         return {**super().state_dict(), "count": self.count}
 
 
+class Transposing(torch.optim.SGD):
+    def step(self):
+        self.state[self.param_groups[0]["params"][0]]["bases"] = [torch.ones(2, 3).t()]
+
+
 def new_head(run):
     run.model[3] = nn.Linear(16, 3)
 
@@ -30,6 +35,7 @@ def reset_head(run):
         (torch.optim.Adam, lambda run: prune.identity(run.model[3], "bias"), "'3.bias_orig'"),
         (torch.optim.Adam, lambda run: run.model.register_buffer("mean", toy.X), "'mean'"),
         (Forgetful, reset_head, "changes its attribute 'count'"),
+        (Transposing, reset_head, "keeps its 'bases' in a memory layout"),
         (Remembering, reset_head, None),
         (Counting, reset_head, None),
     ],

@@ -1,5 +1,6 @@
 """Telling where an error arose, and showing it without torchest's own frames around it."""
 
+import itertools
 import os
 import sysconfig
 import traceback
@@ -12,6 +13,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = os.path.join(_OURS, "examples")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_DISTRIBUTED = os.path.join(_TORCH, "distributed")
+_DTENSOR = os.path.join(_TORCH_DISTRIBUTED, "tensor")
+_FUNCTIONAL_COLLECTIVES = os.path.join(_TORCH_DISTRIBUTED, "_functional_collectives.py")
 _COLLECTIVES = (
     os.path.join(_OURS, "cluster", "collectives"),
     os.path.join(_OURS, "distribute", "mirrored", "ddp_reducer.py"),
@@ -64,9 +67,14 @@ def is_in_collective(stack: traceback.StackSummary) -> bool:
 
 
 def is_raised_by_torch_distributed(error: BaseException) -> bool:
-    """Whether `error` arose inside a call of `torch.distributed`, whoever made that call."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return bool(frames) and frames[-1].filename.startswith(_TORCH_DISTRIBUTED)
+    """Whether `error` arose inside a call of `torch.distributed`, whoever made that call.
+
+    For sharded tensors only their collectives count, which run through torch's dispatcher.
+    """
+    names = [frame.filename for frame in reversed(traceback.extract_tb(error.__traceback__))]
+    inner = list(itertools.takewhile(lambda name: name.startswith(_TORCH), names)) or [""]
+    is_direct = inner[0].startswith(_TORCH_DISTRIBUTED) and not inner[0].startswith(_DTENSOR)
+    return is_direct or _FUNCTIONAL_COLLECTIVES in inner
 
 
 def _is_ours(filename: str) -> bool:

@@ -8,6 +8,7 @@ A changed schedule is replayed from the start up to the current step.
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -50,6 +51,15 @@ def split_slots(name: str, slots: Slots) -> tuple[dict[str, torch.Tensor], Slots
             else:
                 rest.setdefault(parameter, {})[slot] = value
     return tensors, rest
+
+
+def tensors_in(slot: Any) -> Iterator[torch.Tensor]:
+    """The tensors that an optimizer's `slot` is or holds, as in a list of preconditioners."""
+    if isinstance(slot, torch.Tensor):
+        yield slot
+    elif isinstance(slot, dict | list | tuple | deque):
+        for item in slot.values() if isinstance(slot, dict) else slot:
+            yield from tensors_in(item)
 
 
 def stored_slots(checkpoint: SavedState, name: str) -> dict[str, list[str]]:

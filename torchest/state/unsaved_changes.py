@@ -1,13 +1,15 @@
 """Warnings about changes in training that a checkpoint cannot bring back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from torchest.core.errors import listing
 from torchest.core.logs import warn_once
 from torchest.nn.dynamic.dynamic_embedding import fixed_state
+from torchest.state.optimizer_state import tensors_in
 
 
 class CounterWatch:
@@ -34,6 +36,7 @@ class UnsavedChanges:
 
     def __init__(self, model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
         self._model, self._parts = model, _parts_of(model)
+        self._optimizers = optimizers
         self._counters = {
             name: CounterWatch(optimizer)
             for name, optimizer in optimizers.items()
@@ -53,6 +56,24 @@ class UnsavedChanges:
             )
         for name, counters in self._counters.items():
             counters.warn(name)
+        for name, optimizer in self._optimizers.items():
+            if slot := next(_slots_with_own_layout(optimizer), None):
+                warn_once(
+                    __name__,
+                    f"The optimizer {name!r} keeps its {slot!r} in a memory layout that "
+                    "checkpoints do not hold, so a resumed job rounds differently. For the same "
+                    "bits, make those tensors contiguous.",
+                )
+
+
+def _slots_with_own_layout(optimizer: Optimizer) -> Iterator[str]:
+    """A restored tensor is contiguous, or has the layout of its parameter."""
+    for weight, slots in optimizer.state.items():
+        for name, slot in slots.items() if torch.is_tensor(weight) else ():
+            for tensor in tensors_in(slot):
+                is_plain = tensor.layout is not torch.strided or tensor.is_contiguous()
+                if not (is_plain or (tensor is slot and tensor.stride() == weight.stride())):
+                    yield name
 
 
 def _parts_of(model: nn.Module) -> dict[str, object]:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import signal
 import sys
 import types
 
@@ -218,7 +220,24 @@ def adafactor(model):
     return torch.optim.Adafactor(model.first.parameters())
 
 
+class SummingSquares(torch.optim.SGD):
+    def step(self):
+        total = torch.zeros(1)
+        for weight in self.param_groups[0]["params"]:
+            total.add_(weight.grad.square().sum())
+
+
+class KeepingAList(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["history"] = [weight.grad.clone()]
+
+
 MISTAKES = {
+    "KeepingAList cannot work": {"optimizer": lambda model: KeepingAList(model.first.parameters())},
+    "SummingSquares cannot work": {
+        "optimizer": lambda model: SummingSquares(model.first.parameters())
+    },
     "Rank 0 has come to 'experts.0', but rank 1 to 'experts.1'": {
         "model": Branching,
         "optimizer": toy.sgd,
@@ -233,6 +252,30 @@ MISTAKES = {
 def test_what_cannot_be_sharded_is_refused(tmp_path, message):
     with pytest.raises(te.TorchestError, match=message):
         job(tmp_path, sharded(2), **MISTAKES[message]).train(batches)
+
+
+@pytest.mark.processes
+def test_an_error_with_a_sharded_tensor_on_one_replica_is_not_a_lost_connection(tmp_path, cluster):
+    def run():
+        mistake = toy.At(2, lambda run: run.model.first.weight + torch.ones(7, 4), rank=1)
+        job(tmp_path / "run", FullyShardedStrategy(num_gpus=0)).train(toy.endless, [mistake])
+
+    tasks = cluster(chief=1, worker=2).start_all(run)
+    assert [task.wait() for task in tasks.values()] == [1, 1, 1]
+    for task in tasks.values():
+        assert "mixed torch.Tensor and DTensor" in task.stderr
+        assert "lost a connection" not in task.stderr
+
+
+@pytest.mark.processes
+def test_a_replica_that_dies_while_a_hook_gathers_a_weight_is_named(tmp_path):
+    def gather(run):
+        if run.config.global_id_in_cluster == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        run.model.first.weight.full_tensor().sum().item()
+
+    with pytest.raises(te.TorchestError, match="worker:1"):
+        job(tmp_path, sharded(2)).train(toy.endless, [toy.At(2, gather)])
 
 
 class Editing(te.Hook):

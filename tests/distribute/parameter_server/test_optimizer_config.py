@@ -58,6 +58,16 @@ class Counting(torch.optim.Optimizer):
                 weight.data.sub_(weight.grad, alpha=2 * group["lr"] / (group["k"] + group["step"]))
 
 
+class CountingInState(torch.optim.SGD):
+    """As MADGRAD does, it keeps one tensor for all its parameters."""
+
+    def step(self):
+        count = self.state.setdefault("k", torch.zeros(1)).add_(1)
+        for weight in weights_of(self):
+            weight.grad.div_(count)
+        super().step()
+
+
 class Forgetful(torch.optim.SGD):
     def __init__(self, params, lr=0.1):
         super().__init__(params, lr)
@@ -110,7 +120,9 @@ def placed(build, servers=2):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("kind", [functools.partial(Clamping, bound=0.1), Counting])
+@pytest.mark.parametrize(
+    "kind", [functools.partial(Clamping, bound=0.1), Counting, CountingInState]
+)
 def test_it_trains_and_resumes_as_by_hand_also_between_strategies(tmp_path, kind):
     given = {"optimizer": lambda model: kind(model.parameters()), "lr_scheduler": decaying}
     for strategy in (ParameterServerStrategy(1, 2), None, ParameterServerStrategy(1, 2)):

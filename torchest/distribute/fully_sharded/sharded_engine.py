@@ -1,6 +1,7 @@
 """`ShardedEngine`: synchronous steps, and checkpoints of which each replica writes its own rows."""
 
 import dataclasses
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from torchest.distribute.replica import Replica
 from torchest.distribute.synchronous_engine import SynchronousEngine
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.model_state import watch_frozen
+from torchest.state.optimizer_state import tensors_in
 from torchest.step.local_batch import LocalBatch
 from torchest.step.train_step import StepResult
 
@@ -58,8 +60,8 @@ class ShardedEngine(SynchronousEngine):
         try:
             with implicit_replication():  # one kernel may get both sharded and whole parameters
                 super().apply(result)
-        except RuntimeError as error:
-            if "sharding" not in str(error).lower():
+        except (RuntimeError, AssertionError) as error:
+            if not _lacks_sharding_rule(error):
                 raise
             raise _unsuitable(self._state.optimizers.values()) from error
         self._gradient_data.check()
@@ -128,6 +130,14 @@ class _DataWatch:
                 )
 
 
+def _lacks_sharding_rule(error: Exception) -> bool:
+    """Whether torch cannot do an operation on shards. It says so in several ways."""
+    if isinstance(error, AssertionError):
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return frame.f_globals["__name__"].startswith("torch.distributed.tensor")
+    return any(word in str(error).lower() for word in ("sharding", "dtensor"))
+
+
 def _unsuitable(optimizers: Iterable[torch.optim.Optimizer]) -> ConfigError:
     return ConfigError(
         f"{' or '.join(type(own).__name__ for own in optimizers)} cannot work on a part of each "
@@ -136,6 +146,6 @@ def _unsuitable(optimizers: Iterable[torch.optim.Optimizer]) -> ConfigError:
 
 
 def _fits(weight: Any, slot: Any) -> bool:
-    if not is_sharded(slot):
-        return not torch.is_tensor(slot) or not slot.ndim
-    return bool((slot.shape, slot.placements) == (weight.shape, weight.placements))
+    if is_sharded(slot):
+        return bool((slot.shape, slot.placements) == (weight.shape, weight.placements))
+    return not slot.ndim if torch.is_tensor(slot) else not any(map(is_sharded, tensors_in(slot)))

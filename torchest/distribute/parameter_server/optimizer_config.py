@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -135,20 +136,22 @@ class _Trial:
     ) -> None:
         self.state_keys: set[str] = set()
         self._name, self._config, self._tables = name, config, tables
-        self._first = {
-            key: torch.ones([2] * own.ndim, dtype=own.dtype) for key, own in parameters.items()
+        draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        self._values = {  # each parameter's first value, and then its gradients
+            key: draw(1 + _TRIAL_STEPS, *[2] * own.ndim).to(own.dtype)
+            for key, own in parameters.items()
         }
         self.together = self.train(parameters)
 
     def train(self, keys: Collection[str]) -> dict[str, torch.Tensor]:
         """The values that the parameters named `keys` reach, if the optimizer has no others."""
-        tiny = {key: self._first[key].clone().requires_grad_() for key in keys}
+        tiny = {key: self._values[key][0].clone().requires_grad_() for key in keys}
         optimizer = self._config.build(tiny)
         assert optimizer is not None
         before, counters = copy.deepcopy(hyperparameters(optimizer)), CounterWatch(optimizer)
-        for _ in range(_TRIAL_STEPS):
+        for step in range(1, 1 + _TRIAL_STEPS):
             for key, weight in tiny.items():
-                gradient = torch.full_like(weight, 100)  # large enough to be clipped
+                gradient = 100 * self._values[key][step]  # large enough to be clipped
                 weight.grad = gradient.to_sparse(1) if key in self._tables else gradient
             optimizer.step()
         counters.warn(self._name)
@@ -163,7 +166,7 @@ class _Trial:
     def agrees(self, keys: Collection[str]) -> bool:
         """Whether the parameters named `keys` train by themselves as they do among all."""
         alone = self.train(keys)
-        return all(torch.allclose(alone[k], self.together[k], equal_nan=True) for k in keys)
+        return all(alone[k].allclose(self.together[k], 0, 0, equal_nan=True) for k in keys)
 
 
 def _check_independence(title: str, trial: _Trial, servers: Mapping[str, int | None]) -> None:

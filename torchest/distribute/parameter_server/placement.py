@@ -65,6 +65,11 @@ class Placement:
         """The parameters that `server` holds whole."""
         return [placed for placed in self.parameters if placed.server == server]
 
+    def first_server_of(self, optimizer: str) -> int:
+        """The lowest server on which `optimizer` has a parameter."""
+        members = set().union(*self.optimizers[optimizer].members)
+        return min(placed.server or 0 for placed in self.parameters if placed.name in members)
+
     def rows_on(self, table: ParameterInfo, server: int) -> tuple[int, int]:
         """Where the rows of `table` that `server` holds start and stop."""
         return Partition(server, self.servers).bounds(table.shape[0])

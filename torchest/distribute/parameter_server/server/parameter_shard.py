@@ -204,7 +204,8 @@ class ParameterShard:
                         tensors[key] = self._slice(placed, value.to_dense())
                     elif placed.server is not None or self._server == 0:  # all have the same count
                         slots.setdefault(placed.name, {})[slot] = value
-            if any(isinstance(key, str) for key in optimizer.state):
+            is_first = self._server == self._placement.first_server_of(name)
+            if is_first and any(isinstance(key, str) for key in optimizer.state):
                 shared: Any = {k: v for k, v in optimizer.state.items() if isinstance(k, str)}
                 slots.setdefault(SHARED, {}).update(shared)
             whole, others[name] = split_slots(name, slots)
