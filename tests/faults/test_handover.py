@@ -1,5 +1,6 @@
 """Mirrored replicas that keep their state through a fault, against an undisturbed run."""
 
+import gc
 import os
 import random
 import signal
@@ -225,6 +226,17 @@ def test_a_returning_task_finds_its_place_in_any_input(tmp_path, cluster, kind):
         weights, _ = disturbed(cluster, folder, [victim], "after_step", step, **job)
         toy.assert_same_bits(weights, whole)
         assert calls(folder, survivor) == each_step_once()
+
+
+def test_a_loaders_worker_does_not_collect_the_group_that_was_lost(tmp_path, cluster):
+    def loader():
+        gc.disable()  # so the lost group is still there when the next pass forks its worker
+        rows = TensorDataset(toy.X, toy.Y)
+        return DataLoader(rows, 8, num_workers=1, worker_init_fn=lambda _: gc.collect())
+
+    cluster, job = cluster(chief=1, worker=1), {"input_fn": loader, "model": toy.net}
+    weights, _ = disturbed(cluster, tmp_path / "killed", ["chief:0"], "after_step", 7, **job)
+    toy.assert_same_bits(weights, undisturbed(cluster, tmp_path / "whole", **job))
 
 
 @pytest.mark.parametrize("victim", ["chief:0", "worker:0"])

@@ -16,6 +16,7 @@ from torchest.cluster.collectives.default_group import (
     init_default_group,
     new_group,
 )
+from torchest.cluster.collectives.fork_safety import protect_children
 from torchest.cluster.collectives.group import Group, ProcessGroup
 from torchest.cluster.collectives.rendezvous import Admission, Meeting, rendezvous
 from torchest.cluster.collectives.shared_memory import SharedMemory
@@ -101,6 +102,7 @@ class _Connection:
         task, members = self._task, self._meeting.members
         # torch does not keep the Python side of a store alive.
         self._store = store = CancellableStore(self._meeting, self._check_members)
+        protect_children()
         before = sockets.connections()
         if "nccl" in self._backend:
             os.environ.update({k: v for k, v in _SURVIVABLE_NCCL.items() if k not in os.environ})
