@@ -260,6 +260,7 @@ def test_a_table_in_no_optimizer_draws_a_warning(tmp_path, caplog):
 VAIN_EDITS = {
     "nn.init": nn.init.zeros_,
     "through data": lambda weight: weight.data.clamp_(-0.1, 0.1),
+    "assigned": lambda weight: setattr(weight, "data", weight.data / 2),
     "new data": lambda weight: setattr(weight, "data", torch.ones(5, 3)),
 }
 

@@ -34,7 +34,7 @@ def reset_head(run):
         (torch.optim.Adam, new_head, "replaced '3.weight'"),
         (torch.optim.Adam, lambda run: prune.identity(run.model[3], "bias"), "'3.bias_orig'"),
         (torch.optim.Adam, lambda run: run.model.register_buffer("mean", toy.X), "'mean'"),
-        (Forgetful, reset_head, "changes its attribute 'count'"),
+        (Forgetful, reset_head, "attribute 'count' of the optimizer"),
         (Transposing, reset_head, "keeps its 'bases' in a memory layout"),
         (Remembering, reset_head, None),
         (Counting, reset_head, None),

@@ -8,14 +8,14 @@ import torch
 from torchest.core.checksums import tensor_checksums
 from torchest.core.torch_internals import edit_marks
 
-_CHECKSUMMED_EVERY = 500
+_CHECKSUMMED_EVERY = 100
 
 
 class EditWatch:
     """Tells whether tensors have been changed in place since `begin`.
 
     Only a checksum notices a change through `.data`, but it reads every value. So one is taken
-    for the `first` calls of `begin`, and then for one in 500.
+    for the `first` calls of `begin`, and then for one in 100.
     """
 
     def __init__(self, first: int) -> None:

@@ -74,10 +74,11 @@ def bare_step(optimizer: Optimizer) -> tuple[Callable[[], Any], Callable[[], boo
     return step, lambda: not any(hooks)
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether `optimizer` has hooks around `step`, or has been given another `step`."""
-    before, after = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-    return bool(probe(optimizer, before) or probe(optimizer, after) or _is_step_replaced(optimizer))
+def count_step_hooks(optimizer: Optimizer) -> int:
+    """How many hooks `optimizer` has around `step`. A `step` that has been replaced is one."""
+    before = probe(optimizer, "_optimizer_step_pre_hooks") or ()
+    after = probe(optimizer, "_optimizer_step_post_hooks") or ()
+    return len(before) + len(after) + _is_step_replaced(optimizer)
 
 
 def _is_step_replaced(optimizer: Optimizer) -> bool:

@@ -28,14 +28,14 @@ def user_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     names = [frame.filename for frame in report.stack]
     ours = [i for i, name in enumerate(names) if _is_ours(name)]
-    users = (i for i, name in enumerate(names) if ours and i > ours[0] and _is_users(name))
+    users = (i for i, name in enumerate(names) if ours and i > ours[0] and is_users_file(name))
     del report.stack[: next(users, 0)]
     return "".join(report.format()).rstrip()
 
 
 def user_line(error: BaseException) -> str:
     """The innermost user frame of `error`, formatted after a newline, or "" if there is none."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return "".join(f"\n{text.rstrip()}" for text in traceback.format_list(own[-1:]))
 
@@ -50,7 +50,9 @@ def describe(error: BaseException) -> str:
 def user_place(stack: traceback.StackSummary) -> str:
     """Where a thread is, for a message: its last frame in the user's code, or else in ours."""
     ours = [i for i, frame in enumerate(stack) if _is_ours(frame.filename)]
-    frames = [frame for frame in stack[ours[-1] :] if _is_users(frame.filename)] if ours else stack
+    frames = (
+        [frame for frame in stack[ours[-1] :] if is_users_file(frame.filename)] if ours else stack
+    )
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     frame = own[-1] if own else stack[ours[-1]]
     return f"in {frame.name} ({frame.filename}, line {frame.lineno})"
@@ -61,7 +63,7 @@ def is_in_collective(stack: traceback.StackSummary) -> bool:
     for frame in reversed(stack):
         if frame.filename.startswith(_COLLECTIVES):
             return frame.name != "forward"  # DDP calls model_fn through that
-        if _is_ours(frame.filename) or _is_users(frame.filename):
+        if _is_ours(frame.filename) or is_users_file(frame.filename):
             return False
     return False
 
@@ -81,7 +83,8 @@ def _is_ours(filename: str) -> bool:
     return filename.startswith(_OURS) and not filename.startswith(_EXAMPLES)
 
 
-def _is_users(filename: str) -> bool:
+def is_users_file(filename: str) -> bool:
+    """Whether that file is neither torchest's, torch's nor Python's own."""
     standard = filename.startswith((_PYTHON, "<frozen")) and "site-packages" not in filename
     plumbing = filename.startswith(_TORCH) or f"{os.sep}click{os.sep}" in filename
     return not (_is_ours(filename) or standard or plumbing)

@@ -82,7 +82,18 @@ class RowlessWeight(nn.Parameter):
     Such an edit shows only in torch's count of edits, which here includes those through `data`.
     """
 
-    data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore
+    def _assign(self, values: torch.Tensor) -> None:
+        is_conversion = (values.dtype, values.device) != (self.dtype, self.device)
+        if not (values is self or is_conversion):  # `Module.to` makes those two
+            torch.autograd.graph.increment_version(self)
+        set_rows(self, values)
+
+    data = property(torch.Tensor.detach, _assign)
+
+
+def set_rows(weight: torch.Tensor, values: torch.Tensor) -> None:
+    """`weight.data = values`, but not counted as an edit."""
+    torch.Tensor.data.__set__(weight, values)  # type: ignore
 
 
 class Table(nn.Module):

@@ -25,9 +25,10 @@ class CounterWatch:
         if changed := [repr(k) for k, v in self._first.items() if vars(optimizer).get(k) != v]:
             warn_once(
                 __name__,
-                f"The optimizer {name!r} ({type(optimizer).__name__}) changes its attribute "
-                f"{listing(changed, 3)}, which checkpoints do not hold, so a resumed job starts "
-                "from the first value again. Keep it in param_groups or in state.",
+                f"The attribute {listing(changed, 3)} of the optimizer {name!r} "
+                f"({type(optimizer).__name__}) changes in training. Checkpoints do not hold it, "
+                "and workers do not send it to parameter servers. If it affects the updates, keep "
+                "it in param_groups.",
             )
 
 

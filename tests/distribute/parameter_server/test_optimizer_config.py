@@ -68,6 +68,27 @@ class CountingInState(torch.optim.SGD):
         super().step()
 
 
+class Assigning(torch.optim.SGD):
+    """It gives each parameter new memory, and every third step is longer."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["phase"] = (group.get("phase", 0) + 1) % 3
+            for weight in group["params"]:
+                weight.data = weight.data - weight.grad * (0.1 if group["phase"] else 0.3)
+
+
+class SelfContained(torch.optim.SGD):
+    """Its constructor makes all that it has: a derived attribute, a function and a hook."""
+
+    limit = None
+
+    def __init__(self, params, decay=0.99, squash=torch.tanh, *args):
+        super().__init__(params, 0.1)
+        self.decay, self.squash, self.args, self.own = 1 - decay, squash, args, lambda: None
+        self.register_step_post_hook(clamp)
+
+
 class Forgetful(torch.optim.SGD):
     def __init__(self, params, lr=0.1):
         super().__init__(params, lr)
@@ -108,6 +129,12 @@ def replaced(params, scheduled=False):
     return optimizer
 
 
+def limited(params):
+    optimizer = SelfContained(params)
+    optimizer.limit = 0.5
+    return optimizer
+
+
 def preloaded(params):
     optimizer = torch.optim.Adagrad(params)
     optimizer.state[weights_of(optimizer)[-1]]["sum"].fill_(5)
@@ -121,7 +148,7 @@ def placed(build, servers=2):
 
 @pytest.mark.processes
 @pytest.mark.parametrize(
-    "kind", [functools.partial(Clamping, bound=0.1), Counting, CountingInState]
+    "kind", [functools.partial(Clamping, bound=0.1), Counting, CountingInState, Assigning]
 )
 def test_it_trains_and_resumes_as_by_hand_also_between_strategies(tmp_path, kind):
     given = {"optimizer": lambda model: kind(model.parameters()), "lr_scheduler": decaying}
@@ -145,6 +172,9 @@ def test_it_trains_and_resumes_as_by_hand_also_between_strategies(tmp_path, kind
         (functools.partial(hooked, when="post"), "has a step hook"),
         (replaced, "replaced step"),
         (functools.partial(replaced, scheduled=True), "replaced step"),
+        (limited, "'limit' would be None, not 0.5"),
+        (functools.partial(SelfContained, squash=torch.sign), "'squash' would be"),
+        (functools.partial(Renaming, extra={"a": 1}), "'kept' would be None"),
         (functools.partial(Renaming, extra=0.5), "'kept' would be None, not 0.5"),
         (functools.partial(Renaming, extra=clamp), "'kept' would be None, not <function clamp"),
     ],
@@ -158,10 +188,11 @@ def test_what_a_server_would_drop_is_refused(build, message):
     ("build", "servers", "message"),
     [
         (preloaded, 1, "factory gives the optimizer 'own' (Adagrad) a state"),
-        (Forgetful, 1, "changes its attribute 'count'"),
+        (Forgetful, 1, "attribute 'count' of the optimizer"),
         (Clipping, 2, "computes something over all its parameters"),
         (Clipping, 1, None),
         (Noisy, 2, None),
+        (SelfContained, 2, None),
         (torch.optim.Adagrad, 2, None),
         (lambda params: decaying(torch.optim.AdamW(params)).optimizer, 2, None),
     ],
@@ -169,6 +200,20 @@ def test_what_a_server_would_drop_is_refused(build, message):
 def test_only_a_difference_from_one_process_draws_a_warning(caplog, build, servers, message):
     placed(build, servers)
     assert [message in said for said in caplog.messages] == [True] * bool(message)
+
+
+def test_a_norm_over_a_table_draws_a_warning_and_a_lazy_layer_is_refused(caplog):
+    class Normalizing(torch.optim.SGD):
+        def step(self):
+            for weight in weights_of(self):
+                weight.grad = weight.grad / weight.grad.to_dense().norm()
+            super().step()
+
+    table = torch.nn.Embedding(5, 2, sparse=True)
+    place(table, {"own": Normalizing(table.parameters())}, 2)
+    assert "or a whole table" in caplog.text
+    with pytest.raises(te.ConfigError, match="weight belongs to a lazy layer"):
+        place(torch.nn.LazyLinear(2), {}, 1)
 
 
 def on_servers(folder, hook, **settings):
@@ -194,7 +239,17 @@ def test_an_edit_through_data_is_refused(tmp_path, saves):
         on_servers(tmp_path, edit, save_checkpoints_steps=saves)
 
 
+USES_OF_STATE = {
+    "clear": lambda optimizer: optimizer.state.clear(),
+    "items": lambda optimizer: list(optimizer.state.items()),
+    "replace": lambda optimizer: setattr(optimizer, "state", {}),
+    "none": lambda optimizer: optimizer.zero_grad(),
+}
+
+
 @pytest.mark.processes
-def test_a_hook_that_resets_the_state_is_warned(tmp_path, capfd, caplog):
-    on_servers(tmp_path, toy.At(2, lambda run: [o.state.clear() for o in run.optimizers.values()]))
-    assert "A hook uses an optimizer's state" in capfd.readouterr().err + caplog.text
+@pytest.mark.parametrize("use", USES_OF_STATE)
+def test_a_hook_that_uses_the_state_is_warned(tmp_path, capfd, caplog, use):
+    on_servers(tmp_path, toy.At(2, lambda run: USES_OF_STATE[use](*run.optimizers.values())))
+    is_warned = "A hook uses an optimizer's state" in capfd.readouterr().err + caplog.text
+    assert is_warned == (use != "none")

@@ -25,8 +25,6 @@ from torchest.state.optimizer_state import tensors_in
 from torchest.step.local_batch import LocalBatch
 from torchest.step.train_step import StepResult
 
-_WATCHED_STEPS = 3
-
 
 class ShardedEngine(SynchronousEngine):
     """Training waits while the rows are written, since a copy of them would double their memory."""
@@ -40,15 +38,13 @@ class ShardedEngine(SynchronousEngine):
         self._finite = FiniteCheck.of(module.model)
         self._weights = {k: v for k, v in module.model.named_parameters() if is_sharded(v)}
         self._weight_data, self._gradient_data = _DataWatch(self._weights), _DataWatch({})
-        self._first_step = setup.state.step
 
     def compute(self, batch: LocalBatch | None, control: ControlFlags) -> StepResult | None:
         self._gradient_data = _DataWatch({})  # it would keep the last gradients alive
         self._check_unreplaced()
         result = super().compute(batch, control)
-        if self._state.step < self._first_step + _WATCHED_STEPS:
-            found = {f"{k}.grad": v.grad for k, v in self._weights.items() if v.grad is not None}
-            self._gradient_data = _DataWatch(found)
+        found = {f"{k}.grad": v.grad for k, v in self._weights.items() if v.grad is not None}
+        self._gradient_data = _DataWatch(found)
         return result
 
     def apply(self, result: StepResult) -> None:

@@ -121,9 +121,9 @@ class SharedModel:
             raise ConfigError("A scheduled function can take one step(), and no other code can.")
         (serial, floor), process.serial = process.serial, None
         model, optimizers, client = self._local()
-        model.zero_grad()
         client.pull()
         client.begin_step()
+        model.zero_grad()
         yield model
         client.check_unedited()
         client.push(Ticket(serial, serial, floor), list(optimizers), client.row_gradients())()
@@ -143,5 +143,7 @@ class SharedModel:
             model, optimizers = pickle.loads(call_slowly(process.servers[:1], [fetch])[0])
             model.to(get_strategy().device)
             client = ParameterClient(process.servers, self._key, self._placement, model, optimizers)
+            for table in client.tables:
+                table.warn_of_hidden_gradient()
             process.kept[self._key] = model, optimizers, client
         return process.kept[self._key]

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torchest.core import nest, seeds
 from torchest.core.errors import ConfigError
 from torchest.core.logs import warn_once
-from torchest.core.optimizer_copy import arguments_of, build_optimizer, is_plain
-from torchest.core.torch_internals import has_step_hooks
+from torchest.core.optimizer_copy import arguments_of, build_optimizer, check_attributes
+from torchest.core.torch_internals import count_step_hooks
 from torchest.state.optimizer_state import hyperparameters
 from torchest.state.unsaved_changes import CounterWatch
 
@@ -25,15 +25,14 @@ class OptimizerConfig:
     """An optimizer's class and settings, and the parameter names in each of its groups.
 
     Attributes:
-        state_keys: The keys of a group that the optimizer's own step changes, such as a count of
-            steps. They belong to the servers, and all other keys to the workers.
+        step_hooks: How many its constructor registers.
     """
 
     kind: type[Optimizer]
     arguments: dict[str, Any]
     groups: list[dict[str, Any]]
     members: list[list[str]]
-    state_keys: frozenset[str] = frozenset()
+    step_hooks: int = 0
 
     def build(self, parameters: Mapping[str, torch.Tensor]) -> Optimizer | None:
         """The same optimizer, for those of its parameters that are in `parameters`."""
@@ -45,9 +44,22 @@ class OptimizerConfig:
             return None
         return build_optimizer(self.kind, self.arguments, groups)
 
+    def refuse_step_hooks(self, name: str, original: Optimizer) -> None:
+        """Raises if `original` has hooks that what `build` returns would not call."""
+        if count_step_hooks(original) > self.step_hooks:
+            raise ConfigError(
+                f"The optimizer {name!r} has a step hook or a replaced step(), but parameter "
+                "servers build their own from its class and settings. Put that code into the "
+                "step() of a subclass, or use MirroredStrategy."
+            )
+
 
 def configure(
-    name: str, optimizer: Optimizer, names: Mapping[int, str], servers: Mapping[str, int | None]
+    name: str,
+    optimizer: Optimizer,
+    names: Mapping[int, str],
+    held_by: Mapping[str, int | None],
+    servers: int,
 ) -> OptimizerConfig:
     """Describes `optimizer`. It raises or warns if servers would not train as it does.
 
@@ -55,38 +67,30 @@ def configure(
         name: What messages call it.
         optimizer: It is not changed.
         names: The name of each parameter, by its `id`.
-        servers: The server of each parameter, or None for a table.
+        held_by: The server of each parameter, or None for a table.
+        servers: How many there are.
     """
-    refuse_step_hooks({name: optimizer})
     own = {names[id(p)]: p for group in optimizer.param_groups for p in group["params"]}
     members = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-    settings = arguments_of(optimizer), hyperparameters(optimizer)
-    config = OptimizerConfig(type(optimizer), *settings, members)
-    title = f"{name!r} ({config.kind.__name__})"
-    tables = [key for key in own if servers[key] is None]
+    title = f"{name!r} ({type(optimizer).__name__})"
+    tables = [key for key in own if held_by[key] is None]
     try:
         with seeds.preserved():
-            _compare_with_copy(title, optimizer, config, own, tables)
+            settings = arguments_of(optimizer), hyperparameters(optimizer)
+            config = OptimizerConfig(type(optimizer), *settings, members)
+            built = _compare_with_copy(title, optimizer, config, own, tables)
             trial = _Trial(name, config, own, tables)
-            _check_independence(title, trial, servers)
+            if servers > 1:
+                _check_independence(title, trial, held_by)
     except Exception as error:
         raise ConfigError(
             f"Parameter servers cannot run the optimizer {title}: {error}. They build it from its "
             "defaults and call step() without a closure. For sparse tables use SGD, Adagrad, "
             "SparseAdam or Ftrl."
         ) from error
-    return dataclasses.replace(config, state_keys=frozenset(trial.state_keys))
-
-
-def refuse_step_hooks(optimizers: Mapping[str, Optimizer]) -> None:
-    """The servers step copies of `optimizers`, which would not call them."""
-    for name, optimizer in optimizers.items():
-        if has_step_hooks(optimizer):
-            raise ConfigError(
-                f"The optimizer {name!r} has a step hook or a replaced step(), but parameter "
-                "servers build their own from its class and settings. Put that code into the "
-                "step() of a subclass, or use MirroredStrategy."
-            )
+    config = dataclasses.replace(config, step_hooks=count_step_hooks(built))
+    config.refuse_step_hooks(name, optimizer)
+    return config
 
 
 def _compare_with_copy(
@@ -95,17 +99,15 @@ def _compare_with_copy(
     config: OptimizerConfig,
     parameters: Mapping[str, torch.Tensor],
     tables: Collection[str],
-) -> None:
-    """Looks for what the factory has given `original` besides its settings."""
+) -> Optimizer:
+    """Looks for what the factory has given `original` besides its settings. Returns the copy."""
     first_rows = {key: parameters[key][:2] for key in tables}
     given = {
         k: v.detach().clone().requires_grad_() for k, v in {**parameters, **first_rows}.items()
     }
     built = config.build(given)
     assert built is not None
-    for key, copied in vars(built).items():
-        if is_plain(copied) and repr(copied) != repr(value := vars(original).get(key)):
-            raise ValueError(f"its attribute {key!r} would be {copied!r:.40}, not {value!r:.40}")
+    check_attributes(original, built)
     for key, parameter in parameters.items():
         slots = dict(nest.named_leaves(built.state.get(given[key], {}), key))
         for slot, value in nest.named_leaves(original.state.get(parameter, {}), key):
@@ -115,7 +117,7 @@ def _compare_with_copy(
                     f"The factory gives the optimizer {title} a state, but parameter servers take "
                     "theirs only from a checkpoint. To keep it, take a first step in one process.",
                 )
-                return
+    return built
 
 
 def _begins_with(value: Any, expected: Any, is_table: bool) -> bool:
@@ -134,7 +136,6 @@ class _Trial:
         parameters: Mapping[str, torch.Tensor],
         tables: Collection[str],
     ) -> None:
-        self.state_keys: set[str] = set()
         self._name, self._config, self._tables = name, config, tables
         draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
         self._values = {  # each parameter's first value, and then its gradients
@@ -143,40 +144,43 @@ class _Trial:
         }
         self.together = self.train(parameters)
 
-    def train(self, keys: Collection[str]) -> dict[str, torch.Tensor]:
-        """The values that the parameters named `keys` reach, if the optimizer has no others."""
-        tiny = {key: self._values[key][0].clone().requires_grad_() for key in keys}
+    def train(self, keys: Collection[str], rows: int = 2) -> dict[str, torch.Tensor]:
+        """What the parameters named `keys` reach by themselves, with `rows` rows of each table."""
+        own = {k: self._values[k][:, :rows] if k in self._tables else self._values[k] for k in keys}
+        tiny = {key: values[0].clone().requires_grad_() for key, values in own.items()}
         optimizer = self._config.build(tiny)
         assert optimizer is not None
-        before, counters = copy.deepcopy(hyperparameters(optimizer)), CounterWatch(optimizer)
+        counters = CounterWatch(optimizer)
         for step in range(1, 1 + _TRIAL_STEPS):
             for key, weight in tiny.items():
-                gradient = 100 * self._values[key][step]  # large enough to be clipped
+                gradient = 100 * own[key][step]  # large enough to be clipped
                 weight.grad = gradient.to_sparse(1) if key in self._tables else gradient
             optimizer.step()
         counters.warn(self._name)
-        for then, now in zip(before, hyperparameters(optimizer), strict=True):
-            self.state_keys |= {key for key in now if repr(now[key]) != repr(then.get(key))}
         for table in tiny.keys() & self._tables:
             for slot, value in optimizer.state.get(tiny[table], {}).items():
-                if getattr(value, "shape", ()) not in ((), (2, 2)):
+                if getattr(value, "shape", ()) not in ((), tiny[table].shape):
                     raise ValueError(f"its {slot!r} does not have one value per table entry")
         return tiny
 
-    def agrees(self, keys: Collection[str]) -> bool:
-        """Whether the parameters named `keys` train by themselves as they do among all."""
-        alone = self.train(keys)
-        return all(alone[k].allclose(self.together[k], 0, 0, equal_nan=True) for k in keys)
+    def agrees(self, keys: Collection[str], rows: int = 1) -> bool:
+        """Whether those parameters and rows train by themselves as they do among all."""
+        return all(
+            alone.allclose(self.together[key][:rows], equal_nan=True)  # kernels differ by size
+            if key in self._tables
+            else alone.allclose(self.together[key], 0, 0, equal_nan=True)
+            for key, alone in self.train(keys, rows).items()
+        )
 
 
-def _check_independence(title: str, trial: _Trial, servers: Mapping[str, int | None]) -> None:
+def _check_independence(title: str, trial: _Trial, held_by: Mapping[str, int | None]) -> None:
     keys = list(trial.together)
-    owners = {servers[key] for key in keys} - {None}
-    parts = [[key for key in keys if servers[key] in (owner, None)] for owner in owners]
-    if len(parts) > 1 and not all(map(trial.agrees, parts)) and trial.agrees(keys):  # not by chance
+    owners = {held_by[key] for key in keys}
+    parts = [[key for key in keys if held_by[key] in (owner, None)] for owner in owners]
+    if not all(map(trial.agrees, parts)) and trial.agrees(keys, rows=2):  # so not by random draws
         warn_once(
             __name__,
-            f"The optimizer {title} computes something over all its parameters, such as a norm, "
-            "but each parameter server sees only its own, so the result differs from one "
-            "process's. Use one server. For clipping, use RunConfig(clip_grad_norm=).",
+            f"The optimizer {title} computes something over all its parameters or a whole table, "
+            "such as a norm. Each parameter server sees only its part, so the result differs from "
+            "one process's. Use one server. For clipping, use RunConfig(clip_grad_norm=).",
         )

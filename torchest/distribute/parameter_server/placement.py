@@ -88,6 +88,11 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
     keys: dict[int, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
         keys.setdefault(id(parameter), []).append(key)
+        if nn.parameter.is_lazy(parameter):
+            raise ConfigError(
+                f"{key} belongs to a lazy layer, but parameter servers need its shape before the "
+                "first batch. Give the layer its size, or call the model once in the factory."
+            )
     tables = dict(_table_shapes(model, keys))
     trained = {id(p) for o in optimizers.values() for g in o.param_groups for p in g["params"]}
     dense = [p for p in model.parameters() if id(p) in trained and id(p) not in tables]
@@ -110,7 +115,7 @@ def place(model: nn.Module, optimizers: Mapping[str, Optimizer], servers: int) -
         if id(p) in shapes
     ]
     names, held_by = {k: own[0] for k, own in keys.items()}, {p.name: p.server for p in parameters}
-    configs = {name: configure(name, own, names, held_by) for name, own in optimizers.items()}
+    configs = {k: configure(k, own, names, held_by, servers) for k, own in optimizers.items()}
     return Placement(servers, parameters, configs)
 
 

@@ -18,6 +18,7 @@ from torchest.core.keyed.keyed_rows import VALUES, KeyedRows
 from torchest.nn.dynamic.eviction import Evictor
 from torchest.nn.dynamic.first_values import FirstValues
 from torchest.nn.dynamic.optimizer_traits import Traits, traits_of
+from torchest.nn.embedding import set_rows
 
 SLOT = "slot."  # begins the name of a column of optimizer state
 
@@ -146,7 +147,7 @@ class DynamicTable:
         """Empties the parameter."""
         if self._staged is not None:
             self._staged, self.weight.grad = None, None
-            self.weight.data = _no_rows(self.weight)
+            set_rows(self.weight, _no_rows(self.weight))
 
     def traits(self, optimizer: Optimizer) -> Traits:
         """How `optimizer` treats rows. Raises if it cannot train them."""
@@ -236,7 +237,7 @@ class DynamicTable:
         if len(new := (staged.rows < 0).nonzero()[0]):
             values[torch.from_numpy(new)] = self._first_values(staged.ids[new])
         self.weight.grad = None
-        self.weight.data = values.to(device)
+        set_rows(self.weight, values.to(device))
         self.weight.grad = torch.sparse_coo_tensor(
             torch.from_numpy(places[None]),
             gradient,

@@ -13,6 +13,11 @@ from torchest.distribute import DynamicEmbedding, Embedding, ParameterServerStra
 pytestmark = pytest.mark.processes
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_warnings():
+    warn_once.cache_clear()
+
+
 class Net(nn.Module):
     def __init__(self, edit=None):
         super().__init__()
@@ -49,11 +54,36 @@ def job(folder, servers=None, edit=None):
     )
 
 
-def test_a_hook_changes_their_gradients_as_in_one_process(tmp_path):
+def test_a_hook_changes_their_gradients_as_in_one_process(tmp_path, caplog):
     def trained(name, servers):
         return job(tmp_path / name, servers).train(toy.batches, [EditingGradients()], epochs=3)
 
     toy.assert_close(toy.weights(trained("a", 2)), toy.weights(trained("b", None)))
+    assert not caplog.messages
+
+
+def test_a_hook_that_reads_their_rows_is_warned(tmp_path, caplog):
+    class Reading(te.Hook):
+        def before_update(self, run):
+            assert run.model.ours.weight.norm().isnan()
+
+    job(tmp_path, 1).train(toy.batches, [Reading()])
+    assert "before_update uses a table's weight" in caplog.text
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_scheduled_function_that_reads_their_gradients_is_warned(capfd, reads):
+    def step(shared):
+        with shared.step() as table:
+            table.zero_grad()
+            table(torch.tensor([1])).sum().backward()
+            return reads and table.weight.grad
+
+    with te.distribute.ClusterCoordinator(ParameterServerStrategy(1, 1)) as coordinator:
+        model = nn.Embedding(3, 2, sparse=True)
+        shared = coordinator.share(model, torch.optim.SGD(model.parameters()))
+        coordinator.fetch([coordinator.schedule(step, (shared,)) for _ in range(2)])
+    assert ("uses the grad of a table" in capfd.readouterr().err) == reads
 
 
 @pytest.mark.parametrize("table", ["torchs", "ours"])
@@ -65,6 +95,5 @@ def test_a_hook_that_changes_their_rows_is_refused(tmp_path, table):
 
 @pytest.mark.parametrize("edit", [None, lambda weight: weight.data.zero_()], ids=["none", "zero"])
 def test_a_factory_that_sets_their_rows_is_warned(tmp_path, capfd, caplog, edit):
-    warn_once.cache_clear()
     job(tmp_path, 1, edit).train(toy.batches)
     assert ("has been changed in place" in capfd.readouterr().err + caplog.text) == bool(edit)

@@ -21,8 +21,8 @@ from torchest.distribute.parameter_server.server.dynamic_shard import (
     DynamicShard,
     DynamicStart,
 )
+from torchest.distribute.parameter_server.server.served_optimizer import ServedOptimizer
 from torchest.nn.embedding import InitialRows
-from torchest.optim.fused import fast_optimizer_step
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.optimizer_state import (
     SHARED,
@@ -96,12 +96,12 @@ class SavedShard(NamedTuple):
     Attributes:
         written: The tensors that are in the checkpoint.
         slots: The rest of each optimizer's state.
-        groups: The values of `OptimizerConfig.state_keys`, by optimizer and group.
+        groups: See `ServedOptimizer.group_states`.
     """
 
     written: Index
     slots: dict[str, Slots]
-    groups: dict[tuple[str, int], dict[str, Any]]
+    groups: dict[str, dict[int, dict[str, Any]]]
 
 
 class RowRequest(NamedTuple):
@@ -138,8 +138,9 @@ class ParameterShard:
         self._tensors |= self._tables | {k: own.weight for k, own in self._dynamic.tables.items()}
         built = {name: recipe.build(self._tensors) for name, recipe in placement.optimizers.items()}
         self._optimizers = {name: optimizer for name, optimizer in built.items() if optimizer}
-        self._steps = {
-            name: fast_optimizer_step(optimizer) if origin.fast_paths else optimizer.step
+        homes = dict(zip(self._views, self._flat.split(self._dense), strict=True))
+        self._served = {
+            name: ServedOptimizer(optimizer, homes, origin.fast_paths)
             for name, optimizer in self._optimizers.items()
         }
         self._shared: SharedTensors | None = None
@@ -220,16 +221,8 @@ class ParameterShard:
         index.add(write_section(path, OPTIMIZER, tensors))
         if self._dynamic.saved:
             index.add(self._dynamic.saved.write(files.split(path)[0], step_of(path) or 0))
-        return SavedShard(index, others, self._group_states())
-
-    def _group_states(self) -> dict[tuple[str, int], dict[str, Any]]:
-        return {
-            (name, number): {k: group[k] for k in config.state_keys if k in group}
-            for name, config in self._placement.optimizers.items()
-            if config.state_keys and name in self._optimizers
-            for number, group in enumerate(self._optimizers[name].param_groups)
-            if group["params"]
-        }
+        groups = {name: served.group_states() for name, served in self._served.items()}
+        return SavedShard(index, others, groups)
 
     def _values(self, lookups: Lookups, refused: bool = False) -> ShardValues:
         dense, rows = [flat.clone() for flat in self._dense], [self._read(*own) for own in lookups]
@@ -253,14 +246,12 @@ class ParameterShard:
                 weight.grad = torch.sparse_coo_tensor(
                     indices, values, weight.shape, check_invariants=False, is_coalesced=True
                 )
-        stepping = {name: self._optimizers[name] for name in push.settings if name in self._steps}
-        for name, optimizer in stepping.items():
-            state_keys = self._placement.optimizers[name].state_keys
-            for group, settings in zip(optimizer.param_groups, push.settings[name], strict=True):
-                group.update(settings, **{key: group[key] for key in state_keys if key in group})
+        stepping = {name: self._optimizers[name] for name in push.settings if name in self._served}
+        for name in stepping:
+            self._served[name].set_settings(push.settings[name])
         with self._dynamic.updating(push.dynamic, stepping) if push.dynamic else nullcontext():
             for name in stepping:
-                self._steps[name]()
+                self._served[name].step()
         self._version += 1
 
     def _rows(self, placed: ParameterInfo) -> tuple[int, ...]:

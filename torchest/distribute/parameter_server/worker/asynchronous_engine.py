@@ -160,8 +160,8 @@ class AsynchronousEngine(Engine):
                 written.add(index)
                 for name, own in slots.items():
                     self._slots.setdefault(name, {}).update(own)
-                for (name, number), values in groups.items():
-                    state.optimizers[name].param_groups[number].update(values)
+                    for number, values in groups[name].items():
+                        state.optimizers[name].param_groups[number].update(values)
         for variable in self._variables.values():
             variable.read_value()
         state.input = self._member.ask(Dispatcher.position)
@@ -305,6 +305,7 @@ class AsynchronousEngine(Engine):
             )
             self._scheduled_step = saved.step
             self._state.optimizer_state.restore(saved, slots=False)
+            self._client.drop_optimizer_state()
         self._checkpoints_taken = reply.checkpoints_taken
         for _ in range(self._scheduled_step, step if schedules.schedulers else 0):
             schedules.after_step(None)

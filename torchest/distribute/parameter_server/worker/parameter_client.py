@@ -1,6 +1,5 @@
 """A model whose parameters live on servers, as one worker sees it."""
 
-import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +14,6 @@ from torchest.core.edit_watch import EditWatch
 from torchest.core.errors import ModelFnError
 from torchest.core.logs import warn_once
 from torchest.distribute.parameter_server.flat_layout import FlatLayout
-from torchest.distribute.parameter_server.optimizer_config import refuse_step_hooks
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.server.dispatcher import Ticket
 from torchest.distribute.parameter_server.server.dynamic_shard import DynamicPush
@@ -31,6 +29,7 @@ from torchest.distribute.parameter_server.worker.lookahead import Lookup, Origin
 from torchest.distribute.parameter_server.worker.remote_dynamic_table import RemoteDynamicTable
 from torchest.distribute.parameter_server.worker.remote_table import RemoteTable
 from torchest.distribute.parameter_server.worker.sparing import Sparing
+from torchest.distribute.parameter_server.worker.stand_ins import RemoteState, warn_of_remote_state
 from torchest.nn.dynamic.dynamic_embedding import dynamic_tables
 from torchest.nn.embedding import Table
 from torchest.state.optimizer_state import hyperparameters
@@ -69,27 +68,6 @@ class _Expected(NamedTuple):
     lookups: list[dict[Origin, Lookup]]
 
 
-class _RemoteState(collections.defaultdict[Any, Any]):
-    """The `state` of a worker's optimizer. It is empty, and warns a hook that expects otherwise."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("clear", "get", "pop", "values"):  # `state_dict` itself calls `items`
-            _warn_of_remote_state()
-        return super().__getattribute__(name)
-
-    def __missing__(self, key: Any) -> Any:
-        _warn_of_remote_state()
-        return {}
-
-
-def _warn_of_remote_state() -> None:
-    warn_once(
-        __name__,
-        "A hook uses an optimizer's state, but that is on the parameter servers. A worker finds it "
-        "empty, and a change has no effect. Use MirroredStrategy for this.",
-    )
-
-
 class ParameterClient:
     """Keeps a local `model` up to date with the shards named `key` on `servers`.
 
@@ -120,6 +98,7 @@ class ParameterClient:
         self._step_versions = self._versions  # of those that the step has begun with
         self._expected: list[_Expected] = []
         self._fast_paths, self._sparing = fast_paths, Sparing(placement, fast_paths)
+        self._configs = placement.optimizers
         self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
         self.staleness, self.refused = 0, False
         self.tables = [
@@ -142,8 +121,12 @@ class ParameterClient:
         self._edits = EditWatch(first=10)
         self._edits.begin(self._all_dense + [model.get_parameter(t.name) for t in self.tables])
         self.overflow: str | None = None
-        for optimizer in optimizers.values():
-            optimizer.state = _RemoteState(dict)
+        self.drop_optimizer_state()
+
+    def drop_optimizer_state(self) -> None:
+        """Leaves the optimizers only their settings."""
+        for optimizer in self._optimizers.values():
+            optimizer.state = RemoteState(dict)
 
     def pull(self, coming: Sequence[LocalBatch] = ()) -> None:
         """Fetches the dense values, and the rows that the `coming` batches will look up."""
@@ -207,7 +190,10 @@ class ParameterClient:
                 "A hook has added a parameter group, but parameter servers build their optimizers "
                 "once. Put the group into the optimizer factory, with its parameters frozen."
             )
-        refuse_step_hooks(self._optimizers)
+        for name, optimizer in self._optimizers.items():
+            self._configs[name].refuse_step_hooks(name, optimizer)
+            if type(optimizer.state) is not RemoteState:
+                warn_of_remote_state()
         split = {t.name: t.by_server(*rows[t.name]) for t in self.tables if t.name in rows}
         by_id = self._split(dynamic)
         ahead, wanted = self._expect(coming)

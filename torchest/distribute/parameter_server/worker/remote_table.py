@@ -14,7 +14,8 @@ from torchest.core.torch_internals import OUR_FORWARD, uncompiled
 from torchest.distribute.parameter_server.placement import ParameterInfo, Placement
 from torchest.distribute.parameter_server.server.parameter_shard import RowRequest
 from torchest.distribute.parameter_server.worker.lookahead import Lookahead, Lookup, Origin, fit
-from torchest.nn.embedding import RowlessWeight, check_ids
+from torchest.distribute.parameter_server.worker.stand_ins import GradlessWeight
+from torchest.nn.embedding import RowlessWeight, check_ids, set_rows
 from torchest.nn.row_access import UsedRows
 
 _Rows = tuple[np.ndarray, torch.Tensor]  # ids, and a row of values for each
@@ -41,7 +42,7 @@ class RemoteTable:
         self._placed, self._fetch = placed, fetch
         self._starts = [placement.rows_on(placed, server)[0] for server in range(placement.servers)]
         self._weight = modules[0].get_parameter("weight")
-        self._weight.data = self._weight.new_empty(0, *placed.shape[1:])
+        set_rows(self._weight, self._weight.new_empty(0, *placed.shape[1:]))
         self._weight.__class__ = RowlessWeight
         self._fetched: list[tuple[np.ndarray, torch.Tensor, int | None]] = []
         self._gradients: list[_Rows] = []  # those that a `Shortcut` has given
@@ -59,7 +60,7 @@ class RemoteTable:
 
     def gradient(self) -> _Rows | None:
         """The sorted, distinct ids that this step has used, and their gradients."""
-        if self._weight.grad is not None:
+        if torch.Tensor.grad.__get__(self._weight) is not None:  # type: ignore[union-attr]
             raise ModelFnError(
                 f"The loss uses {self.name} directly, but its rows are on the parameter servers. "
                 "Look rows up by calling the table, or make it dense with sparse=False."
@@ -77,6 +78,13 @@ class RemoteTable:
         values = torch.cat([values for _, values in parts])
         sums = values.new_zeros(len(merged.ids), *values.shape[1:])
         return merged.ids, sums.index_add_(0, torch.from_numpy(merged.inverse), values)
+
+    def warn_of_hidden_gradient(self) -> None:
+        """From now on, reading the weight's `grad` after backward gets a warning."""
+        self._weight.__class__ = GradlessWeight
+        vars(self._weight)["has_gradient"] = lambda: any(
+            rows.grad is not None for _, rows, _ in self._fetched
+        )
 
     def own_numbers(self, ids: np.ndarray) -> list[np.ndarray]:
         """Splits the sorted `ids` by server, as row indices within that server's shard."""

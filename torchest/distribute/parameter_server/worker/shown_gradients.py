@@ -8,7 +8,9 @@ from torch import nn
 
 from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.worker.parameter_client import RowGradients
+from torchest.distribute.parameter_server.worker.stand_ins import ShownWeight
 from torchest.nn.dynamic.dynamic_table import IdGradients
+from torchest.nn.embedding import RowlessWeight, set_rows
 
 
 class ShownGradients:
@@ -44,7 +46,7 @@ class ShownGradients:
 
     def _show(self, name: str, rows: np.ndarray, values: torch.Tensor, size: int) -> None:
         weight = self._weights[name]
-        weight.data = weight.new_full((), torch.nan).expand(size, *weight.shape[1:])
+        set_rows(weight, weight.new_full((), torch.nan).expand(size, *weight.shape[1:]))
         weight.grad = torch.sparse_coo_tensor(
             torch.from_numpy(rows[None]),
             values,
@@ -53,9 +55,11 @@ class ShownGradients:
             check_invariants=False,
             is_coalesced=True,
         )
+        weight.__class__ = ShownWeight
 
     def _take(self) -> Iterator[tuple[str, torch.Tensor | None]]:
         for name, weight in self._weights.items():
+            weight.__class__ = RowlessWeight
             gradient, weight.grad = weight.grad, None
-            weight.data = weight.new_empty(0, *weight.shape[1:])
+            set_rows(weight, weight.new_empty(0, *weight.shape[1:]))
             yield name, None if gradient is None else gradient.detach().cpu()
