@@ -45,28 +45,25 @@ def fast_optimizer_step(optimizer: Optimizer) -> Callable[[], Any]:
     if (found := bare_step(optimizer)) is None:
         return optimizer.step
     unwrapped_step, is_unobserved = found
-    is_adam = type(optimizer) in (Adam, AdamW)
     if isinstance(optimizer, RowwiseOptimizer) and type(optimizer) in (Adagrad, Ftrl):
         unwrapped_step = functools.partial(optimizer.step_with_numpy, ArrayViews())
 
     def step() -> None:
-        if is_adam:
+        (unwrapped_step if is_unobserved() else optimizer.step)()
+
+    def adam_step() -> None:
+        calls = [_fused_call(group, optimizer.state) for group in optimizer.param_groups]
+        if None in calls or not is_unobserved() or "found_inf" in vars(optimizer):
             _align_gradients(optimizer)
-        if not is_unobserved():
-            optimizer.step()
+            step()
             return
-        groups = optimizer.param_groups
-        calls = [_fused_call(group, optimizer.state) for group in groups] if is_adam else [None]
-        if None in calls or "found_inf" in vars(optimizer):
-            unwrapped_step()
-            return
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # quicker than no_grad
             for kernel, tensors, settings in filter(None, calls):
                 steps = tensors[-1]
                 foreach("add_", steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
                 kernel(*tensors, **settings)
 
-    return step
+    return adam_step if type(optimizer) in (Adam, AdamW) else step
 
 
 def _align_gradients(optimizer: Optimizer) -> None:
@@ -88,13 +85,23 @@ def _fused_call(group: dict[str, Any], state: Any) -> tuple[Any, ...] | None:
     for parameter in group["params"]:
         if (gradient := parameter.grad) is not None:
             own = state.get(parameter)
-            if not own or gradient.is_sparse or gradient.dtype is not parameter.dtype:
+            dtype = parameter.dtype
+            is_plain = not gradient.is_sparse and gradient.is_contiguous()
+            if not (own and is_plain and gradient.dtype is dtype):
                 return None
             rows.append((parameter, gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]))
-            kinds.add((gradient.dtype, gradient.get_device()))
+            kinds.add((dtype, gradient.get_device()))
     kernel = fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")
     if kernel is None or len(kinds) != 1:
         return None
     *tensors, steps = zip(*rows, strict=True)
-    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    return kernel, (*tensors, [], steps), {**settings, "beta1": beta1, "beta2": beta2}
+    settings = {
+        "lr": lr,
+        "beta1": beta1,
+        "beta2": beta2,
+        "weight_decay": group["weight_decay"],
+        "eps": group["eps"],
+        "amsgrad": False,
+        "maximize": group["maximize"],
+    }
+    return kernel, (*tensors, [], steps), settings

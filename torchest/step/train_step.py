@@ -71,6 +71,7 @@ class TrainStep:
         self._batcher, self._checks, self._reducer = batcher, batcher.checks, reducer
         self._forward: Forward = torch.compile(module) if options.compile else module
         self.dynamic = DynamicStep(state, options.max_table_bytes)
+        self._has_tables = bool(self.dynamic)
         if self._checks.logs:
             self.dynamic.warn_of_mistakes()
         self._shortcuts = choose_shortcuts(state, module, options, reducer)
@@ -103,7 +104,7 @@ class TrainStep:
         for parameter in self._parameters:
             parameter.grad = None
         with (
-            self.dynamic.recording() if self.dynamic else _NOTHING,
+            self.dynamic.recording() if self._has_tables else _NOTHING,
             self._watching(batch, micro_batches) if watches else _NOTHING,
             batcher,
         ):
@@ -125,7 +126,8 @@ class TrainStep:
             flags = flags._replace(has_findings=True)
         with phase("reduction"):
             reduced = self._reducer.reduce(totals, flags)
-            self.dynamic.reduce(self._reducer.all_gather)
+            if self._has_tables:
+                self.dynamic.reduce(self._reducer.all_gather)
         if reduced.has_findings:
             self._checks.report()
         return reduced
@@ -133,7 +135,7 @@ class TrainStep:
     def normalize(self, totals: LossTotals) -> StepResult:
         """Turns the summed gradients into those of one call of `model_fn` on all the rows."""
         optimizers, scaler, loss = self._state.optimizers, self._state.scaler, totals.batch_loss
-        if self.dynamic:
+        if self._has_tables:
             self.dynamic.stage()
         if totals.nominal_weight is not None and not totals.summed and totals.weight:
             gradients = [*gradients_of(self._parameters), *self._remote_gradients()]
@@ -157,7 +159,7 @@ class TrainStep:
     def update(self, result: StepResult) -> None:
         """Steps the optimizers and the schedulers, and counts the step."""
         state, scaler = self._state, self._state.scaler
-        with self.dynamic.updating(result.optimize) if self.dynamic else _NOTHING:
+        with self.dynamic.updating(result.optimize) if self._has_tables else _NOTHING:
             for name in () if self._has_updated else result.optimize:
                 if scaler is None:
                     self._optimizer_steps[name]()
