@@ -190,14 +190,17 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, write, open_f
     monkeypatch.setattr("torchest.data.decoding._MOST_ELEMENTS", 1)
     peaks = []
     small = 20_000 if write is write_parquet else 500  # enough to fill the format's own buffers
-    for rows in (500, small, 10 * small):  # the first only warms up
+    # Two reads warm up: one does all that is done only once, which may empty Python's own caches
+    # of subclass checks, and the next fills those again.
+    for number, rows in enumerate((10 * small, 500, small, 10 * small)):
         write(f"{tmp_path}/a", range(rows))
-        tracemalloc.start()
+        if number >= 2:
+            tracemalloc.start()
         count = sum(len(batch["id"]) for batch in open_files(tmp_path).shuffle(200).batch(50))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert count == rows
-    assert peaks[2] < 1.5 * peaks[1]
+    assert peaks[3] < 1.5 * peaks[2]
 
 
 def test_a_name_is_not_read_as_a_pattern_and_markers_in_a_folder_are_passed_over(tmp_path):
