@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -94,6 +95,18 @@ class RowlessWeight(nn.Parameter):
 def set_rows(weight: torch.Tensor, values: torch.Tensor) -> None:
     """`weight.data = values`, but not counted as an edit."""
     torch.Tensor.data.__set__(weight, values)  # type: ignore
+
+
+def set_row_gradients(weight: torch.Tensor, rows: np.ndarray, values: torch.Tensor) -> None:
+    """Gives `weight` a sparse `grad`, with `values` for its sorted and distinct `rows`."""
+    weight.grad = torch.sparse_coo_tensor(
+        torch.from_numpy(rows[None]),
+        values,
+        weight.shape,
+        device=weight.device,
+        check_invariants=False,
+        is_coalesced=True,
+    )
 
 
 class Table(nn.Module):

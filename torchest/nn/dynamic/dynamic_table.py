@@ -18,7 +18,7 @@ from torchest.core.keyed.keyed_rows import VALUES, KeyedRows
 from torchest.nn.dynamic.eviction import Evictor
 from torchest.nn.dynamic.first_values import FirstValues
 from torchest.nn.dynamic.optimizer_traits import Traits, traits_of
-from torchest.nn.embedding import set_rows
+from torchest.nn.embedding import set_row_gradients, set_rows
 
 SLOT = "slot."  # begins the name of a column of optimizer state
 
@@ -238,14 +238,7 @@ class DynamicTable:
             values[torch.from_numpy(new)] = self._first_values(staged.ids[new])
         self.weight.grad = None
         set_rows(self.weight, values.to(device))
-        self.weight.grad = torch.sparse_coo_tensor(
-            torch.from_numpy(places[None]),
-            gradient,
-            values.shape,
-            device=device,
-            check_invariants=False,
-            is_coalesced=True,
-        )
+        set_row_gradients(self.weight, places, gradient)
 
     def _stage_all_rows(self, staged: _Staged) -> None:
         assert self.weight.grad is not None

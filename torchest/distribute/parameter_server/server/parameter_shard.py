@@ -22,7 +22,7 @@ from torchest.distribute.parameter_server.server.dynamic_shard import (
     DynamicStart,
 )
 from torchest.distribute.parameter_server.server.served_optimizer import ServedOptimizer
-from torchest.nn.embedding import InitialRows
+from torchest.nn.embedding import InitialRows, set_row_gradients
 from torchest.state.finite_check import FiniteCheck
 from torchest.state.optimizer_state import (
     SHARED,
@@ -241,11 +241,7 @@ class ParameterShard:
         for name, weight in self._tables.items():
             weight.grad = None
             if name in push.rows:  # even with no rows here: step counts must stay equal
-                rows, values = push.rows[name]
-                indices = torch.from_numpy(rows[None])
-                weight.grad = torch.sparse_coo_tensor(
-                    indices, values, weight.shape, check_invariants=False, is_coalesced=True
-                )
+                set_row_gradients(weight, *push.rows[name])
         stepping = {name: self._optimizers[name] for name in push.settings if name in self._served}
         for name in stepping:
             self._served[name].set_settings(push.settings[name])

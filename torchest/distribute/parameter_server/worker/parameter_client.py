@@ -99,7 +99,6 @@ class ParameterClient:
         self._expected: list[_Expected] = []
         self._fast_paths, self._sparing = fast_paths, Sparing(placement, fast_paths)
         self._configs = placement.optimizers
-        self._groups = {name: len(o.param_groups) for name, o in optimizers.items()}
         self.staleness, self.refused = 0, False
         self.tables = [
             RemoteTable(
@@ -185,7 +184,7 @@ class ParameterClient:
         same message, and the function returns its result.
         """
         settings = {name: hyperparameters(self._optimizers[name]) for name in names}
-        if any(len(settings[name]) != self._groups[name] for name in names):
+        if any(len(settings[name]) != len(self._configs[name].groups) for name in names):
             raise ModelFnError(
                 "A hook has added a parameter group, but parameter servers build their optimizers "
                 "once. Put the group into the optimizer factory, with its parameters frozen."

@@ -1,7 +1,5 @@
 """`ShownGradients`: lets hooks read and change the gradients of tables that are on servers."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import nn
@@ -10,7 +8,7 @@ from torchest.distribute.parameter_server.placement import Placement
 from torchest.distribute.parameter_server.worker.parameter_client import RowGradients
 from torchest.distribute.parameter_server.worker.stand_ins import ShownWeight
 from torchest.nn.dynamic.dynamic_table import IdGradients
-from torchest.nn.embedding import RowlessWeight, set_rows
+from torchest.nn.embedding import RowlessWeight, set_row_gradients, set_rows
 
 
 class ShownGradients:
@@ -34,7 +32,11 @@ class ShownGradients:
 
     def take_back(self, rows: RowGradients, by_id: dict[str, IdGradients]) -> None:
         """Updates what `show` was given to what the hooks have left."""
-        for name, gradient in self._take():
+        for name, weight in self._weights.items():
+            weight.__class__ = RowlessWeight
+            gradient = None if weight.grad is None else weight.grad.detach().cpu()
+            weight.grad = None
+            set_rows(weight, weight.new_empty(0, *weight.shape[1:]))
             if gradient is None:
                 rows.pop(name, None)
                 by_id.pop(name, None)
@@ -47,19 +49,5 @@ class ShownGradients:
     def _show(self, name: str, rows: np.ndarray, values: torch.Tensor, size: int) -> None:
         weight = self._weights[name]
         set_rows(weight, weight.new_full((), torch.nan).expand(size, *weight.shape[1:]))
-        weight.grad = torch.sparse_coo_tensor(
-            torch.from_numpy(rows[None]),
-            values,
-            weight.shape,
-            device=weight.device,
-            check_invariants=False,
-            is_coalesced=True,
-        )
+        set_row_gradients(weight, rows, values)
         weight.__class__ = ShownWeight
-
-    def _take(self) -> Iterator[tuple[str, torch.Tensor | None]]:
-        for name, weight in self._weights.items():
-            weight.__class__ = RowlessWeight
-            gradient, weight.grad = weight.grad, None
-            set_rows(weight, weight.new_empty(0, *weight.shape[1:]))
-            yield name, None if gradient is None else gradient.detach().cpu()
