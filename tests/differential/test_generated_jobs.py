@@ -180,6 +180,21 @@ def test_across_a_resume(job, data):
 
 @examples(12)
 @given(jobs(), st.data())
+def test_averages_resume_exactly_and_leave_the_training_alone(job, data):
+    assume(job.optimizer != "averaging")  # it has evaluation weights of its own, so it is refused
+    wanted, how = hand_written(job), {"ema_decay": 0.7}
+    with tempfile.TemporaryDirectory() as folder:
+        with pytest.raises(toy.Crash):
+            with_torchest(job, folder, crash_at=data.draw(st.integers(1, job.steps)), **how)
+        averaged = with_torchest(job, folder, **how)
+        as_trained = {key: torch.as_tensor(te.load_variable(folder, key)) for key in wanted}
+    toy.assert_same_bits(averaged, trained(job, **how))
+    assert_matches(job, as_trained, wanted)
+    assert any(not torch.equal(averaged[key], as_trained[key]) for key in wanted)
+
+
+@examples(12)
+@given(jobs(), st.data())
 def test_with_scheduled_evaluations_and_a_tracker(job, data):
     # A plateau would follow the evaluations, and those have no gradients to penalise.
     assume(job.schedule != "plateau" and job.loss != "gradient_penalty")

@@ -130,6 +130,16 @@ def test_synchronized_batch_norm_passes_without_a_warning(verify):
     assert report.warnings == ()
 
 
+def test_averaged_weights_on_a_frozen_base_pass_every_check(verify):
+    def model():
+        base = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300)).requires_grad_(False)
+        return nn.Sequential(base, nn.Linear(300, 3))  # the base is large enough to be shared
+
+    receiver = te.export.build_raw_serving_input_receiver_fn({"x": toy.X})
+    report = verify(model=model, ema_decay=0.7, receiver=receiver)
+    assert_found(report, "ok", CHECKS)
+
+
 def test_batch_norm_is_named(verify):
     report = verify(*SPLITS, model=lambda: nn.Sequential(nn.BatchNorm1d(4), toy.net()))
     assert_found(report, "FAIL", SPLITS, "BatchNorm ('0')", "LayerNorm")
